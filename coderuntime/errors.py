@@ -1,0 +1,49 @@
+"""The exceptions of the public API. The first four also exist inside a snippet."""
+
+
+class PermissionDenied(PermissionError):
+    """The policy, a hook or an approver refused a call."""
+
+
+class InvalidCall(TypeError):
+    """A call names no action, or its arguments don't fit the action."""
+
+
+class CapabilityError(Exception):
+    """A handler failed. The message is written for the model, which sees it."""
+
+    def __init__(self, message: str = "", *, retryable: bool = False) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class OutcomeUnknown(CapabilityError):
+    """A call with effects may or may not have happened, and must not simply be repeated."""
+
+
+class CodeRuntimeError(Exception):
+    """Base of the errors that the application sees. The message names the cause and the fix."""
+
+
+class ConfigError(CodeRuntimeError, ValueError):
+    """A policy, limit, setting or capability definition is wrong."""
+
+
+class ConfinementError(CodeRuntimeError):
+    """Workers can't be started or confined on this machine."""
+
+
+class AuditError(CodeRuntimeError):
+    """A log can't be written, read or trusted."""
+
+
+class SessionError(CodeRuntimeError):
+    """The session or runtime is in no state for this: closed, paused, full or unknown."""
+
+
+class SessionBusy(SessionError):
+    """Another process or object holds the session."""
+
+
+class ReplayError(CodeRuntimeError):
+    """A session can't be rebuilt from its log. The message names the record."""

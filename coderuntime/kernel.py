@@ -1,0 +1,99 @@
+"""The Linux calls that confine a process, for the worker and for capabilities that start programs."""
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Iterable
+
+__all__ = ["die_with_parent", "drop_privileges", "landlock_abi", "landlock_restrict", "landlock_ruleset"]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE, _IOCTL_DEV = 1, 2, 4, 8, 1 << 14, 1 << 15
+_MAKE_DEVICES = 1 << 6 | 1 << 11
+_FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
+_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
+_SIGKILL = 9
+_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+
+if sys.platform == "linux":
+    _prctl, _syscall, _capset = _libc.prctl, _libc.syscall, _libc.capset
+    _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def _checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result
+
+
+def landlock_abi() -> int:
+    """The kernel's Landlock version, or 0 where it has none."""
+    return max(int(_syscall(_CREATE_RULESET, None, 0, 1)), 0) if sys.platform == "linux" else 0
+
+
+def landlock_ruleset(
+    *, read: Iterable[str] = (), execute: Iterable[str] = (), write: Iterable[str] = (), network: bool = False
+) -> int:
+    """A descriptor for rules that deny all but these paths and what lies under them.
+
+    Each right includes those before it. Paths that don't exist are skipped. Where the kernel can, the
+    rules also deny TCP (unless `network`), signals and abstract sockets that lead out of the domain.
+    """
+    abi = landlock_abi()
+    handled = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(abi, 16)) - 1
+    tcp = 3 if abi >= 4 and not network else 0
+    attributes = struct.pack("QQQ", handled, tcp, 3 if abi >= 6 else 0)
+    ruleset = _checked(_syscall(_CREATE_RULESET, attributes, len(attributes), 0), "landlock_create_ruleset")
+    reading = _READ_FILE | _READ_DIR
+    try:
+        for paths, rights in ((read, reading), (execute, reading | _EXECUTE), (write, ~_MAKE_DEVICES)):
+            for path in paths:
+                _grant(ruleset, path, rights & handled)
+    except BaseException:
+        os.close(ruleset)
+        raise
+    return ruleset
+
+
+def _grant(ruleset: int, path: str, rights: int) -> None:
+    try:
+        target = os.open(path, os.O_PATH | os.O_CLOEXEC)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    try:
+        rule = struct.pack("=Qi", rights if os.path.isdir(target) else rights & _FILE_RIGHTS, target)
+        _checked(_syscall(_ADD_RULE, ruleset, 1, rule, 0), f"landlock_add_rule {path}")
+    finally:
+        os.close(target)
+
+
+def landlock_restrict(ruleset: int) -> None:
+    """Bind this thread and its future children to the rules. Call `drop_privileges` first."""
+    _checked(_syscall(_RESTRICT_SELF, ruleset, 0), "landlock_restrict_self")
+
+
+def drop_privileges() -> None:
+    """Give up every capability, and the means to gain any by `exec`. The uid stays."""
+    _checked(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs")
+    _checked(_capset(_CAPABILITY_HEADER, bytes(24)), "capset")
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that made it ends."""
+    _checked(_prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0), "PR_SET_PDEATHSIG")
+
+
+class SyscallFilter:
+    """A compiled seccomp program, laid out once so that each process only has to load it."""
+
+    def __init__(self, program: bytes) -> None:
+        self._program = ctypes.create_string_buffer(program, len(program))
+        header = struct.pack("HP", len(program) // 8, ctypes.addressof(self._program))
+        self._header = ctypes.create_string_buffer(header, len(header))
+        self._address = ctypes.addressof(self._header)
+
+    def load(self) -> None:
+        _checked(_prctl(_PR_SET_SECCOMP, 2, self._address, 0, 0), "seccomp")

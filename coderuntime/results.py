@@ -1,0 +1,138 @@
+"""What a run gives back, and what an approver is asked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+Effect = Literal["read", "write", "external"]
+Status = Literal["ok", "error", "paused"]
+CallStatus = Literal["running", "ok", "error", "denied", "invalid", "unknown"]
+ErrorKind = Literal[
+    "syntax",
+    "restricted",
+    "exception",
+    "denied",
+    "invalid_call",
+    "capability",
+    "timeout",
+    "memory",
+    "budget",
+    "cancelled",
+    "crashed",
+    "audit",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class RunError:
+    """Why a run failed. `retryable` says that the same code might succeed if run again."""
+
+    kind: ErrorKind
+    type: str
+    message: str
+    line: int | None = None
+    traceback: str = ""
+    retryable: bool = False
+
+
+@dataclass(slots=True)
+class CallRecord:
+    """One call through the gate. Arguments too large for a log line are `{"$sha256": ...}`."""
+
+    call: int
+    name: str
+    args: Mapping[str, Any]
+    resources: tuple[str, ...]
+    effect: Effect | None
+    line: int | None
+    decision: Literal["allow", "ask", "deny", "invalid"]
+    rule: str | None = None
+    status: CallStatus = "running"
+    duration_ms: float = 0.0
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ApprovalRequest:
+    """A call that waits for a yes or no. `preview` is the capability's account of it, such as a diff."""
+
+    id: str
+    session_id: str
+    labels: Mapping[str, str]
+    name: str
+    args: Mapping[str, Any]
+    resources: tuple[str, ...]
+    rule: str | None
+    line: int | None
+    expires_at: datetime
+    reason: str = ""
+    source: str = ""
+    preview: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Approval:
+    """An approver's answer. `channel` says how it arrived, for the log."""
+
+    approved: bool
+    by: str | None = None
+    reason: str = ""
+    channel: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened during a run: `text` for output, `call` for the start or end of a call."""
+
+    kind: Literal["stdout", "stderr", "call.start", "call.end"]
+    text: str = ""
+    call: CallRecord | None = None
+
+
+@dataclass(slots=True)
+class Result:
+    """The outcome of a run. `observation` is the text to give the model.
+
+    `finished` is true when the snippet ended itself with `__finish__(value)`.
+    """
+
+    status: Status
+    value: Any = None
+    stdout: str = ""
+    stderr: str = ""
+    error: RunError | None = None
+    calls: list[CallRecord] = field(default_factory=list)
+    state_lost: bool = False
+    pending: list[ApprovalRequest] = field(default_factory=list)
+    observation: str = ""
+    session_id: str = ""
+    finished: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class FileChange:
+    """One staged file. `before` and `after` are SHA-256 digests, None where there is no file."""
+
+    path: str
+    before: str | None
+    after: str | None
+    diff: str
+
+
+class Changes(str):
+    """Staged changes as one unified diff, empty when there are none. `files` has them one by one."""
+
+    files: tuple[FileChange, ...]
+
+    def __new__(cls, files: tuple[FileChange, ...] = ()) -> "Changes":
+        self = super().__new__(cls, "".join(change.diff for change in files))
+        self.files = files
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.files,)
