@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint types bench stress clean
+
+demo: $(VENV)/.core
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+
+# mypy must see capabilities/ where it installs, inside the package, so it checks a copy laid out that way.
+types: $(VENV)/.lint
+	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -r coderuntime $$tree && \
+	cp -r capabilities $$tree/coderuntime && cd $$tree && \
+	$(abspath $(BIN))/mypy --strict --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache coderuntime
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+stress: $(VENV)/.test
+	CODERUNTIME_STRESS=1 $(BIN)/python -m pytest --timeout 3600 -m stress $(ARGS)
+
+clean:
+	rm -rf $(VENV) .envs build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
