@@ -1,0 +1,74 @@
+"""The installed files that a worker reads directly: the standard library and the allowed packages."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+
+# Of the standard library's folder, these hold other people's code or build settings.
+_NOT_STANDARD = ("site-packages", "dist-packages", "sitecustomize", "config-", "test", "idlelib")
+_REQUIREMENT = re.compile(r"[\w.-]+")
+
+
+def standard() -> Iterator[str]:
+    """The standard library, entry by entry."""
+    folder = os.path.dirname(os.__file__)
+    yield from (f"{folder}/{name}" for name in os.listdir(folder) if not name.startswith(_NOT_STANDARD))
+    yield from (entry for entry in sys.path if entry.endswith("lib-dynload"))
+
+
+def location(name: str) -> list[str]:
+    """The folders, or the one file, of a top-level module."""
+    try:
+        spec = find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    if spec.submodule_search_locations:
+        return list(spec.submodule_search_locations)
+    return [spec.origin] if spec.has_location and spec.origin else []
+
+
+def zones() -> str:
+    """The folder of time zones."""
+    return os.path.join(location("tzdata")[0], "zoneinfo")
+
+
+def installed(names: Iterable[str]) -> Iterator[str]:
+    """The files and folders of these top-level modules, and of the distributions that they need."""
+    names = [name for name in names if name not in sys.stdlib_module_names]
+    if not names:
+        return
+    from importlib import metadata
+
+    waiting: list[str] = []
+    providers = None
+    for name in names:
+        yield from location(name)
+        if any(metadata.distributions(name=name)):
+            waiting.append(name)
+        elif location(name):
+            providers = providers or metadata.packages_distributions()  # Slow: it reads every RECORD.
+            waiting += providers.get(name, ())
+    seen = set()
+    while waiting:
+        if (name := waiting.pop().lower().replace("_", "-")) in seen:
+            continue
+        seen.add(name)
+        try:
+            distribution = metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            continue
+        record = distribution.read_text("RECORD") or ""
+        tops = {re.split("[/,]", line.lstrip('"'))[0] for line in record.splitlines()}
+        for top in tops - {"", ".", "..", "__pycache__"}:
+            if not top.endswith(".pth"):
+                yield str(distribution.locate_file(top))
+        for top in (distribution.read_text("top_level.txt") or "").split():
+            if top not in tops and not record:  # A system package, which lists no files.
+                yield from location(top)
+        for requirement in distribution.requires or ():
+            if not re.search(r"\bextra\s*==", requirement) and (found := _REQUIREMENT.match(requirement)):
+                waiting.append(found[0])

@@ -1,0 +1,86 @@
+"""What the fork server loads before any fork, and which files a worker may load later."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from importlib.machinery import FileFinder
+
+from coderuntime.worker import allowlist, library
+
+# These link to shared libraries outside the standard library, which a confined worker can't open.
+_NATIVE = ("_bz2", "_decimal", "_lzma", "_sqlite3", "binascii", "hashlib", "pyexpat", "zlib")
+# An import after the fork costs each session milliseconds.
+_COMMON = (
+    "asyncio", "collections", "csv", "dataclasses", "datetime", "decimal", "itertools", "json", "math",
+    "pathlib", "random", "re", "string", "textwrap", "typing",
+)  # fmt: skip
+# Imported from inside functions or from C, so importing the allowed modules does not bring them in.
+_INDIRECT = (
+    "_strptime", "_threading_local", "_pylong", "_pydecimal", "_elementtree", "_suggestions", "_colorize",
+    "importlib.resources", "importlib.readers", "importlib.resources._adapters", "pkgutil", "pydoc", "tzdata",
+)  # fmt: skip
+_NEVER_WALKED = frozenset({"__main__", "conftest", "setup", "test", "testing", "tests"})
+
+
+def preload(imports: Sequence[str], everything: bool) -> None:
+    """Load modules while files can still be opened. With `everything`, none can be opened afterwards."""
+    os.environ["PYTHONTZPATH"] = library.zones()
+    if "zoneinfo" in sys.modules:
+        sys.modules["zoneinfo"].reset_tzpath()
+    _load_present(_NATIVE + _COMMON)
+    for name in imports:
+        import_module(name)
+    if everything:
+        _load_present([*allowlist.SINGLE, *_INDIRECT])
+        _load_trees([*allowlist.STANDARD, *roots(imports)])
+    _freeze_listings()
+
+
+def readable(imports: Sequence[str]) -> list[str]:
+    """The files and folders that a worker may read."""
+    return list(_readable(roots(imports)))
+
+
+def reseed(seed: bytes) -> None:
+    """Give this session's numpy its own random numbers."""
+    if generator := sys.modules.get("numpy.random"):
+        generator.seed(list(seed))
+
+
+def roots(imports: Sequence[str]) -> frozenset[str]:
+    """The top-level modules that `imports` lets a snippet import."""
+    return frozenset(name.partition(".")[0] for name in imports)
+
+
+@cache
+def _readable(names: frozenset[str]) -> tuple[str, ...]:
+    paths = {*library.standard(), *library.location("tzdata"), *library.installed(names)}
+    return tuple(sorted(path for path in paths if os.path.exists(path)))
+
+
+def _load_present(names: Iterable[str]) -> None:
+    with warnings.catch_warnings(action="ignore"):
+        for name in names:
+            with suppress(Exception):  # Absent from this build, platform or version.
+                import_module(name)
+
+
+def _load_trees(names: Iterable[str]) -> None:
+    from pkgutil import iter_modules
+
+    for name in sorted(names):
+        _load_present([name])
+        found = iter_modules(getattr(sys.modules.get(name), "__path__", ()))
+        _load_trees(f"{name}.{each.name}" for each in found if each.name not in _NEVER_WALKED)
+
+
+def _freeze_listings() -> None:
+    """A worker may not list the folders of sys.path, so keep today's listings even if a folder changes."""
+    library.location("a module that is nowhere")
+    for entry in sys.path:
+        if isinstance(finder := sys.path_importer_cache.get(entry), FileFinder):
+            vars(finder)["_fill_cache"] = lambda: None

@@ -1,0 +1,74 @@
+"""The names that differ between a module and its view."""
+
+import operator
+import sys
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from coderuntime.worker import awaiting, threads
+from coderuntime.worker.refusals import WATCHED, Restricted, internal
+
+
+def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
+    """What the view of module `name` has in place of the real thing. `load` gives other views."""
+    match name:
+        case "asyncio":
+            return awaiting.REPLACEMENTS
+        case "concurrent.futures":
+            pool = futures.ThreadPoolExecutor
+            return {"ProcessPoolExecutor": pool, "as_completed": threads.as_completed}
+        case "importlib":
+            return {"import_module": lambda name, package=None: load(name), "invalidate_caches": lambda: None}
+        case "operator":
+            return {"attrgetter": attrgetter, "methodcaller": methodcaller}
+        case "os":
+            environ: dict[str, str] = {}
+            return {"environ": environ, "getenv": lambda key, default=None: environ.get(key, default)}
+        case "sqlite3" | "sqlite3.dbapi2":
+            return {"connect": connect}
+        case "sys":
+            sys.argv = ["snippet"]
+            return {"argv": sys.argv, "path": []}
+        case "threading":
+            # This one keys on current_thread(), which inline threads set.
+            return {"local": import_module("_threading_local").local}
+        case "unittest.mock":
+            # patch("random.random") must change what the snippet sees.
+            vars(sys.modules[name])["pkgutil"] = SimpleNamespace(resolve_name=lambda to: _resolve(to, load))
+    return {}
+
+
+def attrgetter(attr: str, /, *attrs: str) -> Any:
+    getter = operator.attrgetter(attr, *attrs)
+    _refuse_watched(*".".join((attr, *attrs)).split("."))
+    return getter
+
+
+def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    _refuse_watched(name)
+    return operator.methodcaller(name, *args, **kwargs)
+
+
+def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
+    if database not in (":memory:", ""):
+        raise Restricted(
+            'sqlite3 opens only ":memory:" here. Use caps.db for a database file, or load a copy with '
+            'connection.deserialize(open(path, "rb").read()).'
+        )
+    connection = import_module("sqlite3").connect(":memory:", *args, **kwargs)
+    connection.execute("pragma temp_store = memory")  # A large sort would otherwise want a file.
+    return connection
+
+
+def _refuse_watched(*names: str) -> None:
+    for name in names:
+        if name in WATCHED:
+            raise Restricted(internal(name))
+
+
+def _resolve(target: str, load: Callable[[str], Any]) -> Any:
+    root, _, rest = target.partition(".")
+    return attrgetter(rest)(load(root)) if rest else load(root)

@@ -1,0 +1,110 @@
+"""An exception as the model reads it: the snippet's own lines, quoted, and nothing of ours."""
+
+import linecache
+from itertools import groupby
+from typing import Any
+
+from coderuntime.worker.allowlist import STANDARD
+from coderuntime.worker.refusals import RefusedImport, Restricted
+
+PREFIX = "<snippet"
+_MESSAGE_CHARS = 4000
+_LINE_CHARS = 200
+_FRAMES = 16
+_RELATED = 4
+
+Frame = tuple[str, int, str]
+"""File, line and function."""
+
+
+def describe(error: BaseException, filename: str) -> dict[str, Any]:
+    """Describe an error of the run whose code is `filename`."""
+    frames = _frames(error)
+    syntax = isinstance(error, SyntaxError) and not frames
+    if not frames and isinstance(error, (SyntaxError, Restricted)):
+        line = error.lineno if isinstance(error, SyntaxError) else error.line
+        frames = [(filename, line, "<module>")] if line else []
+    message = _clip(str(error.msg), _MESSAGE_CHARS) if syntax and hasattr(error, "msg") else _message(error)
+    lines = [*_causes(error, filename), *_quote(frames, filename), _headline(error, message)]
+    lines += _details(error, filename)
+    own = [frame for frame in frames if frame[0] == filename] or frames
+    return {
+        "type": type(error).__name__[:_LINE_CHARS],
+        "message": message,
+        "line": own[-1][1] if own else None,
+        "traceback": "\n".join(lines),
+        "restricted": isinstance(error, (Restricted, RefusedImport)),
+        "syntax": syntax,
+    }
+
+
+def _frames(error: BaseException) -> list[Frame]:
+    frames, step = [], error.__traceback__
+    while step is not None:
+        code = step.tb_frame.f_code
+        if code.co_filename.startswith(PREFIX):
+            frames.append((code.co_filename, step.tb_lineno or code.co_firstlineno, code.co_name))
+        step = step.tb_next
+    return frames
+
+
+def _quote(frames: list[Frame], filename: str) -> list[str]:
+    lines = []
+    for (file, number, function), same in groupby(frames):
+        place = f"line {number}" if file == filename else f"run {file[len(PREFIX) + 1 : -1]}, line {number}"
+        if function != "<module>":
+            place += f", in {function}"
+        text = _clip(f"{place}: {linecache.getline(file, number).strip()}", _LINE_CHARS)
+        count = sum(1 for _ in same)
+        lines.append(text if count == 1 else f"{text}  [{count} times]")
+    if len(lines) > _FRAMES:
+        lines[_FRAMES // 2 : -_FRAMES // 2] = [f"[{len(lines) - _FRAMES} more frames]"]
+    return lines
+
+
+def _causes(error: BaseException, filename: str) -> list[str]:
+    """The errors that led to this one, oldest first, leaving out those that never reached the snippet."""
+    lines: list[str] = []
+    for _ in range(_RELATED):
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if cause is None:
+            break
+        if frames := _frames(cause):
+            link = "That caused:" if error.__cause__ else "While handling that:"
+            lines[:0] = [*_quote(frames[-2:], filename), _brief(cause), link]
+        error = cause
+    return lines
+
+
+def _details(error: BaseException, filename: str) -> list[str]:
+    notes = vars(error).get("__notes__")
+    notes = notes[:_RELATED] if type(notes) is list else []
+    lines = [_clip(note, _LINE_CHARS) for note in notes if isinstance(note, str)]
+    if isinstance(error, NameError) and type(error.name) is str and error.name in STANDARD:
+        lines.append(f"Add `import {error.name}`.")
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions[:_RELATED]:
+            lines += [f"  {line}" for line in (*_quote(_frames(member)[-2:], filename), _brief(member))]
+    return lines
+
+
+def _brief(error: BaseException) -> str:
+    return _clip(_headline(error, _message(error)), 2 * _LINE_CHARS)
+
+
+def _headline(error: BaseException, message: str) -> str:
+    name = type(error).__name__[:_LINE_CHARS]
+    return f"{name}: {message}" if message else name
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return _clip(str(error), _MESSAGE_CHARS)
+    except Exception:
+        return "<exception str() failed>"
+
+
+def _clip(text: str, most: int) -> str:
+    if len(text) > most:
+        text = f"{text[:most]}... [{len(text) - most:,} more characters]"
+    return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,124 @@
+"""Imports. A snippet gets a view of each module: a copy without private names or the modules it imported."""
+
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from coderuntime.worker import allowlist
+from coderuntime.worker.refusals import RefusedImport, RestrictedAttribute
+
+_KEPT_DUNDERS = frozenset({"__all__", "__doc__", "__version__"})
+_STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
+
+
+class _SysView(ModuleType):
+    """The streams are the real module's, so that assigning or redirecting one reaches `print`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(sys, name.strip("_")) if name in _STREAMS else super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("stdin", "stdout", "stderr", "argv"):
+            setattr(sys, name, value)
+        super().__setattr__(name, value)
+
+
+class Importer:
+    """The `__import__` of snippets."""
+
+    def __init__(self, extra: Collection[str], replacements: Callable[[str], Mapping[str, Any]]) -> None:
+        self.views: dict[str, Any] = {}
+        self._extra = extra
+        self._replacements = replacements
+
+    def __call__(
+        self,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> Any:
+        if level:
+            raise ImportError("attempted relative import with no known parent package")
+        if fromlist == [] and globals is not None and globals is locals:
+            # C code, such as datetime.strptime, imports through the running frame's builtins in just this
+            # way. It ignores the answer and takes the module from sys.modules.
+            import_module(name)
+            return self.views.get(name.partition(".")[0])
+        view = self.load(name)
+        if not fromlist:
+            return self.views[name.partition(".")[0]]
+        if isinstance(view, ModuleType):
+            for item in fromlist:
+                if item != "*" and item not in vars(view):
+                    self._load_member(name, item)
+        return view
+
+    def load(self, name: str) -> Any:
+        """The view of a module, by its full name."""
+        if name in self.views:
+            return self.views[name]
+        if not allowlist.is_allowed(name, self._extra):
+            raise self._refusal(name)
+        package, _, last = name.rpartition(".")
+        parent = self.load(package) if package else None
+        view = self.views[name] = self._view(name, sys.modules.get(name) or import_module(name))
+        # A package may keep a function under its submodule's name, as unittest does with `main`.
+        if parent is not None and last not in vars(parent):
+            setattr(parent, last, view)
+        return view
+
+    def _load_member(self, package: str, item: str) -> None:
+        """Settle `from package import item`, which would otherwise fall back on the real sys.modules."""
+        name, module = f"{package}.{item}", sys.modules.get(package)
+        if hasattr(self.views[package], item):
+            return
+        if hasattr(module, "__path__") or name in sys.modules:
+            try:
+                self.load(name)
+                return
+            except ModuleNotFoundError as error:
+                if isinstance(error, RefusedImport) or error.name != name:
+                    raise
+        if hasattr(module, item):
+            raise self._refusal(name)
+
+    def _refusal(self, name: str) -> ImportError:
+        return RefusedImport(f"{name} is not available. {allowlist.advice(name, self._extra)}", name=name)
+
+    def _view(self, name: str, module: ModuleType) -> ModuleType:
+        view = _SysView(name) if name == "sys" else ModuleType(name)
+        only, hidden = allowlist.ONLY.get(name), allowlist.HIDDEN.get(name, ())
+        names, lazy = vars(view), bool(only or hidden)
+        for key, value in vars(module).items():
+            if key[:1] == "_":
+                if key in _KEPT_DUNDERS:
+                    names[key] = value
+            elif isinstance(value, ModuleType):
+                lazy = lazy or f"{name}.{key}" in sys.modules
+            elif (only is None or key in only) and key not in hidden:
+                names[key] = value
+        names.update(self._replacements(name))
+        if only or hidden:
+            names["__all__"] = [key for key in names if key[0] != "_"]
+        # CPython speeds up `math.sqrt` only on a plain module without __getattr__, so most get none.
+        if lazy or "__getattr__" in vars(module):
+            names["__getattr__"] = lambda key: self._missing(name, module, key)
+        return view
+
+    def _missing(self, name: str, module: ModuleType, key: str) -> Any:
+        if key[:2] == "__" and key not in _KEPT_DUNDERS:
+            raise AttributeError(f"module {name!r} has no attribute {key!r}")
+        value, full = getattr(module, key), f"{name}.{key}"
+        if isinstance(value, ModuleType):
+            home = full if full in sys.modules else value.__name__
+            own = home == full or home.partition(".")[0] in self._extra
+            if own and allowlist.is_allowed(home, self._extra):
+                value = vars(self.views[name])[key] = self.load(home)
+                return value
+        elif key[0] != "_" and name not in allowlist.ONLY and key not in allowlist.HIDDEN.get(name, ()):
+            return value
+        raise RestrictedAttribute(f"{full} is not available. {allowlist.advice(key, self._extra)}")
