@@ -1,6 +1,7 @@
 """The Linux calls that confine a process, for the worker and for capabilities that start programs."""
 
 import ctypes
+import errno
 import os
 import struct
 import sys
@@ -84,6 +85,11 @@ def drop_privileges() -> None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that made it ends."""
     _checked(_prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0), "PR_SET_PDEATHSIG")
+
+
+def has_seccomp() -> bool:
+    """Whether the kernel takes filters: one that does faults on a null program before it refuses."""
+    return _prctl(_PR_SET_SECCOMP, 2, 0, 0, 0) < 0 and ctypes.get_errno() == errno.EFAULT
 
 
 class SyscallFilter:

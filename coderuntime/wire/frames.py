@@ -1,0 +1,131 @@
+"""The messages between host and worker.
+
+A frame is a header and a payload. Payloads other than output are lines of JSON, which has no raw newline:
+first a struct from this module, then encoded values.
+"""
+
+import struct
+from typing import Annotated, Literal
+
+import msgspec
+
+# Worker to host.
+READY = 1  # The worker's pid, sent before any snippet has run. Or FAILED, with the reason.
+FAILED = 2
+STDOUT = 3  # UTF-8.
+STDERR = 4
+CALL = 5  # `Call`, then per call `[args, kwargs]`, or REFUSED and a JSON string saying why they can't cross.
+OVER = 6  # Text: a value passed a size limit.
+DONE = 7  # `Done`, then the value.
+# Host to worker.
+RUN = 8  # `Run`, the code, the inputs, and the menu if it changed.
+REPLY = 9  # The number, within the run, of the first call answered; then per call a value, or REFUSED and `Failure`.
+
+REFUSED = b"!"
+HEAD_BYTES = 4 << 20  # The most that a `Call` or `Done` may take.
+
+_HEADER = struct.Struct("<HBI")
+_MAGIC = 0xC0DE
+
+Line = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] | None
+Tape = list[Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]]
+
+
+class BadFrame(ValueError):
+    """The peer broke the protocol."""
+
+
+class Setup(msgspec.Struct, array_like=True):
+    seed: bytes
+    memory_mb: int
+    concurrency: int
+    output_chars: int
+    observation_chars: int
+    value_bytes: int
+    depth: int
+
+
+class Run(msgspec.Struct, array_like=True):
+    """`setup` comes with a worker's first run. The first `replayed` calls follow `tape`; -1 means all."""
+
+    number: int
+    setup: Setup | None = None
+    replayed: int = 0
+    tape: Tape = []
+
+
+class Call(msgspec.Struct, array_like=True):
+    name: Annotated[str, msgspec.Meta(max_length=300)]
+    line: Line
+    blocking: bool
+    tape: Tape
+
+
+class Failure(msgspec.Struct, omit_defaults=True):
+    """An exception to raise in the snippet."""
+
+    type: str
+    message: str
+    retryable: bool = False
+    errno: int | None = None
+    filename: str | None = None
+
+
+class Error(msgspec.Struct):
+    """The kinds that are the host's facts, such as `timeout`, are not the worker's to claim."""
+
+    kind: Literal["syntax", "restricted", "exception", "denied", "invalid_call", "capability", "memory"]
+    type: Annotated[str, msgspec.Meta(max_length=1000)]
+    message: str
+    line: Line = None
+    traceback: str = ""
+    retryable: bool = False
+
+
+class Done(msgspec.Struct, array_like=True):
+    """`shown` is the value for the observation. `spent` says that too little memory is left to go on."""
+
+    error: Error | None = None
+    shown: str = ""
+    finished: bool = False
+    tape: Tape = []
+    peak_kb: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] = 0
+    spent: bool = False
+
+
+def pack(kind: int, payload: bytes) -> bytes:
+    return _HEADER.pack(_MAGIC, kind, len(payload)) + payload
+
+
+class Reader:
+    """Cuts a byte stream into frames. A frame's length is checked before its payload is waited for."""
+
+    def __init__(self, max_bytes: int = 1 << 32) -> None:
+        self.max_bytes = max_bytes
+        self._held = bytearray()
+        self._needed = 0
+
+    def feed(self, data: bytes) -> list[tuple[int, bytes]]:
+        if self._held:
+            self._held += data
+            if len(self._held) < self._needed:
+                return []
+            data = bytes(self._held)
+            self._held.clear()
+        frames = []
+        at, end, self._needed = 0, len(data), 0
+        while end - at >= _HEADER.size:
+            magic, kind, size = _HEADER.unpack_from(data, at)
+            if magic != _MAGIC or not READY <= kind <= REPLY:
+                raise BadFrame("bytes that are no frame")
+            if size > self.max_bytes:
+                raise BadFrame(f"a frame of {size:,} bytes")
+            stop = at + _HEADER.size + size
+            if stop > end:
+                self._needed = stop - at
+                break
+            frames.append((kind, data[stop - size : stop]))
+            at = stop
+        if at < end:
+            self._held += data[at:]
+        return frames

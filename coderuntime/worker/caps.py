@@ -1,0 +1,228 @@
+"""`caps`, and the calls that it sends to the host."""
+
+import asyncio
+import builtins
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from coderuntime import errors
+from coderuntime.wire import frames, values
+from coderuntime.worker.channel import Channel, Stopped
+from coderuntime.worker.tape import Tape
+
+EXCEPTIONS = {
+    name: getattr(errors, name)
+    for name in ("PermissionDenied", "InvalidCall", "CapabilityError", "OutcomeUnknown")
+}
+_decode_failure = msgspec.json.Decoder(frames.Failure).decode
+_MAX_NAME = 300
+
+
+class Calls:
+    """Numbers the calls of a run, sends them, and matches replies to those who wait."""
+
+    def __init__(self, channel: Channel, tape: Tape) -> None:
+        self._channel, self._tape = channel, tape
+        self.setup = frames.Setup(b"", 0, 0, 0, 0, 0, 0)
+        self.menu = b"{}"
+        self._menu: tuple[bytes, dict[str, Any]] = (b"", {})
+        self.start(0)
+
+    def start(self, replayed: int) -> None:
+        self._replayed, self._sent = replayed, 0
+        self._replies: dict[int, bytes] = {}
+        self._awaited: dict[int, asyncio.Future[bytes]] = {}
+        self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
+
+    def offered(self) -> dict[str, Any]:
+        if self._menu[0] is not self.menu:
+            self._menu = self.menu, values.load_json(self.menu)
+        return self._menu[1]
+
+    def one(self, name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+        number = self._send(name, _snippet_line(), True, self._encode(args, kwargs), 1)
+        return _unwrap(self._wait(number))
+
+    def many(self, name: str, items: Iterable[Any], return_exceptions: bool) -> list[Any]:
+        requests = [
+            self._encode((), item)
+            if isinstance(item, dict)
+            else self._encode(item if isinstance(item, tuple) else (item,), {})
+            for item in items
+        ]
+        if not requests:
+            return []
+        joined = b"\n".join(requests)
+        if len(joined) > self.setup.value_bytes:
+            self._channel.over_limit("the arguments of .map are together over the limit value_bytes")
+        first = self._send(name, _snippet_line(), True, joined, len(requests))
+        replies = [self._wait(number) for number in range(first, first + len(requests))]
+        if not return_exceptions:
+            return list(map(_unwrap, replies))
+        return [_exception(each) if each[:1] == frames.REFUSED else _unwrap(each) for each in replies]
+
+    async def awaited(self, name: str, line: int | None, request: bytes) -> Any:
+        future: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._queued.append((name, line, request, future))
+        self._send_queued()
+        return _unwrap(await future)
+
+    def turn(self, timeout: float | None) -> None:
+        """One wait of the event loop: hand over the replies that came, or that came here when recorded."""
+        numbers = self._tape.next_turn()
+        if self._tape.replaying:
+            if timeout is None and not numbers:
+                raise RuntimeError("the replay waits for a reply that the record does not have")
+        else:
+            if not self._replies and (timeout != 0 or self._awaited):
+                self._receive(timeout)
+            numbers = [number for number in self._replies if number in self._awaited]
+            for number in numbers:
+                self._tape.delivered(number)
+        for number in numbers:
+            reply, future = self._wait(number), self._awaited.pop(number)
+            if not future.done() and not future.get_loop().is_closed():
+                future.set_result(reply)
+        self._send_queued()
+
+    def _send_queued(self) -> None:
+        while self._queued and len(self._awaited) < self.setup.concurrency:
+            name, line, request, future = self._queued.popleft()
+            if not future.done():
+                self._awaited[self._send(name, line, False, request, 1)] = future
+
+    def _encode(self, args: Iterable[Any], kwargs: dict[str, Any]) -> bytes:
+        most, depth = self.setup.value_bytes, self.setup.depth
+        try:
+            listed = b",".join([values.encode(each, most, depth) for each in args])
+            request = b"[[%b],%b]" % (listed, values.encode(kwargs, most, depth + 1) if kwargs else b"{}")
+            if len(request) <= most:
+                return request
+            problem = f"the arguments are over the limit value_bytes ({most:,} bytes). Pass them in parts"
+        except values.Unsupported as error:
+            return frames.REFUSED + values.encode(str(error))
+        except values.TooLarge as error:
+            problem = str(error)
+        self._channel.over_limit(problem)
+        raise Stopped
+
+    def _send(self, name: str, line: int | None, blocking: bool, requests: bytes, count: int) -> int:
+        if self._channel.stopped or not self._channel.running:
+            raise Stopped
+        head = values.dump_json((name, line, blocking, self._tape.take()))
+        self._channel.send(frames.CALL, b"%b\n%b" % (head, requests))
+        first = self._sent
+        self._sent += count
+        if self._tape.replaying and 0 <= self._replayed <= self._sent:
+            self._tape.go_live()
+        return first
+
+    def _wait(self, number: int) -> bytes:
+        while number not in self._replies:
+            self._receive(None)
+        return self._replies.pop(number)
+
+    def _receive(self, timeout: float | None) -> None:
+        if frame := self._channel.receive(timeout):
+            first, *replies = frame[1].split(b"\n")
+            self._replies.update(enumerate(replies, int(first)))
+
+
+class Action:
+    __slots__ = ("__calls__", "__name__")
+
+    def __init__(self, calls: Calls, name: str) -> None:
+        self.__calls__, self.__name__ = calls, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__calls__.one(self.__name__, args, kwargs)
+
+    def aio(self, /, *args: Any, **kwargs: Any) -> Any:
+        # The line and the arguments are taken now: the coroutine may start later, from the event loop.
+        return self.__calls__.awaited(self.__name__, _snippet_line(), self.__calls__._encode(args, kwargs))
+
+    def map(self, items: Iterable[Any], *, return_exceptions: bool = False) -> list[Any]:
+        return self.__calls__.many(self.__name__, items, return_exceptions)
+
+    def __repr__(self) -> str:
+        return f"<action caps.{self.__name__}>"
+
+
+class Capability:
+    """Any name is an action here: the host refuses unknown ones, so that they are logged too."""
+
+    def __init__(self, calls: Calls, name: str) -> None:
+        self.__calls__, self.__name__ = calls, name
+
+    def __getattr__(self, name: str) -> Action:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        action = vars(self)[name] = Action(self.__calls__, _printable(f"{self.__name__}.{name}"))
+        return action
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__calls__.one(_printable(self.__name__), args, kwargs)
+
+    def __dir__(self) -> list[str]:
+        return list(self.__calls__.offered().get(self.__name__, {}).get("actions", ()))
+
+    def __repr__(self) -> str:
+        return f"<capability caps.{self.__name__}: {', '.join(dir(self))}>"
+
+
+class Caps:
+    def __init__(self, calls: Calls) -> None:
+        self.__calls__ = calls
+
+    def __getattr__(self, name: str) -> Capability:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        capability = vars(self)[name] = Capability(self.__calls__, name)
+        return capability
+
+    def __offers__(self, name: str) -> bool:
+        return name in self.__calls__.offered()
+
+    def __dir__(self) -> list[str]:
+        return [name for name, entry in self.__calls__.offered().items() if entry["actions"]]
+
+    def __repr__(self) -> str:
+        return f"<caps: {', '.join(dir(self))}>"
+
+
+def _printable(name: str) -> str:
+    return name.encode(errors="replace").decode()[:_MAX_NAME]
+
+
+def _snippet_line() -> int | None:
+    frame: Any = sys._getframe(2)
+    while frame is not None and not frame.f_code.co_filename.startswith("<snippet"):
+        frame = frame.f_back
+    return None if frame is None else frame.f_lineno
+
+
+def _unwrap(reply: bytes) -> Any:
+    if reply[:1] == frames.REFUSED:
+        raise _exception(reply)
+    tree = values.load_json(reply)
+    return values.from_json(tree) if b'"$type"' in reply else tree
+
+
+def _exception(reply: bytes) -> BaseException:
+    failure = _decode_failure(reply[1:])
+    kind = EXCEPTIONS.get(failure.type) or getattr(builtins, failure.type)
+    error: BaseException
+    if failure.errno is not None:
+        error = kind(failure.errno, failure.message or os.strerror(failure.errno), failure.filename)
+    else:
+        try:
+            error = kind(failure.message)
+        except TypeError:  # The Unicode errors want five arguments.
+            error = kind.__base__(failure.message)
+    vars(error).update(retryable=failure.retryable, __from_capability__=True)
+    return error

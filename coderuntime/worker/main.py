@@ -1,0 +1,170 @@
+"""A worker's life: take a run, execute it, report how it ended."""
+
+import mmap
+import resource
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import msgspec
+
+from coderuntime import errors
+from coderuntime.wire import frames, values
+from coderuntime.worker import loop, modules, output
+from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
+from coderuntime.worker.channel import Channel, Stopped
+from coderuntime.worker.interpreter import Interpreter
+from coderuntime.worker.tape import Tape
+
+_RESERVE_BYTES = 4 << 20
+_TEXT_CHARS = 50_000
+_decode_run = msgspec.json.Decoder(frames.Run).decode
+_KINDS: tuple[tuple[type[BaseException], Any], ...] = (
+    (MemoryError, "memory"),
+    (errors.PermissionDenied, "denied"),
+    (errors.InvalidCall, "invalid_call"),
+    (errors.CapabilityError, "capability"),
+)
+
+
+class _Finished(BaseException):
+    """Not an `Exception`, so that a snippet's `except Exception` lets it by."""
+
+
+def _finish(value: Any = None) -> NoReturn:
+    raise _Finished(value)
+
+
+class Worker:
+    """Built once in the fork server. Each child serves one session with its own copy."""
+
+    def __init__(self, tape: Tape, imports: Sequence[str], language: bool) -> None:
+        self.base_bytes = 0
+        """The address space in use at start, or 0 where the host meters memory instead of an rlimit."""
+        self._tape, self._language = tape, language
+        self._channel = Channel()
+        self._calls = Calls(self._channel, tape)
+        self._stdout = output.Stream(self._channel, frames.STDOUT)
+        self._stderr = output.Stream(self._channel, frames.STDERR)
+        sys.stdout, sys.stderr = self._stdout, self._stderr
+        caps = Caps(self._calls)
+        extras = {
+            **EXCEPTIONS,
+            "print": output.print,
+            "help": lambda subject=caps, words="": output.print(output.describe(subject, words)),
+            "__finish__": _finish,
+        }
+        self._interpreter = Interpreter(imports, caps, extras)
+        self._plain = {"caps": caps}
+        # Given back when memory runs out, so that there is room to say so.
+        self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+        loop.install(self._calls, self._channel)
+        warnings.filterwarnings("ignore", "coroutine 'Calls.awaited' was never awaited")
+        signal.signal(signal.SIGUSR1, self._channel.on_signal)
+
+    def serve(self, pid: int) -> NoReturn:
+        channel = self._channel
+        channel.send(frames.READY, b"%d" % pid)
+        while True:
+            frame = channel.receive()
+            if frame is not None and frame[0] == frames.RUN:  # Anything else is a late reply.
+                try:
+                    channel.send(frames.DONE, self._run(frame[1]))
+                except MemoryError:
+                    channel.die_of_memory()
+
+    def _run(self, payload: bytes) -> bytes:
+        head, code, inputs, menu = payload.split(b"\n")
+        run = _decode_run(head)
+        if run.setup is not None:
+            self._set_up(run.setup)
+        if menu:
+            self._calls.menu = menu
+        self._calls.start(run.replayed)
+        self._tape.start(run.tape if run.replayed else None)
+        sys.stdout, sys.stderr = self._stdout, self._stderr
+        self._stdout.kept, self._stdout.room = [], self._calls.setup.output_chars
+        channel, done, value = self._channel, frames.Done(), b"null"
+        channel.stopped = False
+        try:
+            try:
+                channel.running = True
+                value = self._evaluate(run.number, code, inputs, done)
+            except BaseException as error:
+                self._fail(error, done)
+            finally:
+                channel.running = False
+        except Stopped:  # It came while an earlier error was being described.
+            channel.running = False
+        if self._stdout.kept:
+            self._interpreter.builtins["_output"] = "".join(self._stdout.kept)
+        done.tape = self._tape.take()
+        done.peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (10 * (sys.platform == "darwin"))
+        return b"%b\n%b" % (values.dump_json(done), value)
+
+    def _set_up(self, setup: frames.Setup) -> None:
+        self._calls.setup = setup
+        if self.base_bytes:
+            most = self.base_bytes + (setup.memory_mb << 20)
+            inherited = resource.getrlimit(resource.RLIMIT_AS)[1]
+            most = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
+            resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        self._tape.seed(setup.seed)
+        modules.reseed(setup.seed)
+
+    def _evaluate(self, number: int, code: bytes, inputs: bytes, done: frames.Done) -> bytes:
+        interpreter, source = self._interpreter, values.decode(code)
+        if not self._language:  # Tests of the kernel layers run plain Python.
+            exec(source, self._plain)
+            return b"null"
+        snippet = interpreter.compile(source, number)
+        if inputs:
+            interpreter.namespace.update(values.decode(inputs))
+        value = None
+        try:
+            value = interpreter.execute(snippet)
+        except _Finished as finished:
+            value, done.finished = finished.args[0], True
+        except SystemExit as exit:
+            if exit.code not in (None, 0):
+                raise
+        finally:
+            if not self._channel.stopped:
+                interpreter.finish()
+        if value is None:
+            return b"null"
+        interpreter.builtins["_result"] = value
+        setup = self._calls.setup
+        try:
+            encoded = values.encode(value, setup.value_bytes, setup.depth)
+        except values.Unsupported:
+            encoded = b"null"
+        except values.TooLarge as error:
+            self._channel.over_limit(f"the last expression can't be returned: {error}")
+        done.shown = output.show(value, len(encoded), min(setup.observation_chars * 3 // 4, _TEXT_CHARS))
+        return encoded
+
+    def _fail(self, error: BaseException, done: frames.Done) -> None:
+        if isinstance(error, MemoryError):
+            self._reserve.close()
+        facts = self._interpreter.describe(error)
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]  # A TaskGroup wraps the refusal of one of its calls.
+        kind = next((kind for base, kind in _KINDS if isinstance(error, base)), None)
+        kind = kind or ("capability" if "__from_capability__" in vars(error) else None)
+        kind = kind or ("restricted" if facts["restricted"] else "syntax" if facts["syntax"] else "exception")
+        name, message, traceback = (
+            str(facts[key])[:_TEXT_CHARS].encode(errors="backslashreplace").decode()
+            for key in ("type", "message", "traceback")
+        )
+        retryable = vars(error).get("retryable") is True
+        done.error = frames.Error(kind, name[:200], message, facts["line"], traceback, retryable)
+        if self._reserve.closed:
+            error.__traceback__ = None  # Its frames may hold what filled the memory.
+            try:
+                mmap.mmap(-1, 2 * _RESERVE_BYTES, flags=mmap.MAP_PRIVATE).close()
+                self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+            except (OSError, MemoryError):
+                done.spent = True
