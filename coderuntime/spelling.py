@@ -11,8 +11,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
     choices = sorted(known)
     opening = f"unknown {kind} {name!r}."
-    if close := get_close_matches(str(name).lower(), choices, n=1):
-        return f"{opening} Did you mean {close[0]!r}?"
+    folded = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(str(name).lower()[:200], folded, n=1):
+        return f"{opening} Did you mean {folded[close[0]]!r}?"
     if not choices:
         return f"{opening} There are none."
     more = ", ..." if len(choices) > _MOST_LISTED else "."

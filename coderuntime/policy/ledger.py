@@ -37,19 +37,23 @@ class Account:
         for rule in self.layer.candidates(name, operation, effect):
             if rule.after and rule not in self.triggered:
                 continue
-            restricts = rule.decision != "allow" or rule.max_calls is not None
-            if not rule.covers(resource, restricts) or (rule.args and not rule.accepts(args)):
+            # Read broadly, a rule may hold a call back or count it, but never let it through.
+            allows = rule.decision == "allow"
+            covered = rule.covers(operation, resource, not allows)
+            if not (covered or (rule.max_calls is not None and rule.covers(operation, resource, True))):
+                continue
+            if rule.args and not rule.accepts(args):
                 continue
             if rule.decision == "deny":
                 return rule
             if rule.max_calls is not None and (self, rule) not in counted:
                 counted.append((self, rule))
-            if rule.decision == "ask":
+            if not allows:
                 asking = asking or rule
-            # Read broadly, a rule may hold a call back, but never let one through.
-            if not restricts or rule.covers(resource, False):
+                covered = rule.covers(operation, resource, False)
+            if covered:
                 permitting = permitting or rule
-            if not restricts:  # Plain allows come last, and one is enough.
+            if allows and rule.max_calls is None:  # Plain allows come last, and one is enough.
                 break
         return permitting and (asking or permitting)
 
@@ -184,7 +188,10 @@ class Ledger:
                     continue
                 try:  # What the log withheld might have matched, so it counts.
                     withheld = "$type" in args or any(_REDACTED in str(args.get(each)) for each in rule.args)
-                    applies = rule.covers(need[1], True) and (withheld or rule.accepts(args))
+                    covered = rule.covers(*need, True) or (
+                        rule.decision == "allow" and rule.covers(*need, False)
+                    )
+                    applies = covered and (withheld or rule.accepts(args))
                 except Exception:
                     applies = True
                 if applies:
@@ -200,9 +207,11 @@ def _triggers(rule: Rule, name: str, needs: Sequence[Need]) -> bool:
     restricts = rule.decision != "allow"
     for trigger in rule.after.values():
         for operation, resource in needs:
+            if resource and operation == "fs.read":  # Opening a folder is not reading what is in it.
+                resource = resource.removesuffix("/")
             try:
                 if (trigger.call(name) or trigger.call(operation)) and (
-                    trigger.resources is None or trigger.resources.matches(resource, restricts)
+                    trigger.resources is None or trigger.resources.matches(operation, resource, restricts)
                 ):
                     return True
             except ValueError:

@@ -1,4 +1,4 @@
-"""Matching a call's resource, a path-like name or a URL, against a rule's patterns.
+"""Matching a call's resource, a path-like name, a URL or a command line, against a rule's patterns.
 
 A rule that permits reads its patterns narrowly. One that restricts reads them *broadly*, taking in other
 spellings of the same thing, so that a doubt never works in the snippet's favour.
@@ -6,11 +6,13 @@ spellings of the same thing, so that a doubt never works in the snippet's favour
 
 import posixpath
 import re
+import shlex
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from coderuntime.errors import ConfigError
-from coderuntime.policy.globs import compile_glob, is_literal
+from coderuntime.policy.commands import CommandPattern
+from coderuntime.policy.globs import Matcher, compile_glob, is_literal
 from coderuntime.policy.urls import Url, UrlPattern, has_scheme, parse_url
 
 _BRACES = re.compile(r"(?<!\[)\{[^{},]*,[^{}]*\}")
@@ -36,17 +38,21 @@ class Resources:
                 self._urls.append(UrlPattern(pattern))
             else:
                 names |= {pattern, _tidy(pattern + "**" if pattern.endswith("/") else pattern)}
+        self._names = names
         self._literals = frozenset(filter(is_literal, names))
         self._globs = [compile_glob(each) for each in names - self._literals]
         # Whoever denies `app/[id]/**` may well mean a folder of that very name.
         self._bracketed = [compile_glob(each.replace("[", "[[]")) for each in names if "[" in each]
 
-    def matches(self, resource: str | None, broadly: bool) -> bool:
+    def matches(self, operation: str, resource: str | None, broadly: bool) -> bool:
         """Raises ValueError for a malformed URL."""
         if resource is None:
             return False
         if self.everything:
             return True
+        if operation == "shell.run":
+            argv = shlex.split(resource)
+            return any(pattern.matches(argv, broadly) for pattern in self._command_patterns)
         if "://" in resource and has_scheme(resource):
             url = _parse(resource)
             return any(pattern.matches(url, broadly) for pattern in self._url_patterns)
@@ -59,6 +65,10 @@ class Resources:
             )
         if resource == ".":
             return self._has("")
+        if resource[-1:] == "/" and operation == "fs.read":
+            # A folder may be opened on the way to what is allowed. Each entry is then checked.
+            folder = _tidy(resource)
+            return self._has(folder) or any(glob(folder) for glob in self._folders)
         return self._has(resource) and (".." not in resource or self._has(_tidy(resource)))
 
     def names_host(self, resource: str) -> bool:
@@ -73,6 +83,21 @@ class Resources:
             if glob(name):
                 return True
         return False
+
+    @cached_property
+    def _folders(self) -> list[Matcher]:
+        """Matchers for the folders in which something might match."""
+        folders = {""} if self._names - {"", "."} else set()
+        for name in self._names:
+            head, deep, _ = name.partition("**")
+            folders.update(head[: slash.start()] for slash in re.finditer("/", head))
+            if deep:
+                folders.add(head + deep)
+        return [compile_glob(each) for each in folders]
+
+    @cached_property
+    def _command_patterns(self) -> list[CommandPattern]:
+        return [CommandPattern(pattern) for pattern in self.patterns]
 
     @cached_property
     def _url_patterns(self) -> list[UrlPattern]:

@@ -47,8 +47,8 @@ class Rule:
     def names(self, name: str) -> bool:
         return any(matches(name) for matches in self.calls.values())
 
-    def covers(self, resource: str | None, broadly: bool) -> bool:
-        return self.resources is None or self.resources.matches(resource, broadly)
+    def covers(self, operation: str, resource: str | None, broadly: bool) -> bool:
+        return self.resources is None or self.resources.matches(operation, resource, broadly)
 
     def accepts(self, args: Mapping[str, Any]) -> bool:
         """A doubtful argument fails an allow, and matches a deny or an ask."""

@@ -1,0 +1,208 @@
+"""The merged configuration, as plain data that can make a Runtime in any process."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from coderuntime.config.schema import Key, checked, dotted, is_file_spec, option
+from coderuntime.config.trust import FILE_NAME
+from coderuntime.errors import ConfigError
+from coderuntime.limits import Limits
+from coderuntime.policy import Policy
+
+if TYPE_CHECKING:
+    from coderuntime.capability import Capability
+    from coderuntime.runtime.runtime import Runtime
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One value and where it came from. An untrusted file's may only restrict, or have no use at all."""
+
+    key: Key
+    value: Any
+    layer: str
+    source: str = ""
+    use: Literal["all", "restrict", "none"] = "all"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Every layer's entries, lowest first. Picklable; calling it makes the Runtime."""
+
+    entries: tuple[Entry, ...]
+    folder: Path
+    user_folder: Path
+    sources: tuple[Path, ...] = ()
+    trust_lapsed: bool = False
+    argv: tuple[str, ...] = field(default=(), compare=False)
+    """The command-line flags that give these settings again."""
+
+    def with_flags(self, flags: Iterable[tuple[Key, Any]]) -> "Settings":
+        """Add the top layer. A flag whose value is None was not given."""
+        added = [
+            Entry(key, checked(key, value, self.folder), "flags") for key, value in flags if value is not None
+        ]
+        return replace(self, entries=(*self.entries, *added))
+
+    def with_model(self, **flags: Any) -> "Settings":
+        return self.with_flags((("model", name), value) for name, value in flags.items())
+
+    def get(self, *key: str) -> Any:
+        """The highest layer's value or None; for a list, every layer's items."""
+        values = [entry.value for entry in self.entries if entry.key == key and entry.use == "all"]
+        if option(key).adds:
+            return list(dict.fromkeys(item for items in values for item in items))
+        return values[-1] if values else None
+
+    def table(self, *above: str) -> dict[str, Any]:
+        """The keys that are set in one table."""
+        return {
+            each.key[-1]: each.value for each in self.entries if each.key[:-1] == above and each.use == "all"
+        }
+
+    @property
+    def model(self) -> dict[str, Any]:
+        return self.table("model")
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.table("labels")
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(**self.table("limits"))
+
+    @property
+    def root(self) -> Path | None:
+        return self._path("root")
+
+    @property
+    def staged(self) -> bool:
+        return bool(self.get("capabilities", "fs", "staged"))
+
+    @property
+    def audit(self) -> Path:
+        """The folder of the logs."""
+        if chosen := self._path("audit"):
+            return chosen
+        from coderuntime.runtime.runtime import default_audit_dir
+
+        return default_audit_dir()
+
+    @property
+    def audit_key_file(self) -> Path | None:
+        return self._path("audit_key_file")
+
+    @property
+    def warning(self) -> str | None:
+        """What the user should hear about an untrusted project file."""
+        held = [entry for entry in self.entries if entry.use != "all" and entry.key != ("policy", "ask")]
+        if not held:
+            return None
+        keys = ", ".join(dict.fromkeys(dotted(entry.key) for entry in held))
+        state = (
+            "or a file that it names has changed since you trusted it"
+            if self.trust_lapsed
+            else "is not trusted"
+        )
+        return (
+            f"{held[0].source} {state}, so these grant nothing: {keys}. "
+            "Read the file, then run `coderuntime config trust`."
+        )
+
+    def policy(self) -> Policy:
+        granted = self._policy("all")
+        if not any(entry.use == "restrict" for entry in self.entries):
+            return granted
+        # An ask rule can open what was closed, so an untrusted file's rules form a layer of their own.
+        return granted.narrow(self._policy("restrict") | Policy(allow=["*"]))
+
+    def capabilities(self) -> list["Capability"]:
+        specs = self.specs()
+        found = [each for spec in specs for each in self.load(spec)]
+        for path in self.get("mcp_config"):
+            from coderuntime.capabilities.mcp import from_config
+
+            found += from_config(path)
+        return found
+
+    def specs(self) -> list[str]:
+        """What to load: `fs` for a root, those under `load`, and those that have a table of settings."""
+        specs: list[str] = list(dict.fromkeys(["fs"] * bool(self.root) + self.get("load")))
+        named = {"fs", *map(_table_name, specs)}
+        tables = (each.key[1] for each in self.entries if each.key[0] == "capabilities" and each.use == "all")
+        specs += [name for name in dict.fromkeys(tables) if name not in named]
+        return [spec for spec in specs if self.get("capabilities", _table_name(spec), "enabled") is not False]
+
+    def load(self, spec: str) -> list["Capability"]:
+        from coderuntime.capability.loading import load
+
+        settings = self.table("capabilities", _table_name(spec))
+        settings.pop("enabled", None)
+        if spec == "fs" and not self.root:
+            raise ConfigError("caps.fs needs a folder to work in. Give --root DIR.")
+        return load(spec, root=self.root, settings=settings or None)
+
+    def make_runtime(self, capabilities: Iterable["Capability"] | None = None, **options: Any) -> "Runtime":
+        """`options` are Runtime's own and win, but `protect` and `hide` add to the configuration's."""
+        from coderuntime.runtime.runtime import Runtime
+
+        chosen: dict[str, Any] = {
+            "policy": self.policy(),
+            "audit": self._path("audit"),
+            "audit_key": self.audit_key_file,
+            "audit_values": self.get("audit_values"),
+            "limits": self.limits,
+            "imports": self.get("imports"),
+            "isolation": self.get("isolation"),
+            "approval_seconds": self.get("approval_seconds"),
+            **options,
+            "protect": [*self.protected(), *options.get("protect", ())],
+            "hide": [*self.hidden(), *options.get("hide", ())],
+        }
+        return Runtime(self.capabilities() if capabilities is None else list(capabilities), **chosen)
+
+    __call__ = make_runtime
+
+    def protected(self) -> list[Path]:
+        """Files that a later run would obey, whether or not they exist yet."""
+        paths = [*self.sources, *([self.root / FILE_NAME] if self.root else [])]
+        for entry in self.entries:
+            if entry.key == ("policy", "files"):
+                paths += map(Path, entry.value)
+        return list(dict.fromkeys(paths))
+
+    def hidden(self) -> list[Path]:
+        """Files that hold credentials, and the user's own folder with its record of trust."""
+        keys = (self.audit_key_file, self._path("model", "key_file"))
+        return [self.user_folder, *filter(None, keys), *map(Path, self.get("mcp_config"))]
+
+    def _path(self, *key: str) -> Path | None:
+        value = self.get(*key)
+        return Path(value) if value else None
+
+    def _policy(self, use: str) -> Policy:
+        policy = Policy()
+        for entry in self.entries:
+            if entry.key[0] != "policy" or entry.use != use:
+                continue
+            try:
+                if entry.key[1] != "files":
+                    policy |= Policy(**{entry.key[1]: entry.value})
+                    continue
+                for path in entry.value:
+                    if use == "restrict" and not os.path.isfile(path):
+                        raise ConfigError(f"the policy {path} is not a file.")
+                    policy |= Policy.load(path)
+            except ConfigError as error:
+                raise ConfigError(f"{entry.source}: {error}" if entry.source else str(error)) from None
+        return policy
+
+
+def _table_name(spec: str) -> str:
+    """The name under [capabilities] that holds a spec's settings: a file's stem, or a module's last part."""
+    source = spec.partition(":")[0]
+    return Path(source).stem if is_file_spec(spec) else source.rpartition(".")[2]
