@@ -1,0 +1,135 @@
+"""JSON Schema as it is held here: draft 2020-12, where `type` may also name a Python type that crosses."""
+
+import math
+from collections.abc import Callable, Iterator
+from datetime import date
+from decimal import Decimal
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+# What each of the extra types looks like to a caller who has only JSON.
+NATIVE: dict[str, Schema] = {
+    "bytes": {"type": "string"},
+    "date": {"type": "string", "format": "date"},
+    "datetime": {"type": "string", "format": "date-time"},
+    "Decimal": {"type": ["number", "string"]},
+    "DataFrame": {"type": "array", "items": {"type": "object"}},
+    "Series": {"type": "array", "items": {}},
+    "ndarray": {"type": "array", "items": {}},
+}
+BRANCHES = ("allOf", "anyOf", "oneOf")
+HOLDS_LIST = frozenset({*BRANCHES, "prefixItems"})
+HOLDS_MAP = frozenset({"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"})
+HOLDS_ONE = frozenset(
+    {"additionalProperties", "contains", "else", "if", "items", "not", "propertyNames", "then"}
+    | {"unevaluatedItems", "unevaluatedProperties"}
+)
+
+
+def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy with `change` applied to it and then to each schema inside. `change` may edit what it gets."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = change(dict(schema))
+    for key, value in schema.items():
+        if key in HOLDS_ONE:
+            schema[key] = rewrite(value, change)
+        elif key in HOLDS_LIST:
+            schema[key] = [rewrite(each, change) for each in value]
+        elif key in HOLDS_MAP:
+            schema[key] = {name: rewrite(each, change) for name, each in value.items()}
+    return schema
+
+
+def walk(schema: Any) -> Iterator[Schema]:
+    """The schema and each one inside it, without following references."""
+    if isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in HOLDS_ONE:
+                yield from walk(value)
+            elif key in HOLDS_LIST or key in HOLDS_MAP:
+                for each in value.values() if key in HOLDS_MAP else value:
+                    yield from walk(each)
+
+
+def follow(root: Schema, reference: str) -> Any:
+    """What a local `$ref` points at. Raises LookupError for any other."""
+    if reference != "#" and not reference.startswith("#/"):
+        raise LookupError(reference)
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        step = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list) and step.isdecimal():
+            target = target[int(step)]
+        elif isinstance(target, dict):
+            target = target[step]
+        else:
+            raise LookupError(reference)
+    return target
+
+
+def type_names(schema: Schema) -> list[str]:
+    named = schema.get("type", [])
+    return [named] if isinstance(named, str) else list(named)
+
+
+def export(schema: Schema) -> Schema:
+    """The schema of a typed function as standard JSON Schema."""
+
+    def standard(node: Schema) -> Schema:
+        if isinstance(node.get("type"), str):
+            node.update(NATIVE.get(node["type"], {}))
+        if "enum" not in node.get("propertyNames", {}) or node["propertyNames"].get("type") != "string":
+            node.pop("propertyNames", None)  # JSON's keys are text, whatever they are turned into.
+        if node.get("type") == "array":
+            node.setdefault("items", {})  # OpenAI refuses an array without it.
+        if node.get("anyOf") == [{"type": "string"}, {"type": "bytes"}]:
+            del node["anyOf"]
+            node["type"] = "string"
+        for key in node.keys() - HOLDS_ONE - HOLDS_LIST - HOLDS_MAP:
+            try:
+                node[key] = as_json(node[key])
+            except ValueError:
+                del node[key]
+        return node
+
+    return dict(rewrite(schema, standard))
+
+
+def as_json(value: Any) -> Any:
+    """The value in JSON's types. Raises ValueError, naming the kind of value, if something would be lost."""
+    kind = type(value)
+    if kind is str or kind is int or kind is bool or value is None:
+        return value
+    if kind is float or kind is Decimal:
+        if (number := as_float(value)) is None:
+            raise ValueError("NaN, an infinity or a number too precise for a float")
+        return number
+    if kind is dict:
+        if not all(type(key) is str for key in value):
+            raise ValueError("a dict whose keys are not all str")
+        return {key: as_json(each) for key, each in value.items()}
+    if kind in (list, tuple, set, frozenset):
+        return [as_json(each) for each in as_list(value)]
+    if isinstance(value, date):
+        return value.isoformat()
+    raise ValueError(f"a value of type {kind.__name__}")
+
+
+def as_float(value: float | Decimal) -> float | None:
+    """The finite float that is written with the same digits, if there is one."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return float(value) if value.is_finite() and Decimal(repr(float(value))) == value else None
+
+
+def as_list(items: Any) -> list[Any]:
+    """A list of the items. A set's are sorted, so that the order does not depend on the hash seed."""
+    if not isinstance(items, (set, frozenset)):
+        return list(items)
+    if set(map(type, items)) in ({str}, {int}):
+        return sorted(items)
+    return sorted(items, key=lambda item: hex(item) if type(item) is int else repr(item))
