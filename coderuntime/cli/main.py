@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import pairwise
 from typing import NoReturn
 
 from coderuntime.errors import AuditError, CodeRuntimeError, ReplayError
@@ -70,13 +71,13 @@ def _dispatch(argv: list[str]) -> int:
 
 def _prestart(argv: list[str]) -> None:
     """Let the fork server boot while this process imports the rest. A wrong guess only costs time."""
-    from coderuntime.sandbox.pool import prestart
+    from coderuntime.sandbox.launch import prestart
 
     words = [word for each in argv for word in (each.split("=", 1) if each.startswith("--") else [each])]
-    imports = [name for flag, name in zip(words, words[1:], strict=False) if flag == "--import"]
+    imports = [name for flag, name in pairwise(words) if flag == "--import"]
     if "--isolation" not in words:
         with contextlib.suppress(CodeRuntimeError, OSError):  # Runtime meets it again, and reports it.
-            prestart(imports)
+            prestart(list(dict.fromkeys(imports)))
 
 
 def _usage() -> str:

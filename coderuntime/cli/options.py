@@ -24,7 +24,7 @@ _MANY = list[str] | None
 _FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--root": (("root",), Path | None, "DIR", _RIGHTS, "Give the snippet caps.fs, in this folder."),
     "--capability": (("load",), _MANY, "NAME_OR_FILE", _RIGHTS, "Load a capability: a name or a .py file."),
-    "--mcp-config": (("mcp_config",), list[Path] | None, "FILE", _RIGHTS, "Load the servers of an mcpServers JSON."),
+    "--mcp-config": (("mcp_config",), list[Path] | None, "FILE", _RIGHTS, "Load an mcpServers JSON file."),
     "--allow": (("policy", "allow"), _MANY, "RULE", _RIGHTS, "Allow calls, as in 'fs.read:src/**'."),
     "--ask": (("policy", "ask"), _MANY, "RULE", _RIGHTS, "Ask before these calls."),
     "--deny": (("policy", "deny"), _MANY, "RULE", _RIGHTS, "Deny these calls, whatever else allows them."),
@@ -37,7 +37,7 @@ _FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--cpu-seconds": (("limits", "cpu_seconds"), float | None, "N", _LIMITS, "CPU time for a run."),
     "--wall-seconds": (("limits", "wall_seconds"), float | None, "N", _LIMITS, "Clock time for a run."),
     "--memory-mb": (("limits", "memory_mb"), int | None, "N", _LIMITS, "Memory for the session."),
-    "--isolation": (("isolation",), str | None, "kernel|process", _LIMITS, "process does not hold hostile code."),
+    "--isolation": (("isolation",), str | None, "kernel|process", _LIMITS, "process is not a sandbox."),
     "--config": ((), Path | None, "FILE", _CONFIG, "Use this instead of ./coderuntime.toml, and trust it."),
     "--profile": ((), str | None, "NAME", _CONFIG, "Apply a profile of the configuration."),
     "--set": ((), _MANY, "KEY=VALUE", _CONFIG, "Set any key, as in limits.calls=50."),
@@ -70,6 +70,8 @@ def _with_flags(command: Callable[..., None], flags: list[str]) -> Callable[...,
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
+        if "context" in values and values["context"].invoked_subcommand:  # A group's own action.
+            return
         given = {flag: values.pop(name) for name, flag in names.items()}
         command(**values, settings=_settings({flag: each for flag, each in given.items() if _is_given(each)}))
 

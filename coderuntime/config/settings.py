@@ -121,13 +121,14 @@ class Settings:
         return granted.narrow(self._policy("restrict") | Policy(allow=["*"]))
 
     def capabilities(self) -> list["Capability"]:
-        specs = self.specs()
-        found = [each for spec in specs for each in self.load(spec)]
-        for path in self.get("mcp_config"):
-            from coderuntime.capabilities.mcp import from_config
+        return [*(each for spec in self.specs() for each in self.load(spec)), *self.servers()]
 
-            found += from_config(path)
-        return found
+    def servers(self) -> list["Capability"]:
+        if not (paths := self.get("mcp_config")):
+            return []
+        from coderuntime.capabilities.mcp import from_config
+
+        return [each for path in paths for each in from_config(path)]
 
     def specs(self) -> list[str]:
         """What to load: `fs` for a root, those under `load`, and those that have a table of settings."""

@@ -59,6 +59,10 @@ class Condition:
         value = _exact(value)
         return None if self._doubtful(self._exact, value) else bool(self._validator.is_valid(value))
 
+    def kinds(self) -> dict[str, str]:
+        """The keywords that apply to one type only, each with that type."""
+        return {keyword: _APPLIES_TO[keyword] for keyword in self.schema if keyword in _APPLIES_TO}
+
     def _doubtful(self, schema: Any, value: Any) -> bool:
         if isinstance(schema, bool):
             return False

@@ -108,7 +108,7 @@ class Ledger:
     def succeeded(self, name: str, needs: Sequence[Need]) -> None:
         """Switch on the rules whose `after` this call meets."""
         for account, rule in self._waiting:
-            if rule not in account.triggered and _triggers(rule, name, needs):
+            if rule not in account.triggered and triggers(rule, name, needs):
                 account.triggered.add(rule)
 
     def restore(
@@ -203,7 +203,8 @@ def _acting(name: str, operation: str) -> str:
     return name if same_capability(name, operation) else operation
 
 
-def _triggers(rule: Rule, name: str, needs: Sequence[Need]) -> bool:
+def triggers(rule: Rule, name: str, needs: Sequence[Need]) -> bool:
+    """Whether the success of this call meets the rule's `after`."""
     restricts = rule.decision != "allow"
     for trigger in rule.after.values():
         for operation, resource in needs:

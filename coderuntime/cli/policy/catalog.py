@@ -1,0 +1,38 @@
+"""The actions that a policy is read against."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coderuntime.config import Settings
+from coderuntime.errors import CodeRuntimeError
+from coderuntime.policy import Policy
+from coderuntime.policy.rules import Rule, from_table
+
+if TYPE_CHECKING:
+    from coderuntime.capability.action import Action
+
+_BUILT_IN: dict[str, dict[str, Any]] = {"fs": {}, "http": {}, "shell": {}, "git": {}, "db": {"path": "a.db"}}
+
+
+def rules_of(policy: Policy) -> list[list[Rule]]:
+    return [[from_table(table) for table in layer] for layer in policy.to_data()["layers"]]
+
+
+def catalog(settings: Settings, calls: Iterable[str]) -> dict[str, "Action"]:
+    """The actions of the configured capabilities, and of the built-in ones that `calls` might mean."""
+    from coderuntime.capability.loading import load
+
+    capabilities = settings.capabilities()
+    wanted = {call.partition(".")[0] for call in calls}
+    loaded = {capability.name for capability in capabilities}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, example in _BUILT_IN.items():
+            if name in loaded or (name not in wanted and wanted <= loaded | _BUILT_IN.keys()):
+                continue
+            try:  # Made only for the names of its actions, and never started.
+                capabilities += load(name, root=Path(folder), settings=example)
+            except CodeRuntimeError:
+                continue
+    return {action.name: action for capability in capabilities for action in capability.actions.values()}

@@ -1,0 +1,145 @@
+"""`policy explain`: the decision on one call, and what each rule made of it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from coderuntime.cli.options import AsJson, Settings, split_pair
+from coderuntime.cli.policy.catalog import catalog, rules_of
+from coderuntime.cli.run import parse_value
+from coderuntime.cli.terminal import print_json, say
+from coderuntime.errors import ConfigError
+from coderuntime.policy import Need
+from coderuntime.policy.layer import same_capability
+from coderuntime.policy.ledger import triggers
+from coderuntime.policy.rules import EFFECTS, Rule, some
+from coderuntime.spelling import unknown
+from coderuntime.text import visible
+
+if TYPE_CHECKING:
+    from coderuntime.capability.action import Action
+
+Earlier = Sequence[tuple[str, Sequence[Need]]]
+
+
+def explain(
+    settings: Settings,
+    call: Annotated[str, typer.Argument(metavar="CALL", help="The action, as in fs.write.")],
+    resource: Annotated[str | None, typer.Argument(metavar="[RESOURCE]", help="A path, URL or name.")] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument: JSON or text.")
+    ] = None,
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="CALL[:RESOURCE]", help="A call that succeeded earlier.")
+    ] = None,
+    effect: Annotated[str | None, typer.Option(help="The effect of an action that is not loaded.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what the policy decides on a call, and why. Nothing is run."""
+    if effect not in (None, *EFFECTS):
+        raise ConfigError(unknown("effect", effect, EFFECTS))
+    if resource is None and ":" in call:
+        call, _, resource = call.partition(":")
+    policy = settings.policy()
+    pairs = [text.partition(":") for text in after or ()]
+    actions = catalog(settings, [call, *(name for name, _, _ in pairs)])
+    if action := actions.get(call):
+        effect = action.effect
+    elif siblings := [name for name in actions if same_capability(name, call)]:
+        if not any(call in actions[name].operations for name in siblings):
+            raise ConfigError(unknown("action", call, siblings))
+    elif effect is None:
+        say(f"{call} is not loaded, so its effect is taken to be external. See --capability and --effect.")
+    effect = effect or "external"
+
+    args = {name: parse_value(text) for name, text in (split_pair(each, "--arg") for each in arg or ())}
+    if action:
+        properties = action.schema.get("properties", {}).items()
+        args = {
+            name: each["default"] for name, each in properties if isinstance(each, dict) and "default" in each
+        } | args
+    needs = _needs(call, resource, actions, settings.root)
+    earlier = [(name, _needs(name, target or None, actions, settings.root)) for name, _, target in pairs]
+    ledger = policy.ledger()
+    for each in earlier:
+        ledger.succeeded(*each)
+    verdict, decider, reason, _ = ledger.decide(call, effect, args, needs)
+    if protection := _protection(needs, settings):
+        verdict, decider, reason = "deny", None, protection
+    notes = [
+        {
+            "id": rule.id,
+            "decision": rule.decision,
+            "why_not": _why_not(rule, call, effect, args, needs, earlier),
+        }
+        for rules in rules_of(policy)
+        for rule in rules
+        if any(map(rule.names, (call, *(operation for operation, _ in needs))))
+    ]
+
+    if as_json:
+        about = {"call": call, "resource": needs[0][1], "effect": effect}
+        print_json(about | {"decision": verdict, "rule": decider, "reason": reason, "rules": notes})
+        return
+    lines = [f"{verdict}: {call}" + (f" on {needs[0][1]}" if needs[0][1] is not None else "")]
+    if verdict != "deny":
+        lines.append(f'The rule "{decider}" decides. {reason}'.strip())
+    else:
+        lines.append(reason[0].upper() + reason[1:] if reason.startswith(("no ", "the ")) else reason)
+    lines += [f'  {note["decision"]:<6}"{note["id"]}": {note["why_not"] or "matches"}' for note in notes]
+    print("\n".join(visible(line, one_line=True) for line in lines))
+
+
+def _needs(call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None) -> list[Need]:
+    action = actions.get(call)
+    operations = [each for each in action.operations if same_capability(call, each)] if action else []
+    if resource is not None and call.startswith("fs."):
+        folder = call in ("fs.list", "fs.glob", "fs.search") or resource.endswith("/")
+        if root:
+            resource = os.path.relpath(os.path.realpath(root / resource), os.path.realpath(root))
+        resource = os.path.normpath(resource) + "/" * (folder and operations == ["fs.read"])
+    return [(operation, resource) for operation in operations or [call]]
+
+
+def _protection(needs: Sequence[Need], settings: Settings) -> str | None:
+    """Why caps.fs would refuse the path whatever the policy says."""
+    for operation, resource in needs:
+        if resource is None or not operation.startswith("fs."):
+            continue
+        parts = Path(resource).parts
+        if parts[:1] in (("..",), ("/",)):
+            return f"{resource} is outside the root, which no rule can allow."
+        guarded = [
+            settings.audit,
+            *settings.hidden(),
+            *(settings.protected() if operation != "fs.read" else ()),
+        ]
+        path = settings.root and settings.root.resolve() / resource
+        if ".git" in parts or (path and any(path.is_relative_to(each.resolve()) for each in guarded)):
+            return f"{resource} is protected, whatever the policy says."
+    return None
+
+
+def _why_not(
+    rule: Rule, call: str, effect: str, args: Mapping[str, Any], needs: Sequence[Need], earlier: Earlier
+) -> str | None:
+    if rule.effects and effect not in rule.effects:
+        return f"only for the effect {' or '.join(rule.effects)}, and this is {effect}"
+    named = [need for need in needs if rule.names(call) or rule.names(need[0])]
+    try:
+        if rule.resources and not any(rule.covers(*need, rule.decision != "allow") for need in named):
+            return f"only for {some(rule.resources.patterns)}"
+    except ValueError:
+        return "the resource is malformed"
+    if rule.after and not any(triggers(rule, *each) for each in earlier):
+        return f"only after {some(rule.after)} (see --after)"
+    if not rule.accepts(args):
+        for name, condition in rule.args.items():
+            if name not in args and rule.decision == "allow":
+                return f"needs the argument {name} (see --arg)"
+            if name in args and not condition.holds(args[name]):
+                return f"only where {name} fits {condition.schema}"
+    return None

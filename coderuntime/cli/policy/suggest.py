@@ -1,0 +1,215 @@
+"""`policy suggest`: the least that some logged sessions needed.
+
+The first draft grants each action the very resources that it used. The sessions are then put to the draft,
+and wherever it would let a refused call through, it is tightened in a way that costs no allowed call.
+"""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Annotated, Any
+
+import typer
+
+from coderuntime.audit.masking import mask
+from coderuntime.audit.reader import find_logs
+from coderuntime.cli.options import AsJson, Settings
+from coderuntime.cli.policy.history import Attempt, History, read_history
+from coderuntime.cli.terminal import print_json, say
+from coderuntime.errors import ConfigError
+from coderuntime.policy import Need, Policy
+from coderuntime.policy.globs import escape
+from coderuntime.policy.urls import has_scheme
+from coderuntime.text import visible
+from coderuntime.tomlfile import toml_value
+
+Table = dict[str, Any]
+_MOST_CHOICES = 50
+
+
+def suggest(
+    settings: Settings,
+    logs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[LOG]...", help="Logs, folders or session ids. Default: all."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a policy that permits what these sessions did, and nothing that they were refused."""
+    targets: Sequence[str | None] = logs or [None]
+    paths = list(dict.fromkeys(path for target in targets for path in find_logs(target, settings.audit)))
+    if not paths:
+        raise ConfigError(f"There are no logs in {', '.join(logs or [str(settings.audit)])}.")
+    history = read_history(paths)
+    rules = least_rules(history)
+    lost, _ = history.judge(Policy(rules=rules))
+    for name, count in Counter(attempt.name for attempt in lost).items():
+        say(
+            f"{count} of the calls to {visible(name, one_line=True)} went ahead but would now be asked about or "
+            "denied: no rule tells them from calls that were refused."
+        )
+    if as_json:
+        print_json({"rule": rules})
+        return
+    print(
+        f"# The least that {len(paths)} logged session{'s' * (len(paths) != 1)} needed. Read it before use."
+    )
+    for rule in rules:
+        print("\n[[rule]]")
+        for key, value in rule.items():
+            print(f"{key} = {toml_value(value)}")
+
+
+def least_rules(history: History) -> list[Table]:
+    used = [attempt for attempt in history.attempts if attempt.outcome != "deny"]
+    rules = _rules("allow", [each for each in used if each.outcome == "allow"])
+    asked = [each for each in used if each.outcome == "ask"]
+    # An approval covers a call's own resources. What it meets on the way must be plainly allowed.
+    rules += _rules("ask", asked, checks=False) + _rules("allow", asked, needs=False, suffix=" on the way")
+    lost, leaks = history.judge(Policy(rules=rules))
+
+    for name in sorted({each.name for each in (*lost, *leaks)}):
+        for repair in (_by_arguments, _by_count, _by_logged_denial, _by_denial):
+            wrong = [each for each in (*lost, *leaks) if each.name == name]
+            for draft in repair(rules, name, wrong, history) if wrong else ():
+                now_lost, now_leaks = history.judge(Policy(rules=draft))
+                if (
+                    {*now_lost} <= {*lost}
+                    and {*now_leaks} <= {*leaks}
+                    and len(now_lost + now_leaks) < len(lost + leaks)
+                ):
+                    rules, lost, leaks = draft, now_lost, now_leaks
+                    break
+
+    # The very same call was let through once and refused once. Only a person can say which is right.
+    rules += _rules("ask", leaks, checks=False, suffix=" (also refused)")
+    return rules
+
+
+def _rules(
+    decision: str, attempts: Sequence[Attempt], *, needs: bool = True, checks: bool = True, suffix: str = ""
+) -> list[Table]:
+    patterns: dict[str, set[str | None]] = {}
+    for attempt in attempts:
+        for place, (name, need) in enumerate(attempt.grants()):
+            if needs if place < len(attempt.needs) else checks:
+                patterns.setdefault(name, set()).add(_pattern(need))
+    rules = []
+    for name, found in sorted(patterns.items()):
+        rule: Table = {"id": f"{decision} {name}{suffix}", "decision": decision, "calls": [name]}
+        if None not in found:
+            rule["resources"] = sorted(filter(None, found))
+        try:
+            Policy(rules=[rule])
+        except ConfigError as error:
+            say(f"Left out {visible(name, one_line=True)}: {error}")
+        else:
+            rules.append(rule)
+    return rules
+
+
+def _pattern(need: Need) -> str | None:
+    """The narrowest pattern for a resource."""
+    operation, resource = need
+    if resource is None:
+        return None
+    if operation == "shell.run":
+        pattern = shlex.join(map(escape, shlex.split(resource)))
+    elif has_scheme(resource):
+        origin, path, query = re.split(r"(?s)\A(.*?://[^/?#]*)([^?#]*)\??([^#]*).*", resource)[1:4]
+        keeps_query = query and mask(resource) == resource and "[redacted]" not in query
+        pattern = (
+            re.sub(r"//.*@", "//", origin)
+            + escape(path or "/")
+            + (f"?{escape(query)}" if keeps_query else "")
+        )
+    else:
+        pattern = escape(resource.removesuffix("/") if operation == "fs.read" else resource) or "."
+    pattern = re.sub(r"\A\s|\s\Z", r"[\g<0>]", pattern)
+    return re.sub("[\ud800-\udfff]", "?", pattern)  # TOML can't hold the bytes of a name that is not UTF-8.
+
+
+def _by_arguments(
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+) -> Iterator[list[Table]]:
+    """Hold the action to the values that it was used with: one argument if that is enough, else all."""
+    own = [attempt for attempt in history.attempts if attempt.name == name]
+    conditions = {}
+    for decision in ("allow", "ask"):
+        calls = [attempt for attempt in own if attempt.outcome == decision]
+        names = sorted(calls[0].args) if calls else []
+        found = {each: _schemas([attempt.args.get(each) for attempt in calls]) for each in names}
+        conditions[f"{decision} {name}"] = {each: schemas for each, schemas in found.items() if schemas}
+
+    def draft(arguments: set[str], choice: int) -> list[Table]:
+        return [
+            {**rule, "args": args}
+            if (args := {k: v[choice] for k, v in conditions.get(rule["id"], {}).items() if k in arguments})
+            else rule
+            for rule in rules
+        ]
+
+    arguments = {each for found in conditions.values() for each in found}
+    drafts = [draft({each}, choice) for choice in (0, -1) for each in sorted(arguments)] + [
+        draft(arguments, -1)
+    ]
+    yield from sorted(drafts, key=lambda each: sum(map(len, history.judge(Policy(rules=each)))))
+
+
+def _schemas(values: list[Any]) -> list[Table]:
+    """Conditions that all the values meet, the most readable first."""
+    values = [float(each) if type(each) is Decimal else each for each in values]
+    schemas: list[Table] = []
+    if all(type(each) in (int, float) and abs(each) < 1 << 63 for each in values):
+        schemas.append({"minimum": min(values), "maximum": max(values)})
+    elif not all(
+        type(each) in (str, bool) and mask(str(each)) == visible(str(each)) == str(each) for each in values
+    ):
+        return []
+    if len(choices := list(dict.fromkeys(values))) <= _MOST_CHOICES and "[redacted]" not in choices:
+        schemas.append({"enum": choices})
+    return schemas
+
+
+def _by_count(
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+) -> Iterator[list[Table]]:
+    if any(attempt.rule in history.denials for attempt in wrong):
+        return
+    for decision in ("allow", "ask"):
+        most = max(
+            sum(each.name == name and each.outcome == decision for each in s) for s in history.sessions
+        )
+        yield [{**rule, "max_calls": most} if rule["id"] == f"{decision} {name}" else rule for rule in rules]
+
+
+def _by_logged_denial(
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+) -> Iterator[list[Table]]:
+    """Keep the rules that did the refusing, such as one with `after`."""
+    ids = {attempt.rule for attempt in wrong} & history.denials.keys() - {rule["id"] for rule in rules}
+    yield rules + [history.denials[each] for each in sorted(ids)]
+
+
+def _by_denial(
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+) -> Iterator[list[Table]]:
+    granted = {
+        (each, _pattern(need)) for a in history.attempts if a.outcome != "deny" for each, need in a.grants()
+    }
+    refused: dict[str, set[str]] = {}
+    for attempt in wrong:
+        for each, need in attempt.grants() if attempt.outcome == "deny" else ():
+            if (each, pattern := _pattern(need)) not in granted and pattern:
+                refused.setdefault(each, set()).add(pattern)
+    yield rules + [
+        {
+            "id": f"refused {each} in {name}",
+            "decision": "deny",
+            "calls": [each],
+            "resources": sorted(patterns),
+        }
+        for each, patterns in sorted(refused.items())
+    ]
