@@ -31,8 +31,8 @@ ONLY = {
     "gc": _words("collect disable enable get_count get_threshold isenabled is_tracked set_threshold"),
     "importlib": _words("import_module invalidate_caches"),
     "os": _words("""
-        DirEntry EX_OK F_OK PathLike R_OK SEEK_CUR SEEK_END SEEK_SET W_OK X_OK access altsep chdir cpu_count
-        curdir defpath devnull environ error extsep fsdecode fsencode fspath fsync get_terminal_size getcwd
+        EX_OK F_OK PathLike R_OK SEEK_CUR SEEK_END SEEK_SET W_OK X_OK access altsep chdir cpu_count
+        curdir defpath devnull environ error extsep fsdecode fsencode fspath get_terminal_size getcwd
         getenv getpid linesep listdir lstat makedirs mkdir name pardir path pathsep remove removedirs rename
         renames replace rmdir scandir sep stat stat_result strerror terminal_size unlink urandom walk
     """),

@@ -16,7 +16,7 @@ _MISSING: Any = object()
 
 
 def fill_builtins(names: dict[str, Any]) -> None:
-    """Fill `names` with the builtins, all but `__import__` and `open`."""
+    """Fill `names` with the builtins, all but `__import__`."""
 
     def run(function: Any, mode: str, source: Any, scope: Any, local: Any, **options: Any) -> Any:
         if scope is None:

@@ -9,11 +9,12 @@ from inspect import CO_COROUTINE
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from coderuntime.worker import modules, threads, tracebacks
+from coderuntime.worker import filetools, modules, threads, tracebacks
 from coderuntime.worker.compiler import VALUE, Snippet, compile_snippet
 from coderuntime.worker.guards import fill_builtins
 from coderuntime.worker.refusals import Restricted
 from coderuntime.worker.replacements import replacements
+from coderuntime.worker.routing import router
 from coderuntime.worker.source import unwrap
 from coderuntime.worker.views import Importer
 
@@ -38,6 +39,9 @@ class Interpreter:
         self._server_main, sys.modules["__main__"] = sys.modules["__main__"], main
         sys.stdin = io.StringIO()
         threads.install()
+        filetools.install()
+        router.attach(caps, modules.readable(imports))
+        self._finished = True
 
     def compile(self, source: str, run: int) -> Snippet:
         """Raises SyntaxError or Restricted."""
@@ -56,14 +60,22 @@ class Interpreter:
     def execute(self, snippet: Snippet) -> Any:
         """The value of the last expression, or of a top-level `return`."""
         code, namespace = snippet.code, self.namespace
-        value = FunctionType(code, namespace)() if snippet.is_function else eval(code, namespace)
-        if code.co_flags & CO_COROUTINE:
-            value = asyncio.run(value)
+        if not self._finished:
+            router.open_files.abandon()
+        self._finished, router.running = False, True
+        try:
+            value = FunctionType(code, namespace)() if snippet.is_function else eval(code, namespace)
+            if code.co_flags & CO_COROUTINE:
+                value = asyncio.run(value)
+        finally:
+            router.running = False
         return namespace.pop(VALUE, value)
 
     def finish(self) -> None:
-        """End a run while calls still work."""
+        """End a run while calls still work: write the files left unclosed. May raise."""
+        self._finished = True
+        router.open_files.finish()
 
     def describe(self, error: BaseException) -> dict[str, Any]:
-        """The `type`, `message`, `line` and `traceback` of an error, and if it is `restricted` or `syntax`."""
+        """An error's `type`, `message`, `line` and `traceback`, and if it is `restricted` or `syntax`."""
         return tracebacks.describe(error, self._filename)

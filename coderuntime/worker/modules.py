@@ -9,21 +9,24 @@ from functools import cache
 from importlib import import_module
 from importlib.machinery import FileFinder
 
-from coderuntime.worker import allowlist, library
+from coderuntime.worker import allowlist, files, library, packages
+from coderuntime.worker.routing import router
 
 # These link to shared libraries outside the standard library, which a confined worker can't open.
 _NATIVE = ("_bz2", "_decimal", "_lzma", "_sqlite3", "binascii", "hashlib", "pyexpat", "zlib")
 # An import after the fork costs each session milliseconds.
 _COMMON = (
     "asyncio", "collections", "csv", "dataclasses", "datetime", "decimal", "itertools", "json", "math",
-    "pathlib", "random", "re", "string", "textwrap", "typing",
+    "pathlib", "random", "re", "string", "textwrap", "typing", "coderuntime.wire.tables",
 )  # fmt: skip
 # Imported from inside functions or from C, so importing the allowed modules does not bring them in.
 _INDIRECT = (
     "_strptime", "_threading_local", "_pylong", "_pydecimal", "_elementtree", "_suggestions", "_colorize",
     "importlib.resources", "importlib.readers", "importlib.resources._adapters", "pkgutil", "pydoc", "tzdata",
 )  # fmt: skip
-_NEVER_WALKED = frozenset({"__main__", "conftest", "setup", "test", "testing", "tests"})
+_NEVER_WALKED = frozenset(
+    {"__main__", "_pyinstaller", "conftest", "distutils", "f2py", "setup", "sphinxext", "test", "tests"}
+)
 
 
 def preload(imports: Sequence[str], everything: bool) -> None:
@@ -31,12 +34,18 @@ def preload(imports: Sequence[str], everything: bool) -> None:
     os.environ["PYTHONTZPATH"] = library.zones()
     if "zoneinfo" in sys.modules:
         sys.modules["zoneinfo"].reset_tzpath()
+    files.install()
     _load_present(_NATIVE + _COMMON)
+    names = roots(imports)
+    packages.start(names)
     for name in imports:
         import_module(name)
+    _load_present(each for name in sorted(names) for each in packages.LAZY.get(name, ()))
     if everything:
         _load_present([*allowlist.SINGLE, *_INDIRECT])
-        _load_trees([*allowlist.STANDARD, *roots(imports)])
+        _load_trees({*allowlist.STANDARD, *_with_optional(names), *packages.plugins()})
+        router.hold(packages.data_files())
+    packages.adjust()
     _freeze_listings()
 
 
@@ -53,12 +62,17 @@ def reseed(seed: bytes) -> None:
 
 def roots(imports: Sequence[str]) -> frozenset[str]:
     """The top-level modules that `imports` lets a snippet import."""
-    return frozenset(name.partition(".")[0] for name in imports)
+    names = {name.partition(".")[0] for name in imports}
+    return frozenset(names.union(*(packages.IMPLIED.get(name, ()) for name in names)))
+
+
+def _with_optional(names: frozenset[str]) -> frozenset[str]:
+    return names.union(*(packages.OPTIONAL.get(name, ()) for name in names))
 
 
 @cache
 def _readable(names: frozenset[str]) -> tuple[str, ...]:
-    paths = {*library.standard(), *library.location("tzdata"), *library.installed(names)}
+    paths = {*library.standard(), *library.location("tzdata"), *library.installed(_with_optional(names))}
     return tuple(sorted(path for path in paths if os.path.exists(path)))
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from coderuntime.worker import awaiting, threads
+from coderuntime.worker import awaiting, files, threads
 from coderuntime.worker.refusals import WATCHED, Restricted, internal
 
 
@@ -26,12 +26,18 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
             return {"attrgetter": attrgetter, "methodcaller": methodcaller}
         case "os":
             environ: dict[str, str] = {}
-            return {"environ": environ, "getenv": lambda key, default=None: environ.get(key, default)}
+            return {
+                "DirEntry": files.DirEntry,
+                "environ": environ,
+                "getenv": lambda key, default=None: environ.get(key, default),
+            }
         case "sqlite3" | "sqlite3.dbapi2":
             return {"connect": connect}
         case "sys":
             sys.argv = ["snippet"]
             return {"argv": sys.argv, "path": []}
+        case "tempfile":
+            return {"mkstemp": mkstemp}
         case "threading":
             # This one keys on current_thread(), which inline threads set.
             return {"local": import_module("_threading_local").local}
@@ -61,6 +67,10 @@ def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
     connection = import_module("sqlite3").connect(":memory:", *args, **kwargs)
     connection.execute("pragma temp_store = memory")  # A large sort would otherwise want a file.
     return connection
+
+
+def mkstemp(*args: Any, **kwargs: Any) -> Any:
+    raise Restricted("there are no file descriptors here. Use tempfile.NamedTemporaryFile(delete=False).")
 
 
 def _refuse_watched(*names: str) -> None:

@@ -21,7 +21,7 @@ def unwrap(source: str) -> str:
 def parse(source: str, filename: str) -> ast.Module:
     """Parse what `unwrap` returned."""
     try:
-        tree: ast.Module = compile(source, filename, "exec", ast.PyCF_ONLY_AST, True)
+        return ast.parse(source, filename)
     except IndentationError as error:
         # Indented code round a string that starts its lines at the margin, which no dedent may touch.
         if not _indent(source):
@@ -33,7 +33,6 @@ def parse(source: str, filename: str) -> ast.Module:
         if rest or not isinstance(block, ast.If) or block.orelse:
             raise
         return ast.Module(block.body, [])
-    return tree
 
 
 def _unfence(source: str) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from RestrictedPython import RestrictingNodeTransformer
+from RestrictedPython.transformer import RestrictingNodeTransformer
 
 from coderuntime.worker.refusals import CONDITIONAL, INTERNALS, WATCHED, Restricted, internal
 
@@ -55,7 +55,7 @@ def call_builtin(name: str, origin: ast.AST, *args: ast.expr) -> ast.Call:
     return located(ast.Call(located(ast.Name(name, ast.Load()), origin), list(args), []), origin)
 
 
-class LanguagePolicy(RestrictingNodeTransformer):  # type: ignore[misc]
+class LanguagePolicy(RestrictingNodeTransformer):
     """Admits syntax by name. The stock rewrites are all replaced: they cost up to four times the run."""
 
     def __init__(self) -> None:

@@ -38,6 +38,11 @@ def describe(error: BaseException, filename: str) -> dict[str, Any]:
     }
 
 
+def reached_snippet(error: BaseException) -> bool:
+    """Whether the error was raised into the snippet's code, rather than lost in a finalizer."""
+    return bool(_frames(error))
+
+
 def _frames(error: BaseException) -> list[Frame]:
     frames, step = [], error.__traceback__
     while step is not None:

@@ -1,0 +1,243 @@
+"""`open` and the file functions of `os`, routed. pathlib, glob, shutil and pandas are all built on these."""
+
+import builtins
+import errno
+import io
+import os
+import posixpath
+import stat as modes
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from hashlib import blake2b
+from typing import Any, Self
+
+from coderuntime.worker.routing import WORKSPACE, router
+from coderuntime.worker.stores import Facts, Memory, Store, os_error
+
+_real_open = io.open
+
+
+def install() -> None:
+    """Replace the real functions, before the libraries that keep references to them are loaded."""
+    if io.open is not _real_open:
+        return
+    vars(builtins)["open"] = vars(io)["open"] = _Builtin(routed_open, _real_open)
+    for function in (listdir, scandir, stat):
+        _replace(os, function.__name__, function, reading=True)
+    for change in (mkdir, makedirs, remove, rmdir, rename, chdir):
+        _replace(os, change.__name__, change)
+    _replace(os, "lstat", stat, reading=True)
+    _replace(os, "access", access, reading=True)
+    _replace(os, "unlink", remove)
+    _replace(os, "replace", rename)
+    for name in ("chmod", "chown", "utime", "open", "readlink", "truncate"):
+        _replace(os, name, _unsupported(name), reading=name in ("open", "readlink"))
+    # caps.fs follows links itself, so there are none to see here.
+    _replace(posixpath, "islink", lambda *where: False, reading=True)
+    _replace(posixpath, "realpath", realpath, reading=True)
+    getcwd = os.getcwd
+    vars(os)["getcwd"] = _Builtin(lambda: router.cwd if router.gate else getcwd(), getcwd)
+
+
+class _Builtin:
+    """Stands for a built-in function. Like one, it is not bound when a class keeps it as an attribute."""
+
+    def __init__(self, function: Callable[..., Any], real: Callable[..., Any]) -> None:
+        self._function = function
+        self.__name__ = self.__qualname__ = real.__name__
+        self.__doc__ = real.__doc__
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._function(*args, **options)
+
+    def __repr__(self) -> str:
+        return f"<built-in function {self.__name__}>"
+
+
+def _replace(module: object, name: str, routed: Callable[..., Any], *, reading: bool = False) -> None:
+    real = getattr(module, name)
+    keyword = {"makedirs": "name", "rename": "src", "replace": "src", "realpath": "filename"}.get(
+        name, "path"
+    )
+
+    def dispatch(*args: Any, **options: Any) -> Any:
+        if not args and keyword in options:
+            args = (options.pop(keyword),)
+        if name in ("listdir", "scandir") and args in ((), (None,)):
+            args = (".",)
+        place = router.locate(args[0], reading=reading) if args and options.get("dir_fd") is None else None
+        # Formatting a traceback looks for the sources of compiled modules, by relative paths.
+        if place is None or sys._getframe(2).f_globals.get("__name__") == "linecache":
+            return real(*args, **options)
+        router.open_files.sync(*place)
+        return routed(*place, *args, **options)
+
+    setattr(module, name, _Builtin(dispatch, real))
+
+
+def routed_open(
+    file: Any,
+    mode: str = "r",
+    buffering: int = -1,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+    closefd: bool = True,
+    opener: Any = None,
+) -> Any:
+    if isinstance(file, int) and router.running:
+        raise OSError(errno.EBADF, "files can't be opened by descriptor. Use a path, or sys.stdout")
+    place = router.locate(file, reading=set(mode) <= set("rbt"))
+    if place is None:
+        return _real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
+    store, path = place
+    if path == os.devnull:
+        store = Memory()
+        store.write(path, b"")
+    elif router.gate and store is router.gate:
+        router.gate.require(path)
+        if router.is_outside(store, path) and not set(mode) <= set("rbt"):
+            store.write(path, b"", exclusive=True)  # Certain to be refused, so let that happen here.
+    text = {"encoding": encoding, "errors": errors, "newline": newline}
+    return router.open_files.open(store, path, os.fspath(file), mode, buffering, **text)
+
+
+def stat(store: Store, path: str, given: Any, **options: Any) -> os.stat_result:
+    if router.is_outside(store, path):  # Libraries probe /etc and the like. Nothing is there.
+        raise os_error(errno.ENOENT, os.fspath(given))
+    is_folder, size, modified = store.stat(path)
+    mode = modes.S_IFDIR | 0o755 if is_folder else modes.S_IFREG | 0o644
+    inode = int.from_bytes(blake2b(os.fsencode(path), digest_size=7).digest())
+    times: dict[str, float] = {}
+    for name in ("st_atime", "st_mtime", "st_ctime"):
+        times |= {name: modified, f"{name}_ns": round(modified * 1e6) * 1000}
+    return os.stat_result((mode, inode, 0, 1, 0, 0, size, *[int(modified)] * 3), times)
+
+
+def access(store: Store, path: str, given: Any, mode: int, **options: Any) -> bool:
+    try:
+        return modes.S_ISDIR(stat(store, path, given).st_mode) or not mode & os.X_OK
+    except OSError:
+        return False
+
+
+def realpath(store: Store, path: str, given: Any, *, strict: bool = False) -> Any:
+    if strict:
+        stat(store, path, given)
+    return posixpath.abspath(given)
+
+
+def listdir(store: Store, path: str, given: Any) -> list[Any]:
+    names = store.names(path)
+    return [*map(os.fsencode, names)] if isinstance(os.fspath(given), bytes) else names
+
+
+class DirEntry:
+    def __init__(self, folder: Any, name: Any, folders: Callable[[], set[str]]) -> None:
+        self.name, self.path, self._folders = name, posixpath.join(folder, name), folders
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.fsdecode(self.name) in self._folders()
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return not self.is_dir()
+
+    def is_symlink(self) -> bool:
+        return False
+
+    is_junction = is_symlink
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path)
+
+    def inode(self) -> int:
+        return self.stat().st_ino
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<DirEntry {self.name!r}>"
+
+
+class scandir:
+    def __init__(self, store: Store, path: str, given: Any) -> None:
+        folders = cache(lambda: store.folders(path))
+        self._entries = iter([DirEntry(given, name, folders) for name in listdir(store, path, given)])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> DirEntry:
+        return next(self._entries)
+
+    __enter__ = __iter__
+
+    def close(self, *error: object) -> None:
+        self._entries = iter(())
+
+    __exit__ = close
+
+
+def mkdir(store: Store, path: str, given: Any, mode: int = 0o777) -> None:
+    makedirs(store, path, given)
+
+
+def makedirs(store: Store, path: str, given: Any, mode: int = 0o777, exist_ok: bool = False) -> None:
+    if not exist_ok and _peek(store, path):
+        raise os_error(errno.EEXIST, os.fspath(given))
+    if path != ".":
+        store.mkdir(path)
+
+
+def remove(store: Store, path: str, given: Any, dir_fd: None = None) -> None:
+    if (facts := _peek(store, path)) and facts.is_folder:
+        raise os_error(errno.EISDIR, os.fspath(given))
+    store.delete(path)
+    router.open_files.moved(store, path, None)
+
+
+def rmdir(store: Store, path: str, given: Any, dir_fd: None = None) -> None:
+    if (facts := _peek(store, path)) and not facts.is_folder:
+        raise os_error(errno.ENOTDIR, os.fspath(given))
+    store.delete(path)
+
+
+def rename(store: Store, path: str, given: Any, dst: Any) -> None:
+    if (place := router.locate(dst)) is None:
+        raise os_error(errno.EXDEV, dst)
+    other, target = place
+    router.open_files.sync(other, target)
+    if other is store:
+        store.move(path, target)
+    elif store is router.temporary and not store.stat(path).is_folder:
+        other.write(target, store.read(path))
+        store.delete(path)
+    else:
+        raise os_error(errno.EXDEV, os.fspath(given))
+    router.open_files.moved(store, path, place)
+
+
+def chdir(store: Store, path: str, given: Any) -> None:
+    if not modes.S_ISDIR(stat(store, path, given).st_mode):
+        raise os_error(errno.ENOTDIR, os.fspath(given))
+    router.cwd = posixpath.normpath(posixpath.join(WORKSPACE, path))
+
+
+def _peek(store: Store, path: str) -> Facts | None:
+    """What is at `path`, if anything is and the policy lets us know."""
+    if not router.is_outside(store, path):
+        with suppress(OSError):
+            return store.stat(path)
+    return None
+
+
+def _unsupported(name: str) -> Callable[..., Any]:
+    def refuse(store: Store, path: str, *args: Any, **options: Any) -> None:
+        raise OSError(
+            errno.ENOTSUP, f"{name} is not available: files here have only names and contents", path
+        )
+
+    return refuse

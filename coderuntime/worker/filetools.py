@@ -1,0 +1,101 @@
+"""The parts of shutil, pathlib and tempfile that use descriptors or metadata, redone on routed files."""
+
+import os
+import pathlib
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from itertools import count
+from typing import Any, Self
+
+from coderuntime.worker.routing import TEMPORARY
+
+_numbers = count(1)
+
+
+def install() -> None:
+    """Call this once libraries are loaded: some need real temporary files to start."""
+    vars(shutil).update(copyfile=_copyfile, copymode=_nothing, copystat=_nothing, _use_fd_functions=False)
+    if sys.version_info >= (3, 13):
+        vars(shutil)["_rmtree_impl"] = vars(shutil)["_rmtree_unsafe"]
+        globber = vars(sys.modules["glob"])["_StringGlobber"]
+        globber.scandir, globber.lstat = os.scandir, os.lstat
+    for module, name in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):
+        if module in sys.modules:
+            setattr(sys.modules[module], name, open)
+    pathlib.Path.touch = _touch  # type: ignore[method-assign,assignment]
+    vars(tempfile).update(
+        tempdir=TEMPORARY, NamedTemporaryFile=TemporaryFile, TemporaryFile=TemporaryFile, mkdtemp=_mkdtemp
+    )
+    for loaded in list(sys.modules.values()):
+        if getattr(loaded, "__name__", "").startswith("openpyxl.") and "NamedTemporaryFile" in vars(loaded):
+            vars(loaded)["NamedTemporaryFile"] = TemporaryFile
+
+
+class TemporaryFile:
+    """A file in the worker's memory, whatever `dir` says."""
+
+    def __init__(
+        self,
+        mode: str = "w+b",
+        buffering: int = -1,
+        encoding: str | None = None,
+        newline: str | None = None,
+        suffix: str | None = None,
+        prefix: str | None = None,
+        dir: object = None,
+        delete: bool = True,
+        *,
+        errors: str | None = None,
+        delete_on_close: bool = True,
+    ) -> None:
+        self.name = _new_name(suffix, prefix)
+        self._delete, self._delete_on_close = delete, delete_on_close
+        open(self.name, "xb").close()
+        self.file = open(self.name, mode, buffering, encoding, errors, newline)  # noqa: SIM115
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.file, name)
+
+    def __iter__(self) -> Any:
+        return iter(self.file)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._delete_on_close = True
+        self.close()
+
+    def close(self) -> None:
+        self.file.close()
+        if self._delete and self._delete_on_close:
+            with suppress(FileNotFoundError):
+                os.remove(self.name)
+
+
+def _new_name(suffix: str | None, prefix: str | None) -> str:
+    return f"{TEMPORARY}/{'tmp' if prefix is None else prefix}{next(_numbers):08}{suffix or ''}"
+
+
+def _mkdtemp(suffix: str | None = None, prefix: str | None = None, dir: object = None) -> str:
+    os.mkdir(name := _new_name(suffix, prefix))
+    return name
+
+
+def _copyfile(src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
+    """One read and one write. The standard one also makes four `stat` calls."""
+    if os.path.abspath(src) == os.path.abspath(dst):
+        raise shutil.SameFileError(f"{src!r} and {dst!r} are the same file")
+    with open(src, "rb") as source, open(dst, "wb") as target:
+        target.write(source.read())
+    return dst
+
+
+def _touch(path: pathlib.Path, mode: int = 0o666, exist_ok: bool = True) -> None:
+    open(path, "ab" if exist_ok else "xb").close()
+
+
+def _nothing(*args: Any, **options: Any) -> None:
+    """Routed files have no modes or times to copy."""
