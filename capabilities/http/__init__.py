@@ -1,0 +1,130 @@
+"""`caps.http`: web requests, ruled by their normalised URL."""
+
+import os
+import re
+import ssl
+from collections.abc import Mapping, Sequence
+from json import dumps
+from typing import Any
+from urllib.parse import urlencode
+
+from coderuntime import Capability, ConfigError, Context, InvalidCall
+from coderuntime.capabilities.http.addresses import PrivateHosts
+from coderuntime.capabilities.http.credentials import HEADER_NAME, Credentials, Source
+from coderuntime.capabilities.http.exchange import SAFE_METHODS, Exchange, Request, Response, Settings
+from coderuntime.capabilities.http.urls import parse
+
+__all__ = ["Http", "Response"]
+
+_Fields = dict[str, Any] | None
+_Headers = dict[str, str] | None
+# These would change the framing, or make the server act on another host, path or method than rules saw.
+_RESERVED = re.compile(
+    "host|connection|upgrade|te|trailer|expect|content-length|(transfer|accept)-encoding|forwarded|proxy-.*"
+    "|x-(http-method|method-override|http-method-override|original-.*|rewrite-url|forwarded-.*|host)"
+)
+_DESCRIPTION = (
+    "Web requests. Check `status`: errors such as 404 don't raise. "
+    "`json` is the parsed body, if any. A binary body is in `content`, with no `text`."
+)
+
+
+class Http(Capability):
+    """Requests to whatever URLs the policy allows.
+
+    `credentials` maps an origin to the headers that the host adds for it. `private_hosts` lists the names
+    and ranges that may be reached although they aren't public. `timeout` covers a whole call, redirects
+    included, and `max_bytes` counts after decompression. `ca_file` replaces the trusted authorities.
+    """
+
+    def __init__(
+        self,
+        *,
+        credentials: Mapping[str, Mapping[str, Source]] | None = None,
+        private_hosts: Sequence[str] = (),
+        timeout: float = 30,
+        max_bytes: int = 10 << 20,
+        max_redirects: int = 10,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__("http", _DESCRIPTION)
+        if type(timeout) not in (int, float) or not timeout > 0:
+            raise ConfigError(f"http: timeout must be a number of seconds above zero, not {timeout!r}.")
+        for name, value in (("max_bytes", max_bytes), ("max_redirects", max_redirects)):
+            if type(value) is not int or value < 0:
+                raise ConfigError(f"http: {name} must be a whole number, zero or more, not {value!r}.")
+        try:
+            tls = None if ca_file is None else ssl.create_default_context(cafile=ca_file)
+        except OSError as error:
+            raise ConfigError(f"http: can't load certificates from {ca_file}: {error.strerror}.") from None
+        self._settings = Settings(
+            Credentials(credentials or {}),
+            PrivateHosts(private_hosts),
+            timeout,
+            max_bytes,
+            max_redirects,
+            tls,
+        )
+        for method in (*SAFE_METHODS, "post", "put", "patch", "delete"):
+            self._offer(method)
+
+    def _offer(self, method: str) -> None:
+        async def send(
+            ctx: Context,
+            url: str,
+            params: _Fields = None,
+            headers: _Headers = None,
+            json: Any = None,
+            data: str | bytes | _Fields = None,
+        ) -> Response:
+            body, described = _body(json, data)
+            request = Request(method, parse(ctx.resources[0].name), described | _checked(headers or {}), body)
+            return await Exchange(self._settings, ctx, request).run()
+
+        async def fetch(ctx: Context, url: str, params: _Fields = None, headers: _Headers = None) -> Response:
+            return await send(ctx, url, params, headers)
+
+        if method in SAFE_METHODS:
+            self.action(name=method, effect="read", resource=_resource)(fetch)
+        else:
+            self.action(name=method, effect="external", resource=_resource)(send)
+
+
+def _resource(url: str, params: _Fields) -> str:
+    try:
+        return str(parse(str(parse(url).with_query(_form(params or {})))))
+    except ValueError as error:
+        raise InvalidCall(f"The URL can't be used: {error}.") from None
+
+
+def _form(fields: Mapping[str, Any]) -> str:
+    pairs = []
+    for name, given in fields.items():
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(value, dict | list | tuple | set):
+                raise InvalidCall(f"The field {name!r} must be a plain value, or a list of them.")
+            if value is not None:
+                pairs.append((name, str(value).lower() if isinstance(value, bool) else value))
+    return urlencode(pairs)
+
+
+def _body(json: Any, data: str | bytes | _Fields) -> tuple[bytes | None, dict[str, str]]:
+    if json is not None and data is not None:
+        raise InvalidCall("Give json or data, not both.")
+    try:
+        if json is not None:
+            return dumps(json, allow_nan=False).encode(), {"content-type": "application/json"}
+        if isinstance(data, dict):
+            return _form(data).encode(), {"content-type": "application/x-www-form-urlencoded"}
+        return data.encode() if isinstance(data, str) else data, {}
+    except (TypeError, ValueError) as error:
+        raise InvalidCall(f"The body can't be sent: {error}") from None
+
+
+def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not HEADER_NAME.fullmatch(name) or not value.replace("\t", " ").isprintable():
+            raise InvalidCall(f"The header {name!r} holds a character that headers can't.")
+        if _RESERVED.fullmatch(name.lower().replace("_", "-")):  # CGI-style servers read _ as -.
+            raise InvalidCall(f"The header {name} is the host's to set. Leave it out.")
+    return {name.lower(): value.strip() for name, value in headers.items()}

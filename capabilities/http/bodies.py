@@ -1,0 +1,67 @@
+"""Reading a response within a size cap, and giving it to a snippet as text, JSON or bytes."""
+
+import json
+import zlib
+from collections.abc import AsyncIterator
+from email.message import Message
+from typing import Any
+
+from coderuntime import CapabilityError
+from coderuntime.capabilities.http.credentials import Scrubber
+from coderuntime.text import byte_order_mark
+
+
+async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int) -> bytes:
+    """The decompressed body. httpx would expand a small chunk whole before we could count it."""
+    encoding = encoding.strip().lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
+        raise CapabilityError(
+            f"The response has the content encoding {encoding[:40]!r}, which was not asked for."
+        )
+    packed, body, received = encoding not in ("", "identity"), bytearray(), 0
+    inflater = None
+    async for chunk in chunks:
+        received += len(chunk)
+        if not packed:
+            body += chunk
+        while packed and chunk and len(body) <= limit:
+            if inflater is None or inflater.eof:  # A gzip body may have several members.
+                bare = encoding == "deflate" and chunk[0] & 0xF != 8  # Some servers leave out zlib's header.
+                inflater = zlib.decompressobj(-zlib.MAX_WBITS if bare else zlib.MAX_WBITS | 32)
+            try:
+                body += inflater.decompress(chunk, limit + 1 - len(body))
+            except zlib.error:
+                raise CapabilityError(f"The response is not valid {encoding} data.") from None
+            chunk = inflater.unused_data
+        if len(body) > limit or received > 2 * limit + 1024:
+            raise CapabilityError(
+                f"The response is larger than {limit:,} bytes. Ask for less, such as one page."
+            )
+    if inflater is not None and not inflater.eof:
+        raise CapabilityError(f"The response's {encoding} data is cut short.", retryable=True)
+    return bytes(body)
+
+
+def interpret(body: bytes, content_type: str, scrub: Scrubber) -> tuple[str | None, Any, bytes | None]:
+    """The body as (text, JSON, bytes). What doesn't decode exactly is bytes, never garbled text."""
+    header = Message()
+    header["content-type"] = content_type
+    mark, encoding = byte_order_mark(body) or (b"", header.get_content_charset() or "utf-8")
+    try:
+        # These codecs are not character sets, and some take quadratic time.
+        if any(word in encoding for word in ("idna", "puny", "escape")):
+            raise LookupError(encoding)
+        text = scrub(body[len(mark) :].decode(encoding))
+    except (LookupError, ValueError):
+        return None, None, scrub(body)
+    if "\0" in text:
+        return None, None, scrub(body)
+    if "json" not in content_type.lower() and text.lstrip()[:1] not in ("{", "["):
+        return text, None, None
+    try:
+        value = json.loads(text)
+        if scrub and scrub(plain := json.dumps(value)) != plain:  # An echo spelled with \u escapes.
+            return scrub(plain), json.loads(scrub(plain)), None
+    except (ValueError, RecursionError):
+        return text, None, None
+    return text, value, None

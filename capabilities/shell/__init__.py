@@ -1,0 +1,142 @@
+"""`caps.shell`: run a program, confined to one folder."""
+
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from coderuntime import Capability, CapabilityError, ConfigError, ConfinementError, Context, InvalidCall
+from coderuntime.capabilities.shell.launch import Completed, environment, locate, run_confined
+from coderuntime.capabilities.shell.view import check_root
+
+__all__ = ["Completed", "Shell", "run_confined"]
+
+_TIME_TO_ANSWER = 0.25  # Stop this long before the call is abandoned, so that the output gets back.
+
+
+class Shell(Capability):
+    """Programs that may change `root`, read the system's software and `readable`, and reach nothing else.
+
+    `env` adds to a clean environment. `timeout` is the most seconds that one program may take,
+    `max_output` the bytes kept of each stream, and `memory_mb` the data that each process may hold.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        network: bool = False,
+        env: Mapping[str, str] | None = None,
+        readable: Sequence[str | os.PathLike[str]] = (),
+        timeout: float = 120,
+        max_output: int = 200_000,
+        memory_mb: int = 4096,
+    ) -> None:
+        if not isinstance(network, bool):
+            raise ConfigError(f"shell: network must be true or false, not {network!r}.")
+        for name, value in (("timeout", timeout), ("max_output", max_output), ("memory_mb", memory_mb)):
+            if type(value) not in ((int, float) if name == "timeout" else (int,)) or not value > 0:
+                raise ConfigError(f"shell: {name} must be a number above zero, not {value!r}.")
+        if not isinstance(env or {}, Mapping) or not all(map(_is_variable, (env or {}).items())):
+            raise ConfigError('shell: env must map names to strings, such as {"CI": "1"}.')
+        if isinstance(readable, str | os.PathLike):
+            raise ConfigError(f"shell: readable must be a list of paths, such as [{os.fspath(readable)!r}].")
+        self._readable = [os.path.abspath(os.path.expanduser(path)) for path in readable]
+        for path in self._readable:
+            if path == "/" or not os.path.exists(path):
+                raise ConfigError(f"shell: the readable path {path} must exist, and can't be / itself.")
+        self._root = Path(root).expanduser().resolve()
+        if not self._root.is_dir():
+            raise ConfigError(f"shell: the root {os.fspath(root)} is not a folder. Make it, or name another.")
+        try:
+            check_root(self._root)
+        except ConfinementError as error:
+            raise ConfigError(f"shell: {error}") from None
+        super().__init__(
+            "shell", f"Run programs in the workspace, {'with' if network else 'without'} network."
+        )
+        self.root = self._root
+        self._network, self._env = network, environment(env)
+        self._timeout, self._max_output, self._memory_mb = timeout, max_output, memory_mb
+        self.action(effect="external" if network else "write", resource=self._command, errors=(OSError,))(
+            self.run
+        )
+        self.on_join(self._refuse_staged)
+
+    def run(
+        self,
+        ctx: Context,
+        argv: list[str],
+        cwd: str = ".",
+        stdin: str | bytes = "",
+        timeout: float | None = None,
+    ) -> Completed:
+        """Run a program and wait, as in run(["ls", "-l"]). No shell: no pipes, globs or quoting."""
+        if timeout is not None and not timeout > 0:
+            raise InvalidCall("timeout must be a number of seconds above zero.")
+        seconds = min(
+            timeout or self._timeout, self._timeout, ctx.deadline - time.monotonic() - _TIME_TO_ANSWER
+        )
+        if seconds <= 0:
+            raise CapabilityError("The run has no time left to start a program.", retryable=True)
+        program, *arguments = shlex.split(ctx.resources[0].name)
+        try:
+            return run_confined(
+                [str(self._root / program) if "/" in program else program, *arguments],
+                self._root,
+                protected=ctx.protected,
+                cwd=cwd,
+                stdin=stdin.encode(errors="surrogatepass") if isinstance(stdin, str) else stdin,
+                timeout=seconds,
+                network=self._network,
+                env=self._env,
+                readable=self._readable,
+                max_output=self._max_output,
+                memory_mb=self._memory_mb,
+                cancelled=ctx.cancelled,
+            )
+        except ConfinementError as error:
+            raise CapabilityError(str(error)) from None
+
+    def _command(self, argv: list[str], cwd: str) -> str:
+        """The command as rules see it, so that /bin/rm is `rm` and a script named rm is `./rm`."""
+        if not argv or not argv[0] or any("\0" in word for word in (*argv, cwd)):
+            raise InvalidCall('argv must name a program and hold no NUL character, as in ["ls", "-l"].')
+        program = argv[0]
+        if "/" in program:
+            path = Path(locate(program, self._root / cwd, ""))
+            try:
+                found = Path(locate(path.name, self._root, self._env["PATH"]))
+                known = found.samefile(path) and not path.is_relative_to(self._root)
+            except OSError:
+                known = False
+            if known:
+                program = path.name
+            else:
+                program = (
+                    f"./{path.relative_to(self._root)}" if path.is_relative_to(self._root) else str(path)
+                )
+        return shlex.join([program, *argv[1:]])
+
+    def _refuse_staged(self, others: Sequence[Capability]) -> None:
+        for other in others:
+            if other.stage is None or other.root is None:
+                continue
+            staged = Path(other.root).resolve()
+            if staged.is_relative_to(self._root) or self._root.is_relative_to(staged):
+                raise ConfigError(
+                    f"shell can't work in {self._root}: caps.{other.name} holds staged writes there, which "
+                    "programs would not see. Drop staged=True (or --review), or leave shell out."
+                )
+
+
+def _is_variable(item: tuple[object, object]) -> bool:
+    name, value = item
+    return (
+        isinstance(name, str)
+        and isinstance(value, str)
+        and bool(name)
+        and "=" not in name
+        and "\0" not in name + value
+    )

@@ -1,0 +1,175 @@
+"""Which of the host's files a program sees, and which of those are covered."""
+
+import fcntl
+import glob
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from secrets import token_hex
+
+import coderuntime
+from coderuntime import ConfinementError, Protected
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# Not all of /etc: under a host that runs as root, that would show password hashes and private keys.
+_ETC = (
+    "alternatives", "ca-certificates", "crypto-policies", "fonts", "group", "hosts", "java-*", "ld.so.cache",
+    "localtime", "mime.types", "nsswitch.conf", "os-release", "passwd", "pki/ca-trust", "pki/tls/cert.pem",
+    "pki/tls/certs", "protocols", "python3*", "resolv.conf", "services", "ssl/cert.pem", "ssl/certs",
+    "ssl/openssl.cnf", "terminfo",
+)  # fmt: skip
+_OWN = (Path("/proc"), Path("/sys"), Path("/dev"))
+_PLACEHOLDER = stat.S_IFDIR | 0o1500  # A mode that nobody else gives a folder.
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """`readable` maps the paths that a program sees to real ones. The lists are in mounting order."""
+
+    readable: dict[str, str]
+    pinned: list[str]
+    readonly: list[str]
+    hidden: list[str]
+    repositories: frozenset[Path]
+
+
+def check_root(root: Path) -> None:
+    if any(Path(path).is_relative_to(root) for path in _SYSTEM) or _under(root, _OWN):
+        raise ConfinementError(
+            f"{root} holds the system's own files. Give programs a project folder as root."
+        )
+
+
+@contextmanager
+def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[View]:
+    """Survey the root for one run."""
+    check_root(root)
+    secret = {path.resolve() for path in protected.hidden}
+    if _under(root, secret) or any(_is_git(part) for part in root.parts):
+        raise ConfinementError(f"{root} lies inside a protected folder. Give programs another root.")
+    python = _python_installation()
+    system = [*_SYSTEM, *(path for name in _ETC for path in glob.glob(f"/etc/{name}"))]
+    wanted = {
+        Path(path): Path(path).resolve() for path in (*system, *python, *readable) if os.path.exists(path)
+    }
+    wanted |= {real: real for path, real in wanted.items() if path in python}
+    shown = {path: wanted[path] for path in _outermost(wanted) if not path.is_relative_to(root)}
+
+    repositories, closed = _survey(root)
+    for path in repositories:
+        if path.is_symlink():
+            raise ConfinementError(
+                f"{path} is a symbolic link, which can't be kept from a program. Replace it with the folder, "
+                "or with a `gitdir:` file."
+            )
+    # This package starts the next program while still unconfined, so it is never writable either.
+    ours = (Path(coderuntime.__file__).parent, Path(__file__).parents[1])
+    fixed = {path.resolve() for path in (*protected.readonly, *python, *ours)}
+    fixed |= {
+        prefix for name in (sys.prefix, sys.base_prefix) if root in (prefix := Path(name).resolve()).parents
+    }
+    hidden = _outermost(path for path in (*secret, *repositories, *closed) if path.is_relative_to(root))
+    readonly = [root] if _under(root, fixed) else _outermost(p for p in fixed if p.is_relative_to(root))
+    readonly = [path for path in readonly if not _under(path, hidden)]
+    with ExitStack() as stack:
+        covers = _outermost([*hidden, *readonly])
+        for path in covers:
+            _reserve(path, stack)
+        hidden = [path for path in hidden if path.exists()]
+        pinned = {above for path in covers for above in path.parents if root in above.parents}
+        for path, real in shown.items():
+            if _under(real, secret):
+                hidden.append(path)
+            hidden += [path / s.relative_to(real) for s in secret if real in s.parents and s.exists()]
+        yield View(
+            readable={str(path): str(real) for path, real in shown.items()},
+            pinned=[str(path) for path in sorted(pinned)],
+            readonly=[str(path) for path in readonly],
+            hidden=[str(path) for path in _outermost(hidden)],
+            repositories=frozenset(repositories),
+        )
+
+
+def disarm_new_repositories(root: Path, before: frozenset[Path]) -> list[Path]:
+    """Rename each `.git` that appeared during a run: no mount can forbid a name, and git runs its hooks."""
+    renamed = []
+    for path in sorted(set(_survey(root)[0]) - before):
+        with suppress(FileNotFoundError):
+            path.parent.chmod(stat.S_IMODE(path.parent.stat().st_mode) | stat.S_IWUSR)
+            renamed.append(path.rename(path.with_name(f"git-disabled-{token_hex(4)}")))
+    return renamed
+
+
+def _python_installation() -> list[Path]:
+    # Part by part, since a virtual environment may share its folder with a project.
+    prefixes = {sys.prefix, sys.base_prefix}
+    parts = (Path(prefix, part) for prefix in prefixes for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
+    return [path for path in parts if path.exists()]
+
+
+def _survey(root: Path) -> tuple[list[Path], list[Path]]:
+    """Every `.git` under the root, and the folders that can't be listed and so might hold one."""
+    repositories, closed, folders = [], [], [str(root)]
+    while folders:
+        folder = folders.pop()
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if _is_git(entry.name):
+                        repositories.append(Path(entry.path))
+                    elif entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError:
+            closed.append(Path(folder))
+    return repositories, closed
+
+
+def _reserve(path: Path, stack: ExitStack) -> None:
+    """Stand an empty folder where a protected path doesn't exist yet, to have something to mount on.
+
+    Removing it would undo that mount for other runs, so each holds a lock and the last one out removes it.
+    """
+    while True:
+        with suppress(FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.mkdir(_PLACEHOLDER & 0o7777)
+        try:
+            if path.lstat().st_mode & ~stat.S_ISGID != _PLACEHOLDER:
+                return
+            held = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            continue
+        stack.callback(os.close, held)
+        fcntl.flock(held, fcntl.LOCK_SH)
+        if os.fstat(held).st_nlink:
+            stack.callback(_release, path, held)
+            return
+
+
+def _release(path: Path, held: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(held).st_nlink:
+            path.rmdir()
+
+
+def _is_git(name: str) -> bool:
+    return name.lower() == ".git"
+
+
+def _under(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _outermost(paths: Iterable[Path]) -> list[Path]:
+    kept: list[Path] = []
+    for path in sorted(set(paths), key=lambda path: path.parts):
+        if not kept or not path.is_relative_to(kept[-1]):
+            kept.append(path)
+    return kept
