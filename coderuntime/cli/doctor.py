@@ -30,7 +30,7 @@ def doctor(settings: Settings, as_json: AsJson = False) -> None:
     ok = all(check.works for check in needed)
     machine = (
         f"coderuntime {__version__}, Python {platform.python_version()}, {platform.system()} "
-        f"{platform.release()}, {psutil.cpu_count()} CPUs, {psutil.virtual_memory().available >> 20:,} MB free"
+        f"{platform.release()}, {psutil.cpu_count()} CPUs, {psutil.virtual_memory().available >> 20} MB free"
     )
     if as_json:
         print_json({"ok": ok, "machine": machine, "checks": [asdict(check) for check in checks]})

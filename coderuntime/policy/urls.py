@@ -37,6 +37,8 @@ class Url(NamedTuple):
 
 def parse_url(text: str) -> Url:
     """The URL in its normal form. Raises ValueError if it has none."""
+    if re.search(r"[\x00-\x1f]", text):  # Some clients drop these, and so reach another path.
+        raise MalformedUrl("the URL holds a control character")
     scheme, _, host, port, path, query = _split(text)
     path = _without_dots(path or "/")
     lax = re.sub(r";[^/]*", "", unquote(path).replace("\\", "/"))

@@ -64,9 +64,7 @@ def check(
         if not problems:
             print(f"No problems in {count} rule{'s' * (count != 1)}.")
         if unchecked:
-            say(
-                f"The actions of {', '.join(sorted(unchecked))} were not checked. Load them with --capability."
-            )
+            say(f"The actions of {', '.join(sorted(unchecked))} were not checked. See --capability.")
     raise typer.Exit(1 if problems else 0)
 
 
@@ -95,7 +93,7 @@ def faults(rule: Rule, rules: Sequence[Rule], actions: Actions, unchecked: set[s
         # Under an ask rule, an allow's count still applies.
         beats = other.decision in stricter and (other.decision == "deny" or rule.max_calls is None)
         if beats and _contains(other, rule, actions):
-            yield f'it can never apply: "{other.id}" covers all of its calls, and {other.decision} beats {rule.decision}.'
+            yield f'it can never apply: "{other.id}" covers all of its calls, and is stricter.'
             break
 
 

@@ -47,8 +47,8 @@ def suggest(
     lost, _ = history.judge(Policy(rules=rules))
     for name, count in Counter(attempt.name for attempt in lost).items():
         say(
-            f"{count} of the calls to {visible(name, one_line=True)} went ahead but would now be asked about or "
-            "denied: no rule tells them from calls that were refused."
+            f"{count} of the calls to {visible(name, one_line=True)} went ahead, but would be asked about "
+            "or denied: no rule tells them from calls that were refused."
         )
     if as_json:
         print_json({"rule": rules})
