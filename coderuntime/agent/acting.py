@@ -1,0 +1,63 @@
+"""Doing what a model asked for, in a session. All three modes meet the gate here."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from coderuntime.agent import markup, threads
+from coderuntime.agent.model import Reply
+from coderuntime.agent.modes import Act, Mode
+from coderuntime.capability import Capability
+from coderuntime.capability.action import Action
+from coderuntime.capability.dialects import tool_names
+from coderuntime.results import Event, Result
+
+if TYPE_CHECKING:
+    from coderuntime.runtime.session import Session
+
+
+class Hands:
+    """With `blocking`, the session's blocking methods are used: the agent's own loop is a passing one,
+    and handlers may hold connections that belong to the runtime's."""
+
+    def __init__(self, session: "Session", capabilities: Iterable[Capability], *, blocking: bool) -> None:
+        self.session = session
+        self._capabilities = capabilities
+        self._blocking = blocking
+
+    @functools.cached_property
+    def _tools(self) -> dict[str, Action]:
+        """Actions that are not on offer have names too, so that a call is denied, not merely unknown."""
+        offered = dict(self.session.actions())
+        every = {a.name: a for each in self._capabilities for a in each.actions.values()} | offered
+        names = {name: name for name in every} | tool_names(every) | tool_names(offered)
+        return {tool: every[name] for tool, name in names.items()}
+
+    def conceal(self, secret: str) -> None:
+        self.session.conceal(secret)
+
+    def conceal_arguments(self, reply: Reply, mode: Mode) -> None:
+        """A reply is logged before its calls reach the gate, which would conceal these too late."""
+        if mode.name == "code":
+            return
+        with contextlib.suppress(markup.CutOff):
+            for act in mode.acts(reply, calls_tools=True):
+                for name in self._tools[act.tool].sensitive_args if act.tool in self._tools else ():
+                    if name in act.args:
+                        self.session.conceal(act.args[name])
+
+    async def do(self, act: Act, begun: bool, on_event: Callable[[Event], None]) -> Result:
+        """Start an action, or with `begun` finish the one in the log, or only recall its result."""
+        session, blocking = self.session, self._blocking
+        if begun:
+            method = functools.partial(session.proceed if blocking else session.aproceed)
+        elif act.code is not None:
+            method = functools.partial(session.run if blocking else session.arun, act.code)
+        else:
+            name = self._tools[act.tool].name if act.tool in self._tools else act.tool
+            method = functools.partial(session.call if blocking else session.acall, name, dict(act.args))
+        work = asyncio.ensure_future(threads.call(functools.partial(method, on_event=on_event)))
+        result: Result = await threads.finish(work, session.cancel)
+        return result

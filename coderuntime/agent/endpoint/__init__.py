@@ -1,0 +1,1 @@
+"""Models behind HTTP: OpenAI Chat Completions and Responses, and Anthropic Messages."""

@@ -1,0 +1,132 @@
+"""One HTTP exchange with a model."""
+
+import asyncio
+import functools
+import ipaddress
+import json
+import os
+import ssl
+import urllib.request
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from coderuntime.agent.endpoint import wire
+from coderuntime.agent.endpoint.body import Body, NotJson
+from coderuntime.agent.endpoint.failures import Attempt, Failure, scrub
+from coderuntime.agent.model import ModelError, Reply
+
+# Streams spend some 300 bytes on each token, so this holds the longest reply that any API gives.
+MAX_BYTES = 64 << 20
+_ERROR_BYTES = 64 << 10
+_CONNECT_SECONDS = 15
+
+
+@dataclass(slots=True)
+class Exchange:
+    """A request, and as much of its response as has come."""
+
+    attempt: Attempt
+    headers: dict[str, str]
+    body: dict[str, Any]
+    status: int = 0
+    response_headers: dict[str, str] = field(default_factory=dict)
+    received: bytearray = field(default_factory=bytearray)
+
+    async def perform(self, reader: wire.Reader, idle_seconds: float, *, retry_connect: bool) -> Reply:
+        attempt = self.attempt
+        try:
+            # httpx times each read, which keep-alives satisfy for ever. This clock moves only on progress.
+            async with asyncio.timeout(idle_seconds) as clock:
+                return await self._send(Body(reader), clock, idle_seconds)
+        except TimeoutError:
+            raise attempt.idle(idle_seconds) from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, ssl.SSLError) as error:
+            raise attempt.unreachable(error, retry=retry_connect) from None
+        except (httpx.TransportError, wire.Unfinished):
+            raise attempt.dropped() from None
+        except wire.Reported as error:
+            raise attempt.reported(error.error) from None
+        except (wire.Malformed, zlib.error) as error:
+            raise attempt.malformed(str(error)) from None
+        except RecursionError:
+            raise attempt.malformed("it is nested too deep") from None
+        except NotJson:
+            raise attempt.not_json(bytes(self.received[:_ERROR_BYTES])) from None
+
+    async def _send(self, body: Body, clock: asyncio.Timeout, idle_seconds: float) -> Reply:
+        # A connection per request: llama.cpp breaks one that is reused after a stream, and a handshake is
+        # small beside a model's latency.
+        client = httpx.AsyncClient(
+            verify=_certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+            proxy=self.attempt.proxy,
+            trust_env=False,
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+        )
+        content = json.dumps(self.body).encode()
+        async with (
+            client,
+            client.stream("POST", self.attempt.url, headers=self.headers, content=content) as got,
+        ):
+            self.status, self.response_headers = got.status_code, dict(got.headers)
+            packed = got.headers.get("content-encoding") in ("gzip", "deflate")
+            inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            async for raw in got.aiter_raw():
+                chunk = inflater.decompress(raw, MAX_BYTES + 1 - len(self.received)) if packed else raw
+                self.received += chunk
+                if len(self.received) > MAX_BYTES:
+                    raise Failure(f"{self.attempt.url} sent over {MAX_BYTES >> 20} MiB. Set --max-tokens.")
+                if got.is_success and body.feed(chunk):
+                    clock.reschedule(asyncio.get_running_loop().time() + idle_seconds)
+                if body.done or (not got.is_success and len(self.received) > _ERROR_BYTES):
+                    break
+        if not got.is_success:
+            raise self.attempt.status(self.status, self.response_headers, bytes(self.received[:_ERROR_BYTES]))
+        return body.reply()
+
+    def save(self, path: Path, error: str | None) -> None:
+        """Append the exchange to a JSON Lines file that only its owner can read, without the key."""
+        shown = ("content-type", "accept", "accept-encoding", "user-agent", "anthropic-version")
+        record = {
+            "url": self.attempt.url,
+            "headers": {
+                name: value if name in shown else "[redacted]" for name, value in self.headers.items()
+            },
+            "request": self.body,
+            "status": self.status,
+            "response_headers": {k: v for k, v in self.response_headers.items() if k != "set-cookie"},
+            "response": scrub(self.received.decode(errors="replace"), self.attempt.key),
+            "error": error,
+        }
+        try:
+            with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(scrub(json.dumps(record), self.attempt.key).encode() + b"\n")
+        except OSError as failure:
+            raise ModelError(f"Can't save the exchange to {path}: {failure.strerror}.") from None
+
+
+@functools.cache
+def _certificates(file: str | None, folder: str | None) -> ssl.SSLContext:
+    """Loading certificates takes tens of milliseconds, so it happens once for each setting."""
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise ModelError(
+            f"Can't load certificates from {file or folder}: {error}. Check that path."
+        ) from None
+
+
+def proxy_from_environment(url: httpx.URL) -> str | None:
+    """The usual proxy variables, which never apply to a server on this machine."""
+    try:
+        local = ipaddress.ip_address(url.host).is_loopback
+    except ValueError:
+        local = url.host == "localhost"
+    if local or urllib.request.proxy_bypass(url.host):
+        return None
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"

@@ -1,0 +1,85 @@
+"""Everything that the agent says to a model. The system prompt is paid for on every request."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
+
+from coderuntime.agent.outcome import CheckResult
+
+RUN_PYTHON = {
+    "name": "run_python",
+    "description": "Run Python.",
+    "parameters": {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]},
+}
+
+_ANSWER = "When the task is done, reply with the answer alone."
+CODE = f"Do the task by calling run_python. {_ANSWER}"
+CODE_OR_FENCED = f"Do the task by calling run_python (or end a reply with a ```python block). {_ANSWER}"
+FORCED = "Do the task by calling run_python. When it is done, call __finish__(answer) in code."
+FENCED = (
+    "Do the task by writing Python in a ```python block. It is run, and you are shown what it prints. "
+    "When the task is done, reply with the answer alone, with no code."
+)
+JSON = f"Do the task by calling the tools. {_ANSWER}"
+TAGS = """Do the task by calling these tools:
+<tools>
+{tools}
+</tools>
+Write each call as follows, then wait for its <tool_response>:
+<tool_call>
+{{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
+</tool_call>
+When the task is done, reply with the answer alone."""
+
+CUT_OFF = "Your reply was cut off, so nothing in it was run. Send it again, whole and shorter."
+EMPTY = "Your reply was empty. Take the next step, or give the answer."
+REFUSED = "Your reply was stopped as a refusal, so nothing in it was run."
+REPEATED = "You have done exactly this before, with the same result. Do something else, or give the answer."
+STATE_LOST = "The session was restarted, and its variables are gone."
+REDACTED = "Not run: the session was interrupted, and the log keeps only a redacted copy. Send it again."
+NO_CODE = 'Not run: run_python takes {"code": "<Python source>"}.'
+COMPACTED = "\n[The rest of this old output was removed to make room.]"
+
+
+def output(text: str, error: bool) -> str:
+    """An observation for a model without tool calling, which would otherwise take it for the user's words."""
+    return f"The code failed:\n{text}" if error else f"Output:\n{text}"
+
+
+def unreadable(why: str) -> str:
+    return f"Not run: the call's arguments can't be read, as {why}. Send the whole call again."
+
+
+def unknown_tool(name: str) -> str:
+    return f"Not run: there is no tool {name[:100]!r}. Call run_python, and use caps in the code."
+
+
+def checks_failed(checks: Sequence[CheckResult]) -> str:
+    failures = "\n".join(f"Check `{check.name}` failed. {check.detail}".strip() for check in checks)
+    return f"{failures}\nThe task is not done. Put this right, then answer again."
+
+
+def answer_text(value: Any) -> str:
+    """What a snippet gave `__finish__`, as an answer."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        return str(value)
+
+
+def opening(task: str, inputs: Mapping[str, Any]) -> str:
+    """The task, and a glimpse of each input. The values themselves stay in the sandbox."""
+    lines = [f"{name}: {_glimpse(value)}" for name, value in inputs.items()]
+    return "\n".join([task, "", "These Python variables are already set:", *lines]) if lines else task
+
+
+def _glimpse(value: Any) -> str:
+    short = reprlib.Repr()
+    short.maxlevel, short.maxlist, short.maxtuple, short.maxdict = 3, 2, 2, 8
+    short.maxstring = short.maxother = 160
+    if shape := getattr(value, "shape", None):
+        size = f" of shape {shape}"
+    else:
+        size = f" of length {len(value)}" if isinstance(value, Sized) else ""
+    return f"{type(value).__name__}{size}, {short.repr(value)[:400]}"

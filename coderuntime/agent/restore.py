@@ -1,0 +1,73 @@
+"""Reading a task back from its session's log."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from coderuntime.agent import prompts
+from coderuntime.agent.meter import Meter
+from coderuntime.agent.model import Usage
+from coderuntime.agent.modes import Act
+from coderuntime.agent.transcript import Transcript
+from coderuntime.audit import chain
+from coderuntime.errors import ReplayError, SessionError
+
+DELEGATIONS = ("llm.ask", "agent.run")
+_ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
+
+
+def is_agent_log(log: str | os.PathLike[str]) -> bool:
+    """Whether an agent started a task in this session, so that `Agent.resume` is the way to go on."""
+    return any(record["event"] == "agent.start" for record in chain.read_records(Path(log)))
+
+
+def fields_of(log: Path, record: chain.Record) -> dict[str, Any]:
+    """A record's own fields as Python values."""
+    if any(map(chain.is_digest, record.values())):
+        raise ReplayError(f"{log}, record {record['seq']}, holds only digests. Log full values to resume.")
+    return {name: chain.load_value(log, value) for name, value in record.items() if name not in _ENVELOPE}
+
+
+def restore(log: Path, budget: int | None) -> Transcript:
+    """The state of the last task in a log. Resuming the session has already checked the log's key."""
+    transcript = None
+    delegated: set[int] = set()
+    redacted = False
+    for record in chain.read_records(log):
+        event = record["event"]
+        try:
+            if event == "agent.start":
+                transcript, redacted = Transcript(fields_of(log, record), Meter(budget)), False
+            if transcript is None:
+                continue
+            if event.startswith(("model.", "agent.")):
+                transcript.apply(event, fields_of(log, record))
+                redacted |= "redacted" in record
+            elif event == "run.start" and transcript.pending:
+                if transcript.begun:
+                    raise ReplayError(
+                        f"{log}, record {record['seq']}: other code ran in the session while the agent's "
+                        "was unanswered, so its outcome is lost. Start a new task."
+                    )
+                transcript.begun = True
+            elif event == "call.start" and record["name"] in DELEGATIONS:
+                delegated.add(record["call"])
+            elif event == "call.end" and record["call"] in delegated:
+                details = chain.load_value(log, record.get("details", {}))
+                transcript.meter.add(Usage(**details.get("usage", {})))
+        except (KeyError, TypeError, IndexError) as error:
+            raise ReplayError(f"{log}, record {record['seq']}, is no valid {event}: {error!r}.") from None
+    if transcript is None:
+        raise SessionError(f"No agent ran in {log}. Go on with `coderuntime resume`, or Session.proceed().")
+    if redacted:
+        _distrust_redacted(transcript)
+    return transcript
+
+
+def _distrust_redacted(transcript: Transcript) -> None:
+    """The history is no longer what the model wrote: signatures over it are void, and it must not run."""
+    transcript.edited = len(transcript.messages)
+    for index in range(transcript.begun, len(transcript.pending)):
+        act = transcript.pending[index]
+        if "[redacted]" in repr(act):
+            transcript.pending[index] = Act(act.call_id, problem=prompts.REDACTED)

@@ -1,0 +1,94 @@
+"""Models that are none: a script for tests, and a recorded log."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
+from coderuntime.agent.restore import fields_of
+from coderuntime.agent.transcript import reply_from
+from coderuntime.audit import chain
+from coderuntime.errors import ConfigError
+
+Line = str | ToolCall | Reply
+
+
+class ScriptedModel:
+    """Gives its replies in order, each text, a `ToolCall`, a `Reply` or a function of the request.
+
+    `requests` holds what it was asked.
+    """
+
+    name = "scripted"
+
+    def __init__(self, replies: Iterable[Line | Callable[[Request], Line]]) -> None:
+        self.requests: list[Request] = []
+        self._replies = deque(replies)
+
+    def complete(self, request: Request) -> Reply:
+        self.requests.append(request)
+        try:
+            scripted = self._replies.popleft()
+        except IndexError:
+            raise ModelError("The scripted model has no reply left.") from None
+        line = scripted(request) if callable(scripted) else scripted
+        reply = (
+            Reply(line)
+            if isinstance(line, str)
+            else Reply(calls=(line,))
+            if isinstance(line, ToolCall)
+            else line
+        )
+        request.on_delta("text", reply.text)
+        return reply
+
+
+class RecordedModel:
+    """Gives the replies in an agent's log again, to the same task. What they ask for really runs.
+
+    It answers sub-agents and `caps.llm.ask` from the record too.
+    """
+
+    def __init__(self, log: str | os.PathLike[str]) -> None:
+        self.name = f"recorded:{Path(log).stem}"
+        self._tasks: dict[str, list[Reply]] = {}
+        self._answers: dict[str, str] = {}
+        self._load(Path(log))
+        if not self._tasks:
+            raise ConfigError(f"{log} holds no agent's task. Give the log of `coderuntime agent`.")
+
+    def _load(self, log: Path) -> None:
+        replies: list[Reply] = []
+        prompts: dict[int, str] = {}
+        for record in chain.read_records(log):
+            event = record["event"]
+            if event == "agent.start":
+                start = fields_of(log, record)
+                replies = self._tasks[start.get("opening", start["task"])] = []
+            elif event == "model.response" and "error" not in record:
+                if {"text", "calls"} & set(record.get("redacted", ())):
+                    raise ConfigError(
+                        f"{log}, record {record['seq']}, is redacted, so it can't be run again."
+                    )
+                replies.append(reply_from(fields_of(log, record)))
+            elif event == "call.start" and record["name"] == "llm.ask" and record["decision"] != "invalid":
+                prompts[record["call"]] = fields_of(log, record)["args"]["prompt"]
+            elif event == "call.end" and record["call"] in prompts and record["status"] == "ok":
+                self._answers[prompts[record["call"]]] = fields_of(log, record)["result"]
+            elif event == "session.child" and (child := log.with_stem(record["child"])).exists():
+                self._load(child)
+
+    def complete(self, request: Request) -> Reply:
+        asked = request.messages[0].content
+        if not request.system and asked in self._answers:
+            return Reply(self._answers[asked])
+        if asked not in self._tasks:
+            raise ModelError(
+                f"The log records another task. Give this one: {next(iter(self._tasks))[:200]!r}"
+            )
+        step = sum(message.role == "assistant" for message in request.messages)
+        if step >= len(self._tasks[asked]):
+            raise ModelError(f"The log has no reply for step {step + 1}. Go on with a real model.")
+        request.on_delta("text", self._tasks[asked][step].text)
+        return self._tasks[asked][step]
