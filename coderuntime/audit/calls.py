@@ -44,6 +44,13 @@ class Call:
         return self.status == "denied" or self.decision == "deny"
 
     @property
+    def refused_before_policy(self) -> bool:
+        """By the capability itself, as for a path outside its root, so that no policy could allow it."""
+        reason = self.start.text("reason")
+        by_policy = self.start.text("rule") or reason.startswith(("no rule allows", "the policy could not"))
+        return self.decision == "deny" and bool(reason) and not by_policy
+
+    @property
     def went_ahead(self) -> bool:
         return not self.refused and self.status not in ("invalid", "pending", "approved")
 
@@ -72,15 +79,24 @@ class Call:
     @property
     def touched(self) -> list[str]:
         """Its resources, then whatever else it was allowed to reach or did change on the way."""
-        names = self.resources
-        names += [c.get("resource") for c in self.checks if self.refused or c.get("decision") == "allow"]  # type: ignore[misc]
-        names += [file.get("path") for file in self.files]  # type: ignore[misc]
+        names: list[Any] = self.resources
+        if not names and self.refused_before_policy:  # Nothing was resolved, so go by what it asked for.
+            names = [
+                each for each in as_dict(self.start.fields.get("args")).values() if len(str(each)) < 1000
+            ]
+        names += [c.get("resource") for c in self.checks if self.refused or c.get("decision") == "allow"]
+        names += [file.get("path") for file in self.files]
         return list(dict.fromkeys(filter(None, map(as_text, names))))
 
     @property
     def approval(self) -> dict[str, Any]:
         """`approved` and `by`, with `reason` and `channel` if recorded. Empty if nobody answered."""
-        found = as_dict(self.start.fields.get("approval")) | (self.answer.fields if self.answer else {})
+        given = self.answer.fields if self.answer else {}
+        found = as_dict(self.start.fields.get("approval")) or given
+        if found.get("approved") == given.get(
+            "approved"
+        ):  # They differ if a yes had expired when it was used.
+            found = given | found
         return {key: found[key] for key in ("approved", "by", "reason", "channel") if key in found}
 
     @property

@@ -7,8 +7,9 @@ import re
 import stat
 from collections.abc import Callable, Iterator
 from functools import partial
+from io import BufferedReader, FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
@@ -30,7 +31,7 @@ _decode = msgspec.json.Decoder(dict).decode
 
 
 class Record:
-    """One line of a log. `fields` is its JSON; the methods give a field in a known type, whatever is there."""
+    """One line of a log. `fields` is its JSON; the methods give a field in a known type, or empty."""
 
     __slots__ = ("event", "fields", "line", "log")
 
@@ -142,7 +143,7 @@ def read(log: Path, on_damage: OnDamage | None = None) -> Iterator[Record]:
         on_damage(error)
 
 
-def lines(file: BinaryIO) -> Iterator[bytes]:
+def lines(file: BufferedReader) -> Iterator[bytes]:
     return iter(partial(file.readline, MAX_LINE), b"")
 
 
@@ -152,16 +153,16 @@ def could_be_torn(line: bytes) -> bool:
     return line.startswith(start) or start.startswith(line)
 
 
-def open_regular(path: Path) -> BinaryIO:
+def open_regular(path: Path) -> BufferedReader:
     """Open a file, refusing a pipe or a device, which could be read for ever."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise OSError(0, "not a regular file")
-    return open(descriptor, "rb", buffering=1 << 16)
+    return BufferedReader(FileIO(descriptor), 1 << 16)
 
 
-def open_value(log: Path, session: str, digest: object) -> BinaryIO:
+def open_value(log: Path, session: str, digest: object) -> BufferedReader:
     if type(digest) is not str or not DIGEST.fullmatch(digest) or not SESSION_ID.fullmatch(session):
         raise AuditError("it does not name a value file")
     try:

@@ -1,0 +1,357 @@
+"""A log as the steps that a person reads. The terminal and the report both draw these.
+
+Every text in a step is masked and visible already, so a renderer has only its own markup to escape.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from coderuntime.audit import display
+from coderuntime.audit.calls import Call
+from coderuntime.audit.display import as_dict, as_dicts, as_strings, as_text, literal, prose, shown
+from coderuntime.audit.reader import Record
+
+Tone = Literal["plain", "ok", "warn", "bad"]
+
+# Code is what a reviewer came to read, so it is shown whole up to the default limit on its size.
+CODE_CHARS = 1 << 20
+_DIFF_CHARS = 200_000
+_TEXT_CHARS = 20_000
+_VALUE_CHARS = 600
+_MOST_LISTED = 20
+_TONES: dict[str, Tone] = {"ok": "ok", "error": "warn", "invalid": "warn", "denied": "bad", "unknown": "bad"}
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """A labelled text under a step. A `minor` one is shown only on request."""
+
+    label: str
+    text: str
+    style: Literal["text", "code", "diff"] = "text"
+    minor: bool = False
+
+
+@dataclass(slots=True)
+class Step:
+    """`record` is the step's line in the log, `line` its line in the run's code, `link` another session."""
+
+    record: int
+    ts: str
+    event: str
+    title: str
+    subject: str = ""
+    status: str = ""
+    tone: Tone = "plain"
+    note: str = ""
+    run: int | None = None
+    line: int | None = None
+    took: str = ""
+    link: str = ""
+    facts: list[Fact] = field(default_factory=list)
+
+    def add(self, label: str, tree: Any, limit: int = _TEXT_CHARS, *, minor: bool = False) -> None:
+        if tree not in (None, "", [], {}):
+            self.facts.append(Fact(label, prose(tree, limit).rstrip("\n"), minor=minor))
+
+    def add_code(self, code: Any) -> None:
+        # Python ends a line at a bare carriage return too, and line numbers must agree with it.
+        text = as_text(code)
+        if text is None:
+            self.add("code", code)
+        else:
+            self.facts.append(Fact("code", prose(re.sub(r"\r\n?", "\n", text), CODE_CHARS).rstrip(), "code"))
+
+    def add_files(self, files: list[dict[str, Any]]) -> None:
+        for file in files:
+            before, after = file.get("before"), file.get("after")
+            change = "deleted" if after is None else "created" if before is None else "changed"
+            digests = " → ".join(str(each or "none")[:12] for each in (before, after))
+            text = (
+                f"{_one(file.get('path'))} {change}{' (staged)' * bool(file.get('staged'))}, {_one(digests)}"
+            )
+            self.facts.append(Fact("file", text))
+            if diff := file.get("diff"):
+                self.facts.append(Fact("diff", prose(diff, _DIFF_CHARS).rstrip("\n"), "diff"))
+
+
+def step_of(item: Record | Call) -> Step:
+    if isinstance(item, Call):
+        return _call(item)
+    event = shown(item.event, 80)
+    step = Step(item.line, shown(item.text("ts"), 40), event, event, run=item.integer("run"))
+    _DESCRIBERS.get(item.event, _other)(step, lambda name: display.field(item, name), item)
+    return step
+
+
+def authority(call: Call) -> str:
+    """Who or what let the call through, or stopped it."""
+    rule, approval = shown(call.start.text("rule"), 200), call.approval
+    if call.refused_before_policy:
+        return "refused by the capability"
+    if approval and call.decision != "deny":
+        answer = (
+            "approved"
+            if approval.get("approved") is True
+            else "refused"
+            if approval.get("by")
+            else "not approved"
+        )
+        by = f" by {_one(approval['by'])}" if approval.get("by") else ""
+        return f"{answer}{by} ({rule})" if rule else answer + by
+    if call.decision == "allow" and call.refused:
+        stopped: dict[str, Any] = next(
+            (check for check in reversed(call.checks) if check.get("decision") != "allow"), {}
+        )
+        return (
+            f"refused on the way ({_one(stopped['rule'])})" if stopped.get("rule") else "refused on the way"
+        )
+    if call.decision == "deny" and not rule:
+        return "no rule allows it"
+    return rule
+
+
+def subject(call: Call, limit: int = 200) -> str:
+    """What the call was about: its resources, or else its arguments."""
+    if resources := call.resources:
+        return shown(", ".join(resources), limit)
+    args = display.field(call.start, "args")
+    return literal(args, limit) if args else ""
+
+
+def _call(call: Call) -> Step:
+    start, end = call.start, call.end
+    step = Step(start.line, shown(start.text("ts"), 40), "call", shown(call.name, 80), subject(call))
+    step.status, step.tone, step.note = (
+        shown(call.status, 20),
+        _TONES.get(call.status, "warn"),
+        authority(call),
+    )
+    step.run, step.line = start.integer("run"), start.integer("line")
+    step.facts.append(Fact("args", literal(display.field(start, "args"), _VALUE_CHARS), minor=True))
+    step.add("effect", start.text("effect"), minor=True)
+    step.add("error", call.error or (start.text("reason") if call.refused else ""), 2000)
+    step.add("reason", call.approval.get("reason"), 2000)
+    if end is None:
+        return step
+    step.took = display.duration(end.number("duration_ms"))
+    if end.fields.get("result") is not None:
+        step.facts.append(Fact("result", literal(display.field(end, "result"), _VALUE_CHARS), minor=True))
+    checks = call.checks
+    for label, allowed in (("withheld", False), ("reached", True)):
+        found = [check for check in checks if (check.get("decision") == "allow") is allowed]
+        named = [f"{_one(check.get('name'))} {_one(check.get('resource'))}" for check in found[:_MOST_LISTED]]
+        more = f" and {len(found) - len(named):,} more" if len(found) > len(named) else ""
+        step.add(label, ", ".join(named) + more, minor=allowed)
+    details = as_dict(display.field(end, "details"))
+    step.add("details", {key: each for key, each in details.items() if key != "files"}, 2000, minor=True)
+    step.add("attempts", end.integer("attempts"))
+    step.add("traceback", display.field(end, "traceback"), minor=True)
+    step.add_files(call.files)
+    return step
+
+
+Get = Callable[[str], Any]
+
+
+def _session_start(step: Step, get: Get, record: Record) -> None:
+    resumed = record.event == "session.resume"
+    step.title = "session resumed" if resumed else "session started"
+    confinement = as_dict(get("confinement"))
+    layers = ", ".join(as_strings(confinement.get("layers")))
+    step.subject = shown(
+        f"isolation {_one(confinement.get('isolation'))}" + (f": {layers}" if layers else "")
+    )
+    if parent := as_dict(get("parent")):
+        step.link, step.note = _one(parent.get("session")), f"child of call {_one(parent.get('call'))} in"
+    if get("state_lost"):
+        step.status, step.tone = "variables lost", "warn"
+    step.add("actions", ", ".join(as_dict(get("signatures"))), minor=resumed)
+    for name in ("policy", "narrowing"):
+        layered = as_dict(get(name)).get("layers")
+        rules = [rule for layer in (layered if type(layered) is list else []) for rule in as_dicts(layer)]
+        step.add(name, "\n".join(map(_rule, rules)), minor=True)
+    step.add("limits", get("limits"), minor=True)
+    step.add("versions", get("versions"), minor=True)
+    step.add("torn line", get("torn"), 300)
+
+
+def _rule(rule: dict[str, Any]) -> str:
+    name = _one(rule.get("id"))
+    rest = {key: each for key, each in rule.items() if key != "id"}
+    plain = name.startswith(f"{rule.get('decision')} ") and rest.keys() <= {"decision", "calls", "resources"}
+    return name if plain else f"{name}: {literal(rest)}"
+
+
+def _child(step: Step, get: Get, record: Record) -> None:
+    step.title, step.link, step.note = (
+        "child session",
+        _one(get("child")),
+        f"call {_one(get('call'))} started",
+    )
+
+
+def _run_start(step: Step, get: Get, record: Record) -> None:
+    step.title = f"run {step.run}"
+    if "tool" in record.fields:
+        step.subject = f"tool call {_one(get('tool'))}"
+    else:
+        step.add_code(get("code"))
+    step.add("inputs", get("inputs"), _VALUE_CHARS)
+
+
+def _run_end(step: Step, get: Get, record: Record) -> None:
+    error = as_dict(get("error"))
+    step.title = f"run {step.run} ended"
+    step.status = _one(error.get("kind") or get("status"))
+    step.tone = "ok" if get("status") == "ok" else "bad"
+    step.took = display.duration(record.number("wall_ms"))
+    used = [f"{display.duration(cpu)} CPU"] if (cpu := record.number("cpu_ms")) is not None else []
+    used += [f"{peak:,.0f} MB at peak"] if (peak := record.number("peak_memory_mb")) else []
+    step.note = ", ".join(used + ["variables lost"] * bool(get("state_lost")))
+    _output(step, get)
+    if record.fields.get("value") is not None:
+        step.facts.append(Fact("value", literal(get("value"))))
+    if "message" in error:
+        step.line = error["line"] if type(error.get("line")) is int else None
+        where = f"line {step.line}: " if step.line else ""
+        step.add("error", f"{where}{_one(error.get('type'))}: {prose(error['message'])}")
+        step.add("traceback", error.get("traceback"), minor=True)
+    else:
+        step.add("error", error)
+
+
+def _run_pause(step: Step, get: Get, record: Record) -> None:
+    step.title, step.status, step.tone = f"run {step.run}", "paused", "warn"
+    step.subject = shown("waits for " + ", ".join(as_strings(get("requests"))))
+    _output(step, get)
+
+
+def _output(step: Step, get: Get) -> None:
+    step.add("stdout", get("stdout"))
+    step.add("stderr", get("stderr"))
+
+
+def _request(step: Step, get: Get, record: Record) -> None:
+    step.title, step.status, step.tone = "approval", "asked", "warn"
+    step.subject = shown(" ".join([record.text("name"), *as_strings(get("resources"))]), 200)
+    step.note, step.line = _one(get("rule")), record.integer("line")
+    step.add("request", f"{record.text('id')}, expires {display.moment(record.text('expires_at'))} UTC")
+    step.add("reason", get("reason"))
+    step.facts.append(Fact("args", literal(get("args"))))
+    if preview := get("preview"):
+        step.facts.append(Fact("preview", prose(preview, _DIFF_CHARS).rstrip("\n"), "diff"))
+
+
+def _decision(step: Step, get: Get, record: Record) -> None:
+    step.title, step.subject = "approval", _one(get("id"))
+    step.status, step.tone = ("approved", "ok") if get("approved") is True else ("refused", "bad")
+    step.note = ", ".join(
+        f"{word} {_one(get(name))}" for word, name in (("by", "by"), ("via", "channel")) if get(name)
+    )
+    step.add("reason", get("reason"))
+
+
+def _stage(step: Step, get: Get, record: Record) -> None:
+    step.title = f"{_one(get('operation'))} {'started' if record.event == 'stage.start' else 'ended'}"
+    step.subject = f"staged changes of {_one(get('capability'))}"
+    if record.event == "stage.end":
+        step.status, step.tone = _one(get("status")), "ok" if get("status") == "ok" else "bad"
+    step.add("error", get("error"))
+    step.add_files(as_dicts(get("files")))
+
+
+def _agent_start(step: Step, get: Get, record: Record) -> None:
+    step.title, step.subject = "agent started", f"{_one(get('model'))}, {_one(get('mode'))} mode"
+    step.add("task", get("task"))
+    step.add("checks", ", ".join(as_strings(get("checks"))))
+    step.add("system", get("system"), minor=True)
+    step.add("tools", get("tools"), minor=True)
+
+
+def _model_request(step: Step, get: Get, record: Record) -> None:
+    step.title, step.subject = "model saw", f"step {_one(get('step'))}"
+    step.add("compacted", get("compacted"))
+    messages = get("messages")
+    for message in as_dicts(messages):
+        step.add(_one(message.get("role"))[:20], message.get("content"))
+    if type(messages) is not list:
+        step.add("messages", messages)
+
+
+def _model_response(step: Step, get: Get, record: Record) -> None:
+    step.title, step.subject, step.note = "model said", f"step {_one(get('step'))}", _usage(get("usage"))
+    if get("error") or get("problem"):
+        step.status, step.tone = "error" if get("error") else "not run", "bad"
+    step.add("reasoning", get("reasoning"), minor=True)
+    step.add("text", get("text"))
+    for call in as_dicts(get("calls")):
+        text = f"{_one(call.get('name'))} {prose(call.get('arguments'), _TEXT_CHARS)}"
+        # A call that ran is shown by its run. One that did not is seen only here.
+        step.add("calls", text, minor=not step.status)
+    step.add("problem", get("problem"))
+    step.add("error", get("error"))
+    step.add("stop", get("stop"), minor=True)
+
+
+def _observation(step: Step, get: Get, record: Record) -> None:
+    step.title, step.subject = "observation", f"step {_one(get('step'))}"
+    step.add("text", get("text"), minor=True)  # The next request shows it, as the model saw it.
+
+
+def _check(step: Step, get: Get, record: Record) -> None:
+    step.title, step.subject, step.status = "check", _one(get("name")), _one(get("outcome"))
+    step.tone = "ok" if step.status == "passed" else "bad" if step.status == "failed" else "warn"
+    step.add("detail", get("detail"))
+
+
+def _agent_end(step: Step, get: Get, record: Record) -> None:
+    verified = get("verified")
+    step.title, step.status, step.note = "agent stopped", _one(get("stop_reason")), _usage(get("usage"))
+    step.subject = "verified" if verified is True else "not verified"
+    step.tone = "ok" if step.status == "finished" and verified is not False else "warn"
+    step.add("answer", get("answer"))
+    step.add("error", get("error"))
+
+
+def _other(step: Step, get: Get, record: Record) -> None:
+    step.title = {"session.end": "session ended", "session.reset": "variables reset"}.get(
+        step.event, step.event
+    )
+    for name in list(record.fields)[:50]:
+        if name not in ("v", "seq", "ts", "session", "prev", "event", "mac"):
+            step.add(shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures"))
+
+
+def _usage(usage: Any) -> str:
+    used = [as_dict(usage).get(name) for name in ("input_tokens", "output_tokens")]
+    if not all(type(each) is int for each in used):
+        return ""
+    return f"{used[0]:,} tokens in, {used[1]:,} out" + " (estimated)" * bool(usage.get("estimated"))
+
+
+def _one(tree: Any) -> str:
+    text = as_text(tree)
+    return literal(tree, 300) if text is None else shown(text, 300)
+
+
+_DESCRIBERS: dict[str, Callable[[Step, Get, Record], None]] = {
+    "session.start": _session_start,
+    "session.resume": _session_start,
+    "session.child": _child,
+    "run.start": _run_start,
+    "run.end": _run_end,
+    "run.pause": _run_pause,
+    "approval.request": _request,
+    "approval.decision": _decision,
+    "stage.start": _stage,
+    "stage.end": _stage,
+    "agent.start": _agent_start,
+    "model.request": _model_request,
+    "model.response": _model_response,
+    "agent.observation": _observation,
+    "agent.check": _check,
+    "agent.end": _agent_end,
+}

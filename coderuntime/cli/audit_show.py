@@ -1,0 +1,117 @@
+"""`audit show`: a session's timeline in the terminal."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coderuntime.audit.calls import walk
+from coderuntime.audit.display import count, dump, moment, shown
+from coderuntime.audit.findings import Finding, describe, find
+from coderuntime.audit.highlight import diff_lines
+from coderuntime.audit.sessions import Summary, summarise
+from coderuntime.audit.timeline import Fact, Step, step_of
+from coderuntime.audit.verify import verify_log
+from coderuntime.cli import audit_common as common
+from coderuntime.cli.audit_common import Target
+from coderuntime.cli.audit_table import paint, screen_width, wrap
+from coderuntime.cli.options import AsJson
+from coderuntime.config import Settings
+from coderuntime.errors import AuditError
+
+_INDENT = " " * 10
+_LABEL = 9
+_DIFF_TONES = {"added": "ok", "removed": "bad", "hunk": "dim", "head": "dim"}
+
+
+def show(
+    settings: Settings,
+    log: Target = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Show how each file changed.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show arguments, results, the policy and prompts too.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """A session's timeline: its code, calls, approvals, output and model turns."""
+    logs, key, damage = common.logs_of(log, settings), common.key_of(settings), common.Damage()
+    many = common.folder_of(log, settings) is not None
+    sys.stdout.write("[" * (as_json and many))
+    for index, path in enumerate(logs):
+        summary, findings = summarise(path), find(walk(path, _ignore))
+        verdict = verify_log(path, key)
+        steps = map(step_of, walk(path, _ignore))
+        if as_json:
+            head = {
+                **asdict(summary),
+                "verification": verdict.status,
+                "findings": list(map(asdict, findings)),
+            }
+            sys.stdout.write(f'{"," * bool(index)}{dump(head)[:-1]}, "steps": ')
+            common.print_array(map(asdict, steps), "}\n")
+        else:
+            _print_head(summary, findings, index > 0)
+            width = screen_width()
+            for step in steps:
+                sys.stdout.writelines(f"{line}\n" for line in _lines(step, diff, verbose, width))
+        if not verdict.ok:
+            damage(_distrust(path, verdict.line, verdict.detail))
+    sys.stdout.write("]\n" * (as_json and many))
+    damage.exit()
+
+
+def _ignore(error: AuditError) -> None:
+    """Verification reports the same damage, and more exactly."""
+
+
+def _distrust(path: Path, line: int | None, detail: str) -> AuditError:
+    return AuditError(
+        f"{path} does not verify, so don't rely on it. {f'Line {line}: ' * bool(line)}{detail}."
+    )
+
+
+def _print_head(summary: Summary, findings: list[Finding], apart: bool) -> None:
+    print("\n" * apart + paint(f"Session {shown(summary.session)}", "bold"))
+    facts = [summary.state, f"started {moment(summary.started)} UTC" * bool(summary.started)]
+    facts += [count(summary.runs, "run"), count(summary.calls, "call"), common.label_text(summary.labels)]
+    common.say(", ".join(filter(None, facts)))
+    width = screen_width()
+    if findings:
+        print("\nNeeds a look")
+    for finding in findings:
+        high = finding.severity == "high"
+        for at, line in enumerate(wrap(f"{finding.title}: {describe(finding)}", width and width - 4)):
+            print(f"  {' ' if at else paint('!', 'bad') if high else '-'} {line}")
+    print()
+
+
+def _lines(step: Step, diff: bool, verbose: bool, screen: int | None) -> Iterator[str]:
+    if step.event == "agent.observation" and not verbose:
+        return
+    width = screen and screen - len(_INDENT)
+    place = f"line {step.line}: " if step.line and step.event != "run.end" else ""
+    note = f"{step.note} {step.link}".strip()
+    status = f"[{step.status}]" * bool(step.status)
+    parts = [f"{place}{step.title} {step.subject}".rstrip(), status, note, step.took]
+    for at, line in enumerate(wrap("  ".join(filter(None, parts)), width)):
+        # The status is coloured where it first falls whole on one line.
+        before, found, after = line.rpartition(status) if status else ("", "", line)
+        line = before + paint(found, step.tone) + after
+        yield f"{_INDENT if at else paint(step.ts[11:19].ljust(len(_INDENT)), 'dim')}{line}"
+    for fact in step.facts:
+        if (verbose or not fact.minor) and (diff or fact.style != "diff"):
+            yield from (_INDENT + line for line in _fact_lines(fact, width))
+
+
+def _fact_lines(fact: Fact, width: int | None) -> Iterator[str]:
+    """Every line of a fact comes after a bar, so a snippet's output can't pass for a step of its own."""
+    lines = diff_lines(fact.text) if fact.style == "diff" else [("", line) for line in fact.text.split("\n")]
+    for number, (kind, text) in enumerate(lines, 1):
+        label = str(number) if fact.style == "code" else fact.label if number == 1 else ""
+        tone = "code" if fact.style == "code" else _DIFF_TONES.get(kind)
+        for piece in wrap(text.expandtabs(4), width and width - max(_LABEL, len(label)) - 3):
+            yield f"{paint(f'{label:>{_LABEL}} │', 'dim')} {paint(piece, tone)}".rstrip()
+            label = ""

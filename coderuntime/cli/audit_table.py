@@ -1,0 +1,137 @@
+"""Tables that stream: widths come from the first rows, so a million rows take no more memory than ten.
+
+Cells are plain text, never markup. In a pipe each row is one line, for grep. On a terminal rows are made
+to fit, and nothing is cut to make them so.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+
+from rich.cells import cell_len, chop_cells
+
+_SAMPLE = 500
+_GAP = "  "
+_COLOURS = {"ok": "32", "warn": "33", "bad": "31", "dim": "2", "bold": "1", "code": "36"}
+_TONES = {
+    **dict.fromkeys(("ok", "intact", "allow", "agent finished"), "ok"),
+    **dict.fromkeys(("error", "invalid", "pending", "paused", "unfinished", "torn", "pruned", "ask"), "warn"),
+    **dict.fromkeys(
+        ("denied", "deny", "unknown", "damaged", "tampered", "missing", "unreadable", "failed"), "bad"
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A column with `least` wraps down to that width. One that `folds` may move under its row instead."""
+
+    title: str
+    least: int | None = None
+    folds: bool = False
+    right: bool = False
+    toned: bool = False
+
+
+def screen_width() -> int | None:
+    """None when the output is a pipe or a file, unless COLUMNS asks for a width."""
+    if sys.stdout.isatty() or os.environ.get("COLUMNS"):
+        return max(shutil.get_terminal_size().columns, 40)
+    return None
+
+
+def paint(text: str, tone: str | None) -> str:
+    if tone not in _COLOURS or not text or os.environ.get("NO_COLOR") or not sys.stdout.isatty():
+        return text
+    return f"\x1b[{_COLOURS[tone]}m{text}\x1b[0m"
+
+
+def wrap(text: str, width: int | None) -> list[str]:
+    """Break a line after a space or a slash where there is one in reach."""
+    if width is None or _width(text) <= width:
+        return [text]
+    lines, at = [], 0
+    while at < len(text):
+        piece = text[at : at + width]
+        piece = piece if piece.isascii() else chop_cells(piece, width)[0] or piece[0]
+        if at + len(piece) < len(text) and text[at + len(piece)] != " ":
+            space, slash = piece.rfind(" "), piece.rfind("/")
+            cut = space if space > width // 3 else slash if slash > width // 3 else len(piece)
+            piece = piece[: cut + 1]
+        lines.append(piece.rstrip(" "))
+        at += len(piece)
+        at += text[at : at + 1] == " "
+    return lines
+
+
+def print_table(columns: Sequence[Column], rows: Iterable[Sequence[str] | str]) -> int:
+    """Print the rows and count them. A row that is a string is a heading over those that follow."""
+    rows = iter(rows)
+    sample = list(islice(rows, _SAMPLE))
+    if not sample:
+        return 0
+    screen = screen_width()
+    widths = _fit(columns, [row for row in sample if not isinstance(row, str)], screen)
+    titles = (_pad(columns[at].title, width, columns[at].right) for at, width in widths.items())
+    print(paint(_GAP.join(titles).rstrip(), "dim"))
+    count = 0
+    for row in chain(sample, rows):
+        if isinstance(row, str):
+            print(*(paint(line, "bold") for line in wrap(row, screen)), sep="\n")
+        else:
+            sys.stdout.writelines(_lines(columns, widths, row, screen))
+            count += 1
+    return count
+
+
+def _fit(columns: Sequence[Column], rows: list[Sequence[str]], screen: int | None) -> dict[int, int]:
+    """The width of each column that stays in the table, by its index."""
+    widths = {
+        at: max([len(column.title), *(_width(row[at]) for row in rows)]) for at, column in enumerate(columns)
+    }
+    if screen is None:
+        return {at: min(width, 48) for at, width in widths.items()}
+
+    def spare(wanted: dict[int, int]) -> int:
+        return screen - sum(wanted.values()) - len(_GAP) * (len(wanted) - 1)
+
+    least = {at: min(width, columns[at].least or width) for at, width in widths.items()}
+    for at in reversed(range(len(columns))):
+        if columns[at].folds and spare(least) < 0:
+            del least[at]
+    while spare(least) < 0 and max(least.values()) > 4:
+        least[max(least, key=least.__getitem__)] -= 1
+    while spare(least) > 0 and (short := [at for at in least if least[at] < widths[at]]):
+        least[min(short, key=lambda at: widths[at] - least[at])] += 1
+    least[max(least)] += 0 if columns[max(least)].right else max(spare(least), 0)  # For longer rows to come.
+    return least
+
+
+def _lines(
+    columns: Sequence[Column], widths: dict[int, int], row: Sequence[str], screen: int | None
+) -> Iterator[str]:
+    cells = [wrap(row[at], screen and width) for at, width in widths.items()]
+    for pieces in zip_longest(*cells, fillvalue=""):
+        padded = [
+            _pad(piece, width, columns[at].right)
+            for piece, (at, width) in zip(pieces, widths.items(), strict=True)
+        ]
+        if screen:
+            tones = (_TONES.get(row[at]) if columns[at].toned else None for at in widths)
+            padded = [paint(text, tone) for text, tone in zip(padded, tones, strict=True)]
+        yield _GAP.join(padded).rstrip() + "\n"
+    if screen and (folded := [row[at] for at in range(len(columns)) if at not in widths and row[at]]):
+        for line in wrap(" · ".join(folded), screen - 4):
+            yield f"    {paint(line, 'dim')}\n"
+
+
+def _pad(text: str, width: int, right: bool) -> str:
+    room = " " * (width - _width(text))
+    return room + text if right else text + room
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
