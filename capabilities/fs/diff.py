@@ -1,0 +1,122 @@
+"""Unified diffs of bounded size, in about linear time. `difflib` alone is quadratic or worse."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from difflib import Match, SequenceMatcher
+
+from coderuntime.text import byte_order_mark, visible
+
+LARGEST_INPUT = 4 << 20
+_SMALL_GAP = 24  # Lines on each side, up to which difflib's better matching is affordable.
+
+
+def notice(name: str, text: str, *, existed: bool = True, exists: bool = True) -> str:
+    """A diff's header with words in place of hunks."""
+    return f"{_header(name, existed, exists)}({visible(text, one_line=True)})\n"
+
+
+def unified(name: str, before: bytes | None, after: bytes | None, limit: int) -> str:
+    """The diff between two contents, None meaning no file, cut after about `limit` characters."""
+    if before == after:
+        return ""
+    existed, exists = before is not None, after is not None
+    before, after = before or b"", after or b""
+    sizes = f"{len(before):,} bytes before, {len(after):,} after"
+    if max(len(before), len(after)) > LARGEST_INPUT:
+        return notice(name, f"too large to show: {sizes}", existed=existed, exists=exists)
+    old, new = _lines(before), _lines(after)
+    if old is None or new is None or old == new:
+        what = "binary" if old is None or new is None else "same text, other encoding" if old else "empty"
+        return notice(name, f"{what}: {sizes}", existed=existed, exists=exists)
+    pieces, size = [_header(name, existed, exists)], 0
+    for line in _hunks(old, new):
+        if size + len(line) > limit:
+            pieces.append(f"{line[: limit - size]}\n(the rest of this diff is not shown: {sizes})\n")
+            break
+        pieces.append(line)
+        size += len(line)
+    return "".join(pieces)
+
+
+def _header(name: str, existed: bool, exists: bool) -> str:
+    shown = visible(name, one_line=True)
+    return f"--- {'a/' + shown if existed else '/dev/null'}\n+++ {'b/' + shown if exists else '/dev/null'}\n"
+
+
+def _lines(data: bytes) -> list[str] | None:
+    mark, codec = byte_order_mark(data) or (b"", "utf-8")
+    if not mark and b"\0" in data:
+        return None
+    *lines, last = data[len(mark) :].decode(codec, "backslashreplace").split("\n")
+    ending = [last + "\n\\ No newline at end of file\n"] if last else []
+    return [line + "\n" for line in lines] + ending
+
+
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    for group in _Matcher(old, new).get_grouped_opcodes():
+        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
+        for tag, a, a_end, b, b_end in group:
+            yield from ((" " if tag == "equal" else "-") + line for line in old[a:a_end])
+            if tag != "equal":
+                yield from ("+" + line for line in new[b:b_end])
+
+
+def _span(start: int, end: int) -> str:
+    return str(end) if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+class _Matcher(SequenceMatcher[str]):
+    """Patience matching, one level deep, under difflib's grouping into hunks."""
+
+    def __init__(self, old: list[str], new: list[str]) -> None:
+        super().__init__(None, [], [])
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[Match]:
+        old, new = self._old, self._new
+        blocks: list[list[int]] = []
+
+        def add(a: int, b: int, size: int) -> None:
+            if blocks and blocks[-1][0] + blocks[-1][2] == a and blocks[-1][1] + blocks[-1][2] == b:
+                blocks[-1][2] += size
+            elif size:
+                blocks.append([a, b, size])
+
+        a = b = 0
+        for a_end, b_end in [*_anchors(old, new), (len(old), len(new))]:
+            if a < a_end and b < b_end:
+                for i, j, size in _gap(old[a:a_end], new[b:b_end]):
+                    add(a + i, b + j, size)
+            add(a_end, b_end, int(a_end < len(old)))
+            a, b = a_end + 1, b_end + 1
+        return [*(Match(*block) for block in blocks), Match(len(old), len(new), 0)]
+
+
+def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The longest run, in order on both sides, of lines that occur once on each."""
+    old_counts, new_counts = Counter(old), Counter(new)
+    places = {line: b for b, line in enumerate(new) if new_counts[line] == 1 == old_counts[line]}
+    tops: list[int] = []
+    previous: dict[int, tuple[int, int]] = {}
+    for a, line in enumerate(old):
+        if (b := places.get(line)) is not None:
+            pile = bisect_left(tops, b)
+            previous[b] = (a, tops[pile - 1] if pile else -1)
+            tops[pile : pile + 1] = [b]
+    run, at = [], tops[-1] if tops else -1
+    while at >= 0:
+        run.append((previous[at][0], at))
+        at = previous[at][1]
+    return run[::-1]
+
+
+def _gap(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    most = min(len(old), len(new))
+    head = next((n for n in range(most) if old[n] != new[n]), most)
+    tail = next((n for n in range(most - head) if old[-1 - n] != new[-1 - n]), most - head)
+    yield 0, 0, head
+    if head + tail < most and max(len(old), len(new)) - head - tail <= _SMALL_GAP:
+        middle = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
+        yield from ((head + a, head + b, size) for a, b, size in middle.get_matching_blocks())
+    yield len(old) - tail, len(new) - tail, tail

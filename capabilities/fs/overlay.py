@@ -1,0 +1,132 @@
+"""The files as a session with staged writes sees them."""
+
+import errno
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, BinaryIO
+
+from coderuntime import Context
+from coderuntime.capabilities.fs.changes import entries, read_all
+from coderuntime.capabilities.fs.disk import Disk, Info, Kind, digest, heed, require_file
+from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal
+from coderuntime.capabilities.fs.paths import ancestors, failure, join
+
+_LONGEST_LEAF = 255
+
+
+class Overlay:
+    def __init__(
+        self, disk: Disk, journal: Journal, ctx: Context, lock: AbstractContextManager[Any], max_bytes: int
+    ) -> None:
+        self._disk, self._journal, self._ctx, self._lock, self._max_bytes = (
+            disk,
+            journal,
+            ctx,
+            lock,
+            max_bytes,
+        )
+
+    def info(self, name: str) -> Info | None:
+        entry = self._journal.entries.get(name)
+        if entry is None:
+            return self._disk.info(name)
+        if entry.after is None:
+            return None
+        return Info("dir" if entry.after == FOLDER else "file", entry.size, entry.modified, entry.mode)
+
+    def children(self, name: str) -> dict[str, Kind]:
+        with self._lock:
+            info = self.info(name)
+            if info is None or info.kind != "dir":
+                raise failure(errno.ENOTDIR if info else errno.ENOENT, name)
+            # A folder with an entry of its own is new, so the disk has nothing in it.
+            found = {} if name in self._journal.entries else self._disk.children(name)
+            for leaf in self._journal.children.get(name, ()):
+                if child := self.info(join(name, leaf)):
+                    found[leaf] = child.kind
+                else:
+                    found.pop(leaf, None)
+            return found
+
+    def open(self, name: str, *, any_links: bool = False) -> BinaryIO:
+        with self._lock:
+            entry = self._journal.entries.get(name)
+            if entry is None:
+                return self._disk.open(name, any_links=any_links)
+            require_file(name, self.info(name))
+            with _about(name):
+                return self._journal.open(entry.blob)
+
+    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+        old = self.info(name)
+        if old is not None and name not in self._journal.entries:
+            self._disk.require_writable(name)
+        with _about(name):
+            self._journal.record(self._folders(ancestors(name)) | {name: self._file(name, data, old)})
+
+    def mkdir(self, name: str) -> None:
+        with _about(name):
+            self._journal.record(self._folders([*ancestors(name), name]))
+
+    def remove(self, name: str) -> None:
+        with _about(name):
+            self._journal.record({name: self._entry(name, None)})
+
+    def move(self, source: str, target: str) -> None:
+        with _about(target):
+            changed = self._folders(ancestors(target))
+            for name, kind in list(entries(self, source)):
+                heed(self._ctx.cancelled)
+                moved, info = target + name[len(source) :], self.info(name)
+                changed[name] = self._entry(name, None)
+                if kind == "dir":
+                    changed[moved] = self._entry(moved, FOLDER)._replace(mode=info and info.mode)
+                else:
+                    changed[moved] = self._file(moved, read_all(self, name, self._max_bytes), info)
+            self._journal.record(changed)
+
+    def _folders(self, names: list[str]) -> dict[str, Entry]:
+        missing = {}
+        for name in names:
+            info = self.info(name)
+            if info is None:
+                missing[name] = self._entry(name, FOLDER)
+            elif info.kind != "dir":
+                raise failure(errno.ENOTDIR, name)
+        return missing
+
+    def _file(self, name: str, data: bytes, like: Info | None) -> Entry:
+        entry = self._entry(name, hashlib.sha256(data).hexdigest())
+        if entry.before == entry.after:
+            return entry
+        return entry._replace(blob=self._journal.keep(data), size=len(data), mode=like and like.mode)
+
+    def _entry(self, name: str, after: str | None) -> Entry:
+        """A change to `name`, tied to what the disk had when the session first changed it."""
+        if earlier := self._journal.entries.get(name):
+            return Entry(earlier.before, after, earlier.readable, modified=time.time())
+        if len(name.rpartition("/")[2].encode(errors="surrogateescape")) > _LONGEST_LEAF:
+            raise failure(errno.ENAMETOOLONG, name)
+        info = self._disk.info(name)
+        if info is None or info.kind == "dir":
+            return Entry(FOLDER if info else None, after, modified=time.time())
+        if info.kind != "file":
+            raise OSError(f"{name} is a link or a special file, and changes to those can't be staged.")
+        with self._disk.open(name, any_links=True) as stream:
+            before = digest(stream, self._ctx.cancelled)
+        return Entry(
+            before, after, self._ctx.ruling("fs.read", name) in ("allow", "ask"), modified=time.time()
+        )
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    """Keep the host's path of the overlay out of error texts."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise failure(error.errno, name) from None

@@ -1,0 +1,86 @@
+"""Find lines in files of any size and common encoding."""
+
+import io
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypedDict
+
+from coderuntime import CapabilityError, Context
+from coderuntime.capabilities.fs.content import unmarked_utf16
+from coderuntime.capabilities.fs.disk import Tree, heed
+from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.text import byte_order_mark
+
+MATCHING = Path(__file__).with_name("matching.py")
+MOST_MATCHES = 100_000
+_BATCH_CHARS = 1 << 20
+_BATCH_SECONDS = 10.0
+_LONGEST_LINE = 16 << 20  # A longer one is searched in pieces.
+_SNIFF_BYTES = 8192
+_STRAY = re.compile("[\udc80-\udcff]")
+_AS_CP1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
+
+
+class Hit(TypedDict):
+    path: str
+    line: int
+    text: str
+
+
+def search(tree: Tree, names: Iterable[str], pattern: str, match: Offload, ctx: Context) -> list[Hit]:
+    hits: list[Hit] = []
+    for batch in _batches(tree, names, ctx):
+        texts, room = [text for _, _, text in batch], MOST_MATCHES + 1 - len(hits)
+        deadline = min(ctx.deadline, time.monotonic() + _BATCH_SECONDS)
+        try:
+            found = match(pattern, texts, room, deadline=deadline, cancelled=ctx.cancelled)
+        except Stopped:
+            raise CapabilityError(
+                "The pattern takes too long to match. Avoid repeats inside repeats, such as (a+)+."
+            ) from None
+        if isinstance(found, str):
+            raise ValueError(found)
+        hits += (Hit(path=batch[i][0], line=batch[i][1] + n, text=text) for i, n, text in found)
+        if len(hits) > MOST_MATCHES:
+            raise ValueError(f"More than {MOST_MATCHES:,} lines match. Narrow the pattern or the glob.")
+    return hits
+
+
+def _batches(tree: Tree, names: Iterable[str], ctx: Context) -> Iterator[list[tuple[str, int, str]]]:
+    """Lists of (name, first line, text). There is always one, so that a bad pattern is always reported."""
+    batch, size, unreadable = [], 0, []
+    for name in names:
+        heed(ctx.cancelled)
+        try:
+            with tree.open(name) as stream:
+                line = 1
+                for text in _blocks(stream):
+                    batch.append((name, line, text))
+                    line += text.count("\n")
+                    size += len(text)
+                    if size >= _BATCH_CHARS:
+                        yield batch
+                        batch, size = [], 0
+        except FileNotFoundError:
+            continue
+        except PermissionError:  # A hard link, or closed to the host's user.
+            unreadable.append(name)
+    if unreadable:
+        ctx.note(unreadable=unreadable[:100], unreadable_count=len(unreadable))
+    yield batch
+
+
+def _blocks(stream: BinaryIO) -> Iterator[str]:
+    """Whole lines with LF ends, or nothing for a binary file. Bytes that are not UTF-8 are read as cp1252."""
+    head = stream.read(_SNIFF_BYTES)
+    mark, codec = byte_order_mark(head) or (b"", unmarked_utf16(head) if b"\0" in head else "utf-8")
+    if codec is None:
+        return
+    stream.seek(len(mark))
+    with io.TextIOWrapper(stream, codec, "surrogateescape" if codec == "utf-8" else "replace") as reader:
+        while text := reader.read(_BATCH_CHARS):
+            if not text.endswith("\n"):
+                text += reader.readline(_LONGEST_LINE)
+            yield text.translate(_AS_CP1252) if not text.isascii() and _STRAY.search(text) else text
