@@ -12,6 +12,7 @@ from coderuntime.capability.stubs import LIMITS, Writer, literal
 _SIMPLE_ROOT = frozenset(
     {"$defs", "additionalProperties", "definitions", "description", "properties", "required", "title", "type"}
 )
+_TAGS = ("const", "enum")
 _NO_TYPES: frozenset[type] = frozenset()
 
 
@@ -139,7 +140,7 @@ class Arguments:
             return f"{where} has the unknown key {_brief(extra)}.{suggest(extra, known)}".rstrip(".")
         if key in LIMITS:
             wanted = LIMITS[key].format(rule)
-        elif key in ("type", "enum", "const", "anyOf", "additionalProperties", None) and path:
+        elif key in ("type", "enum", "const", "anyOf", "$ref", "additionalProperties", None) and path:
             wanted = Writer(self.schema).annotation(error.schema)
         else:
             return f"{where} must satisfy the schema's {key}: {str(rule)[:300]}"
@@ -149,10 +150,12 @@ class Arguments:
 
 
 def _telling(error: Any) -> Any:
-    """Within a union, the error of the only branch that is of the right type."""
+    """Within a union, the error of the only branch that is of the right type and has the right tag."""
     while error.context:
         wrong = {each.schema_path[0] for each in error.context if each.validator == "type" and not each.path}
         near = [each for each in error.context if each.schema_path[0] not in wrong]
+        tagged = {each.schema_path[0] for each in near if each.validator in _TAGS and len(each.path) == 1}
+        near = [each for each in near if each.schema_path[0] not in tagged] or near
         if len({each.schema_path[0] for each in near}) != 1:
             break
         error = near[0]

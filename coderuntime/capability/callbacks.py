@@ -10,7 +10,7 @@ from typing import Any
 from coderuntime.capability.action import Bound, Options
 from coderuntime.capability.context import Context, Resource
 from coderuntime.capability.names import suggest
-from coderuntime.capability.schemas import Schema, as_list
+from coderuntime.capability.schemas import Schema, as_list, walk
 from coderuntime.capability.scope import Scope, underlying
 from coderuntime.errors import ConfigError, InvalidCall
 
@@ -64,7 +64,7 @@ def callbacks(
     if isinstance(resource, str):
         if resource not in fields:
             raise ConfigError(f"resource names no argument {resource!r}.{suggest(resource, fields)}")
-        if isinstance(fields[resource], dict) and fields[resource].get("type") == "object":
+        if any(node.get("type") == "object" for node in walk(fields[resource])):
             raise ConfigError(
                 f"argument {resource!r} is a record. Give resource a function that returns its name."
             )

@@ -5,11 +5,13 @@ Importing jsonschema takes longer than starting a session, and it needs some 20 
 
 import operator
 import re
+import threading
 from collections.abc import Callable, Iterator
 from datetime import date, datetime
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, partial
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from coderuntime.capability.schemas import NATIVE, Schema, follow, type_names
@@ -59,6 +61,7 @@ class Checker:
         self.root = root
         self._checks: dict[int, Check] = {}
         self._validator: Any = None
+        self._thread = threading.local()
 
     def fits(self, schema: Any, value: Any) -> bool:
         check = self._checks.get(id(schema))
@@ -66,13 +69,28 @@ class Checker:
             check = self._checks[id(schema)] = self.compile(schema) or partial(self._passes, schema)
         return check(value)
 
+    def once(self, work: Callable[[Any, Any], Any], schema: Any, value: Any) -> Any:
+        """`work(schema, value)`, done once however many ways lead to that value.
+
+        Every `$ref` goes through here. Otherwise each branch of a recursive union would walk the same
+        subtree, and a value 40 levels deep would keep the host busy for weeks.
+        """
+        done = getattr(self._thread, "done", None)
+        if done is None:
+            self._thread.done = {}
+            try:
+                return self.once(work, schema, value)
+            finally:
+                self._thread.done = None
+        key = (work.__name__, id(schema), id(value))
+        if key not in done:
+            done[key] = (work(schema, value), value)  # Held, so that no other value gets its id.
+        return done[key][0]
+
     def errors(self, schema: Any, value: Any) -> Iterator[Any]:
         """jsonschema's verdict, as its ValidationErrors."""
         if self._validator is None:
-            from referencing import Registry
-
-            # A registry of our own, which is empty: the default one fetches remote references.
-            self._validator = _validator_class()(self.root, registry=Registry())
+            self._validator = _validator(self)
         yield from self._validator.evolve(schema=schema).iter_errors(value)
 
     def compile(self, schema: Any) -> Check | None:
@@ -121,7 +139,7 @@ class Checker:
             search = re.compile(rule).search
             return lambda value: type(value) is not str or search(value) is not None
         if key == "$ref":
-            return partial(self.fits, follow(self.root, rule))
+            return partial(self.once, self.fits, follow(self.root, rule))
         if key == "anyOf":
             branches = [self._compile(each) for each in rule]
             return lambda value: any(branch(value) for branch in branches)
@@ -214,21 +232,32 @@ def _holds(key: str, rule: Any, value: Any) -> bool:
     return Fraction(value if digits is None else digits) % Fraction(str(rule)) == 0
 
 
-@cache
-def _validator_class() -> Any:
+def _validator(checker: Checker) -> Any:
     from jsonschema import Draft202012Validator, ValidationError, validators
 
     def keyword(key: str, validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
         if not _holds(key, rule, value):
             yield ValidationError(key)
 
-    def typed(name: str, checker: Any, value: Any) -> bool:
+    def typed(name: str, types: Any, value: Any) -> bool:
         return is_type(name, value)
 
-    return validators.extend(  # type: ignore[no-untyped-call]
+    # This takes the place of jsonschema's own, which can fetch a remote schema.
+    def reference(validator: Any, rule: str, value: Any, schema: Any) -> Iterator[Any]:
+        def first_error(target: Any, item: Any) -> list[Any]:
+            return list(islice(validator.descend(item, target), 1))
+
+        found = checker.once(first_error, follow(checker.root, rule), value)
+        if found:  # An error gathers its path as it is passed up, so it can be handed out only once.
+            error, found[0] = found[0], ValidationError(rule)
+            yield error
+
+    own = {key: partial(keyword, key) for key in (*_BOUNDS, *_SIZES, "multipleOf", "uniqueItems")}
+    extended = validators.extend(  # type: ignore[no-untyped-call]
         Draft202012Validator,
-        {key: partial(keyword, key) for key in (*_BOUNDS, *_SIZES, "multipleOf", "uniqueItems")},
+        {**own, "$ref": reference},
         type_checker=Draft202012Validator.TYPE_CHECKER.redefine_many(
             {name: partial(typed, name) for name in (*_CLASSES, *NATIVE)}
         ),
     )
+    return extended(checker.root)

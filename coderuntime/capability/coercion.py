@@ -8,11 +8,12 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
-from coderuntime.capability.checks import Checker, is_type
+from coderuntime.capability.checks import Checker, exact_types, is_type
 from coderuntime.capability.schemas import Schema, as_float, as_list, follow, type_names
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
 _IMMUTABLE = frozenset({str, int, float, bool, type(None), bytes, date, datetime, Decimal})
+_ON_FIELDS = frozenset({"additionalProperties", "properties", "propertyNames"})
 _TOO_FINE = re.compile(r"[.,][0-9]{6}0*[1-9]")
 
 
@@ -21,13 +22,17 @@ def coerce(checker: Checker, schema: Any, value: Any) -> Any:
     if not isinstance(schema, dict):
         return value
     if "$ref" in schema:
-        value = coerce(checker, follow(checker.root, schema["$ref"]), value)
+
+        def coerced(target: Any, item: Any) -> Any:
+            return coerce(checker, target, item)
+
+        value = checker.once(coerced, follow(checker.root, schema["$ref"]), value)
     names = type_names(schema)
     if names and not any(is_type(name, value) for name in names):
         value = _convert(names, value)
     if type(value) is list:
         value = _items(checker, schema, value)
-    elif type(value) is dict:
+    elif type(value) is dict and not _ON_FIELDS.isdisjoint(schema):
         value = _fields(checker, schema, value)
     elif type(value) is str and schema.get("format") == "uuid" and "pattern" in schema:
         # One spelling, or a rule about an id could be dodged by writing it in capitals.
@@ -57,14 +62,15 @@ def _choose(checker: Checker, branches: list[Any], value: Any) -> Any:
 
 def _items(checker: Checker, schema: Schema, items: list[Any]) -> list[Any]:
     first, rest = schema.get("prefixItems", ()), schema.get("items")
-    if not first and (not isinstance(rest, dict) or _settled(checker, schema, rest, items)):
+    if not first and (not isinstance(rest, dict) or _settled(rest, items)):
         return items
     return [coerce(checker, first[at] if at < len(first) else rest, item) for at, item in enumerate(items)]
 
 
-def _settled(checker: Checker, schema: Schema, inner: Schema, items: list[Any]) -> bool:
-    """Whether this is a list of scalars that fit, which spares a long one the walk."""
-    return inner.get("type") in ("string", "integer", "number", "boolean") and checker.fits(schema, items)
+def _settled(inner: Schema, items: list[Any]) -> bool:
+    """Whether the items have the very types asked for, which spares a long list the walk."""
+    kinds = exact_types(inner)
+    return kinds is not None and kinds.issuperset(map(type, items))
 
 
 def _fields(checker: Checker, schema: Schema, fields: dict[Any, Any]) -> dict[Any, Any]:

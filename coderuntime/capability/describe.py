@@ -18,8 +18,8 @@ _INTRODUCTION = (
 _SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or help(caps.x) for signatures.'
 # A menu too long to show is searched, not read, so filling the space would cost tokens on every turn for
 # nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
-_OVERVIEW_SHARE = 0.27
-_OVERVIEW_LEAST = 1600
+_OVERVIEW_SHARE = 0.23
+_OVERVIEW_LEAST = 1400
 
 
 def describe(menu: Menu, *, imports: Sequence[str] = (), max_chars: int = 6000) -> str:

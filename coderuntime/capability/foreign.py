@@ -23,14 +23,14 @@ _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 _EXPECTED: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(HOLDS_ONE, (dict, bool)),
     **dict.fromkeys([*HOLDS_LIST, "enum", "required"], (list,)),
-    **dict.fromkeys([*HOLDS_MAP, "dependentRequired"], (dict,)),
+    **dict.fromkeys([*HOLDS_MAP, "dependencies", "dependentRequired"], (dict,)),
     **dict.fromkeys(
         ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"], (int, float)
     ),
     **{
         end + what: (int,) for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")
     },
-    **dict.fromkeys(["$ref", "description", "format", "pattern"], (str,)),
+    **dict.fromkeys(["$ref", "description", "format", "pattern", "title"], (str,)),
     "type": (str, list),
     "uniqueItems": (bool,),
 }
@@ -88,7 +88,8 @@ def _modern(node: Schema) -> Schema:
     for key in [key for key in node if node[key] is None and key in _EXPECTED]:
         del node[key]
     if isinstance(node.get("items"), list):
-        node["prefixItems"] = node.pop("items")
+        if places := node.pop("items"):
+            node["prefixItems"] = places
         node["items"] = node.pop("additionalItems", {})
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
@@ -96,7 +97,8 @@ def _modern(node: Schema) -> Schema:
     if isinstance(node.get("dependencies"), dict):
         for name, rule in node.pop("dependencies").items():
             key = "dependentRequired" if isinstance(rule, list) else "dependentSchemas"
-            node.setdefault(key, {})[name] = rule
+            if isinstance(node.setdefault(key, {}), dict):
+                node[key][name] = rule
     if node.pop("nullable", False) is True and isinstance(node.get("type"), str) and node["type"] != "null":
         node["type"] = [node["type"], "null"]
     return node
@@ -124,8 +126,16 @@ def _well_formed(key: str, rule: Any) -> bool:
         return False
     if key in HOLDS_LIST or key in HOLDS_MAP:
         inner = rule.values() if key in HOLDS_MAP else rule
-        return all(type(each) in (dict, bool) for each in inner) and (bool(rule) or key not in BRANCHES)
+        return all(type(each) in (dict, bool) for each in inner) and (bool(rule) or key in HOLDS_MAP)
     if key in ("required", "dependentRequired"):
         lists = [rule] if key == "required" else rule.values()
-        return all(type(names) is list and all(type(name) is str for name in names) for names in lists)
+        return all(type(names) is list and _distinct_text(names) for names in lists)
+    if key == "type" and type(rule) is list:
+        return bool(rule) and _distinct_text(rule)
+    if _EXPECTED[key] == (int,):
+        return bool(rule >= 0)
     return key != "multipleOf" or rule > 0
+
+
+def _distinct_text(names: list[Any]) -> bool:
+    return all(type(name) is str for name in names) and len(set(names)) == len(names)

@@ -38,6 +38,10 @@ _SETS = {set: set, frozenset: frozenset, abc.Set: frozenset, abc.MutableSet: set
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 
 
+class _CannotCross(ConfigError):
+    """No caller could pass a value of this class."""
+
+
 class Shape(NamedTuple):
     schema: Schema
     build: Build | None = None
@@ -98,7 +102,7 @@ class Shapes:
         if origin is Literal:
             return _choice(parts)
         if origin is typing.Union or origin is types.UnionType:
-            return self._union([self.of(part) for part in parts])
+            return self._union(self._branches(parts))
         if hasattr(hint, "__supertype__"):
             return self.of(hint.__supertype__)
         if type(origin).__name__ == "TypeAliasType":
@@ -171,7 +175,7 @@ class Shapes:
         for base, name in _SCALARS.items():
             if issubclass(kind, base) and (self._returned or base in (str, int, float)):
                 return Shape({"type": name}, kind)
-        raise ConfigError(
+        raise _CannotCross(
             f"{kind.__name__} can't cross the sandbox. Use str, int, float, bool, bytes, date, datetime, "
             "Decimal, a list, tuple, set or dict, a Literal, Enum, dataclass, TypedDict or pydantic model."
         )
@@ -226,9 +230,22 @@ class Shapes:
             schema, lambda items: make(build(item) for build, item in zip(builds, items, strict=True))
         )
 
+    def _branches(self, parts: tuple[Any, ...]) -> list[Shape]:
+        """An SDK's `str | NotGiven` is a str to whoever can pass only data."""
+        shapes = []
+        for part in parts:
+            try:
+                shapes.append(self._of(self._scope.resolve(part)))
+            except _CannotCross:
+                if not self._lenient:
+                    raise
+        return shapes if any(shape.schema != {"type": "null"} for shape in shapes) else [Shape({})]
+
     def _union(self, shapes: list[Shape]) -> Shape:
         if Shape({}) in shapes:
             return Shape({})
+        if len(shapes) == 1:
+            return shapes[0]
         schema = {"anyOf": [shape.schema for shape in shapes]}
         if not any(shape.build for shape in shapes):
             return Shape(schema)

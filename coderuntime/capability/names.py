@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from coderuntime.errors import ConfigError
+from coderuntime.spelling import unknown
 
 
 def python_name(name: str, filler: str) -> str:
@@ -30,9 +31,5 @@ def check_name(name: object, kind: str) -> str:
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that offers the likeliest of the known names."""
-    from difflib import get_close_matches
-
-    names = list(known)
-    if close := get_close_matches(str(name)[:100], names, 1):
-        return f" Did you mean {close[0]!r}?"
-    return f" Choose from: {', '.join(names[:20])}{', ...' * (len(names) > 20)}." if names else ""
+    word, choices = name[:100] if isinstance(name, str) else "", list(known)
+    return unknown("name", word, choices).removeprefix(f"unknown name {word!r}.") if choices else ""

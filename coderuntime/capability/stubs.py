@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from coderuntime.capability.schemas import BRANCHES, Schema, follow, type_names, walk
+from coderuntime.capability.schemas import BRANCHES, Schema, as_list, follow, type_names, walk
 from coderuntime.text import visible
 
 _WORDS = {"boolean": "bool", "integer": "int", "null": "None", "number": "float", "string": "str"}
@@ -107,6 +107,10 @@ def literal(value: Any) -> str:
     """The value as source text."""
     if type(value) is str and value.isprintable() and not {'"', "\\"} & set(value):
         return f'"{value}"'
+    if type(value) is dict:
+        return "{" + ", ".join(f"{literal(key)}: {literal(each)}" for key, each in value.items()) + "}"
+    if type(value) in (list, tuple, set, frozenset):
+        return f"[{', '.join(map(literal, as_list(value)))}]"
     return repr(value).removeprefix("datetime.")
 
 
