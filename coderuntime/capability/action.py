@@ -15,8 +15,10 @@ from coderuntime.capability.schemas import Schema, export, rewrite
 from coderuntime.capability.stubs import write_stub
 from coderuntime.errors import ConfigError, InvalidCall
 from coderuntime.results import Effect
+from coderuntime.spelling import sentence
 
 Bound = Callable[[Mapping[str, Any], Context], Any]
+_MOST_SHOWN = 1500
 _EFFECTS = ("read", "write", "external")
 
 
@@ -67,8 +69,12 @@ class Action:
         try:
             return self.arguments.bind(args, kwargs)
         except Mismatch as error:
-            problem = str(error) + "." * (not str(error).endswith(("?", ".")))
-            raise InvalidCall(f"{self.name}: {problem} Signature: {self.signature}") from None
+            problem, signature = sentence(self._cut(str(error))), self._cut(self.signature)
+            raise InvalidCall(f"{self.name}: {problem} Signature: {signature}") from None
+
+    def _cut(self, text: str) -> str:
+        """An SDK's types can run to many pages."""
+        return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]} ... (see help(caps.{self.name}))"
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

@@ -122,7 +122,7 @@ class Arguments:
     def _explain(self, name: str, schema: Any, value: Any) -> str:
         try:
             error = _telling(next(self.checker.errors(schema, value)))
-        except (ValueError, ArithmeticError, StopIteration):
+        except (ValueError, StopIteration):
             return f"argument {name!r} must be {Writer(self.schema).annotation(schema)}"
         path = [name, *error.absolute_path] if name else list(error.absolute_path)
         secret = path[0] in self.sensitive if path else bool(self.sensitive)

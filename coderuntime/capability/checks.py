@@ -42,6 +42,7 @@ _BOUNDS = {
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
+_BY_VALUE = ("const", "enum", "multipleOf", "uniqueItems")
 _SIZES = {
     "minLength": ((str, bytes), operator.ge),
     "maxLength": ((str, bytes), operator.le),
@@ -103,7 +104,7 @@ class Checker:
     def _passes(self, schema: Any, value: Any) -> bool:
         try:
             return next(self.errors(schema, value), None) is None
-        except (ValueError, ArithmeticError):  # An int too long to print, or an array that can't be compared.
+        except ValueError:  # jsonschema prints the value in its errors, and an int can be too long for that.
             return False
 
     def _compile(self, schema: Any) -> Check:
@@ -216,6 +217,8 @@ def _holds(key: str, rule: Any, value: Any) -> bool:
     if key in _SIZES:
         kinds, compare = _SIZES[key]
         return kind not in kinds or compare(len(value), rule)
+    if key in ("enum", "const"):
+        return _identity(value) in map(_identity, rule if key == "enum" else [rule])
     if key == "uniqueItems":
         return not rule or kind is not list or len(set(map(_identity, value))) == len(value)
     if kind is Decimal:
@@ -252,7 +255,7 @@ def _validator(checker: Checker) -> Any:
             error, found[0] = found[0], ValidationError(rule)
             yield error
 
-    own = {key: partial(keyword, key) for key in (*_BOUNDS, *_SIZES, "multipleOf", "uniqueItems")}
+    own = {key: partial(keyword, key) for key in (*_BOUNDS, *_SIZES, *_BY_VALUE)}
     extended = validators.extend(  # type: ignore[no-untyped-call]
         Draft202012Validator,
         {**own, "$ref": reference},

@@ -77,6 +77,8 @@ def _refuse_unfit(source: Any, function: Any, parameters: list[Parameter], lenie
     for each in parameters:
         if each.kind is Parameter.VAR_POSITIONAL and not lenient:
             raise ConfigError(f"rules and the log know arguments by name, so make *{each.name} a list.")
+        if each.name == "ctx" and each.annotation is Parameter.empty and not lenient:
+            raise ConfigError("annotate ctx as Context, or the snippet would be the one to supply it.")
     if parameters and parameters[0].name == "self" and source is function:
         raise ConfigError("it is not bound to an object. Register it in __init__: self.action(self.method).")
 

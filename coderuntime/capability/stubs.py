@@ -75,13 +75,9 @@ class Writer:
     def _reference(self, reference: str, path: str) -> str:
         """A definition that is used once is written in place. Any other is named, and defined in a note."""
         target = follow(self._root, reference)
-        if self._uses[reference] == 1 and reference not in self._named:
-            self._named.add(reference)
-            self._uses[reference] += 1
-            text = self.annotation(target, path)
-            self._named.discard(reference)
-            self._uses[reference] -= 1
-            return text
+        if self._uses[reference] == 1:
+            self._uses[reference] += 1  # In case it leads back to itself.
+            return self.annotation(target, path)
         name = reference.rpartition("/")[2].replace("#", "Arguments")
         if reference not in self._named:
             self._named.add(reference)

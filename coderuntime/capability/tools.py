@@ -112,7 +112,7 @@ def _arguments_schema(given: Any) -> Schema:
         raise ConfigError(f"its schema must be of type 'object', not {schema['type']!r}.")
     listed = "properties" in schema
     fields = schema.setdefault("properties", {})
-    for key, rule in _mentioned(schema, schema, True):
+    for key, rule in _mentioned(schema):
         if fields.get(key, {}) == {}:
             fields[key] = rule
     if given and not listed and not fields:
@@ -120,18 +120,22 @@ def _arguments_schema(given: Any) -> Schema:
     return schema
 
 
-def _mentioned(root: Schema, node: Any, always: bool) -> Iterable[tuple[str, Any]]:
+def _mentioned(root: Schema) -> Iterable[tuple[str, Any]]:
     """The arguments that a schema names. One that only some branch describes is left for that to check."""
-    if isinstance(node, dict):
-        yield from ((key, rule if always else {}) for key, rule in node.get("properties", {}).copy().items())
-        yield from ((key, {}) for key in node.get("required", ()))
-        if "$ref" in node:
-            yield from _mentioned(root, follow(root, node["$ref"]), always)
-        for key in BRANCHES:
-            for part in node.get(key, ()):
-                yield from _mentioned(root, part, always and key == "allOf")
-        for part in (node.get("then"), node.get("else"), *node.get("dependentSchemas", {}).values()):
-            yield from _mentioned(root, part, False)
+    rest = root.get("additionalProperties")
+    undescribed = rest if isinstance(rest, dict) else {}
+    queue, seen = [(root, True)], set()
+    for node, always in queue:
+        if not isinstance(node, dict) or (id(node), always) in seen:
+            continue
+        seen.add((id(node), always))
+        for key, rule in list(node.get("properties", {}).items()):
+            yield key, rule if always else undescribed
+        yield from ((key, undescribed) for key in node.get("required", ()) if key not in root["properties"])
+        queue += [(follow(root, node["$ref"]), always)] if "$ref" in node else []
+        queue += [(part, always and key == "allOf") for key in BRANCHES for part in node.get(key, ())]
+        conditional = (node.get("then"), node.get("else"), *node.get("dependentSchemas", {}).values())
+        queue += [(part, False) for part in conditional]
 
 
 def _spellings(names: list[str]) -> dict[str, str]:

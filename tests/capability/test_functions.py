@@ -248,6 +248,19 @@ def test_within_a_tagged_union_the_error_is_that_of_the_branch_that_was_meant():
         only(adopt).bind([{"kind": "dog"}], {})
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the type statement is new in Python 3.12")
+def test_a_type_alias_may_contain_itself():
+    names = {}
+    exec("type Nested = int | list[Nested]", names)
+    assert taking(names["Nested"]).bind([[1, ["2"]]], {}) == {"value": [1, [2]]}
+
+
+def test_a_huge_signature_is_cut_short_in_an_error():
+    with pytest.raises(InvalidCall, match=r"see help\(caps\.demo\.echo\)") as refusal:
+        taking(Literal[tuple(map(str, range(5000)))]).bind(["x"], {})
+    assert len(str(refusal.value)) < 4000
+
+
 def test_tables_pass_as_they_are_or_are_built_from_json():
     frame = pd.DataFrame({"a": [1, 2]})
     action = taking(pd.DataFrame)
@@ -400,6 +413,7 @@ def bad_return() -> Iterator[int]: ...
 def bad_default(count: int = "many"): ...
 def bad_star(*parts: str): ...
 def bad_method(self, a: int): ...
+def bad_context(a: int, ctx): ...
 def bad_secret(**more: str): ...
 def _private(): ...
 def bad_generator():
@@ -429,6 +443,7 @@ def bad_generator():
         (bad_return, {}, "its return type"),
         (bad_default, {}, "default of 'count'"),
         (bad_star, {}, "make *parts a list"),
+        (bad_context, {}, "annotate ctx as Context"),
         (bad_method, {}, "not bound"),
         (bad_secret, {"sensitive": True}, "List the names"),
         (bad_generator, {}, "Return a list"),
