@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from coderuntime.audit.chain import read_key
 from coderuntime.cli.logs import Log, one_log
 from coderuntime.cli.options import Settings, log_flags, make_app
 from coderuntime.cli.terminal import say
@@ -31,5 +30,5 @@ def approve(
     if not by.strip():
         raise ConfigError("--by needs the name of whoever answers.")
     answer = Approval(not deny, by, reason, "cli")
-    approvals.decide(one_log(log, settings), request, answer, key=read_key(settings.audit_key_file))
+    approvals.decide(one_log(log, settings), request, answer, key=settings.audit_key_file)
     say(f"{'Refused' if deny else 'Approved'} {request}. The run goes on with `coderuntime resume`.")

@@ -18,7 +18,7 @@ from coderuntime.text import visible
 
 app = make_app("Show each setting with its layer, or trust a project file.")
 
-Project = Annotated[Path, typer.Argument(metavar="[FILE]", help="The project file, or its folder.")]
+Project = Annotated[Path, typer.Argument(metavar="FILE", help="The project file, or its folder.")]
 _SECRET = re.compile(r"(?i)(?:token|secret|password|credentials?|headers|authorization|key|^env)\Z")
 _NOTES = {"all": "", "restrict": ", untrusted: may only restrict", "none": ", untrusted: ignored"}
 _WIDEST = 60
@@ -36,10 +36,13 @@ def config(context: typer.Context, settings: Settings, as_json: AsJson = False) 
             ]
         )
         return
+    files = {each.source: each.layer for each in settings.entries if each.layer in ("user", "project")}
+    for source, layer in files.items():
+        print(visible(f"# {layer}: {source}", one_line=True))
     lines = [visible(_setting(entry), one_line=True) for entry in entries]
     width = max(len(line) for line in lines if len(line) <= _WIDEST)
     for line, entry in zip(lines, entries, strict=True):
-        source = f" ({entry.source})" if entry.source else ""
+        source = f" ({entry.source})" if entry.source and entry.layer != files.get(entry.source) else ""
         print(f"{line:<{width}}  # {visible(entry.layer + source, one_line=True)}{_NOTES[entry.use]}")
 
 

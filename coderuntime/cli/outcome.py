@@ -41,9 +41,9 @@ def watch(
     for each in withdraw:
         each()
     if not quiet:
-        if result.value is not None:
+        if shown := _last_value(result, session.limits.observation_chars):
             opening = "\n" if printer.last and not printer.last.endswith("\n") else ""
-            terminal.write(f"{opening}{terminal.literal(result.value)}\n", sys.stdout)
+            terminal.write(f"{opening}{shown}\n", sys.stdout)
         if result.error:
             say(describe_error(result.error))
     return result, interrupted.is_set()
@@ -110,6 +110,22 @@ def review(session: "Session", settings: Settings, *, failed: bool = False) -> i
         return FAILED
     say(f"Applied to {files}.")
     return DONE
+
+
+def _last_value(result: Result, observation_chars: int) -> str:
+    """Its `repr`. For a value that could not leave the worker, only the observation has that, at its end."""
+    from coderuntime.runtime.observation import observe
+
+    if result.value is not None:
+        return terminal.literal(result.value)
+    without = observe(result, "", observation_chars)
+    if not result.ok or result.observation == without:
+        return ""
+    if not (result.stdout or result.stderr):
+        return result.observation
+    if result.observation.startswith(without + "\n"):
+        return result.observation[len(without) + 1 :]
+    return result.observation.rpartition("\n")[2]
 
 
 def _say_resume(log: Path, settings: Settings) -> None:

@@ -3,6 +3,7 @@
 import typer
 
 from coderuntime.cli.logs import Log, one_log
+from coderuntime.cli.model_options import ModelFlags, model_flags
 from coderuntime.cli.options import AsJson, Settings, make_app, runtime_flags
 from coderuntime.cli.outcome import Review, see_through, with_review
 from coderuntime.cli.terminal import choose_approver
@@ -12,7 +13,10 @@ app = make_app()
 
 @app.command()
 @runtime_flags
-def resume(settings: Settings, log: Log, review: Review = False, as_json: AsJson = False) -> None:
+@model_flags
+def resume(
+    settings: Settings, model: ModelFlags, log: Log, review: Review = False, as_json: AsJson = False
+) -> None:
     """Go on with a paused or crashed session. No earlier effect is repeated.
 
     Give the capabilities and the policy again: the log records them, but grants nothing.
@@ -24,7 +28,7 @@ def resume(settings: Settings, log: Log, review: Review = False, as_json: AsJson
     if is_agent_log(path):
         from coderuntime.cli.agent import resume_agent
 
-        return resume_agent(path, settings, as_json)
+        resume_agent(path, settings, model, as_json)
     approver = choose_approver()
     with settings.make_runtime(approver=approver) as runtime, runtime.resume(path.stem) as session:
         status = see_through(session, session.proceed, approver, settings, as_json)

@@ -22,7 +22,7 @@ app = make_app()
 def run(
     settings: Settings,
     file: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="The snippet's file, or - for stdin.")
+        str | None, typer.Argument(metavar="FILE", help="The snippet's file, or - for stdin.")
     ] = None,
     code: Annotated[
         str | None, typer.Option("--code", "-c", metavar="CODE", help="The snippet itself.")

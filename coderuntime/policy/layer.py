@@ -47,7 +47,7 @@ class Layer:
             return any(rule.decision != "deny" and rule.max_calls != 0 for rule in rules)
 
         own = [each for each in operations if same_capability(name, each)]
-        return all(map(permitted, own)) if own else any(map(permitted, (name, *operations)))
+        return all(map(permitted, own or [name]))
 
     def _allowed_instead(self, name: str, operation: str, effect: str | None) -> str:
         """The nearest things that are permitted: by this call, else by its capability, else at all."""

@@ -88,6 +88,9 @@ class Ledger:
         self, name: str, effect: str | None, args: Mapping[str, Any], needs: Sequence[Need]
     ) -> Decision:
         """The strictest verdict over every need and layer. Changes nothing, and never raises."""
+        if needs and needs[0][0] != name and not any(same_capability(name, each) for each, _ in needs):
+            # `allow fs.read` must not grant a `mail.send` that names its attachment and nothing else.
+            needs = [*needs, *((name, resource) for _, resource in needs)]
         return self._decide(name, effect, args, needs, ())
 
     def spend(self, decision: Decision) -> None:

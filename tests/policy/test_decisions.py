@@ -57,6 +57,17 @@ def test_every_resource_must_be_allowed_under_the_action_or_its_operation():
     assert move(allow=["fs.*"], ask=["fs.write:b"]) == "ask"
 
 
+def test_rules_on_another_capabilitys_operation_restrict_an_action_but_do_not_grant_it():
+    def send(*needs, **rules):
+        return (
+            Policy(**rules).ledger().decide("mail.send", "external", {}, [("fs.read", "a"), *needs]).verdict
+        )
+
+    assert send(allow=["mail.send"]) == send(("mail.send", "bob"), allow=["mail.*:bob", "fs.read"]) == "allow"
+    assert send(allow=["fs.*"]) == send(ask=["fs.*"]) == send(allow=["mail.*"], deny=["fs.read:a"]) == "deny"
+    assert not Policy(allow=["fs.*"]).might_allow("mail.send", "external", ["fs.read"])
+
+
 def test_effects_narrow_a_rule():
     policy = Policy(rules=[rule("allow", "*", effects="read")])
     assert [decide(policy, "a.b", effect=each).verdict for each in ("read", "write")] == ["allow", "deny"]

@@ -103,7 +103,8 @@ def test_each_part_of_a_url_is_matched_apart(pattern, inside, outside):
     [
         (
             "https://a.test/admin",
-            "/admin?x=1 /admin#x /admin/ //admin /%61dmin /x/../admin /x/%2e%2e/admin /x%2F..%2Fadmin /admin;x",
+            "/admin?x=1 /admin#x /admin/ //admin /%61dmin /x/../admin /x/%2e%2e/admin "
+            "/x%2F..%2Fadmin /admin;x",
         ),
         ("https://a.test/do?action=delete", "/do?action=delete /do?x=1&action=%64elete&y=2"),
         ("**/admin/**", "/admin /a/b/admin/c"),

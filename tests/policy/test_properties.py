@@ -47,27 +47,25 @@ def test_globs_agree_with_brute_force(pattern):
     assert list(filter(compile_glob(pattern), NAMES)) == [name for name in NAMES if fits(pattern, name)]
 
 
-def names(call, name, operation):
-    return fits(call, name) or fits(call, operation)
+def met(after, done):
+    call, _, pattern = after.partition(":")
+    return any(
+        (fits(call, past["name"]) or fits(call, operation))
+        and (not pattern or (name and fits(pattern, name)))
+        for past in done
+        for operation, name in past["needs"]
+    )
 
 
 def applies(rule, call, operation, resource, done):
     amount, most = call["args"].get("n"), rule.get("args", {}).get("n", {}).get("maximum")
-    earlier = ((each.partition(":"), past, need) for each in rule.get("after", ()) for past in done for need in past["needs"])  # fmt: skip
+    patterns = rule.get("resources")
     return (
-        any(names(each, call["name"], operation) for each in rule["calls"])
-        and (
-            "resources" not in rule or (resource and any(fits(each, resource) for each in rule["resources"]))
-        )
+        any(fits(each, call["name"]) or fits(each, operation) for each in rule["calls"])
+        and (not patterns or (resource and any(fits(each, resource) for each in patterns)))
         and call["effect"] in rule.get("effects", [call["effect"]])
         and (most is None or (amount <= most if type(amount) is int else rule["decision"] != "allow"))
-        and (
-            "after" not in rule
-            or any(
-                names(c, past["name"], n[0]) and (not r or (n[1] and fits(r, n[1])))
-                for (c, _, r), past, n in earlier
-            )
-        )
+        and ("after" not in rule or any(met(each, done) for each in rule["after"]))
     )
 
 
@@ -103,7 +101,7 @@ CALLS = [
     {"name": name, "effect": effect, "args": args, "needs": needs}
     for name, effect in (("a.x", "read"), ("a.y", "write"), ("b.x", "write"))
     for args in ({}, {"n": 1}, {"n": 3}, {"n": "1"})
-    for needs in ([(name, None)], [(name, "p")], [("a.x", "p/q")], [("a.y", "q"), (name, "p/r/s")])
+    for needs in ([(name, None)], [(name, "p")], [(name[0] + ".x", "p/q")], [("a.y", "q"), (name, "p/r/s")])
 ]
 
 

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from coderuntime.config import Settings
 from coderuntime.errors import CodeRuntimeError
@@ -13,7 +13,7 @@ from coderuntime.policy.rules import Rule, from_table
 if TYPE_CHECKING:
     from coderuntime.capability.action import Action
 
-_BUILT_IN: dict[str, dict[str, Any]] = {"fs": {}, "http": {}, "shell": {}, "git": {}, "db": {"path": "a.db"}}
+_BUILT_IN = frozenset({"fs", "http", "shell", "git", "db"})
 
 
 def rules_of(policy: Policy) -> list[list[Rule]]:
@@ -28,11 +28,13 @@ def catalog(settings: Settings, calls: Iterable[str]) -> dict[str, "Action"]:
     wanted = {call.partition(".")[0] for call in calls}
     loaded = {capability.name for capability in capabilities}
     with tempfile.TemporaryDirectory() as folder:
-        for name, example in _BUILT_IN.items():
-            if name in loaded or (name not in wanted and wanted <= loaded | _BUILT_IN.keys()):
+        Path(folder, ".git").mkdir()
+        Path(folder, ".git", "HEAD").touch()
+        for name in sorted(_BUILT_IN):
+            if name in loaded or (name not in wanted and wanted <= loaded | _BUILT_IN):
                 continue
             try:  # Made only for the names of its actions, and never started.
-                capabilities += load(name, root=Path(folder), settings=example)
+                capabilities += load(name, root=Path(folder))
             except CodeRuntimeError:
                 continue
     return {action.name: action for capability in capabilities for action in capability.actions.values()}

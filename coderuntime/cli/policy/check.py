@@ -27,7 +27,7 @@ _RANGES = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "max
 
 def check(
     settings: Settings,
-    files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help="Policy files.")] = None,
+    files: Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Policy files.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Find typos, unknown actions and rules that can never apply. Load your capabilities as for `run`."""
@@ -114,8 +114,10 @@ def _strangers(calls: Sequence[str], actions: Actions) -> set[str]:
 
 
 def _misfits(rule: Rule, named: Sequence["Action"]) -> Iterator[str]:
-    if rule.effects and not any(action.effect in rule.effects for action in named):
-        effects = " or ".join(sorted({action.effect for action in named}))
+    # `fs.move` performs `fs.read` with the effect write, but nobody allows `fs.read` for that.
+    meant = [action for action in named if rule.names(action.name) or rule.decision == "deny"] or named
+    if rule.effects and not any(action.effect in rule.effects for action in meant):
+        effects = " or ".join(sorted({action.effect for action in meant}))
         yield f"it can never apply: its actions have the effect {effects}, not {' or '.join(rule.effects)}."
     if rule.resources and not any(action.resolve or action.needs_context for action in named):
         yield "it can never apply: its actions name no resource. Drop the resources, or use args."

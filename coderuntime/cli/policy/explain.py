@@ -28,7 +28,7 @@ Earlier = Sequence[tuple[str, Sequence[Need]]]
 def explain(
     settings: Settings,
     call: Annotated[str, typer.Argument(metavar="CALL", help="The action, as in fs.write.")],
-    resource: Annotated[str | None, typer.Argument(metavar="[RESOURCE]", help="A path, URL or name.")] = None,
+    resource: Annotated[str | None, typer.Argument(metavar="RESOURCE", help="A path, URL or name.")] = None,
     arg: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument: JSON or text.")
     ] = None,
@@ -95,8 +95,8 @@ def explain(
 
 def _needs(call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None) -> list[Need]:
     action = actions.get(call)
-    operations = [each for each in action.operations if same_capability(call, each)] if action else []
-    if resource is not None and call.startswith("fs."):
+    operations = list(action.operations) if action and resource is not None else []
+    if resource is not None and any(each.startswith("fs.") for each in (call, *operations)):
         folder = call in ("fs.list", "fs.glob", "fs.search") or resource.endswith("/")
         if root:
             resource = os.path.relpath(os.path.realpath(root / resource), os.path.realpath(root))

@@ -33,7 +33,7 @@ def suggest(
     settings: Settings,
     logs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[LOG]...", help="Logs, folders or session ids. Default: all."),
+        typer.Argument(metavar="LOG...", help="Logs, folders or session ids. Default: all."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
