@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from coderuntime.agent import Agent
     from coderuntime.broker.hooks import Ask, Call, Deny, Hook, Redact
     from coderuntime.capability import Capability
     from coderuntime.capability.context import Context, Protected, Resource
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Approval", "ApprovalRequest", "Ask", "AuditError", "Call", "CallRecord", "Capability",
+    "Agent", "Approval", "ApprovalRequest", "Ask", "AuditError", "Call", "CallRecord", "Capability",
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
     "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "PermissionDenied", "Policy",
     "Protected", "Redact", "ReplayError", "Resource", "Result", "RunError", "Runtime", "Session",

@@ -75,6 +75,8 @@ class Log:
         _take(fd, path)
         log = cls(path, fd, key)
         try:
+            if os.fstat(fd).st_nlink == 0:
+                raise SessionError(f"The session {path.stem} has just been pruned.")
             records, line = [], b""
             for line, record in read_lines(path, key):
                 records.append(record)

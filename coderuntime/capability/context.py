@@ -81,6 +81,12 @@ class Context(Protocol):
     def require(self, name: str, resource: str) -> None:
         """As `check`, but raise `PermissionDenied`."""
 
+    def ruling(self, name: str, resource: str) -> str | None:
+        """ "allow", "ask" or "deny" for operation `name` alone, or None where no rule matches.
+
+        It is neither logged nor counted, so it is for holding something back, never for going ahead.
+        """
+
     def named(self, name: str, resource: str) -> bool:
         """Whether a rule that permits `resource`, a URL, spells out its host with no wildcard."""
 

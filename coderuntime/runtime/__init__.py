@@ -1,0 +1,1 @@
+"""`Runtime` and `Session`, and what drives, pauses and replays their runs."""

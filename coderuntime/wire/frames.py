@@ -19,7 +19,7 @@ OVER = 6  # Text: a value passed a size limit.
 DONE = 7  # `Done`, then the value.
 # Host to worker.
 RUN = 8  # `Run`, the code, the inputs, and the menu if it changed.
-REPLY = 9  # The number, within the run, of the first call answered; then per call a value, or REFUSED and `Failure`.
+REPLY = 9  # The first answered call's number in the run; then per call a value, or REFUSED and `Failure`.
 
 REFUSED = b"!"
 HEAD_BYTES = 4 << 20  # The most that a `Call` or `Done` may take.
