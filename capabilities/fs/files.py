@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -57,7 +56,6 @@ class Files(Capability):
         self._root = Root(root)
         self._disk = Disk(self._root, hard_links=hard_links)
         self._max_bytes = max_bytes
-        self._changing = threading.RLock()  # Two edits of one file at once must both take effect.
         self._match = Offload(MATCHING)
         self._stage = None
         self.root = self._root.path
@@ -65,7 +63,7 @@ class Files(Capability):
         if staged:
             from coderuntime.capabilities.fs.stage import Stage
 
-            self.stage = self._stage = Stage(self._disk, self._changing, max_bytes)
+            self.stage = self._stage = Stage(self._disk, max_bytes)
             self.on_restore(self._stage.restore)
         self._offer()
 
@@ -254,5 +252,5 @@ class Files(Capability):
 
     @contextmanager
     def _changer(self, ctx: Context) -> Iterator[Changer]:
-        with self._changing:
+        with self._root.lock:
             yield Changer(self._root, self._tree(ctx), ctx, staged=self._stage is not None)

@@ -4,8 +4,8 @@ import errno
 import hashlib
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, BinaryIO
+from contextlib import contextmanager
+from typing import BinaryIO
 
 from coderuntime import Context
 from coderuntime.capabilities.fs.changes import entries, read_all
@@ -17,21 +17,16 @@ _LONGEST_LEAF = 255
 
 
 class Overlay:
-    def __init__(
-        self, disk: Disk, journal: Journal, ctx: Context, lock: AbstractContextManager[Any], max_bytes: int
-    ) -> None:
-        self._disk, self._journal, self._ctx, self._lock, self._max_bytes = (
-            disk,
-            journal,
-            ctx,
-            lock,
-            max_bytes,
-        )
+    def __init__(self, disk: Disk, journal: Journal, ctx: Context, max_bytes: int) -> None:
+        self._disk, self._journal, self._ctx, self._max_bytes = disk, journal, ctx, max_bytes
+        self._lock = disk.root.lock
 
     def info(self, name: str) -> Info | None:
-        entry = self._journal.entries.get(name)
+        staged = self._journal.entries
+        entry = staged.get(name)
         if entry is None:
-            return self._disk.info(name)
+            # Whatever was staged in place of a folder hides what the disk has, or later gets, under it.
+            return None if any(folder in staged for folder in ancestors(name)) else self._disk.info(name)
         if entry.after is None:
             return None
         return Info("dir" if entry.after == FOLDER else "file", entry.size, entry.modified, entry.mode)
@@ -52,7 +47,13 @@ class Overlay:
 
     def open(self, name: str, *, any_links: bool = False) -> BinaryIO:
         with self._lock:
-            entry = self._journal.entries.get(name)
+            staged = self._journal.entries
+            above = [staged[folder].after for folder in ancestors(name) if folder in staged]
+            if any(after not in (None, FOLDER) for after in above):
+                raise failure(errno.ENOTDIR, name)
+            entry = staged.get(name)
+            if entry is None and above:
+                raise failure(errno.ENOENT, name)
             if entry is None:
                 return self._disk.open(name, any_links=any_links)
             require_file(name, self.info(name))

@@ -1,8 +1,6 @@
 """What `session.changes()`, `commit()` and `discard()` do for staged files."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any
 
 from coderuntime import CallRecord, Context, FileChange
 from coderuntime.capabilities.fs import diff
@@ -16,11 +14,11 @@ _REVIEW_CHARS = 1_000_000
 
 
 class Stage:
-    def __init__(self, disk: Disk, lock: AbstractContextManager[Any], max_bytes: int) -> None:
-        self._disk, self._lock, self._max_bytes = disk, lock, max_bytes
+    def __init__(self, disk: Disk, max_bytes: int) -> None:
+        self._disk, self._lock, self._max_bytes = disk, disk.root.lock, max_bytes
 
     def overlay(self, ctx: Context) -> Overlay:
-        return Overlay(self._disk, self._journal(ctx), ctx, self._lock, self._max_bytes)
+        return Overlay(self._disk, self._journal(ctx), ctx, self._max_bytes)
 
     def restore(self, ctx: Context, calls: Sequence[CallRecord]) -> None:
         self._journal(ctx)

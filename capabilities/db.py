@@ -1,0 +1,202 @@
+"""`caps.db`: SQLite, with the model's SQL held to one file and bounded in rows, bytes and time."""
+
+import errno
+import math
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypedDict
+
+from coderuntime import (
+    Capability,
+    CapabilityError,
+    ConfigError,
+    Context,
+    OutcomeUnknown,
+    PermissionDenied,
+    Resource,
+)
+from coderuntime.capabilities.fs.changes import refuse_forged_journal
+from coderuntime.capabilities.fs.disk import Disk, require_file
+from coderuntime.capabilities.fs.paths import Root, failure, refuse_staged
+from coderuntime.capabilities.offload import Offload, Stopped
+
+__all__ = ["Database"]
+
+_ENGINE = Path(__file__).with_name("db_engine.py")
+_ERRORS = (FileNotFoundError, IsADirectoryError, OSError, ValueError)
+_SIDE_FILES = ("-journal", "-wal", "-shm")
+_GRACE_SECONDS = 0.5
+
+Params = list[Any] | dict[str, Any] | None
+
+
+class Table(TypedDict):
+    name: str
+    type: str
+    columns: dict[str, str]
+    sql: str
+
+
+class Executed(TypedDict):
+    rowcount: int
+    lastrowid: int | None
+    rows: list[dict[str, Any]]
+
+
+class Database(Capability):
+    """`caps.db`: the SQLite file at `path`, which is relative to `root` if both are given.
+
+    With only a `root`, each call names a file inside it, and the rules for `fs.read` and `fs.write` apply.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        name: str = "db",
+        max_rows: int = 100_000,
+        max_bytes: int = 32 << 20,
+        timeout: float = 10,
+        hard_links: bool = False,
+    ) -> None:
+        super().__init__(
+            name, "An SQLite database." if path is not None else "SQLite files in the workspace."
+        )
+        for setting, value in (("max_rows", max_rows), ("max_bytes", max_bytes), ("timeout", timeout)):
+            if (
+                type(value) not in ((int, float) if setting == "timeout" else (int,))
+                or not 0 < value < math.inf
+            ):
+                raise ConfigError(f"The {name} setting {setting} must be a number above zero, not {value!r}.")
+        self._limits = {"max_rows": max_rows, "max_bytes": max_bytes}
+        self._timeout = timeout
+        self._engine = Offload(_ENGINE)
+        if path is not None:
+            self._place = Path(root or "", path).resolve()
+            if not self._place.is_file():
+                raise ConfigError(f"There is no database file at {self._place}. Create it, or name another.")
+            self._disk = Disk(Root(self._place.parent), hard_links=True)
+            self._offer_one(self._place.name)
+        elif root is not None:
+            self._disk = Disk(Root(root), hard_links=hard_links is True)
+            self._place = self.root = self._disk.root.path
+            self._offer_any()
+        else:
+            raise ConfigError(
+                f"{name} needs a database: give its path, or a root for snippets to name one in."
+            )
+        self.on_close(self._engine.close)
+        self.on_join(self._join)
+
+    def _join(self, others: Sequence[Capability]) -> None:
+        refuse_staged(self.name, self._place, others)
+
+    def _offer_one(self, file: str) -> None:
+        def to_read(ctx: Context) -> str:
+            self._disk.root.require_reachable(file, ctx.protected)
+            return file
+
+        def to_write(ctx: Context) -> str:
+            self._disk.root.require_reachable(file, ctx.protected, writing=True)
+            return file
+
+        @self.action(effect="read", resource=to_read, errors=_ERRORS)
+        def schema(ctx: Context) -> list[Table]:
+            """The tables and views, with each column's type."""
+            return list(self._run(ctx, "schema"))
+
+        @self.action(effect="read", resource=to_read, errors=_ERRORS)
+        def query(ctx: Context, sql: str, params: Params = None) -> list[dict[str, Any]]:
+            """The rows of one SELECT. Pass values in `params`, for ? or :name."""
+            return list(self._run(ctx, "query", sql, params))
+
+        @self.action(effect="write", resource=to_write, errors=_ERRORS)
+        def execute(ctx: Context, sql: str, params: Params = None) -> Executed:
+            """Run one statement that changes the database, and commit it."""
+            executed: Executed = self._run(ctx, "execute", sql, params)
+            return executed
+
+    def _offer_any(self) -> None:
+        def to_read(ctx: Context, database: str) -> list[Resource]:
+            file = self._disk.root.resolve(database)
+            self._disk.root.require_reachable(file, ctx.protected)
+            return [Resource(file, "fs.read")]
+
+        def to_write(ctx: Context, database: str) -> list[Resource]:
+            file = self._disk.root.resolve(database)
+            self._disk.root.require_reachable(file, ctx.protected, writing=True)
+            return [Resource(file, "fs.read"), Resource(file, "fs.write")]
+
+        @self.action(effect="read", resource=to_read, errors=_ERRORS, operations=("fs.read",))
+        def schema(ctx: Context, *, database: str) -> list[Table]:
+            """The tables and views of the file `database`, with each column's type."""
+            return list(self._run(ctx, "schema"))
+
+        @self.action(effect="read", resource=to_read, errors=_ERRORS, operations=("fs.read",))
+        def query(ctx: Context, sql: str, params: Params = None, *, database: str) -> list[dict[str, Any]]:
+            """The rows of one SELECT on the file `database`. Pass values in `params`, for ? or :name."""
+            return list(self._run(ctx, "query", sql, params))
+
+        @self.action(effect="write", resource=to_write, errors=_ERRORS, operations=("fs.read", "fs.write"))
+        def execute(ctx: Context, sql: str, params: Params = None, *, database: str) -> Executed:
+            """Run one statement that changes the file `database`, which must exist, and commit it."""
+            executed: Executed = self._run(ctx, "execute", sql, params)
+            return executed
+
+    def _run(self, ctx: Context, action: str, sql: str = "", params: Params = None) -> Any:
+        file = ctx.resources[0].name
+        bound = (
+            {key: _bindable(value) for key, value in params.items()}
+            if isinstance(params, dict)
+            else [_bindable(value) for value in params or ()]
+        )
+        seconds = max(min(self._timeout, ctx.deadline - time.monotonic()), 0)
+        job = {"action": action, "sql": sql, "params": bound, "seconds": seconds, **self._limits}
+        path, identity = os.fspath(self._disk.root.path / file), self._identity(ctx, file)
+        deadline = min(time.monotonic() + seconds + _GRACE_SECONDS, ctx.deadline)
+        try:
+            outcome, value = self._engine(path, identity, job, deadline=deadline, cancelled=ctx.cancelled)
+        except Stopped:
+            message = (
+                f"The statement was stopped: it passed {seconds:.3g} s, or its memory, or was cancelled."
+            )
+            if action == "execute":
+                raise OutcomeUnknown(f"{message} Check with query whether it took effect.") from None
+            raise CapabilityError(message) from None
+        if outcome == "denied":
+            raise PermissionDenied(value)
+        if outcome != "ok":
+            raise CapabilityError(value, retryable=outcome == "busy")
+        return value
+
+    def _identity(self, ctx: Context, file: str) -> tuple[int, int]:
+        """The device and inode under a name. Opening the file would drop the application's locks on it."""
+        found = self._disk.status(file)
+        if found is None:
+            raise failure(errno.ENOENT, file)
+        require_file(file, self._disk.info(file))
+        self._disk.require_one_name(file, found)
+        for side in (file + suffix for suffix in _SIDE_FILES):
+            with suppress(FileNotFoundError):  # They come and go as others use the database.
+                if (status := self._disk.status(side)) is not None:
+                    self._disk.root.require_reachable(side, ctx.protected)
+                    require_file(side, self._disk.info(side))
+                    self._disk.require_one_name(side, status)
+                    refuse_forged_journal(self._disk, side, side)
+        return found.st_dev, found.st_ino
+
+
+def _bindable(value: Any) -> Any:
+    if value is None or isinstance(value, int | float | str | bytes):
+        return value
+    if isinstance(value, datetime):
+        return value.isoformat(" ")
+    if isinstance(value, date | Decimal):
+        return str(value)
+    raise ValueError(f"SQLite can't take a {type(value).__name__} as a parameter. Give one value for each ?.")
