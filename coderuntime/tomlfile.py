@@ -9,6 +9,7 @@ from coderuntime.errors import ConfigError
 from coderuntime.text import read_text, visible
 
 _HINTS = (
+    (r"^\s*```", "Remove the Markdown fence."),
     ("[\u2018\u2019\u201c\u201d]", "Replace the curly quotes with straight ones."),
     (r"[^\S \t]|[\u200b\ufeff]", "The line holds an invisible character: type its spaces again."),
     (r"\\", "In double quotes a backslash starts an escape: use / in paths, or single quotes."),

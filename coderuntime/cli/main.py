@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -38,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except CodeRuntimeError as error:
         print(f"coderuntime: {visible(str(error))}", file=sys.stderr)
         sys.exit(1 if isinstance(error, (AuditError, ReplayError)) else 2)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushed at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -60,6 +64,11 @@ def _dispatch(argv: list[str]) -> int:
         return 2
     if name in ("run", "repl") and {"-h", "--help"}.isdisjoint(rest):
         _prestart(rest)
+    if name == "run":
+        from coderuntime.cli.snippet import run_directly
+
+        if (status := run_directly(rest)) is not None:
+            return status
 
     import typer.main
 

@@ -1,47 +1,19 @@
-"""The flags that every command with a Runtime shares."""
+"""Giving a command the shared flags, without its repeating them."""
 
 import functools
 import inspect
-import os
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from coderuntime.config import Settings, load_settings
-from coderuntime.config.schema import Key, from_text, is_file_spec
-from coderuntime.errors import ConfigError
-from coderuntime.text import visible
+from coderuntime.cli.flags import FLAGS, settings_from, split_pair
+from coderuntime.config import Settings
+
+__all__ = ["AsJson", "Review", "Settings", "log_flags", "make_app", "runtime_flags", "split_pair"]
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-_RIGHTS, _LOG, _LIMITS, _CONFIG = "Capabilities and policy", "Log", "Sandbox", "Configuration"
-_MANY = list[str] | None
-# Flag: the key that it sets, its type, its placeholder, its panel in --help, and its help.
-_FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
-    "--root": (("root",), Path | None, "DIR", _RIGHTS, "Give the snippet caps.fs, in this folder."),
-    "--capability": (("load",), _MANY, "NAME_OR_FILE", _RIGHTS, "Load a capability: a name or a .py file."),
-    "--mcp-config": (("mcp_config",), list[Path] | None, "FILE", _RIGHTS, "Load an mcpServers JSON file."),
-    "--allow": (("policy", "allow"), _MANY, "RULE", _RIGHTS, "Allow calls, as in 'fs.read:src/**'."),
-    "--ask": (("policy", "ask"), _MANY, "RULE", _RIGHTS, "Ask before these calls."),
-    "--deny": (("policy", "deny"), _MANY, "RULE", _RIGHTS, "Deny these calls, whatever else allows them."),
-    "--policy": (("policy", "files"), list[Path] | None, "FILE", _RIGHTS, "Add the rules of a policy file."),
-    "--audit": (("audit",), Path | None, "DIR", _LOG, "The folder of the logs."),
-    "--label": ((), _MANY, "NAME=VALUE", _LOG, "Label the session, to find it later."),
-    "--key-file": (("audit_key_file",), Path | None, "FILE", _LOG, "Sign the log with the key in this file."),
-    "--digests-only": ((), bool, None, _LOG, "Log digests instead of values. Such a run can't pause."),
-    "--import": (("imports",), _MANY, "MODULE", _LIMITS, "Let snippets import this too, as in pandas."),
-    "--cpu-seconds": (("limits", "cpu_seconds"), float | None, "N", _LIMITS, "CPU time for a run."),
-    "--wall-seconds": (("limits", "wall_seconds"), float | None, "N", _LIMITS, "Clock time for a run."),
-    "--memory-mb": (("limits", "memory_mb"), int | None, "N", _LIMITS, "Memory for the session."),
-    "--isolation": (("isolation",), str | None, "kernel|process", _LIMITS, "process is not a sandbox."),
-    "--config": ((), Path | None, "FILE", _CONFIG, "Use this instead of ./coderuntime.toml, and trust it."),
-    "--profile": ((), str | None, "NAME", _CONFIG, "Apply a profile of the configuration."),
-    "--set": ((), _MANY, "KEY=VALUE", _CONFIG, "Set any key, as in limits.calls=50."),
-}  # fmt: skip
+Review = Annotated[bool, typer.Option("--review", help="Stage writes, then show the diff and ask once.")]
 
 
 def make_app(help: str | None = None) -> typer.Typer:
@@ -50,19 +22,12 @@ def make_app(help: str | None = None) -> typer.Typer:
 
 def runtime_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the flags of `run`, in place of its parameter `settings: Settings`."""
-    return _with_flags(command, list(_FLAGS))
+    return _with_flags(command, list(FLAGS))
 
 
 def log_flags(command: Callable[..., None]) -> Callable[..., None]:
     """As `runtime_flags`, with only those that say where the logs and their key are."""
     return _with_flags(command, ["--audit", "--key-file", "--config", "--profile"])
-
-
-def split_pair(text: str, flag: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise ConfigError(f"{flag} takes NAME=VALUE, not {text!r}.")
-    return name, value
 
 
 def _with_flags(command: Callable[..., None], flags: list[str]) -> Callable[..., None]:
@@ -73,12 +38,14 @@ def _with_flags(command: Callable[..., None], flags: list[str]) -> Callable[...,
         if "context" in values and values["context"].invoked_subcommand:  # A group's own action.
             return
         given = {flag: values.pop(name) for name, flag in names.items()}
-        command(**values, settings=_settings({flag: each for flag, each in given.items() if _is_given(each)}))
+        command(
+            **values, settings=settings_from({flag: each for flag, each in given.items() if _is_given(each)})
+        )
 
     own = inspect.signature(command, eval_str=True).parameters
     parameters = [each for each in own.values() if each.name != "settings"]
     for name, flag in names.items():
-        _, kind, placeholder, panel, summary = _FLAGS[flag]
+        _, kind, placeholder, panel, summary = FLAGS[flag]
         info = typer.Option(
             flag, metavar=placeholder, help=summary, rich_help_panel=panel, show_default=False
         )
@@ -95,33 +62,3 @@ def _with_flags(command: Callable[..., None], flags: list[str]) -> Callable[...,
 
 def _is_given(value: object) -> bool:
     return value is not None and value is not False and value != []
-
-
-def _settings(given: dict[str, Any]) -> Settings:
-    flags: list[tuple[Key, Any]] = []
-    for text in given.get("--set", ()):
-        name, value = split_pair(text, "--set")
-        key = tuple(name.split(".", 1 if name.startswith("labels.") else -1))
-        flags.append((key, from_text(key, value)))
-    for text in given.get("--label", ()):
-        name, value = split_pair(text, "--label")
-        flags.append((("labels", name), value))
-    if "--digests-only" in given:
-        flags.append((("audit_values",), "digests"))
-    flags += [(_FLAGS[flag][0], value) for flag, value in given.items() if _FLAGS[flag][0]]
-
-    settings = load_settings(flags, profile=given.get("--profile"), config=given.get("--config"))
-    if settings.warning:
-        print(f"coderuntime: {visible(settings.warning, one_line=True)}", file=sys.stderr)
-    return replace(settings, argv=tuple(_argv(given)))
-
-
-def _argv(given: dict[str, Any]) -> Iterator[str]:
-    """The flags again, with absolute paths."""
-    for flag, values in given.items():
-        for value in values if isinstance(values, (list, tuple)) else [values]:
-            yield flag
-            if isinstance(value, Path) or (flag == "--capability" and is_file_spec(value)):
-                yield os.path.abspath(os.path.expanduser(value))
-            elif value is not True:
-                yield str(value)

@@ -1,12 +1,9 @@
 """Seeing a run through for `run`, `resume` and `repl`: its output, its ending, and what to do next."""
 
 import shlex
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from coderuntime.cli import terminal
 from coderuntime.cli.terminal import Printer, TerminalApprover, say
@@ -19,7 +16,7 @@ if TYPE_CHECKING:
     from coderuntime.runtime.session import Session
 
 DONE, FAILED, PAUSED, INTERRUPTED = 0, 1, 3, 130
-Review = Annotated[bool, typer.Option("--review", help="Stage writes, then show the diff and ask once.")]
+Review = bool
 
 
 def with_review(settings: Settings, wanted: bool) -> Settings:
@@ -34,16 +31,14 @@ def watch(
     session: "Session", start: Callable[..., Result], approver: object, *, quiet: bool = False
 ) -> tuple[Result, bool]:
     """Run `start(on_event=)` and show how it goes. Returns its result, and whether Ctrl-C stopped it."""
-    printer = Printer()
+    printer = Printer(session.limits.output_chars, session.cancel)
     withdraw = [approver.stop] if isinstance(approver, TerminalApprover) else []
     with terminal.interruptible(session.cancel, *withdraw) as interrupted:
         result = start(on_event=None if quiet else printer)
     for each in withdraw:
         each()
     if not quiet:
-        if shown := _last_value(result, session.limits.observation_chars):
-            opening = "\n" if printer.last and not printer.last.endswith("\n") else ""
-            terminal.write(f"{opening}{shown}\n", sys.stdout)
+        printer.finish(result, _last_value(result, session.limits.observation_chars))
         if result.error:
             say(describe_error(result.error))
     return result, interrupted.is_set()
@@ -58,6 +53,8 @@ def see_through(
         from coderuntime.serialize import result_to_json
 
         terminal.print_json(result_to_json(result))
+    elif result.error and result.error.kind in ("denied", "invalid_call") and not settings.has_rules:
+        say("No rules were given, so every call is denied. See --root, --capability and --allow.")
     if result.status == "paused":
         print_paused(session.log, result.pending, settings)
         return PAUSED
@@ -78,7 +75,8 @@ def describe_error(error: RunError) -> str:
 def print_paused(log: Path, pending: Sequence[ApprovalRequest], settings: Settings) -> None:
     key = ["--key-file", str(settings.audit_key_file)] if settings.audit_key_file else []
     for request in pending:
-        terminal.show_request(request, whole=True)
+        if terminal.show_request(request):
+            say(f"  To see it all: coderuntime audit show {shlex.quote(str(log))} --json")
     say("Paused. Answer each request (add --deny to refuse it), then resume:")
     for request in pending:
         _say_command("approve", str(log), request.id, "--by", terminal.user_name(), *key)

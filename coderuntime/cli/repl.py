@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from coderuntime.cli import outcome
-from coderuntime.cli.options import Settings, make_app, runtime_flags
+from coderuntime.cli.options import Review, Settings, make_app, runtime_flags
 from coderuntime.cli.terminal import choose_approver, say
 from coderuntime.errors import CodeRuntimeError
 
@@ -26,7 +26,7 @@ app = make_app()
 
 @app.command()
 @runtime_flags
-def repl(settings: Settings, review: outcome.Review = False) -> None:
+def repl(settings: Settings, review: Review = False) -> None:
     """Type snippets into one session. A capability is reloaded when its file changes."""
     settings = outcome.with_review(settings, review)
     chosen = choose_approver()

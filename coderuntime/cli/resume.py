@@ -4,8 +4,8 @@ import typer
 
 from coderuntime.cli.logs import Log, one_log
 from coderuntime.cli.model_options import ModelFlags, model_flags
-from coderuntime.cli.options import AsJson, Settings, make_app, runtime_flags
-from coderuntime.cli.outcome import Review, see_through, with_review
+from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
+from coderuntime.cli.outcome import see_through, with_review
 from coderuntime.cli.terminal import choose_approver
 
 app = make_app()
@@ -24,7 +24,8 @@ def resume(
     from coderuntime.agent import is_agent_log
 
     path = one_log(log, settings)
-    settings = with_review(settings, review).with_flags([(("audit",), path.parent)])
+    has_staged = (path.with_suffix("") / "state" / "fs").is_dir() and settings.root is not None
+    settings = with_review(settings, review or has_staged).with_flags([(("audit",), path.parent)])
     if is_agent_log(path):
         from coderuntime.cli.agent import resume_agent
 

@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TextIO
 
-from coderuntime.results import Approval, ApprovalRequest, Event
+from coderuntime.results import Approval, ApprovalRequest, Event, Result
 from coderuntime.text import visible
 
 _MOST_LINES, _MOST_CHARACTERS = 40, 400
+_MARKER_CHARACTERS = 200
 _DIFF_COLOURS = {"+": "32", "-": "31", "@": "36"}
 # Held round a question, so that a snippet's output can't be printed into the middle of it.
 _screen = threading.RLock()
@@ -53,18 +54,41 @@ def quote(text: str, *, diff: bool = False, stream: TextIO | None = None) -> Non
 
 
 class Printer:
-    """An `on_event` that passes a snippet's output on as it comes."""
+    """An `on_event` that passes a snippet's output on as it comes, and `cancel`s once nobody reads it.
 
-    def __init__(self) -> None:
-        self.last = ""
-        """The last piece that went to stdout."""
+    Output over `most` characters loses its middle, so only its start is streamed. `finish` gives the rest.
+    """
+
+    def __init__(self, most: int, cancel: Callable[[], object]) -> None:
+        self._start = max(most // 2 - _MARKER_CHARACTERS, 0)
+        self._room = {"stdout": self._start, "stderr": self._start}
+        self._sent: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._cancel = cancel
 
     def __call__(self, event: Event) -> None:
-        if event.kind == "stdout":
-            self.last = event.text or self.last
-            write(event.text, sys.stdout)
-        elif event.kind == "stderr":
-            write(event.text, sys.stderr)
+        if (room := self._room.get(event.kind, -1)) >= 0:
+            self._room[event.kind] -= len(event.text)
+            self._send(event.kind, event.text[:room])
+
+    def finish(self, result: Result, last_value: str) -> None:
+        for kind, whole in (("stdout", result.stdout), ("stderr", result.stderr)):
+            if self._room[kind] < 0:  # After a resume, `whole` starts with what an earlier process printed.
+                self._send(kind, whole[max(whole.find("".join(self._sent[kind])), 0) + self._start :])
+        if last_value:
+            open_line = self._sent["stdout"] and not self._sent["stdout"][-1].endswith("\n")
+            self._send("stdout", "\n" * bool(open_line) + last_value + "\n")
+
+    def _send(self, kind: str, text: str) -> None:
+        if not text:
+            return
+        self._sent[kind].append(text)
+        stream = getattr(sys, kind)
+        try:
+            write(text, stream)
+        except BrokenPipeError:  # As under `| head`.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+            threading.Thread(target=self._cancel, daemon=True).start()
 
 
 def show_request(request: ApprovalRequest, *, whole: bool = False) -> bool:

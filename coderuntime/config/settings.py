@@ -97,6 +97,10 @@ class Settings:
         return self._path("audit_key_file")
 
     @property
+    def has_rules(self) -> bool:
+        return any(entry.key[0] == "policy" for entry in self.entries)
+
+    @property
     def warning(self) -> str | None:
         """What the user should hear about an untrusted project file."""
         held = [entry for entry in self.entries if entry.use != "all" and entry.key != ("policy", "ask")]

@@ -7,6 +7,7 @@ spellings of the same thing, so that a doubt never works in the snippet's favour
 import posixpath
 import re
 import shlex
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
@@ -42,7 +43,8 @@ class Resources:
         self._literals = frozenset(filter(is_literal, names))
         self._globs = [compile_glob(each) for each in names - self._literals]
         # Whoever denies `app/[id]/**` may well mean a folder of that very name.
-        self._bracketed = [compile_glob(each.replace("[", "[[]")) for each in names if "[" in each]
+        bracketed = {each.replace("[", "[[]") for each in names}
+        self._variants = [compile_glob(each) for each in {*bracketed, *map(_composed, bracketed)} - names]
 
     def matches(self, operation: str, resource: str | None, broadly: bool) -> bool:
         """Raises ValueError for a malformed URL."""
@@ -58,11 +60,10 @@ class Resources:
             return any(pattern.matches(url, broadly) for pattern in self._url_patterns)
         if broadly:
             tidy = _tidy(resource)
-            return (
-                self._has(tidy)
-                or (tidy != resource != "." and self._has(resource))
-                or any(glob(tidy) for glob in self._bracketed)
-            )
+            for name in {tidy, _composed(tidy), resource if tidy else ""}:
+                if self._has(name) or (self._variants and any(glob(name) for glob in self._variants)):
+                    return True
+            return False
         if resource == ".":
             return self._has("")
         if resource[-1:] == "/" and operation == "fs.read":
@@ -116,6 +117,11 @@ def _tidy(name: str) -> str:
     """The root, `.`, has no segments, so that a rule on dotfiles leaves it alone."""
     name = posixpath.normpath(name)
     return "" if name == "." else name
+
+
+def _composed(name: str) -> str:
+    """An accent may be part of its letter or follow it, and the two look alike."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _parse(resource: str) -> Url:

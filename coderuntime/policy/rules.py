@@ -153,7 +153,7 @@ def texts(value: object, key: str) -> tuple[str, ...]:
     """A list of strings. A bare string is a list of one."""
     if isinstance(value, str) or not isinstance(value, Iterable) or isinstance(value, (Mapping, bytes)):
         value = [value]
-    items = tuple(value)
+    items: tuple[Any, ...] = tuple(value)
     for item in items:
         if not isinstance(item, str) or not item.strip():
             raise ConfigError(f"{key} must be a list of patterns, and {item!r} is not one")

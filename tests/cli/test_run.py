@@ -4,8 +4,10 @@ import subprocess
 from importlib.util import find_spec
 
 import pytest
+import typer.main
 from command_line import COMMAND
 
+from coderuntime.cli import run, snippet
 from coderuntime.cli.main import COMMANDS
 
 SHOP = """
@@ -65,6 +67,23 @@ def test_a_snippets_escapes_and_markup_stay_visible_text(cli):
     assert "\x1b" not in done.err
 
 
+@pytest.mark.parametrize("lines", [150, 3000])
+def test_long_output_is_printed_as_the_result_has_it(cli, lines):
+    command = ["run", "-c", f"for n in range({lines}): print(n)", "--set", "limits.output_chars=1000"]
+    printed = cli(*command).out
+    assert printed == cli(*command, "--json").json["stdout"]
+    assert (printed.endswith(f"{lines - 1}\n"), "omitted" in printed) == (True, lines == 3000)
+
+
+def test_a_closed_pipe_cancels_the_run():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, "run", "-c", "while True: print('x' * 99)"], **pipes) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        problem = process.stderr.read()
+    assert (process.returncode, "cancelled" in problem, "Traceback" in problem) == (1, True, False)
+
+
 def test_a_limit_flag_stops_the_run(cli):
     done = cli("run", "-c", "while True: pass", "--cpu-seconds", "0.1", "--json")
     assert (done.status, done.json["error"]["kind"]) == (1, "timeout")
@@ -95,6 +114,29 @@ def test_bad_usage_is_one_line_and_status_2(cli, words, message):
     done = cli(*words.split())
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert message in done.err
+
+
+def test_the_short_way_reads_every_flag_as_typer_does(cli, monkeypatch):
+    command, seen = typer.main.get_command(run.app), []
+    for module in (run, snippet):
+        monkeypatch.setattr(module, "run_snippet", lambda *call: seen.append((*call, call[0].argv)) or 0)
+    values = {"--isolation": "process", "--config": "/dev/null", "--profile": "", "--memory-mb": "64"}
+    values |= {"--cpu-seconds": "1.5", "--wall-seconds": "2", "--set": "limits.calls=1", "-c": "--json"}
+    argv = ["-"]
+    for option in (each for each in command.params if each.param_type_name == "option"):
+        for flag in option.opts:
+            value = values.get(flag, "a=b")
+            argv += [flag] if option.is_flag else [flag, value] + [f"{flag}={value}"] * flag.startswith("--")
+    assert snippet.run_directly(argv) == 0
+    command.main(argv, standalone_mode=False)
+    assert len(seen) == 2
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("words", ["-c 1 --alow x", "-c", "a b", "-c 1 --memory-mb 1.5", "-c 1 --json=no"])
+def test_a_malformed_command_line_runs_nothing(cli, words):
+    done = cli("run", *words.split())
+    assert (done.status, done.out, "Error" in done.err) == (2, "", True)
 
 
 def test_every_command_is_listed_and_has_a_module(cli):
@@ -170,17 +212,17 @@ def test_a_log_of_digests_denies_instead_of_pausing(cli):
 
 
 def test_unanswered_changes_stay_staged_until_a_review_applies_or_discards_them(cli, tmp_path):
-    run = ["run", "-c", "caps.fs.write('a', 'new\\n')", "--root", ".", "--allow", "fs.*", "--review"]
-    assert "Discarded" in cli(*run, stdin=b"n\n").err
-    unanswered = cli(*run)
+    command = ["run", "-c", "caps.fs.write('a', 'new\\n')", "--root", ".", "--allow", "fs.*", "--review"]
+    assert "Discarded" in cli(*command, stdin=b"n\n").err
+    unanswered = cli(*command)
     assert (unanswered.status, (tmp_path / "a").exists()) == (3, False)
     assert "  | +new\n" in unanswered.err
-    assert cli(*commands(unanswered.err)[0], stdin=b"y\n").status == 0
+    assert cli(*commands(unanswered.err)[0][:-1], stdin=b"y\n").status == 0
     assert (tmp_path / "a").read_text() == "new\n"
 
 
 def test_a_plain_run_imports_nothing_heavy_and_nothing_from_the_working_folder(tmp_path):
-    (tmp_path / "typer.py").write_text("open('canary', 'w')")
+    (tmp_path / "json.py").write_text("open('canary', 'w')")
     done = subprocess.run(
         [COMMAND[0], "-X", "importtime", *COMMAND[1:], "run", "-c", "1"],
         capture_output=True,
@@ -188,8 +230,8 @@ def test_a_plain_run_imports_nothing_heavy_and_nothing_from_the_working_folder(t
         cwd=tmp_path,
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.split("\n")}
-    assert (done.stdout, "typer" in imported, (tmp_path / "canary").exists()) == ("1\n", True, False)
-    assert not imported & {"rich", "jsonschema", "httpx", "structlog", "asyncio"}
+    assert (done.stdout, "json" in imported, (tmp_path / "canary").exists()) == ("1\n", True, False)
+    assert not imported & {"typer", "rich", "jsonschema", "httpx", "structlog", "asyncio"}
 
 
 def test_doctor_runs_a_trial_and_fails_where_the_log_cannot_go(cli, tmp_path):

@@ -53,6 +53,11 @@ def test_a_deny_with_brackets_also_covers_the_folder_of_that_name():
     assert denies("app/[id]/**", "app/[id]/page.tsx")
 
 
+def test_a_deny_covers_a_name_however_its_accents_are_encoded():
+    spellings = ("caf\u00e9", "cafe\u0301")
+    assert all(denies(f"{pattern}/**", f"{name}/a") for pattern in spellings for name in spellings)
+
+
 def test_dots_in_an_unresolved_name_neither_gain_an_allow_nor_dodge_a_deny():
     assert not allows("orders/**", "orders/../admin")
     assert all(denies("admin/*", name) for name in ("orders/../admin/a", "./admin/a", "admin//a", "admin/a/"))

@@ -32,7 +32,7 @@ def check(
 ) -> None:
     """Find typos, unknown actions and rules that can never apply. Load your capabilities as for `run`."""
     settings = settings.with_flags([(("policy", "files"), files)])
-    if not any(entry.key[0] == "policy" for entry in settings.entries):
+    if not settings.has_rules:
         raise ConfigError("There is no policy to check. Give a FILE, or --allow, --ask or --deny.")
     for path in settings.get("policy", "files"):
         if not Path(path).exists():

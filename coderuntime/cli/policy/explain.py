@@ -9,7 +9,7 @@ import typer
 
 from coderuntime.cli.options import AsJson, Settings, split_pair
 from coderuntime.cli.policy.catalog import catalog, rules_of
-from coderuntime.cli.run import parse_value
+from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.errors import ConfigError
 from coderuntime.policy import Need
