@@ -77,7 +77,7 @@ class Exchange:
                 return await self._follow()
         except TimeoutError:
             raise self._failure(f"gave no complete answer within {max(seconds, 0):.3g} s") from None
-        except httpx.TransportError as error:
+        except (httpx.TransportError, ssl.SSLError) as error:
             raise self._failure(f"failed: {self._scrub(str(error))[:200] or type(error).__name__}") from None
         except (PermissionDenied, CapabilityError) as error:
             if not self._hops or self._first.method in SAFE_METHODS:
@@ -92,7 +92,7 @@ class Exchange:
         message = f"{self._first.method.upper()} {self._first.url} {what}."
         if self._sent and self._first.method not in SAFE_METHODS:
             return OutcomeUnknown(f"{message} The server may have acted on it: check before repeating it.")
-        return CapabilityError(message, retryable=True)
+        return CapabilityError(message, retryable="CERTIFICATE_VERIFY_FAILED" not in what)
 
     async def _follow(self) -> Response:
         request = self._first

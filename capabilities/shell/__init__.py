@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from coderuntime import Capability, CapabilityError, ConfigError, ConfinementError, Context, InvalidCall
+from coderuntime.capabilities.fs.paths import refuse_staged
 from coderuntime.capabilities.shell.launch import Completed, environment, locate, run_confined
 from coderuntime.capabilities.shell.view import check_root
 
@@ -62,7 +63,7 @@ class Shell(Capability):
         self.action(effect="external" if network else "write", resource=self._command, errors=(OSError,))(
             self.run
         )
-        self.on_join(self._refuse_staged)
+        self.on_join(lambda others: refuse_staged("shell", self._root, others))
 
     def run(
         self,
@@ -118,17 +119,6 @@ class Shell(Capability):
                     f"./{path.relative_to(self._root)}" if path.is_relative_to(self._root) else str(path)
                 )
         return shlex.join([program, *argv[1:]])
-
-    def _refuse_staged(self, others: Sequence[Capability]) -> None:
-        for other in others:
-            if other.stage is None or other.root is None:
-                continue
-            staged = Path(other.root).resolve()
-            if staged.is_relative_to(self._root) or self._root.is_relative_to(staged):
-                raise ConfigError(
-                    f"shell can't work in {self._root}: caps.{other.name} holds staged writes there, which "
-                    "programs would not see. Drop staged=True (or --review), or leave shell out."
-                )
 
 
 def _is_variable(item: tuple[object, object]) -> bool:

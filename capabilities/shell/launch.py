@@ -86,7 +86,7 @@ def run_confined(
 ) -> Completed:
     """Run a program as `caps.shell.run` does, but with no policy and no log.
 
-    When this returns, no process that it started is left. Raises `ConfinementError`, having run nothing,
+    No process that it started is left when this returns. Raises `ConfinementError`, having run nothing,
     where the machine or the root can't be confined, and `OSError` where the program can't start.
     """
     deadline = time.monotonic() + timeout
@@ -105,15 +105,15 @@ def run_confined(
     with view(root, protected, [os.path.abspath(path) for path in readable]) as seen:
         plan = {
             "program": program, "argv": list(argv), "env": variables, "cwd": str(folder), "root": str(root),
-            "readable": seen.readable, "pinned": seen.pinned, "readonly": seen.readonly, "hidden": seen.hidden,
+            "readable": seen.readable, "pinned": seen.pinned, "readonly": seen.readonly,
+            "hidden": seen.hidden, "kernel": kernel.__file__, "host": os.getpid(),
             "network": network, "filter": syscall_filter, "pivot_root": pivot_root, "scratch_mb": _SCRATCH_MB,
             "limits": {"RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20},
-            "kernel": kernel.__file__, "host": os.getpid(),
         }  # fmt: skip
         try:
             report, stopped = _supervise(plan, stdin, output, deadline, cancelled or threading.Event())
         finally:
-            renamed = disarm_new_repositories(root, seen.repositories)
+            renamed = disarm_new_repositories(root, seen)
 
     if "unconfined" in report:
         raise ConfinementError(

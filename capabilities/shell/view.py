@@ -35,6 +35,7 @@ class View:
     readonly: list[str]
     hidden: list[str]
     repositories: frozenset[Path]
+    closed: frozenset[Path]
 
 
 def check_root(root: Path) -> None:
@@ -53,9 +54,7 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
         raise ConfinementError(f"{root} lies inside a protected folder. Give programs another root.")
     python = _python_installation()
     system = [*_SYSTEM, *(path for name in _ETC for path in glob.glob(f"/etc/{name}"))]
-    wanted = {
-        Path(path): Path(path).resolve() for path in (*system, *python, *readable) if os.path.exists(path)
-    }
+    wanted = {path: path.resolve() for path in (*python, *map(Path, [*system, *readable])) if path.exists()}
     wanted |= {real: real for path, real in wanted.items() if path in python}
     shown = {path: wanted[path] for path in _outermost(wanted) if not path.is_relative_to(root)}
 
@@ -66,6 +65,7 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
                 f"{path} is a symbolic link, which can't be kept from a program. Replace it with the folder, "
                 "or with a `gitdir:` file."
             )
+    secret.update(_stores(repositories, root))
     # This package starts the next program while still unconfined, so it is never writable either.
     ours = (Path(coderuntime.__file__).parent, Path(__file__).parents[1])
     fixed = {path.resolve() for path in (*protected.readonly, *python, *ours)}
@@ -91,17 +91,46 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
             readonly=[str(path) for path in readonly],
             hidden=[str(path) for path in _outermost(hidden)],
             repositories=frozenset(repositories),
+            closed=frozenset(closed),
         )
 
 
-def disarm_new_repositories(root: Path, before: frozenset[Path]) -> list[Path]:
+def disarm_new_repositories(root: Path, before: View) -> list[Path]:
     """Rename each `.git` that appeared during a run: no mount can forbid a name, and git runs its hooks."""
+    repositories, closed = _survey(root)
+    while closed := [folder for folder in closed if folder not in before.closed]:
+        with suppress(OSError):
+            _open_up(folder := closed.pop())
+            more, deeper = _survey(folder)
+            repositories += more
+            closed += [path for path in deeper if path != folder]
     renamed = []
-    for path in sorted(set(_survey(root)[0]) - before):
-        with suppress(FileNotFoundError):
-            path.parent.chmod(stat.S_IMODE(path.parent.stat().st_mode) | stat.S_IWUSR)
+    for path in sorted(set(repositories) - before.repositories):
+        with suppress(OSError):
+            _open_up(path.parent)
+        with suppress(OSError):
             renamed.append(path.rename(path.with_name(f"git-disabled-{token_hex(4)}")))
     return renamed
+
+
+def _open_up(folder: Path) -> None:
+    """Through a descriptor, so that a link swapped in by another program is not followed."""
+    held = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        os.chmod(f"/proc/self/fd/{held}", stat.S_IMODE(os.fstat(held).st_mode) | stat.S_IRWXU)
+    finally:
+        os.close(held)
+
+
+def _stores(repositories: Iterable[Path], root: Path) -> Iterator[Path]:
+    """The folders inside the root that `.git` files point to."""
+    for path in filter(Path.is_file, repositories):
+        with path.open("rb") as file:
+            line = os.fsdecode(file.readline(4096)).replace("\0", "").strip()
+        store = (path.parent / line.removeprefix("gitdir:").strip()).resolve()
+        store = store.parents[1] if store.parent.name == "worktrees" else store
+        if line.startswith("gitdir:") and root in store.parents and store.exists():
+            yield store
 
 
 def _python_installation() -> list[Path]:
@@ -125,7 +154,7 @@ def _survey(root: Path) -> tuple[list[Path], list[Path]]:
                         folders.append(entry.path)
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except PermissionError:
+        except OSError:
             closed.append(Path(folder))
     return repositories, closed
 

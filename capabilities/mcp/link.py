@@ -1,0 +1,192 @@
+"""The connection to one MCP server, on a thread of its own so that it outlives any caller's event loop."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import httpx2
+from mcp import Client, StdioServerParameters, types
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from coderuntime import __version__
+
+T = TypeVar("T")
+_STDERR_KEPT, _CLOSE_SECONDS, _LARGEST_EVENT = 2000, 10, 64 << 20
+
+
+class Unreachable(Exception):
+    """No connection could be made, so the request was never sent."""
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    url: str
+    headers: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class _Connection:
+    ready: "asyncio.Future[Client]"
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+    hung_up: Callable[[], bool] = bool
+
+
+class Link:
+    """Connects on first use, and again after the server has died or the link was closed."""
+
+    def __init__(self, target: StdioServerParameters | Remote, mode: str, start_seconds: float) -> None:
+        self._target, self._mode, self._start_seconds = target, mode, start_seconds
+        self._lock = threading.Lock()
+        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._pid = 0
+        self._connection: _Connection | None = None
+        self._keepers: set[asyncio.Task[None]] = set()
+        self._stderr = b""
+        self.connections = 0
+
+    def submit(self, request: Callable[[Client], Awaitable[T]]) -> "Future[T]":
+        """Run `request` with a connected client. Cancelling the future cancels it at the server too."""
+        with self._lock:
+            if self._running is None or self._pid != os.getpid():  # A fork inherits no thread.
+                loop = asyncio.new_event_loop()
+                thread = threading.Thread(
+                    target=self._serve, args=(loop,), name="coderuntime-mcp", daemon=True
+                )
+                self._running, self._pid = (loop, thread), os.getpid()
+                self._connection, self._keepers = None, set()
+                thread.start()
+            return asyncio.run_coroutine_threadsafe(self._send(request), self._running[0])
+
+    def close(self) -> None:
+        with self._lock:
+            running, self._running = self._running, None
+            if running and self._pid == os.getpid():
+                loop, thread = running
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join(_CLOSE_SECONDS)
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.get_loop().run_forever()
+            if self._connection:
+                self._connection.done.set()
+            if self._keepers:
+                loop.run_until_complete(asyncio.wait(self._keepers, timeout=_CLOSE_SECONDS))
+
+    async def _send(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        try:
+            return await self._attempt(request)
+        except SessionNotFoundError:  # The server turned the request away unread, as after a restart.
+            return await self._attempt(request)
+
+    async def _attempt(self, request: Callable[[Client], Awaitable[T]]) -> T:
+        connection = self._connection
+        if connection is None or connection.done.is_set() or connection.hung_up():
+            if connection:
+                connection.done.set()
+            connection = self._connection = _Connection(asyncio.get_running_loop().create_future())
+            self._keepers.add(keeper := asyncio.create_task(self._keep(connection)))
+            keeper.add_done_callback(self._keepers.discard)
+        client = await asyncio.shield(connection.ready)
+        try:
+            return await request(client)
+        except SessionNotFoundError:
+            connection.done.set()
+            raise
+        except ConnectionClosedError as error:
+            if not isinstance(self._target, Remote):
+                connection.done.set()
+            elif isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                raise Unreachable(_reason(error)) from None
+            raise
+
+    async def _keep(self, connection: _Connection) -> None:
+        """Hold the client open. Its context must be entered and left by one task."""
+        self._stderr, reason = b"", "it was closed"
+        try:
+            async with AsyncExitStack() as stack:
+                async with asyncio.timeout(self._start_seconds):
+                    client = Client(
+                        await self._transport(stack, connection),
+                        mode=self._mode,
+                        cache=None,
+                        client_info=types.Implementation(name="coderuntime", version=__version__),
+                    )
+                    await stack.enter_async_context(client)
+                self.connections += 1
+                connection.ready.set_result(client)
+                await connection.done.wait()
+        except TimeoutError:
+            reason = f"it did not answer within {self._start_seconds:g} s"
+        except Exception as error:
+            reason = _reason(error)
+        finally:
+            connection.done.set()
+            if not connection.ready.done():
+                said = self._stderr.decode(errors="replace").strip()
+                connection.ready.set_exception(Unreachable(reason + (f". It said: {said}" if said else "")))
+
+    async def _transport(self, stack: AsyncExitStack, connection: _Connection) -> Any:
+        if isinstance(self._target, Remote):
+            timeout = httpx2.Timeout(self._start_seconds, read=None)
+            local = httpx2.URL(self._target.url).host in ("localhost", "127.0.0.1", "::1")
+            http = httpx2.AsyncClient(
+                headers=self._target.headers,
+                timeout=timeout,
+                trust_env=not local,  # HTTP_PROXY would capture loopback requests too.
+                event_hooks={"response": [lambda response: _refuse_strangers(response, connection)]},
+            )
+            return streamable_http_client(
+                self._target.url,
+                http_client=await stack.enter_async_context(http),
+                max_sse_event_size=_LARGEST_EVENT,
+                keep_open_on_network_error=True,
+            )
+        # The server's stderr would steer our terminal. Its end explains a failed start.
+        loop, (source, sink) = asyncio.get_running_loop(), os.pipe()
+        os.set_blocking(source, False)
+        stack.callback(os.close, source)
+        stack.callback(self._drain, source)
+        errlog = stack.enter_context(open(sink, "w"))  # noqa: SIM115
+        loop.add_reader(source, self._drain, source)
+        stack.callback(loop.remove_reader, source)
+        return _Watched(stdio_client(self._target, errlog), connection)
+
+    def _drain(self, source: int) -> None:
+        with suppress(BlockingIOError):
+            self._stderr = (self._stderr + os.read(source, 1 << 16))[-_STDERR_KEPT:]
+
+
+class _Watched:
+    """A stdio transport that shows when the server has gone, so that no call is lost finding out."""
+
+    def __init__(self, transport: Any, connection: _Connection) -> None:
+        self._transport, self._connection = transport, connection
+
+    async def __aenter__(self) -> Any:
+        streams = await self._transport.__aenter__()
+        self._connection.hung_up = lambda: not streams[0].statistics().open_send_streams
+        return streams
+
+    async def __aexit__(self, *details: Any) -> Any:
+        return await self._transport.__aexit__(*details)
+
+
+async def _refuse_strangers(response: httpx2.Response, connection: _Connection) -> None:
+    if response.status_code in (401, 403) and not connection.ready.done():
+        raise Unreachable(f"it answered {response.status_code}, so its headers lack a valid credential")
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ConnectionClosedError) and error.__cause__:
+        error = error.__cause__
+    return str(error).rstrip(".") or type(error).__name__

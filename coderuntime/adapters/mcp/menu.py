@@ -1,0 +1,60 @@
+"""The tools that a client sees, and the search that stands in for a menu too large to show."""
+
+import re
+from typing import Any
+
+from mcp import types
+
+from coderuntime.capability import Action
+from coderuntime.runtime.runtime import Runtime
+
+RUN, SEARCH = "run_python", "search_actions"
+_SHOWN = 10
+_CODE = {"type": "string", "description": "The Python to run."}
+_SESSION = {"type": "string", "description": "The session named in an earlier result, to keep its variables."}
+_QUERY = {"type": "string", "description": "A few words, or an action's name."}
+
+
+def tools(runtime: Runtime, *, handles: bool) -> list[types.Tool]:
+    description = runtime.describe()
+    complete = all(action.stub in description for action in _offered(runtime))
+    more = "" if complete else f" The tool {SEARCH} does the same."
+    run = types.Tool(
+        name=RUN,
+        description=description + more,
+        input_schema=_schema("code", code=_CODE, **({"session": _SESSION} if handles else {})),
+    )
+    search = types.Tool(
+        name=SEARCH,
+        description=f"Find the signatures of actions that {RUN} can call.",
+        input_schema=_schema("query", query=_QUERY),
+        annotations=types.ToolAnnotations(read_only_hint=True),
+    )
+    return [run] if complete else [run, search]
+
+
+def search(runtime: Runtime, query: str) -> str:
+    words = {word.removesuffix("s") or word for word in re.findall(r"[^\W_]+", query[:500].casefold())} - {
+        "cap"
+    }
+
+    def score(action: Action) -> int:
+        name, stub = action.name.casefold(), action.stub.casefold()
+        return sum(3 * (word in name) + (word in stub) for word in words)
+
+    offered = _offered(runtime)
+    found = sorted(filter(score, offered), key=lambda action: (-score(action), len(action.name), action.name))
+    if not found:
+        names = sorted({action.name.partition(".")[0] for action in offered})
+        return f"No action matches. Try other words, or a capability's name: {', '.join(names)}."
+    rest = [f"{len(found) - _SHOWN} more match less well."] if len(found) > _SHOWN else []
+    return "\n".join([*(action.stub for action in found[:_SHOWN]), *rest])
+
+
+def _offered(runtime: Runtime) -> list[Action]:
+    actions = (action for capability in runtime.capabilities for action in capability.actions.values())
+    return [each for each in actions if runtime.policy.might_allow(each.name, each.effect, each.operations)]
+
+
+def _schema(required: str, **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": [required]}

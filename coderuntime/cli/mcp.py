@@ -1,0 +1,110 @@
+"""`coderuntime mcp`: serve run_python to MCP clients."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import sys
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from coderuntime.cli.options import make_app, runtime_flags
+from coderuntime.config import Settings
+from coderuntime.errors import ConfigError
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+    from coderuntime import Runtime
+
+app = make_app()
+_PORT, _TOKEN = 8765, "CODERUNTIME_TOKEN"
+
+
+@app.command()
+@runtime_flags
+def mcp(
+    settings: Settings,
+    http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP at /mcp, not stdio.")] = False,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"Implies --http. Default {_PORT}.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(help="Implies --http. Default 127.0.0.1.")] = None,
+    max_sessions: Annotated[
+        int, typer.Option(min=1, help="How many HTTP clients keep variables at once.")
+    ] = 64,
+    session_handles: Annotated[
+        bool,
+        typer.Option("--session-handles", help="Offer the 2026-07-28 protocol to HTTP clients that probe."),
+    ] = False,
+) -> None:
+    """Serve one run_python tool to an MCP client. Over HTTP, the token comes from CODERUNTIME_TOKEN."""
+    from coderuntime.adapters.mcp import http_app
+
+    if settings.staged:
+        raise ConfigError(
+            "No MCP client could commit staged writes. Turn off staged, and use --ask fs.write."
+        )
+    if not http and port is None and host is None:
+        with contextlib.redirect_stdout(sys.stderr):  # A capability that prints would corrupt the protocol.
+            runtime = settings.make_runtime()
+        with runtime:
+            asyncio.run(_stdio(runtime, settings))
+        return
+    token = os.environ.get(_TOKEN, "").strip() or secrets.token_urlsafe(32)
+    with (
+        _listen(host or "127.0.0.1", _PORT if port is None else port) as listener,
+        settings.make_runtime() as runtime,
+    ):
+        application = http_app(
+            runtime,
+            token=token,
+            labels=settings.labels,
+            max_sessions=max_sessions,
+            session_handles=session_handles,
+        )
+        address, port = listener.getsockname()[:2]
+        print(
+            f"Serving MCP at http://{f'[{address}]' if ':' in address else address}:{port}/mcp",
+            file=sys.stderr,
+        )
+        if not os.environ.get(_TOKEN, "").strip():
+            print(f"Token: {token} (set {_TOKEN} to choose your own)", file=sys.stderr)
+        _http(application, listener)
+
+
+async def _stdio(runtime: "Runtime", settings: Settings) -> None:
+    from coderuntime.adapters.mcp import serve_stdio
+
+    async def stop(number: int) -> NoReturn:
+        # The thread that reads standard input can't be interrupted, so an ordinary exit would wait for it.
+        try:
+            await runtime.aclose()
+        finally:
+            os._exit(128 + number)
+
+    stops = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda number: stops.append(asyncio.create_task(stop(number))), number
+        )
+    await serve_stdio(runtime, labels=settings.labels)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(f"Can't listen on {host}:{port}: {error.strerror}. Try another --port.") from None
+
+
+def _http(application: "Starlette", listener: socket.socket) -> None:
+    import uvicorn
+
+    # uvicorn raises the signal again once it has stopped, which by default would skip closing the runtime.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    config = uvicorn.Config(application, log_level="warning", timeout_graceful_shutdown=1, ws="none")
+    uvicorn.Server(config).run([listener])
