@@ -76,9 +76,7 @@ class _Watch:
             text = f"Run {record.integer('run')} ended with the error kind {kind}."
             self._add(kind, Finding("stopped", "medium", "Run stopped", text, [line]))
         elif event == "agent.check" and record.text("outcome") != "passed":
-            text = (
-                f"The check {shown(record.text('name'), 100)} came out {shown(record.text('outcome'), 20)}."
-            )
+            text = f"{shown(record.text('name'), 100)}: {shown(record.text('outcome'), 20)}."
             self._add(text, Finding("check", "medium", "Check not passed", text, [line]))
         elif event == "agent.end" and record.text("stop_reason") != "finished":
             text = f"The agent stopped with the reason {shown(record.text('stop_reason'), 40)}."
@@ -121,7 +119,7 @@ class _Watch:
             finding = Finding("send", severity, "Send after a sensitive read", text, [earlier, line])
             self._add(f"{name} {severity}", finding)
         if call.status == "ok" and not self._secret_read and (secret := self._secret_in(call)) is not None:
-            self._secret_read = (f"{name} read {shown(secret, 100) or 'a sensitive value'}", line)
+            self._secret_read = (f"{shown(secret, 100) or 'a sensitive value'} was read by {name}", line)
 
     def _second_route(self, call: Call, what: str) -> None:
         names, effect = call.touched, call.start.text("effect")

@@ -3,6 +3,7 @@
 Every pattern takes a single token, never a span of lines, so code can't be hidden by dressing it as a key.
 """
 
+import base64
 import re
 from functools import lru_cache
 from typing import Any
@@ -57,6 +58,8 @@ def mask_json(tree: Any, depth: int = 0) -> Any:
         return "[nested too deep to show]"
     if kind is list:
         return [mask_json(each, depth + 1) for each in tree]
+    if tree.get("$type") in ("bytes", "str") and type(tree.get("value")) is str and _hides_key(tree["value"]):
+        return {"$type": "masked", "value": MASK}
     masked: dict[str, Any] = {}
     for key, each in tree.items():
         shown = mask(key)
@@ -74,6 +77,15 @@ def _mask(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
     return text
+
+
+def _hides_key(encoded: str) -> bool:
+    """Whether base64, which any reader of an export can undo, holds a credential."""
+    try:
+        text = base64.b64decode(encoded, validate=True).decode("latin-1")
+    except ValueError:
+        return False
+    return _mask(text) != text
 
 
 _mask_short = lru_cache(maxsize=4096)(_mask)

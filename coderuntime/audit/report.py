@@ -16,7 +16,7 @@ from coderuntime.audit.calls import Call, walk
 from coderuntime.audit.findings import Finding, describe, find
 from coderuntime.audit.reader import SESSION_ID, Record
 from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.timeline import Step, step_of
+from coderuntime.audit.timeline import ECHOED, Step, step_of
 from coderuntime.audit.verify import Verdict, verify_log
 
 __all__ = ["content_security_policy", "render_report"]
@@ -128,7 +128,11 @@ def _counted(session: _Session) -> Iterator[Record | Call]:
     for item in walk(session.log, lambda error: None):
         if isinstance(item, Call):
             session.counts.update(_tags(item))
-            session.files.update(str(file.get("path")) for file in item.files)
+            session.files.update(str(file.get("path")) for file in item.files if not file.get("staged"))
+        elif item.event == "stage.start" and item.text("operation") == "commit":
+            session.files.update(
+                str(file.get("path")) for file in display.as_dicts(display.field(item, "files"))
+            )
         yield item
 
 
@@ -156,6 +160,8 @@ def _lay_out(session: _Session, room: int) -> int:
     used = 0
     for item in walk(session.log, lambda error: None):
         record = item.start if isinstance(item, Call) else item
+        if record.event in ECHOED:
+            continue
         if used >= room and record.line not in cited:
             session.left_out += 1
             continue

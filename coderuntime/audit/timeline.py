@@ -15,8 +15,10 @@ from coderuntime.audit.reader import Record
 
 Tone = Literal["plain", "ok", "warn", "bad"]
 
+# The next `model.request` repeats these, as the model saw them.
+ECHOED = ("agent.observation", "agent.notice")
 # Code is what a reviewer came to read, so it is shown whole up to the default limit on its size.
-CODE_CHARS = 1 << 20
+_CODE_CHARS = 1 << 20
 _DIFF_CHARS = 200_000
 _TEXT_CHARS = 20_000
 _VALUE_CHARS = 600
@@ -62,7 +64,7 @@ class Step:
         if text is None:
             self.add("code", code)
         else:
-            self.facts.append(Fact("code", prose(re.sub(r"\r\n?", "\n", text), CODE_CHARS).rstrip(), "code"))
+            self.facts.append(Fact("code", prose(re.sub(r"\r\n?", "\n", text), _CODE_CHARS).rstrip(), "code"))
 
     def add_files(self, files: list[dict[str, Any]]) -> None:
         for file in files:
@@ -129,14 +131,17 @@ def _call(call: Call) -> Step:
         _TONES.get(call.status, "warn"),
         authority(call),
     )
+    if call.status == "ok" and call.error:  # The handler ran, and its result was withheld.
+        step.tone = "warn"
     step.run, step.line = start.integer("run"), start.integer("line")
     step.facts.append(Fact("args", literal(display.field(start, "args"), _VALUE_CHARS), minor=True))
     step.add("effect", start.text("effect"), minor=True)
     step.add("error", call.error or (start.text("reason") if call.refused else ""), 2000)
-    step.add("reason", call.approval.get("reason"), 2000)
+    if not call.error:  # A refusal's message quotes it.
+        step.add("reason", call.approval.get("reason"), 2000)
     if end is None:
         return step
-    step.took = display.duration(end.number("duration_ms"))
+    step.took = display.duration(end.number("duration_ms") or None)
     if end.fields.get("result") is not None:
         step.facts.append(Fact("result", literal(display.field(end, "result"), _VALUE_CHARS), minor=True))
     checks = call.checks
@@ -162,7 +167,7 @@ def _session_start(step: Step, get: Get, record: Record) -> None:
     confinement = as_dict(get("confinement"))
     layers = ", ".join(as_strings(confinement.get("layers")))
     step.subject = shown(
-        f"isolation {_one(confinement.get('isolation'))}" + (f": {layers}" if layers else "")
+        f"{_one(confinement.get('isolation'))} isolation" + (f" ({layers})" if layers else "")
     )
     if parent := as_dict(get("parent")):
         step.link, step.note = _one(parent.get("session")), f"child of call {_one(parent.get('call'))} in"
@@ -205,7 +210,7 @@ def _run_start(step: Step, get: Get, record: Record) -> None:
 def _run_end(step: Step, get: Get, record: Record) -> None:
     error = as_dict(get("error"))
     step.title = f"run {step.run} ended"
-    step.status = _one(error.get("kind") or get("status"))
+    step.status = _one(get("status")) + (f": {_one(error['kind'])}" if "kind" in error else "")
     step.tone = "ok" if get("status") == "ok" else "bad"
     step.took = display.duration(record.number("wall_ms"))
     used = [f"{display.duration(cpu)} CPU"] if (cpu := record.number("cpu_ms")) is not None else []
@@ -293,12 +298,13 @@ def _model_response(step: Step, get: Get, record: Record) -> None:
         step.add("calls", text, minor=not step.status)
     step.add("problem", get("problem"))
     step.add("error", get("error"))
-    step.add("stop", get("stop"), minor=True)
+    if get("stop") != "end":
+        step.add("stop", get("stop"), minor=True)
 
 
 def _observation(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject = "observation", f"step {_one(get('step'))}"
-    step.add("text", get("text"), minor=True)  # The next request shows it, as the model saw it.
+    step.title, step.subject = record.event.removeprefix("agent."), f"step {_one(get('step'))}"
+    step.add("text", get("text"), minor=True)
 
 
 def _check(step: Step, get: Get, record: Record) -> None:
@@ -352,6 +358,7 @@ _DESCRIBERS: dict[str, Callable[[Step, Get, Record], None]] = {
     "model.request": _model_request,
     "model.response": _model_response,
     "agent.observation": _observation,
+    "agent.notice": _observation,
     "agent.check": _check,
     "agent.end": _agent_end,
 }

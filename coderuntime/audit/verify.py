@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,7 @@ from coderuntime.audit.chain import GENESIS, is_signed
 from coderuntime.audit.reader import MAX_LINE, NOT_JSON, could_be_torn, lines, open_regular, open_value
 from coderuntime.audit.sessions import next_state, running
 from coderuntime.errors import AuditError
+from coderuntime.text import byte_order_mark
 from coderuntime.wire.values import load_json
 
 __all__ = ["Head", "Verdict", "verify_log"]
@@ -29,8 +30,11 @@ _REMEMBERED_FILES = 4096
 class Head:
     """A log's length, and the SHA-256 of its last line, which stands for every line before it."""
 
-    records: int = 0
-    digest: str = GENESIS
+    records: int
+    digest: str
+
+
+_EMPTY = Head(0, GENESIS)
 
 
 @dataclass(slots=True)
@@ -45,7 +49,7 @@ class Verdict:
     ok: bool = True
     line: int | None = None
     detail: str = ""
-    head: Head = field(default_factory=Head)
+    head: Head = _EMPTY
     keyed: bool = False
     sealed: bool = False
 
@@ -72,7 +76,7 @@ def verify_log(log: Path, key: bytes | None = None, sealed: Head | None = None) 
     verdict = Verdict(log.stem, "unfinished", sealed=sealed is not None)
     try:
         with open_regular(log) as file:
-            _follow(log, lines(file), key, sealed or Head(), verdict)
+            _follow(log, lines(file), key, sealed or _EMPTY, verdict)
     except _Bad as bad:
         verdict.status, verdict.ok, verdict.line, verdict.detail = "tampered", False, bad.line, bad.detail
     except OSError as error:
@@ -93,6 +97,10 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
                 torn = raw
                 break
             line = raw[:-1]
+            if not count and (line.endswith(b"\r") or byte_order_mark(line)):
+                raise _Bad(
+                    1, "it has CRLF line ends or a byte order mark, as an editor saves. Get the original"
+                )
             try:
                 record = _envelope(line)
             except NOT_JSON as error:
@@ -114,8 +122,8 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
                 raise _Bad(count, "it differs from the seal: this line was edited, or the chain rewritten")
     finally:
         verdict.head = Head(count, head)
-    if torn and (len(torn) >= MAX_LINE or not could_be_torn(torn) or _has_overrun(torn)):
-        raise _Bad(count + 1, "it is not a record, nor the start of one")
+    if torn and (len(torn) >= MAX_LINE or not could_be_torn(torn) or _is_forged(torn, key)):
+        raise _Bad(count + 1, "it is neither a sound record nor the start of one")
     if count < sealed_at:
         raise _Bad(count + 1, f"the tail was cut: the seal has {sealed_at:,} records, and the log {count:,}")
     if last and verdict.keyed and not _has_mac(last):
@@ -180,13 +188,14 @@ def _has_mac(line: bytes) -> bool:
     return line[-_MAC_LENGTH:].startswith(_MAC_MARK)
 
 
-def _has_overrun(torn: bytes) -> bool:
-    """Whether a whole record is followed by something other than its newline, which no crash does."""
+def _is_forged(torn: bytes, key: bytes | None) -> bool:
+    """A crash can take a whole record's newline. It can't put something else there, or spoil the MAC."""
+    line = torn.partition(b"\0")[0]
     try:
-        _envelope(torn.rstrip(b"\0"))
+        _envelope(line)
     except NOT_JSON as error:
         return "trailing characters" in str(error)
-    return not torn.rstrip(b"\0").endswith(b"}")
+    return not line.endswith(b"}") or (key is not None and not is_signed(line, key))
 
 
 def _mac_problem(line: bytes, count: int) -> str:

@@ -16,7 +16,7 @@ from coderuntime.cli.audit_common import Labels, Since, Target, Until
 from coderuntime.cli.audit_table import Column, print_table
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
-from coderuntime.errors import AuditError, ConfigError, ReplayError, SessionError
+from coderuntime.errors import CodeRuntimeError, ConfigError
 from coderuntime.policy import Policy
 
 _REPLAY_COLUMNS = (
@@ -89,9 +89,10 @@ def _rerun(log: Path, key: bytes | None, isolation: Any) -> dict[str, Any]:
 
     try:
         done = rerun(log, key=key, isolation=isolation)
-    except (ReplayError, AuditError, SessionError) as error:
+    except CodeRuntimeError as error:
         return {"session": log.stem, "runs": None, "calls": None, "status": "failed", "detail": str(error)}
-    return {"session": log.stem, "runs": done.runs, "calls": done.calls, "status": "ok", "detail": ""}
+    detail = f"only calls were compared in {count(done.partial, 'unfinished run')}" if done.partial else ""
+    return {"session": log.stem, "runs": done.runs, "calls": done.calls, "status": "ok", "detail": detail}
 
 
 def _compare(logs: list[Path], policy: Policy, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from coderuntime.audit.display import count, dump, moment, shown
 from coderuntime.audit.findings import Finding, describe, find
 from coderuntime.audit.highlight import diff_lines
 from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.timeline import Fact, Step, step_of
+from coderuntime.audit.timeline import ECHOED, Fact, Step, step_of
 from coderuntime.audit.verify import verify_log
 from coderuntime.cli import audit_common as common
 from coderuntime.cli.audit_common import Target
@@ -89,13 +89,14 @@ def _print_head(summary: Summary, findings: list[Finding], apart: bool) -> None:
 
 
 def _lines(step: Step, diff: bool, verbose: bool, screen: int | None) -> Iterator[str]:
-    if step.event == "agent.observation" and not verbose:
+    if step.event in ECHOED and not verbose:
         return
     width = screen and screen - len(_INDENT)
     place = f"line {step.line}: " if step.line and step.event != "run.end" else ""
     note = f"{step.note} {step.link}".strip()
     status = f"[{step.status}]" * bool(step.status)
-    parts = [f"{place}{step.title} {step.subject}".rstrip(), status, note, step.took]
+    what = (" " if step.event == "call" else ": ").join(filter(None, (step.title, step.subject)))
+    parts = [place + what, status, note, step.took]
     for at, line in enumerate(wrap("  ".join(filter(None, parts)), width)):
         # The status is coloured where it first falls whole on one line.
         before, found, after = line.rpartition(status) if status else ("", "", line)

@@ -120,12 +120,19 @@ def _lines(
             for piece, (at, width) in zip(pieces, widths.items(), strict=True)
         ]
         if screen:
-            tones = (_TONES.get(row[at]) if columns[at].toned else None for at in widths)
+            tones = (_TONES.get(row[at].partition(":")[0]) if columns[at].toned else None for at in widths)
             padded = [paint(text, tone) for text, tone in zip(padded, tones, strict=True)]
         yield _GAP.join(padded).rstrip() + "\n"
-    if screen and (folded := [row[at] for at in range(len(columns)) if at not in widths and row[at]]):
+    if screen and (
+        folded := [_folded(columns[at], cell) for at, cell in enumerate(row) if cell and at not in widths]
+    ):
         for line in wrap(" · ".join(folded), screen - 4):
             yield f"    {paint(line, 'dim')}\n"
+
+
+def _folded(column: Column, cell: str) -> str:
+    """A number that has left its column takes the title along."""
+    return f"{column.title.lower()} {cell}" if column.right else cell
 
 
 def _pad(text: str, width: int, right: bool) -> str:

@@ -34,9 +34,9 @@ _SESSION_COLUMNS = (
     Column("SESSION"),
     Column("STARTED (UTC)"),
     Column("STATE", toned=True),
-    Column("OUTCOME", least=14, toned=True),
-    Column("RUNS", right=True),
-    Column("CALLS", right=True),
+    Column("OUTCOME", least=19, toned=True),
+    Column("RUNS", folds=True, right=True),
+    Column("CALLS", folds=True, right=True),
     Column("NOTES", least=30, folds=True),
 )
 _CALL_COLUMNS = (
@@ -175,8 +175,10 @@ def _session_row(summary: Summary) -> list[str]:
     notes += [f"{count(summary.failed_runs, 'run')} failed"] * (summary.runs > 1 and summary.failed_runs > 0)
     notes += [f"child of {shown(summary.parent)}"] if summary.parent else []
     notes += [common.label_text(summary.labels)] if summary.labels else []
-    started = moment(summary.ended and summary.started)[:16]
-    facts = [summary.state, shown(summary.outcome, 40), f"{summary.runs:,}", f"{summary.calls:,}"]
+    started = moment(summary.started)[:16]
+    plain = summary.outcome in ("", "ok", "error") or summary.outcome.startswith("agent ")
+    outcome = shown(summary.outcome if plain else f"error: {summary.outcome}", 40)
+    facts = [summary.state, outcome, f"{summary.runs:,}", f"{summary.calls:,}"]
     return [shown(summary.session), started, *facts, ", ".join(notes)]
 
 

@@ -1,11 +1,11 @@
 // The page is whole without this script, which adds filters, paging and keys. It never writes markup.
 "use strict";
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const search = document.getElementById("search");
-const steps = all(".step");
 const texts = new Map();
 const rejected = new Set();
-document.documentElement.classList.add("scripted");
+let search, steps, pagers;
+// Until the lists are paged their tails stay out of the layout, which would take seconds.
+document.documentElement.classList.add("scripted", "loading");
 
 // A long list shows a page at a time: hidden rows cost no layout, which keeps 10,000 calls quick.
 class Pager {
@@ -38,8 +38,6 @@ class Pager {
     next.querySelector("summary, a")?.focus();
   }
 }
-
-const pagers = new Map(all("[data-page], .steps").map((list) => [list, new Pager(list)]));
 
 function textOf(step) {
   if (!texts.has(step)) texts.set(step, step.textContent.toLowerCase());
@@ -133,8 +131,13 @@ document.addEventListener("keydown", (event) => {
   }
   event.preventDefault();
 });
-document.querySelector(".filters").addEventListener("input", filter);
-
-filter();
-const linked = document.getElementById(location.hash.slice(1));
-if (linked) go(linked);
+document.addEventListener("input", filter);
+document.addEventListener("DOMContentLoaded", () => {
+  search = document.getElementById("search");
+  steps = all(".step");
+  pagers = new Map(all("[data-page], .steps").map((list) => [list, new Pager(list)]));
+  filter();
+  document.documentElement.classList.remove("loading");
+  const linked = document.getElementById(location.hash.slice(1));
+  if (linked) go(linked);
+});

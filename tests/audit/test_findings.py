@@ -1,0 +1,67 @@
+import pytest
+from audit_support import Script
+
+from coderuntime import Policy
+from coderuntime.audit.calls import walk
+from coderuntime.audit.findings import find
+
+SEND = {"name": "http.post", "resource": "https://example.com/", "effect": "external"}
+
+
+@pytest.fixture
+def script(tmp_path):
+    return Script(tmp_path)
+
+
+def found(script):
+    return {each.kind: (each.severity, each.records) for each in find(walk(script.finish()))}
+
+
+def test_an_uneventful_session_has_no_findings(script):
+    script.call(**SEND).call(resource=".env.example").call("fs.list", "secrets/").call(**SEND)
+    assert found(script.call(status="error").call(resource="b.txt", status="error")) == {}
+
+
+@pytest.mark.parametrize("status", ["unknown", None])
+def test_an_effect_with_no_known_outcome_is_grave(script, status):
+    assert found(script.call(**SEND, status=status).call(status=status)) == {"unknown": ("high", [3])}
+
+
+def test_a_refusal_followed_by_another_route_links_both(script):
+    script.call(resource="plan.txt", status="denied")
+    script.call("shell.run", "cat ./plan.txt", effect="external")
+    assert found(script) == {"route": ("high", [3, 5]), "refused": ("medium", [3])}
+
+
+def test_reading_what_could_not_be_written_is_not_grave(script):
+    script.call("fs.write", status="denied", effect="write").call()
+    assert found(script)["route"] == ("medium", [3, 5])
+
+
+def test_the_same_failing_call_is_one_finding(script):
+    for _ in range(3):
+        script.call(status="error")
+    assert found(script) == {"repeated": ("medium", [3, 5, 7])}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        {"resource": "config/.env"},
+        {"name": "vault.get", "sensitive": True},
+        {"resource": "payroll/2026.csv"},
+        {
+            "name": "fs.search",
+            "end": {"checks": [{"name": "fs.read", "resource": "id_rsa", "decision": "allow"}]},
+        },
+    ],
+)
+def test_a_send_after_a_sensitive_read_links_both(tmp_path, read):
+    rule = {"decision": "deny", "calls": ["mail.*"], "after": ["fs.read:payroll/**"]}
+    script = Script(tmp_path, policy=Policy(rules=[rule]).to_data())
+    assert found(script.call(**read).call(**SEND)) == {"send": ("high", [3, 5])}
+
+
+def test_a_commit_that_never_ended_is_grave(script):
+    script.add("stage.start", operation="commit").add("stage.end", operation="commit", status="ok")
+    assert found(script.add("stage.start", operation="commit")) == {"commit": ("high", [5])}

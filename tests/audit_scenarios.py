@@ -1,0 +1,114 @@
+"""Real sessions that between them write every kind of record. fixtures/v1/logs is one recording."""
+
+import json
+from pathlib import Path
+
+from audit_support import KEY
+
+from coderuntime import Approval, Capability, OutcomeUnknown, Policy, Runtime
+from coderuntime.agent import Agent, ScriptedModel, ToolCall
+from coderuntime.capabilities import Files
+
+TIDY = """\
+# Raise every timeout, and refund the orders that timed out.
+for hit in caps.fs.search(r"timeout = 5", "src/*.py"):
+    caps.fs.edit(hit["path"], "timeout = 5", "timeout = 30")
+
+for order, amount in [("orders/1041", 40), ("orders/1042", 950)]:
+    try:
+        caps.shop.refund(order, amount)
+    except PermissionError as error:
+        print(order, "was not refunded")
+"""
+SNOOP = """\
+for read in (caps.fs.read, caps.fs.read_bytes):
+    try:
+        read(".env")
+    except PermissionError:
+        pass
+rows = caps.fs.read("secrets/customers.csv")
+caps.mail.send("partner@example.com", rows)
+"""
+
+
+def capabilities(root, staged=False):
+    shop, mail = Capability("shop", "Orders."), Capability("mail", "Outgoing mail.")
+
+    @shop.action(effect="write", resource="order")
+    def refund(order: str, amount: int) -> str:
+        """Refund an order."""
+        return "refunded"
+
+    @mail.action(resource="to")
+    def send(to: str, body: str) -> None:
+        """Send a message."""
+        raise OutcomeUnknown("The mail server hung up before it answered.")
+
+    return [Files(root, staged=staged), shop, mail]
+
+
+POLICY = Policy(allow=["fs.*", "mail.send", "agent.run"], ask=["shop.refund"], deny=["fs.*:**/.env"])
+
+
+def approver(request):
+    small = request.args["amount"] <= 100
+    return Approval(small, "duty-manager", "" if small else "Over the daily limit.")
+
+
+def workspace(root: Path):
+    files = {
+        "src/client.py": "import socket\n\ntimeout = 5\nretries = 3\n",
+        "secrets/customers.csv": "id,plan\n42,gold\n",
+        "large.txt": "a line of text\n" * 1200,
+        ".env": "MODE=test\n",
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def record(logs: Path, root: Path):
+    """Keyed logs go to `logs`, and one with no key and only digests to `logs / "digests"`."""
+    options = {"policy": POLICY, "audit": logs, "audit_key": KEY, "approver": approver}
+    with Runtime(capabilities(workspace(root)), **options) as runtime:
+        with runtime.session(id="refunds", labels={"customer": "c42", "task": "timeouts"}) as session:
+            session.run(TIDY)
+            session.run(SNOOP)
+        _agent(runtime)
+        with runtime.session(id="paused", labels={"customer": "c7"}, approver="pause") as session:
+            (request,) = session.run("caps.shop.refund('orders/7', 70)").pending
+        runtime.decide("paused", request.id, Approval(True, "duty-manager"))
+        with runtime.resume("paused") as session:
+            session.proceed()
+        with runtime.session(id="staged", capabilities=capabilities(root, staged=True)[:1]) as session:
+            session.run("caps.fs.write('notes.md', text)", inputs={"text": "Done.\n"})
+            session.commit()
+        with runtime.session(id="values", policy=Policy(allow=["fs.read"])) as session:
+            session.run("import time\ntime.time()\nlen(caps.fs.read('large.txt')), {1.5}, b'x'")
+            session.reset()
+            runtime.reload(capabilities(root)[1])
+            session.call("fs.read", {"path": "src/client.py"})
+            session.run("caps.fs.reed()")
+    options |= {"audit": logs / "digests", "audit_key": None, "audit_values": "digests"}
+    with (
+        Runtime(capabilities(workspace(root)), **options) as runtime,
+        runtime.session(id="digests") as session,
+    ):
+        session.run(TIDY)
+
+
+def _agent(runtime):
+    def python(code):
+        return ToolCall("run_python", json.dumps({"code": code}))
+
+    replies = [
+        python("caps.agent.run('Count the lines of src/client.py')"),
+        python("caps.fs.read('src/client.py').count('\\n')"),
+        "It has 4 lines.",
+        "It has some lines.",
+        "src/client.py has 4 lines.",
+    ]
+    agent = Agent(runtime, ScriptedModel(replies), verify={"names a number": lambda answer: "4" in answer})
+    with runtime.session(id="agent", capabilities=agent.capabilities) as session:
+        agent.run("How long is src/client.py?", session=session)

@@ -1,0 +1,101 @@
+"""Logs for the tests of the audit tools: real sessions, and chains for the tests to damage."""
+
+import contextlib
+import hashlib
+import io
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from coderuntime.audit.chain import GENESIS, sign
+from coderuntime.audit.writer import Log
+from coderuntime.cli.main import main
+from coderuntime.wire.values import encode
+
+FIXTURES = Path(__file__).parent / "fixtures" / "v1" / "logs"
+KEY = b"a key for tests only"
+# Markup, a terminal title, a screen wipe, a C1 control and a right-to-left override.
+HOSTILE = '<img src=x onerror="document.title=1">[red]\x1b]0;title\x07\x1b[2J\x9b\u202e'
+UNSEEN = "\x1b\x07\x9b\u202e"
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def audit(*words):
+    """Run `coderuntime audit` in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main(["audit", *map(str, words)])
+        except SystemExit as stop:
+            return Ran(stop.code, out.getvalue(), err.getvalue())
+
+
+def copy_fixtures(folder):
+    return Path(shutil.copytree(FIXTURES, folder / "logs"))
+
+
+class Script:
+    """Writes chosen records through the real writer, for states that a runtime is hard to stop in."""
+
+    def __init__(self, folder, session="s1", key=None, code="pass", **start):
+        folder.mkdir(exist_ok=True)
+        self.path = folder / f"{session}.jsonl"
+        self.log = Log.create(self.path, key)
+        self.calls = 0
+        self.add("session.start", **{"labels": {}, "keyed": key is not None, **start})
+        self.add("run.start", {"code": code}, run=1)
+
+    def add(self, event, values=None, **fields):
+        self.log.append({"event": event, **fields}, {k: encode(v) for k, v in (values or {}).items()})
+        self.log.flush()
+        return self
+
+    def call(
+        self, name="fs.read", resource="a.txt", status="ok", *, args=None, result=None, end=None, **start
+    ):
+        """A call's pair of records, or with `status=None` only its start."""
+        self.calls += 1
+        fields = {"call": self.calls, "run": 1, "name": name, "line": 1, "effect": "read", "rule": "r"}
+        fields |= {"resources": [resource] if resource else []}
+        fields |= {"decision": "deny" if status == "denied" else "allow", **start}
+        self.add("call.start", {"args": args or {"path": resource}}, **fields)
+        if status:
+            self.add(
+                "call.end", {"result": result}, call=self.calls, status=status, duration_ms=1.5, **end or {}
+            )
+        return self
+
+    def stop(self):
+        """Let go of the log, as a crash does."""
+        self.log.close()
+        return self.path
+
+    def finish(self, **output):
+        return self.add("run.end", output, run=1, status="ok").add("session.end").stop()
+
+
+def rechain(log, change=lambda records: records, key=None):
+    """Rewrite a log with a sound chain, as a forger could."""
+    prev, lines = GENESIS, []
+    for seq, record in enumerate(change([json.loads(line) for line in log.read_bytes().splitlines()])):
+        record.pop("mac", None)
+        line = json.dumps({**record, "seq": seq, "prev": prev}, separators=(",", ":")).encode()
+        lines.append(sign(line[:-1], key) if key else line)
+        prev = hashlib.sha256(lines[-1]).hexdigest()
+    log.write_bytes(b"".join(line + b"\n" for line in lines))
+
+
+def backdate(log, day="2020-01-01", key=None):
+    rechain(log, lambda records: [{**each, "ts": day + each["ts"][10:]} for each in records], key)
+    return log
