@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from coderuntime.runtime.session import Session
 
 DONE, FAILED, PAUSED, INTERRUPTED = 0, 1, 3, 130
-Review = bool
 
 
 def with_review(settings: Settings, wanted: bool) -> Settings:

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 
 from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
-from coderuntime.cli.snippet import parse_input, run_snippet
+from coderuntime.cli.snippet import run_snippet
 
-_input = parse_input
 app = make_app()
 
 

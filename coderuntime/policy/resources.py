@@ -60,10 +60,10 @@ class Resources:
             return any(pattern.matches(url, broadly) for pattern in self._url_patterns)
         if broadly:
             tidy = _tidy(resource)
-            for name in {tidy, _composed(tidy), resource if tidy else ""}:
-                if self._has(name) or (self._variants and any(glob(name) for glob in self._variants)):
-                    return True
-            return False
+            if tidy == resource and tidy.isascii() and not self._variants:
+                return self._has(tidy)
+            names = {tidy, _composed(tidy), resource if tidy else ""}
+            return any(self._has(name) or any(glob(name) for glob in self._variants) for name in names)
         if resource == ".":
             return self._has("")
         if resource[-1:] == "/" and operation == "fs.read":

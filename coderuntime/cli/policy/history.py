@@ -80,7 +80,8 @@ def read_history(logs: Iterable[Path]) -> History:
                 history.sessions[-1] += _attempts(item)
             elif item.event in ("session.start", "session.resume"):
                 for name in ("policy", "narrowing"):
-                    for layer in as_dict(logged(item, name)).get("layers", ()):
+                    layers = as_dict(logged(item, name)).get("layers")
+                    for layer in layers if isinstance(layers, list) else ():
                         rules = (rule for rule in as_dicts(layer) if rule.get("decision") == "deny")
                         history.denials.update((str(rule.get("id")), rule) for rule in rules)
     return history
