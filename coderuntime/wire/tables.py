@@ -11,12 +11,15 @@ from datetime import UTC, timedelta, timezone
 from importlib import import_module
 from typing import Any
 
-from coderuntime.wire.values import Malformed, Unsupported
+from coderuntime.wire.values import Malformed, TooLarge, Unsupported
 
 # Kinds that are just their bytes: no objects, fields, or padded long doubles.
 _RAW = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,8}|[mM]8(\[\d{0,6}[A-Za-z]{1,2}\])?)")
 _MASKED = re.compile(r"boolean|U?Int(8|16|32|64)|Float(32|64)")
 _ZONE = re.compile(r"[\w+-]+(/[\w+-]+)*")
+_FIXED_STEP = re.compile(r"-?\d*(D|h|min|[mun]?s)")
+_MOST_CALENDAR_STEPS = 5000
+_MOST_BYTES = 1 << 30
 _MOST_WITHOUT_DATA = 1 << 20
 """Rows or elements that a value may claim while holding none: whoever loops over it pays for each."""
 
@@ -77,6 +80,8 @@ def put_together(name: str, parts: Any) -> Any:
 
 
 def _array_parts(array: Any) -> dict[str, Any]:
+    if array.nbytes > _MOST_BYTES:  # A broadcast view can claim terabytes.
+        raise TooLarge(f"an array of {array.nbytes:,} bytes is too large to cross. Pass it in smaller parts")
     if array.dtype.kind in "OT":
         items = array.ravel().tolist()
         # Alone, either would cross as None.
@@ -218,8 +223,10 @@ def _index(parts: dict[str, Any], length: int | None) -> Any:
 
 def _with_step(index: Any, step: str) -> Any:
     """Keep the frequency if the values bear it out. A custom calendar can't be rebuilt from its name."""
+    if len(index) > _MOST_CALENDAR_STEPS and not _FIXED_STEP.fullmatch(step):
+        return index  # pandas checks those one date at a time.
     try:
-        return type(index)(index, freq=step) if len(index) < 3 or index.inferred_freq else index
+        return type(index)(index, freq=step)
     except ValueError:
         return index
 

@@ -58,7 +58,7 @@ def _compile(source: str, filename: str) -> Snippet:
 
 
 class _ModuleBody(ast.NodeTransformer):
-    """Rewrites the few statements that are legal in a module but not in a function."""
+    """Rewrites the few things that differ between a module and a function."""
 
     def __init__(self) -> None:
         self.futures: list[ast.stmt] = []
@@ -66,7 +66,15 @@ class _ModuleBody(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
+    visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = visit_FunctionDef
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_FunctionDef
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = getattr(node.func, "id", None)
+        if name not in ("dir", "locals", "vars") or node.args or node.keywords:
+            return self.generic_visit(node)
+        variables = call_builtin("globals", node)
+        return call_builtin("sorted", node, variables) if name == "dir" else variables
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         node.simple = 0

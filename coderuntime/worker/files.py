@@ -96,6 +96,8 @@ def routed_open(
     if path == os.devnull:
         store = Memory()
         store.write(path, b"")
+    elif path.startswith(("/proc/", "/sys/")) and _called_by_package():
+        raise os_error(errno.ENOENT, path)  # Sizing up the machine is no attempt by the snippet to be logged.
     elif router.gate and store is router.gate:
         router.gate.require(path)
         if router.is_outside(store, path) and not set(mode) <= set("rbt"):
@@ -224,6 +226,12 @@ def chdir(store: Store, path: str, given: Any) -> None:
     if not modes.S_ISDIR(stat(store, path, given).st_mode):
         raise os_error(errno.ENOTDIR, os.fspath(given))
     router.cwd = posixpath.normpath(posixpath.join(WORKSPACE, path))
+
+
+def _called_by_package() -> bool:
+    """Whether the caller of `open` is a library asking on its own account."""
+    home = str(sys._getframe(3).f_globals.get("__name__"))
+    return home.partition(".")[0] not in {"__main__", *sys.stdlib_module_names} and home != "pandas.io.common"
 
 
 def _peek(store: Store, path: str) -> Facts | None:

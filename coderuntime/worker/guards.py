@@ -3,6 +3,7 @@
 import ast
 import builtins
 import sys
+from inspect import CO_OPTIMIZED
 from types import CodeType
 from typing import Any, NoReturn
 
@@ -21,7 +22,10 @@ def fill_builtins(names: dict[str, Any]) -> None:
     def run(function: Any, mode: str, source: Any, scope: Any, local: Any, **options: Any) -> Any:
         if scope is None:
             caller = sys._getframe(2)
-            scope, local = caller.f_globals, caller.f_locals if local is None else local
+            scope, code = caller.f_globals, caller.f_code
+            # A snippet with a top-level `return` runs as a function whose variables are the globals.
+            if local is None and not (code.co_name == "<module>" and code.co_flags & CO_OPTIMIZED):
+                local = caller.f_locals
         if isinstance(scope, dict):
             scope.setdefault("__builtins__", names)
         if isinstance(source, (str, bytes, bytearray)):

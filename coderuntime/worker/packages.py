@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from coderuntime.worker import library
 
@@ -35,8 +37,19 @@ def adjust() -> None:
     if common := sys.modules.get("pandas.io.common"):
         # caps.fs creates folders, and a policy may allow a write without allowing a look at its folder.
         vars(common)["check_parent_directory"] = lambda path: None
-    if zones := sys.modules.get("dateutil.tz.tz"):
-        zones.TZPATHS[:] = [library.zones()]
+    if pandas := sys.modules.get("pandas"):
+        with suppress(KeyError):  # With threads, read_csv wants to map the file by its descriptor.
+            pandas.set_option("mode.max_threads", 1)
+    if source := sys.modules.get("numpy.lib._datasource"):
+        # The original first probes for the file under several names, which a policy may well not allow.
+        def open_by_suffix(path: str, mode: str = "r", destpath: object = None, **text: Any) -> Any:
+            openers, suffix = source._file_openers, os.path.splitext(path)[1]
+            return openers[suffix if suffix in list(openers.keys()) else None](path, mode=mode, **text)
+
+        vars(source)["open"] = open_by_suffix
+    # Later versions of dateutil follow zoneinfo's search path by themselves.
+    if folders := getattr(sys.modules.get("dateutil.tz.tz"), "TZPATHS", None):
+        folders[:] = [library.zones()]
 
 
 def plugins() -> list[str]:

@@ -27,6 +27,7 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
         case "os":
             environ: dict[str, str] = {}
             return {
+                "path": load("posixpath"),
                 "DirEntry": files.DirEntry,
                 "environ": environ,
                 "getenv": lambda key, default=None: environ.get(key, default),

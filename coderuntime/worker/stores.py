@@ -13,12 +13,14 @@ _ERRNOS: dict[type, int] = {
     IsADirectoryError: errno.EISDIR,
     NotADirectoryError: errno.ENOTDIR,
 }
+_Y2K = 946_684_800.0
+"""The time of whatever has none. zipfile refuses those before 1980."""
 
 
 class Facts(NamedTuple):
     is_folder: bool
     size: int = 0
-    modified: float = 0.0
+    modified: float = _Y2K
 
 
 class Store(Protocol):
@@ -120,7 +122,7 @@ class Memory:
 
     def stat(self, path: str) -> Facts:
         data = self._entry(path)
-        return Facts(data is None, len(data or b""))
+        return Facts(data is None, len(data or b""), _Y2K)
 
     def names(self, path: str) -> list[str]:
         if self._entry(path) is not None:

@@ -52,8 +52,8 @@ class Importer:
         if not fromlist:
             return self.views[name.partition(".")[0]]
         if isinstance(view, ModuleType):
-            for item in fromlist:
-                if item != "*" and item not in vars(view):
+            for item in vars(view).get("__all__", ()) if "*" in fromlist else fromlist:
+                if item not in vars(view):
                     self._load_member(name, item)
         return view
 
@@ -65,7 +65,8 @@ class Importer:
             raise self._refusal(name)
         package, _, last = name.rpartition(".")
         parent = self.load(package) if package else None
-        view = self.views[name] = self._view(name, sys.modules.get(name) or import_module(name))
+        module = sys.modules.get(name) or import_module(name)
+        view = self.views[name] = self.load("posixpath") if name == "os.path" else self._view(name, module)
         # A package may keep a function under its submodule's name, as unittest does with `main`.
         if parent is not None and last not in vars(parent):
             setattr(parent, last, view)
@@ -92,20 +93,21 @@ class Importer:
     def _view(self, name: str, module: ModuleType) -> ModuleType:
         view = _SysView(name) if name == "sys" else ModuleType(name)
         only, hidden = allowlist.ONLY.get(name), allowlist.HIDDEN.get(name, ())
-        names, lazy = vars(view), bool(only or hidden)
+        names = vars(view)
         for key, value in vars(module).items():
             if key[:1] == "_":
-                if key in _KEPT_DUNDERS:
+                if key in _KEPT_DUNDERS or (name == "operator" and key.strip("_") in module.__all__):
                     names[key] = value
-            elif isinstance(value, ModuleType):
-                lazy = lazy or f"{name}.{key}" in sys.modules
-            elif (only is None or key in only) and key not in hidden:
+            elif (only is None or key in only) and key not in hidden and not isinstance(value, ModuleType):
                 names[key] = value
         names.update(self._replacements(name))
         if only or hidden:
             names["__all__"] = [key for key in names if key[0] != "_"]
         # CPython speeds up `math.sqrt` only on a plain module without __getattr__, so most get none.
-        if lazy or "__getattr__" in vars(module):
+        has_submodules = ("__path__" in vars(module) and name != "re") or name.partition(".")[
+            0
+        ] in self._extra
+        if only or hidden or has_submodules or "__getattr__" in vars(module):
             names["__getattr__"] = lambda key: self._missing(name, module, key)
         return view
 

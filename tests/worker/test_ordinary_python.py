@@ -1,0 +1,52 @@
+"""Ordinary Python gives CPython's answer, whether or not the worker may open library files."""
+
+import json
+
+import pytest
+from worker.cpython import PROGRAMS, WITHOUT_LANDLOCK, CPython, outcome, programs
+
+from coderuntime import Runtime
+from coderuntime.worker import allowlist
+
+ORDINARY = programs("ordinary.txt")
+RECORDED = [json.loads(line) for line in (PROGRAMS / "language.jsonl").read_bytes().splitlines()]
+
+
+@pytest.fixture(scope="module", params=[None, WITHOUT_LANDLOCK], ids=["all layers", "no Landlock"])
+def runtime(request, tmp_path_factory):
+    with Runtime(audit=tmp_path_factory.mktemp("logs"), _layers=request.param) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with CPython() as cpython:
+        return {title: cpython.run(source) for title, source in ORDINARY.items()}
+
+
+@pytest.mark.parametrize("title", ORDINARY)
+def test_a_program_prints_what_cpython_prints(runtime, expected, title):
+    assert expected[title][1] is None
+    assert outcome(runtime.run(ORDINARY[title])) == expected[title]
+
+
+@pytest.mark.parametrize("runtime", [None], ids=["all layers"], indirect=True)
+def test_recorded_cases_give_cpythons_value_and_output(runtime):
+    for case in RECORDED:
+        with runtime.session() as session:
+            results = [session.run(cell) for cell in case["cells"]]
+        assert [each.error for each in results if each.error] == [], case["id"]
+        assert repr(results[-1].value) == case["expect"], case["id"]
+        assert "".join(each.stdout for each in results) == case["stdout"], case["id"]
+
+
+def test_every_allowed_module_that_this_python_has_imports(runtime):
+    source = f"""
+for name in {sorted((allowlist.STANDARD | allowlist.SINGLE) - {"__future__"})}:
+    try:
+        exec(f"from {{name}} import *", {{}})
+    except ModuleNotFoundError:
+        print("absent", name)
+"""
+    with CPython() as cpython:
+        assert outcome(runtime.run(source)) == [cpython.run(source)[0], None]
