@@ -176,7 +176,7 @@ class Host:
         except BaseException:
             terms.base = before
             raise
-        tenant.menu, tenant.protected = new, self._protected(new, terms)
+        tenant.menu, tenant.protected = new, self.protected_for(new, terms)
 
     def _tenant(
         self, id: str, labels: Mapping[str, str], limits: Limits, terms: Terms, menu: Menu, log: Log
@@ -197,7 +197,7 @@ class Host:
             hooks=self.hooks,
             approver=terms.approver,
             approval_seconds=self.approval_seconds,
-            protected=self._protected(menu, terms),
+            protected=self.protected_for(menu, terms),
             narrowing=terms.policy,
             own=terms.capabilities,
         )
@@ -210,7 +210,7 @@ class Host:
     def _standing(self, menu: Menu) -> Record:
         return {"policy": self._policy_data, "confinement": self.confinement, **_offer(menu)}
 
-    def _protected(self, menu: Menu, terms: Terms) -> Protected:
+    def protected_for(self, menu: Menu, terms: Terms) -> Protected:
         more = real_paths((*menu.sources, *(terms.policy.sources if terms.policy else ())))
         return Protected(self.protected.hidden, (*self.protected.readonly, *more))
 

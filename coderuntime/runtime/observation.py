@@ -50,7 +50,7 @@ def observe(result: Result, shown: str, most: int) -> str:
         names = ", ".join(sorted({request.name for request in result.pending}))
         ending.insert(0, f"Paused until someone approves {names}.")
     elif shown:
-        ending.insert(0, shorten(shown, most * 3 // 4))
+        ending.insert(0, shorten(shown, most * 3 // 4 if result.stdout or result.stderr else most))
     room = most - sum(len(part) + 1 for part in ending)
     stderr = shorten(f"stderr:\n{result.stderr.rstrip()}", room // 3) if result.stderr else ""
     stdout, room = result.stdout.removesuffix("\n"), room - len(stderr) - 1

@@ -142,7 +142,7 @@ class Runner:
         try:
             self.seat.drive(driver, payload)
         except BaseException:
-            self._conclude(scope, driver)
+            self.state_lost = self._conclude(scope, driver).state_lost  # The caller never sees that result.
             raise
         if playback is not None:
             playback.check_complete(scope.stopped if scope.stopped not in (ENDED, PAUSED) else None)

@@ -125,6 +125,11 @@ class Runtime:
     def imports(self) -> tuple[str, ...]:
         return self._host.imports
 
+    @property
+    def protected(self) -> Protected:
+        """The paths that no capability may touch."""
+        return self._host.protected_for(self._host.menu, Terms())
+
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
         return describe(self._host.menu.offered, imports=self.imports, max_chars=max_chars)

@@ -155,8 +155,8 @@ class Session:
         log.append({"event": event}, {name: encode(value, rich=True) for name, value in fields.items()})
         log.flush()
 
-    def conceal(self, *secrets: str) -> None:
-        """Keep these strings out of the log from now on."""
+    def conceal(self, *secrets: Any) -> None:
+        """Keep these strings, or the strings in these values, out of the log from now on."""
         log = self._runner.tenant.log
         with log.lock:
             log.secrets.add(secrets)

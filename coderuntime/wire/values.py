@@ -22,6 +22,8 @@ MAX_DEPTH = 200
 # A decoded element takes up to some 70 bytes however short its text, so the count is bounded too.
 _BYTES_PER_ELEMENT = 8
 _MIN_ELEMENTS = 100_000
+_DIGITS = 4300  # The longest number that Python reads by default.
+_LONG = 10**_DIGITS
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _PLAIN = _SCALARS | {list, dict}
 _RESERVED = frozenset({"$type", "$sha256"})
@@ -47,17 +49,11 @@ def encode(
     value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH, *, rich: bool = False
 ) -> bytes:
     """Encode a value. `rich` also takes what handlers return: dataclasses, models, enums, UUIDs, paths."""
-    kind = type(value)
     try:
-        if kind is int or kind is str or value is None or _is_plain(value, max_bytes, max_depth):
-            data = dump_json(value)
-        else:
-            data = b""
-    except (UnicodeEncodeError, ValueError, OverflowError) as error:  # A lone surrogate or a huge int.
-        if isinstance(error, TooLarge):
-            raise
-        data = b""
-    data = data or dump_json(to_json(value, max_bytes, max_depth, rich=rich))
+        data = _encode_plain(value, max_bytes, max_depth)
+        data = data or dump_json(to_json(value, max_bytes, max_depth, rich=rich))
+    except MemoryError:  # Many references to one long string.
+        raise _too_big(max_bytes) from None
     if len(data) > max_bytes:
         raise _too_big(max_bytes)
     return data
@@ -91,10 +87,8 @@ def to_json(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH, 
         if item is None or kind is bool:
             return item
         if kind is int:
-            if -(1 << 63) <= item < 1 << 63:
-                return item
             room -= item.bit_length() // 4
-            return _tag("int", hex(item))  # Decimal digits take quadratic time.
+            return item if abs(item) < _LONG else _tag("int", hex(item))
         if kind is float:
             return item if math.isfinite(item) else _tag("float", repr(item))
         if room < 0 or elements < 0:
@@ -159,39 +153,54 @@ def from_json(tree: Any) -> Any:
         raise Malformed(f"bad value of $type {str(name)[:40]!r}: {type(error).__name__}") from None
 
 
-def _is_plain(value: Any, max_bytes: int, max_depth: int) -> bool:
-    """Whether JSON holds the value as it is. Goes level by level, so that every loop runs in C."""
-    if type(value) is dict and len(value) < 16 and _is_flat(value):
-        return True
-    level = [value]
-    elements, room = _max_elements(max_bytes), max_bytes
-    for _ in range(max_depth + 1):
+def _encode_plain(value: Any, max_bytes: int, max_depth: int) -> bytes | None:
+    """The encoding, if JSON holds the value as it is."""
+    kind = type(value)
+    if kind in _SCALARS or (kind is dict and len(value) < 16 and _is_flat(value)):
+        floats = [value.values() if kind is dict else (value,)]
+    elif (found := _levels_with_floats(value, max_bytes, max_depth)) is not None:
+        floats = found
+    else:
+        return None
+    try:
+        data = dump_json(value)
+    except (ValueError, OverflowError):  # A lone surrogate, or an int too long for decimal digits.
+        return None
+    if len(data) > _DIGITS and not 0 < sys.get_int_max_str_digits() <= _DIGITS:
+        return None  # With the limit lifted, it may hold a number that the other side would refuse.
+    if b"null" in data:  # That is also how NaN and the infinities come out.
+        return (
+            data if math.isfinite(sum([x for level in floats for x in level if type(x) is float])) else None
+        )
+    return data
+
+
+def _levels_with_floats(value: Any, max_bytes: int, max_depth: int) -> list[Any] | None:
+    """None unless all in the value is a JSON type. Goes level by level, so that the loops run in C."""
+    level, floats, elements = [value], [], _max_elements(max_bytes)
+    for depth in range(max_depth + 1):
         kinds = set(map(type, level))
         if not kinds <= _PLAIN:
-            return False
-        if float in kinds and not math.isfinite(sum(_only(float, level, kinds))):
-            return False
-        if str in kinds:  # Many references to one long string must not be written out first.
-            room -= sum(map(len, _only(str, level, kinds)))
+            return None
+        if float in kinds:
+            floats.append(level)
+        if kinds <= _SCALARS:
+            return floats
         lists, dicts = _only(list, level, kinds), _only(dict, level, kinds)
         elements -= sum(map(len, lists)) + sum(map(len, dicts))
-        if elements < 0 or room < 0:
+        if elements < 0:
             raise _too_big(max_bytes)
-        if not (lists or dicts):
-            return True
         keys: set[Any] = set().union(*dicts)
         if not (set(map(type, keys)) <= {str} and keys.isdisjoint(_RESERVED)):
-            return False
-        level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
+            return None
+        if depth < max_depth:
+            level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
     raise _too_deep(max_depth)
 
 
 def _is_flat(value: dict[Any, Any]) -> bool:
     for key, each in value.items():
-        kind = type(each)
-        if kind not in _SCALARS or type(key) is not str or key in _RESERVED:
-            return False
-        if kind is float and not math.isfinite(each):
+        if type(each) not in _SCALARS or type(key) is not str or key in _RESERVED:
             return False
     return True
 

@@ -31,9 +31,10 @@ class Calls:
         self.setup = frames.Setup(b"", 0, 0, 0, 0, 0, 0)
         self.menu = b"{}"
         self._menu: tuple[bytes, dict[str, Any]] = (b"", {})
-        self.start(0)
+        self.start(0, 0)
 
-    def start(self, replayed: int) -> None:
+    def start(self, run: int, replayed: int) -> None:
+        self._filename = f"<snippet {run}>"
         self._replayed, self._sent = replayed, 0
         self._replies: dict[int, bytes] = {}
         self._awaited: dict[int, asyncio.Future[bytes]] = {}
@@ -44,8 +45,15 @@ class Calls:
             self._menu = self.menu, values.load_json(self.menu)
         return self._menu[1]
 
+    def line(self) -> int | None:
+        """The line of this run's code that is executing. A line of an earlier run would mislead the log."""
+        frame: Any = sys._getframe(2)
+        while frame is not None and frame.f_code.co_filename != self._filename:
+            frame = frame.f_back
+        return None if frame is None else frame.f_lineno
+
     def one(self, name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
-        number = self._send(name, _snippet_line(), True, self._encode(args, kwargs), 1)
+        number = self._send(name, self.line(), True, self._encode(args, kwargs), 1)
         return _unwrap(self._wait(number))
 
     def many(self, name: str, items: Iterable[Any], return_exceptions: bool) -> list[Any]:
@@ -60,7 +68,7 @@ class Calls:
         joined = b"\n".join(requests)
         if len(joined) > self.setup.value_bytes:
             self._channel.over_limit("the arguments of .map are together over the limit value_bytes")
-        first = self._send(name, _snippet_line(), True, joined, len(requests))
+        first = self._send(name, self.line(), True, joined, len(requests))
         replies = [self._wait(number) for number in range(first, first + len(requests))]
         if not return_exceptions:
             return list(map(_unwrap, replies))
@@ -144,7 +152,9 @@ class Action:
 
     def aio(self, /, *args: Any, **kwargs: Any) -> Any:
         # The line and the arguments are taken now: the coroutine may start later, from the event loop.
-        return self.__calls__.awaited(self.__name__, _snippet_line(), self.__calls__._encode(args, kwargs))
+        return self.__calls__.awaited(
+            self.__name__, self.__calls__.line(), self.__calls__._encode(args, kwargs)
+        )
 
     def map(self, items: Iterable[Any], *, return_exceptions: bool = False) -> list[Any]:
         return self.__calls__.many(self.__name__, items, return_exceptions)
@@ -197,13 +207,6 @@ class Caps:
 
 def _printable(name: str) -> str:
     return name.encode(errors="replace").decode()[:_MAX_NAME]
-
-
-def _snippet_line() -> int | None:
-    frame: Any = sys._getframe(2)
-    while frame is not None and not frame.f_code.co_filename.startswith("<snippet"):
-        frame = frame.f_back
-    return None if frame is None else frame.f_lineno
 
 
 def _unwrap(reply: bytes) -> Any:

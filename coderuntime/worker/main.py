@@ -82,7 +82,7 @@ class Worker:
             self._set_up(run.setup)
         if menu:
             self._calls.menu = menu
-        self._calls.start(run.replayed)
+        self._calls.start(run.number, run.replayed)
         self._tape.start(run.tape if run.replayed else None)
         sys.stdout, sys.stderr = self._stdout, self._stderr
         self._stdout.kept, self._stdout.room = [], self._calls.setup.output_chars
