@@ -86,7 +86,7 @@ class Agent:
         self._max_depth = max_depth
         self._working: dict[str, Loop] = {}
         self.capabilities = self._delegations()
-        """`caps.llm` and `caps.agent`, if the policy might allow them. Give them to sessions that you make."""
+        """`caps.llm` and `caps.agent`, if the policy might allow them. Give them to your own sessions."""
 
     def run(self, task: str, **options: Unpack[RunOptions]) -> AgentResult:
         """Do a task in a new session, or in `session`, which then stays open.
@@ -201,7 +201,7 @@ class Agent:
             "task": task, "mode": name, "fenced": fenced, "force_tool": force_tool, "system": system,
             "model": str(getattr(self.model, "name", type(self.model).__name__)), "tools": tools,
             "checks": list(checks), "inputs": list(inputs),
-            **({"opening": prompts.opening(task, inputs)} if inputs else {}),
+            **({"opening": prompts.opening(task, inputs, bool(fenced))} if inputs or fenced else {}),
         }  # fmt: skip
         session.record("agent.start", **start)
         return Transcript(start, meter)
@@ -245,7 +245,11 @@ class Agent:
             raise CapabilityError("Give a task, and inputs whose keys are Python names.")
         if inputs and self._mode.name != "code":
             raise CapabilityError("This sub-agent has no variables. Put the data in the task.")
-        async with self.runtime.session(parent=ctx) as child:
+        try:
+            child = self.runtime.session(parent=ctx)
+        except SessionError as error:
+            raise CapabilityError(f"No sub-agent can start now. {error}") from None
+        async with child:
             transcript = await self._open(child, task, inputs, Meter(None, parent.transcript.meter), {})
             return await self._work(child, transcript, {"cancel": ctx.cancelled}, blocking=False)
 

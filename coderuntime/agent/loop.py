@@ -138,6 +138,8 @@ class Loop:
         if act.problem:
             self._observe(act.problem, error=True)
             return None
+        if self.transcript.stopped and not begun:
+            self._record("agent.resume")
         if act.code is not None and not begun:
             self._emit("code", act.code)
         recalled = begun and not self.hands.session.open_run
@@ -177,8 +179,9 @@ class Loop:
             fields = result.to_data()
             del fields["session_id"], fields["pending"]
             self._record("agent.end", **fields)
-        if self.on_event:
-            self.on_event(AgentEvent("end", transcript.step, stop.reason, result=result))
+        on_event, self.on_event = self.on_event, None  # A blocking model that was abandoned may still speak.
+        if on_event:
+            on_event(AgentEvent("end", transcript.step, stop.reason, result=result))
         return result
 
     def _record(self, event: str, **fields: Any) -> None:

@@ -54,7 +54,7 @@ class AgentResult:
 
     @property
     def verified(self) -> bool | None:
-        """True if every check passed, False if one failed, None if there were none or one couldn't be made."""
+        """True if every check passed, False if one failed, and None if any was not made or none set."""
         outcomes = {check.outcome for check in self.checks}
         return False if "failed" in outcomes else True if outcomes == {"passed"} else None
 

@@ -21,6 +21,8 @@ FENCED = (
     "Do the task by writing Python in a ```python block. It is run, and you are shown what it prints. "
     "When the task is done, reply with the answer alone, with no code."
 )
+# Said after the task, because a small model overlooks it in the system prompt and invents an answer.
+_BEGIN = "Begin with a ```python block that uses caps and prints what you need. Write no explanation."
 JSON = f"Do the task by calling the tools. {_ANSWER}"
 TAGS = """Do the task by calling these tools:
 <tools>
@@ -36,7 +38,6 @@ CUT_OFF = "Your reply was cut off, so nothing in it was run. Send it again, whol
 EMPTY = "Your reply was empty. Take the next step, or give the answer."
 REFUSED = "Your reply was stopped as a refusal, so nothing in it was run."
 REPEATED = "You have done exactly this before, with the same result. Do something else, or give the answer."
-STATE_LOST = "The session was restarted, and its variables are gone."
 REDACTED = "Not run: the session was interrupted, and the log keeps only a redacted copy. Send it again."
 NO_CODE = 'Not run: run_python takes {"code": "<Python source>"}.'
 COMPACTED = "\n[The rest of this old output was removed to make room.]"
@@ -44,7 +45,11 @@ COMPACTED = "\n[The rest of this old output was removed to make room.]"
 
 def output(text: str, error: bool) -> str:
     """An observation for a model without tool calling, which would otherwise take it for the user's words."""
-    return f"The code failed:\n{text}" if error else f"Output:\n{text}"
+    if error:
+        return f"The code failed:\n{text}\n\nReply with different code that avoids this error."
+    return (
+        f"The code ran. Its output:\n{text}\n\nIf the task is done, give the answer in words, with no code."
+    )
 
 
 def unreadable(why: str) -> str:
@@ -68,10 +73,11 @@ def answer_text(value: Any) -> str:
         return str(value)
 
 
-def opening(task: str, inputs: Mapping[str, Any]) -> str:
+def opening(task: str, inputs: Mapping[str, Any], fenced: bool) -> str:
     """The task, and a glimpse of each input. The values themselves stay in the sandbox."""
     lines = [f"{name}: {_glimpse(value)}" for name, value in inputs.items()]
-    return "\n".join([task, "", "These Python variables are already set:", *lines]) if lines else task
+    variables = "\n".join(["These Python variables are already set:", *lines]) if lines else ""
+    return "\n\n".join(filter(None, [task, variables, _BEGIN if fenced else ""]))
 
 
 def _glimpse(value: Any) -> str:

@@ -49,7 +49,7 @@ def restore(log: Path, budget: int | None) -> Transcript:
                         f"{log}, record {record['seq']}: other code ran in the session while the agent's "
                         "was unanswered, so its outcome is lost. Start a new task."
                     )
-                transcript.begun = True
+                transcript.begun = not transcript.stopped  # After a stop, a run is the application's own.
             elif event == "call.start" and record["name"] in DELEGATIONS:
                 delegated.add(record["call"])
             elif event == "call.end" and record["call"] in delegated:

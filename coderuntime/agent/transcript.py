@@ -37,10 +37,15 @@ class Transcript:
         """The first pending action already has a run in the log, so it must not be started again."""
         self.answer: str | None = None
         self.checks: dict[str, CheckResult] = {}
-        self.finished = False
+        self.stopped: str | None = None
+        """The stop reason, if the last record is `agent.end`."""
         self.calls_tools = False
         self.chars_per_token: float = CHARS_PER_TOKEN
         self._turns: list[int] = []
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped == "finished"
 
     def request(self) -> Request:
         mode = self.mode
@@ -55,6 +60,7 @@ class Transcript:
         )
 
     def apply(self, event: str, fields: Fields) -> None:
+        self.stopped = fields["stop_reason"] if event == "agent.end" else None
         match event:
             case "model.request":
                 self._requested(fields.get("compacted", ()))
@@ -68,7 +74,6 @@ class Transcript:
             case "agent.check":
                 self.checks[fields["name"]] = CheckResult(fields["name"], fields["outcome"], fields["detail"])
             case "agent.end":
-                self.finished = fields["stop_reason"] == "finished"
                 self._turns.clear()
 
     def _requested(self, compacted: list[int]) -> None:

@@ -10,8 +10,8 @@ import typer
 from coderuntime.cli import outcome, terminal
 from coderuntime.cli.logs import one_log
 from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, make_model, model_flags
-from coderuntime.cli.options import AsJson, Settings, make_app, runtime_flags
-from coderuntime.cli.run import _input as parse_input
+from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
+from coderuntime.cli.snippet import parse_input
 from coderuntime.errors import ConfigError
 from coderuntime.text import decode, visible
 
@@ -38,7 +38,7 @@ def agent(
         list[str] | None,
         typer.Option("--input", metavar="NAME=VALUE", help="Set a variable, from JSON, text or @FILE."),
     ] = None,
-    review: outcome.Review = False,
+    review: Review = False,
     as_json: AsJson = False,
 ) -> None:
     """Let a model do a task by writing snippets.

@@ -15,13 +15,16 @@ CODE = "print('a')\nprint(\"b\")"
         (json.dumps(json.dumps({"code": CODE})), {"code": CODE}),
         (repr({"code": CODE}), {"code": CODE}),
         ("{'code': 'a = 1\nb = \"x\"'}", {"code": 'a = 1\nb = "x"'}),
-        ("{'on': True, 'off': None, 'text': 'True, ]', 'n': [1, ],}", {"on": True, "off": None, "text": "True, ]", "n": [1]}),
+        (
+            "{'on': True, 'off': None, 'text': 'True, ]', 'n': [1, ],}",
+            {"on": True, "off": None, "text": "True, ]", "n": [1]},
+        ),
         (r'{"code": "re.findall(r\"\d+\", s)"}', {"code": r're.findall(r"\d+", s)'}),
         (r"""{"code": "print('it\'s')"}""", {"code": r"print('it\'s')"}),
         ("", {}),
         ("null", {}),
     ],
-)  # fmt: skip
+)
 def test_the_spellings_that_models_use_are_read(text, expected):
     assert read_arguments(text) == expected
     assert json.loads(replayable(text)) == expected

@@ -25,7 +25,7 @@ TYPED = (wire.Malformed, wire.Unfinished, wire.Reported, NotJson)
 TURN = Turn("Let me é.", (("run_python", '{"code": "a()\\nb()"}'), ("f", "{}")), reasoning="hm")
 MODES = [Mode("code"), Mode("code", fenced=True), Mode("json"), Mode("tags")]
 PIECES = [
-    "```", "```python", "~~~", "\n", "\r\n", "`", '"""', "'", '"', "\\", "{", "}", "[", ",", ":", " ", "x", "1",
+    "```", "```python", "~~~", "\n", "\r\n", "`", '"""', "'", '"', "\\", "{", "}", "[", ",", ":", " ", "1",
     "<tool_call>", "</tool_call>", '"name"', '"arguments"', "<function=f>", "</function>", "<parameter=a>",
     "</parameter>", "<think>", "</think>", "\ud800", "NaN", "True",
 ]  # fmt: skip

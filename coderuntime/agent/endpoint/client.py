@@ -71,6 +71,7 @@ class Endpoint:
         dialect = dialect or _guess_dialect(url, model)
         self.name = model
         self._url = str(url)
+        self._shown = str(url.copy_with(query=None))  # Some gateways take a key in the query.
         self._protocol = protocol
         self._options = Options(model, dialect, stream, effort, max_tokens, temperature)
         self._timeout = timeout
@@ -84,7 +85,7 @@ class Endpoint:
         self._reached = False
 
     def __repr__(self) -> str:
-        return f"Endpoint({self._url!r}, {self.name!r})"
+        return f"Endpoint({self._shown!r}, {self.name!r})"
 
     async def complete(self, request: Request) -> Reply:
         """Ask once, retrying what may pass. A reply that was dropped half-way is asked for afresh."""
@@ -121,8 +122,8 @@ class Endpoint:
             **({"authorization": f"Bearer {key}"} if key else {}),
             **self._headers,
         }
-        attempt = Attempt(self._url, self.name, self._protocol, self._proxy, key, str(self._keys))
-        exchange = Exchange(attempt, headers, body)
+        attempt = Attempt(self._shown, self.name, self._protocol, self._proxy, key, str(self._keys))
+        exchange = Exchange(attempt, self._url, headers, body)
         error = None
         try:
             # A server that has never answered is most likely a wrong address, which waiting won't mend.

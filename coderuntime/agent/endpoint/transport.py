@@ -30,6 +30,7 @@ class Exchange:
     """A request, and as much of its response as has come."""
 
     attempt: Attempt
+    url: str
     headers: dict[str, str]
     body: dict[str, Any]
     status: int = 0
@@ -69,7 +70,7 @@ class Exchange:
         content = json.dumps(self.body).encode()
         async with (
             client,
-            client.stream("POST", self.attempt.url, headers=self.headers, content=content) as got,
+            client.stream("POST", self.url, headers=self.headers, content=content) as got,
         ):
             self.status, self.response_headers = got.status_code, dict(got.headers)
             packed = got.headers.get("content-encoding") in ("gzip", "deflate")

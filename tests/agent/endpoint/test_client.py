@@ -103,17 +103,29 @@ def test_a_response_that_filled_its_limit_is_cut_whatever_it_claims(serve):
     ("options", "fields"),
     [
         ({"effort": "xhigh", "max_tokens": 9}, {"reasoning_effort": "xhigh", "max_completion_tokens": 9}),
-        ({"dialect": "deepseek", "effort": "none"}, {"thinking": {"type": "disabled"}, "reasoning_effort": None}),
+        (
+            {"dialect": "deepseek", "effort": "none"},
+            {"thinking": {"type": "disabled"}, "reasoning_effort": None},
+        ),
         ({"dialect": "deepseek", "effort": "medium"}, {"reasoning_effort": "high", "tool_choice": None}),
-        ({"dialect": "ollama", "effort": "max", "max_tokens": 9}, {"reasoning_effort": "high", "max_tokens": 9}),
+        (
+            {"dialect": "ollama", "effort": "max", "max_tokens": 9},
+            {"reasoning_effort": "high", "max_tokens": 9},
+        ),
         ({"dialect": "vllm", "effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}),
         ({"dialect": "llama.cpp", "effort": "low"}, {"reasoning_effort": "low", "tool_choice": "required"}),
         ({"protocol": "responses", "effort": "max"}, {"reasoning": {"effort": "max"}, "store": False}),
-        ({"protocol": "messages", "effort": "low"}, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}),
-        ({"protocol": "messages", "effort": "none"}, {"thinking": {"type": "disabled"}, "output_config": None}),
+        (
+            {"protocol": "messages", "effort": "low"},
+            {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
+        ),
+        (
+            {"protocol": "messages", "effort": "none"},
+            {"thinking": {"type": "disabled"}, "output_config": None},
+        ),
         ({"extra": {"seed": 1, "stream_options": None}}, {"seed": 1, "stream_options": None}),
     ],
-)  # fmt: skip
+)
 def test_settings_map_to_each_api(serve, options, fields):
     server = serve(Turn("ok"))
     ask(server.url, Request("system", [Message("user", "hi")], TOOLS, force_tool=True), **options)
@@ -261,9 +273,9 @@ def test_a_key_that_is_no_header_is_refused_unseen(serve):
 
 def test_debug_saves_the_exchange_and_nothing_shows_the_key(serve, tmp_path):
     server = serve(Raw({"error": {"message": f"Incorrect key {KEY}"}}, 401))
-    message = fails(server.url, key=KEY, debug=tmp_path / "debug.jsonl")
+    message = fails(f"{server.url}?token=other-canary", key=KEY, debug=tmp_path / "debug.jsonl")
     saved = (tmp_path / "debug.jsonl").read_text()
-    assert KEY not in message + saved + repr(Endpoint(server.url, "m", key=KEY))
+    assert "canary" not in message + saved + repr(Endpoint(server.url, "m", key=KEY))
     assert json.loads(saved)["request"] == server.requests[0]
     assert "Incorrect key [redacted]" in json.loads(saved)["response"]
     assert stat.S_IMODE((tmp_path / "debug.jsonl").stat().st_mode) == 0o600
