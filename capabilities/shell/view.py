@@ -66,9 +66,7 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
                 "or with a `gitdir:` file."
             )
     secret.update(_stores(repositories, root))
-    # This package starts the next program while still unconfined, so it is never writable either.
-    ours = (Path(coderuntime.__file__).parent, Path(__file__).parents[1])
-    fixed = {path.resolve() for path in (*protected.readonly, *python, *ours)}
+    fixed = {path.resolve() for path in (*protected.readonly, *python)}
     fixed |= {
         prefix for name in (sys.prefix, sys.base_prefix) if root in (prefix := Path(name).resolve()).parents
     }
@@ -137,7 +135,10 @@ def _python_installation() -> list[Path]:
     # Part by part, since a virtual environment may share its folder with a project.
     prefixes = {sys.prefix, sys.base_prefix}
     parts = (Path(prefix, part) for prefix in prefixes for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
-    return [path for path in parts if path.exists()]
+    # An editable install of this package lies elsewhere. pytest loads it as a plugin, so it must be readable,
+    # and it starts the next program while still unconfined, so it must never be writable.
+    ours = (Path(coderuntime.__file__).parent, Path(__file__).parents[1])
+    return [path for path in (*parts, *ours) if path.exists()]
 
 
 def _survey(root: Path) -> tuple[list[Path], list[Path]]:

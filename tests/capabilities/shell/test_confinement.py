@@ -64,6 +64,13 @@ def test_gives_both_streams_and_the_exit_code(root):
     assert (root / "file").stat().st_uid == os.geteuid()
 
 
+@pytest.mark.skipif(not pytest.__file__.startswith(sys.prefix), reason="packages lie outside this Python")
+def test_the_hosts_python_runs_with_its_packages(root):
+    code = "import coderuntime.testing, multiprocessing, ssl\n"
+    code += "print(multiprocessing.get_context('fork').Pool(1).map(abs, [-1]))"
+    assert run_confined([sys.executable, "-c", code], root)["stdout"] == "[1]\n"
+
+
 def test_a_signal_is_a_negative_exit_code(root):
     assert sh("kill -TERM $$", root)["exit_code"] == -15
     assert sh("yes | head -1", root)["stderr"] == ""
@@ -114,6 +121,10 @@ def test_a_readable_folder_is_only_read(root, tmp_path):
     done = sh(script, root, readable=[tools], protected=Protected(hidden=(tools / "key",)))
     assert done["stdout"] == "shown"
     assert (tools / "data").stat().st_ctime_ns == before and not (tools / "new").exists()
+
+
+def test_landlock_denies_what_it_was_not_told_to_grant(root):
+    assert "Permission denied" in run_confined(["ls", "/"], root)["stderr"]
 
 
 def test_tmp_is_private_to_one_run(root):
