@@ -83,8 +83,11 @@ class _Matcher(SequenceMatcher[str]):
             elif size:
                 blocks.append([a, b, size])
 
+        # Most changes are local, and looking for anchors costs far more than comparing lines.
+        head, tail = _common_ends(old, new)
+        anchors = _anchors(old[head : len(old) - tail], new[head : len(new) - tail])
         a = b = 0
-        for a_end, b_end in [*_anchors(old, new), (len(old), len(new))]:
+        for a_end, b_end in [*((head + i, head + j) for i, j in anchors), (len(old), len(new))]:
             if a < a_end and b < b_end:
                 for i, j, size in _gap(old[a:a_end], new[b:b_end]):
                     add(a + i, b + j, size)
@@ -111,12 +114,16 @@ def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     return run[::-1]
 
 
-def _gap(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+def _common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
     most = min(len(old), len(new))
     head = next((n for n in range(most) if old[n] != new[n]), most)
-    tail = next((n for n in range(most - head) if old[-1 - n] != new[-1 - n]), most - head)
+    return head, next((n for n in range(most - head) if old[-1 - n] != new[-1 - n]), most - head)
+
+
+def _gap(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    head, tail = _common_ends(old, new)
     yield 0, 0, head
-    if head + tail < most and max(len(old), len(new)) - head - tail <= _SMALL_GAP:
+    if head + tail < min(len(old), len(new)) and max(len(old), len(new)) - head - tail <= _SMALL_GAP:
         middle = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
         yield from ((head + a, head + b, size) for a, b, size in middle.get_matching_blocks())
     yield len(old) - tail, len(new) - tail, tail

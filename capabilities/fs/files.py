@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal, TypedDict
@@ -206,18 +206,16 @@ class Files(Capability):
     def _preview_write(
         self, ctx: Context, path: str, content: str | bytes, encoding: str | None, append: bool
     ) -> str:
-        name = self._name(ctx, path, writing=True)
-        try:
-            with self._changer(ctx) as changer:
-                return changer.preview(name, self._written(ctx, name, content, encoding, append))
-        except (OSError, ValueError) as error:
-            return f"This call would fail: {error}"
+        return self._preview(ctx, path, lambda name: self._written(ctx, name, content, encoding, append))
 
     def _preview_edit(self, ctx: Context, path: str, old: str, new: str, encoding: str | None) -> str:
+        return self._preview(ctx, path, lambda name: self._edited(ctx, name, old, new, encoding))
+
+    def _preview(self, ctx: Context, path: str, content_for: Callable[[str], bytes]) -> str:
         name = self._name(ctx, path, writing=True)
         try:
             with self._changer(ctx) as changer:
-                return changer.preview(name, self._edited(ctx, name, old, new, encoding))
+                return changer.preview(name, content_for(name))
         except (OSError, ValueError) as error:
             return f"This call would fail: {error}"
 

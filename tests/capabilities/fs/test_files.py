@@ -1,6 +1,5 @@
 import hashlib
 import os
-import threading
 import time
 
 import pytest
@@ -123,15 +122,12 @@ def test_a_file_too_large_to_read_can_be_searched(open_fs, root):
     ]
 
 
-def test_a_backtracking_pattern_is_stopped_while_the_host_runs_on(fs, root, monkeypatch):
+def test_a_backtracking_pattern_is_stopped_and_the_next_search_works(fs, root, monkeypatch):
     fill(root, {"a.txt": "a" * 60 + "!"})
-    errors = []
     with monkeypatch.context() as patch:
         patch.setattr(search, "_BATCH_SECONDS", 0.4)
-        thread = threading.Thread(target=lambda: errors.append(fs.fails("search", pattern="(a+)+$")))
-        thread.start()
-        thread.join()
-    assert (errors[0].kind, "too long" in errors[0].message) == ("capability", True)
+        error = fs.fails("search", pattern="(a+)+$")
+    assert (error.kind, "too long" in error.message) == ("capability", True)
     assert len(fs("search", pattern="a+!")) == 1
 
 
