@@ -39,3 +39,23 @@ def make_runtime(tmp_path):
     yield make
     for runtime in made:
         runtime.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_a_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_a_skip((yield))
+
+
+def _fail_a_skip(report):
+    """CI installs what the optional tests need, so there a skip means that a test silently did not run."""
+    if report.skipped and os.environ.get("CODERUNTIME_NO_SKIPS") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped, with CODERUNTIME_NO_SKIPS set: {report.longrepr[2]}",
+        )
+    return report

@@ -26,8 +26,6 @@ from coderuntime.results import ApprovalRequest, CallRecord, ErrorKind, Event, R
 if TYPE_CHECKING:
     import asyncio
 
-    from coderuntime.broker.context import CallContext
-
 Approver = Callable[[ApprovalRequest], Any]
 
 # Two ways to stop a run that are no errors.
@@ -158,7 +156,8 @@ class Invocation:
     resources: tuple[Resource, ...] = ()
     names: tuple[str, ...] = ()
     needs: tuple[Need, ...] = ()
-    ctx: "CallContext | None" = None
+    ctx: Any = None
+    """Its `CallContext`, if the action takes one."""
     approval: dict[str, Any] | None = None
     """The answer, once there is one."""
     asked: dict[str, Any] | None = None

@@ -223,7 +223,7 @@ class Session:
 
     def _scope(self, on_event: OnEvent | None, loop: "AbstractEventLoop | None") -> Scope:
         parent = self._terms.parent.call.scope if self._terms.parent else None
-        scope = Scope(listener(on_event, self._host.threads, loop), loop or (parent and parent.loop))
+        scope = Scope(listener(on_event, self._host.threads, loop), loop or (parent.loop if parent else None))
         self._scopes.add(scope)
         if parent is not None:
             scope.parent = parent

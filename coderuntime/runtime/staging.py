@@ -18,7 +18,8 @@ def changes(tenant: Tenant) -> Changes:
 
 
 def settle(tenant: Tenant, operation: Literal["commit", "discard"]) -> Changes:
-    log, settled = tenant.log, []
+    log = tenant.log
+    settled: list[FileChange] = []
     for name, capability in tenant.menu.capabilities.items():
         if capability.stage is None:
             continue

@@ -6,6 +6,7 @@ One encoding means that a result is encoded once, and that replay serves the ver
 import base64
 import dataclasses
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta, timezone
@@ -22,14 +23,18 @@ MAX_DEPTH = 200
 # A decoded element takes up to some 70 bytes however short its text, so the count is bounded too.
 _BYTES_PER_ELEMENT = 8
 _MIN_ELEMENTS = 100_000
-_DIGITS = 4300  # The longest number that Python reads by default.
-_LONG = 10**_DIGITS
+_SMALL_CHARS, _SMALL_NUMBER = 10_000, 1 << 62
+_DIGITS = 4300  # The longest number that the decoder reads, its sign included.
+_LONG = 10 ** (_DIGITS - 1)
+_has_long_negative = re.compile(rb"-\d{4300}").search
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _PLAIN = _SCALARS | {list, dict}
 _RESERVED = frozenset({"$type", "$sha256"})
+_BASES: tuple[tuple[Any, Any], ...] = ((str, str.__str__), (int, int.__int__), (float, float.__float__))
 _TABLES = ("ndarray", "DataFrame", "Series")
 
-dump_json = msgspec.json.Encoder().encode
+_encoder = msgspec.json.Encoder()
+dump_json = _encoder.encode
 load_json = msgspec.json.Decoder().decode
 
 
@@ -50,8 +55,8 @@ def encode(
 ) -> bytes:
     """Encode a value. `rich` also takes what handlers return: dataclasses, models, enums, UUIDs, paths."""
     try:
-        data = _encode_plain(value, max_bytes, max_depth)
-        data = data or dump_json(to_json(value, max_bytes, max_depth, rich=rich))
+        data = dump_json(value) if _is_small(value) else _encode_plain(value, max_bytes, max_depth)
+        data = data or _dump_large(to_json(value, max_bytes, max_depth, rich=rich))
     except MemoryError:  # Many references to one long string.
         raise _too_big(max_bytes) from None
     if len(data) > max_bytes:
@@ -155,19 +160,15 @@ def from_json(tree: Any) -> Any:
 
 def _encode_plain(value: Any, max_bytes: int, max_depth: int) -> bytes | None:
     """The encoding, if JSON holds the value as it is."""
-    kind = type(value)
-    if kind in _SCALARS or (kind is dict and len(value) < 16 and _is_flat(value)):
-        floats = [value.values() if kind is dict else (value,)]
-    elif (found := _levels_with_floats(value, max_bytes, max_depth)) is not None:
-        floats = found
-    else:
+    floats = _levels_with_floats(value, max_bytes, max_depth)
+    if floats is None:
         return None
     try:
-        data = dump_json(value)
+        data = _dump_large(value)
     except (ValueError, OverflowError):  # A lone surrogate, or an int too long for decimal digits.
         return None
-    if len(data) > _DIGITS and not 0 < sys.get_int_max_str_digits() <= _DIGITS:
-        return None  # With the limit lifted, it may hold a number that the other side would refuse.
+    if len(data) > _DIGITS and (_has_long_negative(data) or not 0 < sys.get_int_max_str_digits() <= _DIGITS):
+        return None  # It may hold a number that the other side would refuse.
     if b"null" in data:  # That is also how NaN and the infinities come out.
         return (
             data if math.isfinite(sum([x for level in floats for x in level if type(x) is float])) else None
@@ -198,11 +199,34 @@ def _levels_with_floats(value: Any, max_bytes: int, max_depth: int) -> list[Any]
     raise _too_deep(max_depth)
 
 
-def _is_flat(value: dict[Any, Any]) -> bool:
-    for key, each in value.items():
-        if type(each) not in _SCALARS or type(key) is not str or key in _RESERVED:
+def _is_small(value: Any) -> bool:
+    """Whether it is a short plain scalar, or a record of a few. Most arguments and results are."""
+    items: Any = (value,)
+    if type(value) is dict:
+        if len(value) > 16:
+            return False
+        for key in value:
+            if type(key) is not str or key in _RESERVED or not key.isascii():
+                return False
+        items = value.values()
+    for each in items:
+        kind = type(each)
+        if kind is str:
+            if len(each) > _SMALL_CHARS or not each.isascii():
+                return False
+        elif kind is int or kind is float:
+            if not -_SMALL_NUMBER < each < _SMALL_NUMBER:
+                return False
+        elif each is not None and kind is not bool:
             return False
     return True
+
+
+def _dump_large(tree: Any) -> bytes:
+    """`Encoder.encode` crashes the process if it can't grow its buffer. This raises MemoryError."""
+    buffer = bytearray()
+    _encoder.encode_into(tree, buffer)
+    return bytes(buffer)
 
 
 def _only(kind: type, level: list[Any], kinds: set[type]) -> list[Any]:
@@ -237,9 +261,9 @@ def _tag_scalar(item: Any) -> dict[str, Any] | None:
 
 def _simplify(item: Any, rich: bool) -> Any:
     """The plainer value that stands for `item`."""
-    for base, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+    for base, convert in _BASES:
         if isinstance(item, base):
-            return convert(item)  # type: ignore[operator]
+            return convert(item)
     if rich:
         if isinstance(item, Enum):
             return item.value
@@ -249,7 +273,7 @@ def _simplify(item: Any, rich: bool) -> Any:
             return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         if isinstance(item, msgspec.Struct):
             return msgspec.structs.asdict(item)
-        if isinstance(item, getattr(sys.modules.get("pydantic"), "BaseModel", ())):
+        if hasattr(type(item), "__pydantic_serializer__"):
             return item.model_dump()
         if isinstance(item, Mapping):
             return dict(item)

@@ -216,10 +216,10 @@ def _unwrap(reply: bytes) -> Any:
     return values.from_json(tree) if b'"$type"' in reply else tree
 
 
-def _exception(reply: bytes) -> BaseException:
+def _exception(reply: bytes) -> Any:
     failure = _decode_failure(reply[1:])
     kind = EXCEPTIONS.get(failure.type) or getattr(builtins, failure.type)
-    error: BaseException
+    error: Any
     if failure.errno is not None:
         error = kind(failure.errno, failure.message or os.strerror(failure.errno), failure.filename)
     else:

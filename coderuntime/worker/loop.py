@@ -4,7 +4,6 @@ It needs no socket pair and no epoll, which keeps both out of the syscall filter
 """
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 from coderuntime.worker.caps import Calls
@@ -28,7 +27,7 @@ def install(calls: Calls, channel: Channel) -> None:
         def _write_to_self(self) -> None:
             """There is no other thread to be woken from."""
 
-        def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        def run_in_executor(self, executor: Any, func: Any, *args: Any, **_: Any) -> asyncio.Future[Any]:
             future = self.create_future()
             try:
                 future.set_result(func(*args))

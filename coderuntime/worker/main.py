@@ -152,7 +152,7 @@ class Worker:
         facts = self._interpreter.describe(error)
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]  # A TaskGroup wraps the refusal of one of its calls.
-        kind = next((kind for base, kind in _KINDS if isinstance(error, base)), None)
+        kind: Any = next((kind for base, kind in _KINDS if isinstance(error, base)), None)
         kind = kind or ("capability" if "__from_capability__" in vars(error) else None)
         kind = kind or ("restricted" if facts["restricted"] else "syntax" if facts["syntax"] else "exception")
         name, message, traceback = (
