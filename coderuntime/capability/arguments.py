@@ -103,7 +103,7 @@ class Arguments:
             if type(default) in self._ready[name] and type(default) not in (list, dict):
                 bound[name] = default
             elif has_default(self.checker, schema):
-                bound[name] = coerce(self.checker, schema, own_copy(default))
+                bound[name] = self._accept(name, schema, own_copy(default))
 
     def _accept(self, name: str, schema: Any, value: Any) -> Any:
         try:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from coderuntime.capability.checks import Checker
+from coderuntime.capability.coercion import has_default
 from coderuntime.capability.schemas import BRANCHES, Schema, as_list, follow, type_names, walk
 from coderuntime.text import visible
 
@@ -29,6 +31,7 @@ class Writer:
     def __init__(self, root: Schema) -> None:
         self.notes: list[str] = []
         self._root = root
+        self._checker = Checker(root)
         self._uses = Counter(node["$ref"] for node in walk(root) if "$ref" in node)
         self._named: set[str] = set()
 
@@ -47,6 +50,10 @@ class Writer:
                 return (" & " if key == "allOf" else " | ").join(dict.fromkeys(parts))
         names = type_names(schema) or ["object"] * ("properties" in schema)
         return " | ".join(self._typed(name, schema, path) for name in names) or "Any"
+
+    def default(self, schema: Any) -> str | None:
+        """The default that a call would really get."""
+        return literal(schema["default"]) if has_default(self._checker, schema) else None
 
     def _typed(self, name: str, schema: Schema, path: str) -> str:
         if name == "array":
@@ -69,8 +76,8 @@ class Writer:
         text = self.annotation(inner, f"{path}[{literal(key)}]")
         if key in schema.get("required", ()):
             return f"{literal(key)}: {text}"
-        default = f" = {literal(inner['default'])}" if isinstance(inner, dict) and "default" in inner else ""
-        return f"{literal(key)}?: {text}{default}"
+        default = self.default(inner)
+        return f"{literal(key)}?: {text}" + (f" = {default}" if default else "")
 
     def _reference(self, reference: str, path: str) -> str:
         """A definition that is used once is written in place. Any other is named, and defined in a note."""
@@ -127,8 +134,7 @@ def write_stub(
         text = writer.annotation(inner, spelling)
         part = spelling if text == "Any" else f"{spelling}: {text}"
         if key not in schema.get("required", ()):
-            shown = isinstance(inner, dict) and "default" in inner
-            part += f" = {literal(inner['default']) if shown else '...'}"
+            part += f" = {writer.default(inner) or '...'}"
         parts += ["*", part] if at == positional else [part]
     if open_ended:
         text = writer.annotation(schema.get("additionalProperties", True))

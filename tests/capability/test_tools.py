@@ -166,6 +166,12 @@ def test_a_tool_gets_nothing_but_json():
 def test_null_for_an_optional_argument_and_a_default_that_does_not_fit_both_mean_absent():
     action = tool({"properties": {"a": {"type": "string", "default": None}}})
     assert call(action)[1] == call(action, None)[1] == {}
+    assert action.signature == "caps.api.t(a: str = ...)"
+
+
+def test_defaults_that_never_end_make_the_call_invalid():
+    with pytest.raises(InvalidCall, match="nested too deep"):
+        call(tool({"properties": {"a": {"$ref": "#", "default": {}}}}))
 
 
 def test_unlisted_arguments_pass_only_where_the_tool_asks_for_them():
