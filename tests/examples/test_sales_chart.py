@@ -23,5 +23,5 @@ def test_three_sources_are_joined_and_charted_through_the_gate(tmp_path):
     touched = {call.resources[0].rpartition("/")[2] for call in result.calls if call.status == "ok"}
     assert {"shop.db", "rates", "sales.csv", "revenue.png"} <= touched
     pixels = imread(tmp_path / "workspace/reports/revenue.png")
-    coloured = pixels[..., 0] != pixels[..., 2]
+    coloured = pixels[..., :3].std(axis=2) > 0.1
     assert coloured.mean() > 0.1, "the bars are missing"
