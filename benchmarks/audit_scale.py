@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from coderuntime.audit.writer import Log
@@ -54,14 +53,13 @@ def write_log(path, events, key):
 
 
 def measure(command):
-    """Seconds and peak resident megabytes of a command, which must succeed."""
-    started = time.perf_counter()
+    """CPU seconds and peak resident megabytes of a command, which must succeed."""
     child = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         sys.exit(f"{command[2:]} exited with {child.returncode}")
-    return time.perf_counter() - started, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
 
 
 def compare(title, folder, commands, rounds):
@@ -73,7 +71,7 @@ def compare(title, folder, commands, rounds):
         for name, command in runs.items():
             samples[name].append(measure(command))
     size = sum(path.stat().st_size for path in folder.iterdir()) >> 20
-    print(f"\n{title}, {size} MB\n{'':28}{'seconds':>9}{'x loop':>9}{'peak MB':>9}")
+    print(f"\n{title}, {size} MB\n{'':28}{'CPU s':>9}{'x loop':>9}{'peak MB':>9}")
     medians = {name: statistics.median(seconds for seconds, _ in each) for name, each in samples.items()}
     for name, median in medians.items():
         ratio, peak = median / medians["json.loads + sha256 loop"], max(mb for _, mb in samples[name])

@@ -1,6 +1,7 @@
 """Real sessions that between them write every kind of record. fixtures/v1/logs is one recording."""
 
 import json
+import threading
 from pathlib import Path
 
 from audit_support import KEY
@@ -112,3 +113,9 @@ def _agent(runtime):
     agent = Agent(runtime, ScriptedModel(replies), verify={"names a number": lambda answer: "4" in answer})
     with runtime.session(id="agent", capabilities=agent.capabilities) as session:
         agent.run("How long is src/client.py?", session=session)
+    with runtime.session(id="retried") as session:
+        Agent(runtime, ScriptedModel([])).run("Say hello.", session=session)
+        cancel = threading.Event()  # Set while the model replies, so that its call waits for a resume.
+        model = ScriptedModel([lambda request: cancel.set() or python("'Hello.'"), "Hello."])
+        Agent(runtime, model).resume(session, cancel=cancel)
+        Agent(runtime, model).resume(session)

@@ -123,8 +123,6 @@ def _open_ledger(path: Path, key: bytes | None) -> Iterator[_Ledger]:
         verdict = verify_log(path)
         if not verdict.ok:
             raise AuditError(f"{path}, line {verdict.line}: {verdict.detail}. Restore it or move it away.")
-        if verdict.keyed and key is None:
-            raise ConfigError(f"{path} is signed. Give --key-file, so that new records are signed too.")
         with open_regular(path) as source:  # A torn record was never acted on, so it can go.
             file.truncate(sum(len(line) for line in lines(source) if line.endswith(b"\n")))
         yield _Ledger(file, verdict.head, key)

@@ -41,7 +41,7 @@ def summarise(log: Path, on_damage: OnDamage | None = None) -> Summary:
     summary = Summary(log.stem)
     damage: list[AuditError] = []
     started: set[int | None] = set()
-    turned_down: set[int | None] = set()
+    asked: dict[int | None, bool] = {}  # Calls that have not started, and whether they were refused.
     state = "unfinished"
     for record in read(log, damage.append):
         event = record.event
@@ -51,16 +51,17 @@ def summarise(log: Path, on_damage: OnDamage | None = None) -> Summary:
         if event == "call.start":
             summary.calls += 1
             started.add(record.integer("call"))
-            turned_down.discard(record.integer("call"))
+            asked.pop(record.integer("call"), None)
         elif event == "call.end":
             started.discard(record.integer("call"))
             summary.refused += record.text("status") == "denied"
             summary.unknown += record.text("status") == "unknown"
-        elif event == "approval.decision" and record.fields.get("approved") is not True:
-            turned_down.add(record.integer("call"))
+        elif event in ("approval.request", "approval.decision"):
+            asked[record.integer("call")] = record.fields.get("approved") is False
         else:
             _add(summary, record)
-    summary.refused += len(turned_down)
+    summary.calls += len(asked)
+    summary.refused += sum(asked.values())
     live = state == "unfinished" and running(log)
     summary.unknown += 0 if live else len(started)
     summary.state = "damaged" if damage else "live" if live else state

@@ -125,7 +125,8 @@ def subject(call: Call, limit: int = 200) -> str:
 
 def _call(call: Call) -> Step:
     start, end = call.start, call.end
-    step = Step(start.line, shown(start.text("ts"), 40), "call", shown(call.name, 80), subject(call))
+    ts = (call.answer if call.answer and start.event == "approval.request" else start).text("ts")
+    step = Step(start.line, shown(ts, 40), "call", shown(call.name, 80), subject(call))
     step.status, step.tone, step.note = (
         shown(call.status, 20),
         _TONES.get(call.status, "warn"),
@@ -323,9 +324,11 @@ def _agent_end(step: Step, get: Get, record: Record) -> None:
 
 
 def _other(step: Step, get: Get, record: Record) -> None:
-    step.title = {"session.end": "session ended", "session.reset": "variables reset"}.get(
-        step.event, step.event
-    )
+    step.title = {
+        "session.end": "session ended",
+        "session.reset": "variables reset",
+        "agent.resume": "agent resumed",
+    }.get(step.event, step.event)
     for name in list(record.fields)[:50]:
         if name not in ("v", "seq", "ts", "session", "prev", "event", "mac"):
             step.add(shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures"))

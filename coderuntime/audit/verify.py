@@ -106,7 +106,7 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
             except NOT_JSON as error:
                 raise _Bad(count + 1, f"it is not a record ({str(error)[:100]})") from None
             if not count:
-                session, verdict.keyed = record.session, _has_mac(line)
+                session, verdict.keyed = record.session, record.event != "prune" and _has_mac(line)
             if key is not None and not is_signed(line, key):
                 raise _Bad(count + 1, _mac_problem(line, count))
             if record.seq != count or record.prev != head:

@@ -26,7 +26,7 @@ def _many(flag: str, metavar: str, summary: str) -> Any:
 Target = Annotated[
     str | None,
     typer.Argument(
-        metavar="[LOG]",
+        metavar="LOG",
         help="A log, a folder of logs, or a session id or its start. By default, the audit folder.",
         show_default=False,
     ),

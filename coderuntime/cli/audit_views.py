@@ -35,7 +35,6 @@ _SESSION_COLUMNS = (
     Column("STARTED (UTC)"),
     Column("STATE", toned=True),
     Column("OUTCOME", least=19, toned=True),
-    Column("RUNS", folds=True, right=True),
     Column("CALLS", folds=True, right=True),
     Column("NOTES", least=30, folds=True),
 )
@@ -172,13 +171,16 @@ def export(
 def _session_row(summary: Summary) -> list[str]:
     counts = {"refused": summary.refused, "unknown": summary.unknown}
     notes = [f"{number:,} {word}" for word, number in counts.items() if number]
-    notes += [f"{count(summary.failed_runs, 'run')} failed"] * (summary.runs > 1 and summary.failed_runs > 0)
+    if summary.runs != 1:
+        notes.append(
+            count(summary.runs, "run") + f" ({summary.failed_runs:,} failed)" * bool(summary.failed_runs)
+        )
     notes += [f"child of {shown(summary.parent)}"] if summary.parent else []
     notes += [common.label_text(summary.labels)] if summary.labels else []
     started = moment(summary.started)[:16]
     plain = summary.outcome in ("", "ok", "error") or summary.outcome.startswith("agent ")
     outcome = shown(summary.outcome if plain else f"error: {summary.outcome}", 40)
-    facts = [summary.state, outcome, f"{summary.runs:,}", f"{summary.calls:,}"]
+    facts = [summary.state, outcome, f"{summary.calls:,}"]
     return [shown(summary.session), started, *facts, ", ".join(notes)]
 
 

@@ -29,7 +29,7 @@ def test_a_request_is_a_row_before_its_session_resumes(tmp_path):
     script.add("run.pause", run=1).add("approval.decision", call=2, approved=False, by="lead")
     log = script.add("approval.decision", call=3, approved=True).stop()
     assert outcomes(log) == [(1, "pending"), (2, "denied"), (3, "approved")]
-    assert (summarise(log).state, summarise(log).refused) == ("paused", 1)
+    assert (summarise(log).state, summarise(log).calls, summarise(log).refused) == ("paused", 3, 1)
 
 
 def test_an_approval_that_expired_unused_is_not_shown_as_given(tmp_path):

@@ -82,7 +82,7 @@ def test_spans_reach_a_collector_as_a_tree_with_no_arguments(collector):
     (send,) = (span for span in spans if span.name == "execute_tool mail.send")
     assert by_id[send.parent_span_id].name == "run"
     assert (send.status.message, send.start_time_unix_nano < send.end_time_unix_nano) == ("unknown", True)
-    assert sum(span.name == "chat scripted" for span in spans) == 5
+    assert sum(span.name == "chat scripted" for span in spans) == 8
     assert sum(len(span.links) for span in spans) == 1
     assert "gold" not in str(spans)
 

@@ -34,7 +34,8 @@ def test_todays_logs_and_the_stored_ones_fit_the_schema(fresh):
     Draft202012Validator.check_schema(SCHEMA)
     for folder in (fresh, FIXTURES):
         records = records_in(folder)
-        assert {each.event for each in records} == EVENTS
+        # Whether a fresh recording has agent.resume turns on a race between a cancellation and a reply.
+        assert {each.event for each in records} | ({"agent.resume"} if folder is fresh else set()) == EVENTS
         for each in records:
             VALIDATOR.validate(each.fields)
             described = SCHEMA["properties"] | SCHEMA["$defs"][each.event]["properties"]

@@ -105,6 +105,15 @@ def test_an_unsigned_removal_is_told_from_a_missing_log_but_passes_only_if_accep
     assert verdict(logs, *flags, "--accept-pruned") == (1, "missing")
 
 
+def test_a_folder_with_keyed_and_unkeyed_logs_is_pruned_in_two_goes(logs, tmp_path):
+    old(logs, key=KEY)
+    old(logs, "bare")
+    signed = prune(logs, "--older-than", "1d", "--key-file", tmp_path / "key")
+    assert signed == {"old": "removed", "bare": "failed"}
+    assert prune(logs, "--older-than", "1d") == {"bare": "removed"}
+    assert audit("verify", logs).status == 0
+
+
 def test_a_forged_prune_record_does_not_hide_a_deletion(logs, tmp_path):
     old(logs, key=KEY)
     flags = (*sealed(logs), "--key-file", tmp_path / "key", "--accept-pruned")

@@ -98,10 +98,12 @@ def test_ten_thousand_calls_are_paged_and_each_can_be_reached(visit, tmp_path):
     page = visit(render_report(script.finish()))
     visible = "document.querySelectorAll('.step:not([hidden])').length"
     assert page.evaluate(visible) < 100
-    page.click(".findings a")
-    assert "file-9000.txt" in page.inner_text(".step.lit")
-    page.fill("#search", "file-7777.")
-    assert page.inner_text("#matches").startswith("1 of")
+    for key in ("Tab", "Tab", "Enter"):  # Playwright's own selectors take seconds on a page this large.
+        page.keyboard.press(key)
+    assert "file-9000.txt" in page.evaluate("document.querySelector('.step.lit').innerText")
+    page.keyboard.press("/")
+    page.keyboard.insert_text("file-7777.")
+    assert page.evaluate("document.getElementById('matches').value").startswith("1 of")
     assert page.evaluate(visible) == 1
 
 

@@ -99,6 +99,9 @@ def test_show_tells_a_pause_and_an_agents_whole_trajectory():
     in_order(
         audit("show", FIXTURES / "paused").out, "[asked]", "[paused]", "by duty-manager", "resumed", "[ok]"
     )
+    in_order(
+        audit("show", FIXTURES / "retried").out, "no reply left", "[model_error]", "agent resumed", "Hello."
+    )
     story = audit("show", FIXTURES / "agent").out
     in_order(
         story, "fs.read", "How long is", "model saw", "caps.agent.run(", "child session", "It has 4 lines."
