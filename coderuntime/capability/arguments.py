@@ -152,8 +152,9 @@ class Arguments:
 def _telling(error: Any) -> Any:
     """Within a union, the error of the only branch that is of the right type and has the right tag."""
     while error.context:
-        wrong = {each.schema_path[0] for each in error.context if each.validator == "type" and not each.path}
-        near = [each for each in error.context if each.schema_path[0] not in wrong]
+        errors = [each for each in error.context if each.schema_path]  # A `false` branch has no path.
+        wrong = {each.schema_path[0] for each in errors if each.validator == "type" and not each.path}
+        near = [each for each in errors if each.schema_path[0] not in wrong]
         tagged = {each.schema_path[0] for each in near if each.validator in _TAGS and len(each.path) == 1}
         near = [each for each in near if each.schema_path[0] not in tagged] or near
         if len({each.schema_path[0] for each in near}) != 1:

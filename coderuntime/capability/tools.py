@@ -124,7 +124,8 @@ def _mentioned(root: Schema) -> Iterable[tuple[str, Any]]:
     """The arguments that a schema names. One that only some branch describes is left for that to check."""
     rest = root.get("additionalProperties")
     undescribed = rest if isinstance(rest, dict) else {}
-    queue, seen = [(root, True)], set()
+    queue: list[tuple[Any, bool]] = [(root, True)]
+    seen = set()
     for node, always in queue:
         if not isinstance(node, dict) or (id(node), always) in seen:
             continue

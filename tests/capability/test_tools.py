@@ -155,6 +155,11 @@ def test_rules_across_arguments_hold():
         call(action, a=1, b=2)
 
 
+def test_a_union_with_a_branch_that_admits_nothing_is_explained():
+    with pytest.raises(InvalidCall, match="must be"):
+        call(tool({"properties": {"a": {"anyOf": [False, {"type": "integer"}]}}}), "x")
+
+
 def test_a_tool_gets_nothing_but_json():
     action = tool({"properties": {"x": {}}})
     assert call(action, (date(2026, 1, 2), {2, 1}, Decimal("0.5")))[1] == {"x": ["2026-01-02", [1, 2], 0.5]}
