@@ -16,7 +16,8 @@ from coderuntime.audit.calls import Call, walk
 from coderuntime.audit.findings import Finding, describe, find
 from coderuntime.audit.reader import SESSION_ID, Record
 from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.timeline import ECHOED, Step, step_of
+from coderuntime.audit.steps import Step
+from coderuntime.audit.timeline import ECHOED, step_of
 from coderuntime.audit.verify import Verdict, verify_log
 
 __all__ = ["content_security_policy", "render_report"]

@@ -1,82 +1,19 @@
-"""A log as the steps that a person reads. The terminal and the report both draw these.
+"""A log as the steps that a person reads. The terminal and the report both draw these."""
 
-Every text in a step is masked and visible already, so a renderer has only its own markup to escape.
-"""
-
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from coderuntime.audit import display
+from coderuntime.audit import display, trajectory
 from coderuntime.audit.calls import Call
-from coderuntime.audit.display import as_dict, as_dicts, as_strings, as_text, literal, prose, shown
+from coderuntime.audit.display import as_dict, as_dicts, as_strings, literal, prose, shown
 from coderuntime.audit.reader import Record
-
-Tone = Literal["plain", "ok", "warn", "bad"]
+from coderuntime.audit.steps import DIFF_CHARS, Fact, Get, Step, Tone, brief
 
 # The next `model.request` repeats these, as the model saw them.
 ECHOED = ("agent.observation", "agent.notice")
-# Code is what a reviewer came to read, so it is shown whole up to the default limit on its size.
-_CODE_CHARS = 1 << 20
-_DIFF_CHARS = 200_000
-_TEXT_CHARS = 20_000
 _VALUE_CHARS = 600
 _MOST_LISTED = 20
 _TONES: dict[str, Tone] = {"ok": "ok", "error": "warn", "invalid": "warn", "denied": "bad", "unknown": "bad"}
-
-
-@dataclass(frozen=True, slots=True)
-class Fact:
-    """A labelled text under a step. A `minor` one is shown only on request."""
-
-    label: str
-    text: str
-    style: Literal["text", "code", "diff"] = "text"
-    minor: bool = False
-
-
-@dataclass(slots=True)
-class Step:
-    """`record` is the step's line in the log, `line` its line in the run's code, `link` another session."""
-
-    record: int
-    ts: str
-    event: str
-    title: str
-    subject: str = ""
-    status: str = ""
-    tone: Tone = "plain"
-    note: str = ""
-    run: int | None = None
-    line: int | None = None
-    took: str = ""
-    link: str = ""
-    facts: list[Fact] = field(default_factory=list)
-
-    def add(self, label: str, tree: Any, limit: int = _TEXT_CHARS, *, minor: bool = False) -> None:
-        if tree not in (None, "", [], {}):
-            self.facts.append(Fact(label, prose(tree, limit).rstrip("\n"), minor=minor))
-
-    def add_code(self, code: Any) -> None:
-        # Python ends a line at a bare carriage return too, and line numbers must agree with it.
-        text = as_text(code)
-        if text is None:
-            self.add("code", code)
-        else:
-            self.facts.append(Fact("code", prose(re.sub(r"\r\n?", "\n", text), _CODE_CHARS).rstrip(), "code"))
-
-    def add_files(self, files: list[dict[str, Any]]) -> None:
-        for file in files:
-            before, after = file.get("before"), file.get("after")
-            change = "deleted" if after is None else "created" if before is None else "changed"
-            digests = " → ".join(str(each or "none")[:12] for each in (before, after))
-            text = (
-                f"{_one(file.get('path'))} {change}{' (staged)' * bool(file.get('staged'))}, {_one(digests)}"
-            )
-            self.facts.append(Fact("file", text))
-            if diff := file.get("diff"):
-                self.facts.append(Fact("diff", prose(diff, _DIFF_CHARS).rstrip("\n"), "diff"))
 
 
 def step_of(item: Record | Call) -> Step:
@@ -101,14 +38,14 @@ def authority(call: Call) -> str:
             if approval.get("by")
             else "not approved"
         )
-        by = f" by {_one(approval['by'])}" if approval.get("by") else ""
+        by = f" by {brief(approval['by'])}" if approval.get("by") else ""
         return f"{answer}{by} ({rule})" if rule else answer + by
     if call.decision == "allow" and call.refused:
         stopped: dict[str, Any] = next(
             (check for check in reversed(call.checks) if check.get("decision") != "allow"), {}
         )
         return (
-            f"refused on the way ({_one(stopped['rule'])})" if stopped.get("rule") else "refused on the way"
+            f"refused on the way ({brief(stopped['rule'])})" if stopped.get("rule") else "refused on the way"
         )
     if call.decision == "deny" and not rule:
         return "no rule allows it"
@@ -148,7 +85,9 @@ def _call(call: Call) -> Step:
     checks = call.checks
     for label, allowed in (("withheld", False), ("reached", True)):
         found = [check for check in checks if (check.get("decision") == "allow") is allowed]
-        named = [f"{_one(check.get('name'))} {_one(check.get('resource'))}" for check in found[:_MOST_LISTED]]
+        named = [
+            f"{brief(check.get('name'))} {brief(check.get('resource'))}" for check in found[:_MOST_LISTED]
+        ]
         more = f" and {len(found) - len(named):,} more" if len(found) > len(named) else ""
         step.add(label, ", ".join(named) + more, minor=allowed)
     details = as_dict(display.field(end, "details"))
@@ -159,19 +98,16 @@ def _call(call: Call) -> Step:
     return step
 
 
-Get = Callable[[str], Any]
-
-
 def _session_start(step: Step, get: Get, record: Record) -> None:
     resumed = record.event == "session.resume"
     step.title = "session resumed" if resumed else "session started"
     confinement = as_dict(get("confinement"))
     layers = ", ".join(as_strings(confinement.get("layers")))
     step.subject = shown(
-        f"{_one(confinement.get('isolation'))} isolation" + (f" ({layers})" if layers else "")
+        f"{brief(confinement.get('isolation'))} isolation" + (f" ({layers})" if layers else "")
     )
     if parent := as_dict(get("parent")):
-        step.link, step.note = _one(parent.get("session")), f"child of call {_one(parent.get('call'))} in"
+        step.link, step.note = brief(parent.get("session")), f"child of call {brief(parent.get('call'))} in"
     if get("state_lost"):
         step.status, step.tone = "variables lost", "warn"
     step.add("actions", ", ".join(as_dict(get("signatures"))), minor=resumed)
@@ -185,7 +121,7 @@ def _session_start(step: Step, get: Get, record: Record) -> None:
 
 
 def _rule(rule: dict[str, Any]) -> str:
-    name = _one(rule.get("id"))
+    name = brief(rule.get("id"))
     rest = {key: each for key, each in rule.items() if key != "id"}
     plain = name.startswith(f"{rule.get('decision')} ") and rest.keys() <= {"decision", "calls", "resources"}
     return name if plain else f"{name}: {literal(rest)}"
@@ -194,15 +130,15 @@ def _rule(rule: dict[str, Any]) -> str:
 def _child(step: Step, get: Get, record: Record) -> None:
     step.title, step.link, step.note = (
         "child session",
-        _one(get("child")),
-        f"call {_one(get('call'))} started",
+        brief(get("child")),
+        f"call {brief(get('call'))} started",
     )
 
 
 def _run_start(step: Step, get: Get, record: Record) -> None:
     step.title = f"run {step.run}"
     if "tool" in record.fields:
-        step.subject = f"tool call {_one(get('tool'))}"
+        step.subject = f"tool call {brief(get('tool'))}"
     else:
         step.add_code(get("code"))
     step.add("inputs", get("inputs"), _VALUE_CHARS)
@@ -211,7 +147,7 @@ def _run_start(step: Step, get: Get, record: Record) -> None:
 def _run_end(step: Step, get: Get, record: Record) -> None:
     error = as_dict(get("error"))
     step.title = f"run {step.run} ended"
-    step.status = _one(get("status")) + (f": {_one(error['kind'])}" if "kind" in error else "")
+    step.status = brief(get("status")) + (f": {brief(error['kind'])}" if "kind" in error else "")
     step.tone = "ok" if get("status") == "ok" else "bad"
     step.took = display.duration(record.number("wall_ms"))
     used = [f"{display.duration(cpu)} CPU"] if (cpu := record.number("cpu_ms")) is not None else []
@@ -223,7 +159,7 @@ def _run_end(step: Step, get: Get, record: Record) -> None:
     if "message" in error:
         step.line = error["line"] if type(error.get("line")) is int else None
         where = f"line {step.line}: " if step.line else ""
-        step.add("error", f"{where}{_one(error.get('type'))}: {prose(error['message'])}")
+        step.add("error", f"{where}{brief(error.get('type'))}: {prose(error['message'])}")
         step.add("traceback", error.get("traceback"), minor=True)
     else:
         step.add("error", error)
@@ -243,84 +179,30 @@ def _output(step: Step, get: Get) -> None:
 def _request(step: Step, get: Get, record: Record) -> None:
     step.title, step.status, step.tone = "approval", "asked", "warn"
     step.subject = shown(" ".join([record.text("name"), *as_strings(get("resources"))]), 200)
-    step.note, step.line = _one(get("rule")), record.integer("line")
+    step.note, step.line = brief(get("rule")), record.integer("line")
     step.add("request", f"{record.text('id')}, expires {display.moment(record.text('expires_at'))} UTC")
     step.add("reason", get("reason"))
     step.facts.append(Fact("args", literal(get("args"))))
     if preview := get("preview"):
-        step.facts.append(Fact("preview", prose(preview, _DIFF_CHARS).rstrip("\n"), "diff"))
+        step.facts.append(Fact("preview", prose(preview, DIFF_CHARS).rstrip("\n"), "diff"))
 
 
 def _decision(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject = "approval", _one(get("id"))
+    step.title, step.subject = "approval", brief(get("id"))
     step.status, step.tone = ("approved", "ok") if get("approved") is True else ("refused", "bad")
     step.note = ", ".join(
-        f"{word} {_one(get(name))}" for word, name in (("by", "by"), ("via", "channel")) if get(name)
+        f"{word} {brief(get(name))}" for word, name in (("by", "by"), ("via", "channel")) if get(name)
     )
     step.add("reason", get("reason"))
 
 
 def _stage(step: Step, get: Get, record: Record) -> None:
-    step.title = f"{_one(get('operation'))} {'started' if record.event == 'stage.start' else 'ended'}"
-    step.subject = f"staged changes of {_one(get('capability'))}"
+    step.title = f"{brief(get('operation'))} {'started' if record.event == 'stage.start' else 'ended'}"
+    step.subject = f"staged changes of {brief(get('capability'))}"
     if record.event == "stage.end":
-        step.status, step.tone = _one(get("status")), "ok" if get("status") == "ok" else "bad"
+        step.status, step.tone = brief(get("status")), "ok" if get("status") == "ok" else "bad"
     step.add("error", get("error"))
     step.add_files(as_dicts(get("files")))
-
-
-def _agent_start(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject = "agent started", f"{_one(get('model'))}, {_one(get('mode'))} mode"
-    step.add("task", get("task"))
-    step.add("checks", ", ".join(as_strings(get("checks"))))
-    step.add("system", get("system"), minor=True)
-    step.add("tools", get("tools"), minor=True)
-
-
-def _model_request(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject = "model saw", f"step {_one(get('step'))}"
-    step.add("compacted", get("compacted"))
-    messages = get("messages")
-    for message in as_dicts(messages):
-        step.add(_one(message.get("role"))[:20], message.get("content"))
-    if type(messages) is not list:
-        step.add("messages", messages)
-
-
-def _model_response(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject, step.note = "model said", f"step {_one(get('step'))}", _usage(get("usage"))
-    if get("error") or get("problem"):
-        step.status, step.tone = "error" if get("error") else "not run", "bad"
-    step.add("reasoning", get("reasoning"), minor=True)
-    step.add("text", get("text"))
-    for call in as_dicts(get("calls")):
-        text = f"{_one(call.get('name'))} {prose(call.get('arguments'), _TEXT_CHARS)}"
-        # A call that ran is shown by its run. One that did not is seen only here.
-        step.add("calls", text, minor=not step.status)
-    step.add("problem", get("problem"))
-    step.add("error", get("error"))
-    if get("stop") != "end":
-        step.add("stop", get("stop"), minor=True)
-
-
-def _observation(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject = record.event.removeprefix("agent."), f"step {_one(get('step'))}"
-    step.add("text", get("text"), minor=True)
-
-
-def _check(step: Step, get: Get, record: Record) -> None:
-    step.title, step.subject, step.status = "check", _one(get("name")), _one(get("outcome"))
-    step.tone = "ok" if step.status == "passed" else "bad" if step.status == "failed" else "warn"
-    step.add("detail", get("detail"))
-
-
-def _agent_end(step: Step, get: Get, record: Record) -> None:
-    verified = get("verified")
-    step.title, step.status, step.note = "agent stopped", _one(get("stop_reason")), _usage(get("usage"))
-    step.subject = "verified" if verified is True else "not verified"
-    step.tone = "ok" if step.status == "finished" and verified is not False else "warn"
-    step.add("answer", get("answer"))
-    step.add("error", get("error"))
 
 
 def _other(step: Step, get: Get, record: Record) -> None:
@@ -334,18 +216,6 @@ def _other(step: Step, get: Get, record: Record) -> None:
             step.add(shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures"))
 
 
-def _usage(usage: Any) -> str:
-    used = [as_dict(usage).get(name) for name in ("input_tokens", "output_tokens")]
-    if not all(type(each) is int for each in used):
-        return ""
-    return f"{used[0]:,} tokens in, {used[1]:,} out" + " (estimated)" * bool(usage.get("estimated"))
-
-
-def _one(tree: Any) -> str:
-    text = as_text(tree)
-    return literal(tree, 300) if text is None else shown(text, 300)
-
-
 _DESCRIBERS: dict[str, Callable[[Step, Get, Record], None]] = {
     "session.start": _session_start,
     "session.resume": _session_start,
@@ -357,11 +227,5 @@ _DESCRIBERS: dict[str, Callable[[Step, Get, Record], None]] = {
     "approval.decision": _decision,
     "stage.start": _stage,
     "stage.end": _stage,
-    "agent.start": _agent_start,
-    "model.request": _model_request,
-    "model.response": _model_response,
-    "agent.observation": _observation,
-    "agent.notice": _observation,
-    "agent.check": _check,
-    "agent.end": _agent_end,
+    **trajectory.DESCRIBERS,
 }

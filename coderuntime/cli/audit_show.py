@@ -13,7 +13,8 @@ from coderuntime.audit.display import count, dump, moment, shown
 from coderuntime.audit.findings import Finding, describe, find
 from coderuntime.audit.highlight import diff_lines
 from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.timeline import ECHOED, Fact, Step, step_of
+from coderuntime.audit.steps import Fact, Step
+from coderuntime.audit.timeline import ECHOED, step_of
 from coderuntime.audit.verify import verify_log
 from coderuntime.cli import audit_common as common
 from coderuntime.cli.audit_common import Target
