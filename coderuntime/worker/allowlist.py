@@ -71,7 +71,7 @@ _ADVICE = {
         "_thread concurrent joblib multiprocessing"
     ),
     f"For files use open(), pathlib or caps.fs. {_MENU}.": _words(
-        "chmod chown dbm fcntl fdopen link mmap open read readlink shelve symlink utime write"
+        "chmod chown dbm fcntl fdopen fsync link mmap open read readlink shelve symlink utime write"
     ),
     "Use zoneinfo and datetime.": _words("dateutil pytz"),
 }

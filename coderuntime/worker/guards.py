@@ -26,6 +26,8 @@ def fill_builtins(names: dict[str, Any]) -> None:
             # A snippet with a top-level `return` runs as a function whose variables are the globals.
             if local is None and not (code.co_name == "<module>" and code.co_flags & CO_OPTIMIZED):
                 local = caller.f_locals
+                if type(local).__name__ == "FrameLocalsProxy":  # From 3.13 it writes through; exec does not.
+                    local = dict(local)
         if isinstance(scope, dict):
             scope.setdefault("__builtins__", names)
         if isinstance(source, (str, bytes, bytearray)):

@@ -152,6 +152,7 @@ class OpenFiles:
         """Send the files left unclosed, and raise the first failure that the snippet never saw."""
         for draft in list(self._drafts):
             with suppress(Exception):
+                _flush_wrappers(draft)
                 self._flush(draft)
         if not self._drafts and self._note_collection in gc.callbacks:
             gc.callbacks.remove(self._note_collection)
@@ -201,6 +202,14 @@ class OpenFiles:
 
     def _note_collection(self, phase: str, info: object) -> None:
         self._collecting = phase == "start"
+
+
+def _flush_wrappers(draft: _Draft) -> None:
+    """Flush any text layer that the snippet itself put round a binary file."""
+    if draft.file and isinstance(file := draft.file(), _Writer):
+        for holder in gc.get_referrers(file):
+            if isinstance(holder, io.TextIOWrapper):
+                holder.flush()
 
 
 def _check_mode(mode: str, buffering: int, text: dict[str, str | None]) -> str:

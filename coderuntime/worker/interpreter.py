@@ -5,6 +5,7 @@ import io
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from inspect import CO_COROUTINE
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -20,6 +21,9 @@ from coderuntime.worker.views import Importer
 
 __all__ = ["Interpreter", "Restricted", "Snippet"]
 
+# CPython rewrites a function's code during its first calls, which after a fork would copy its pages.
+_WARM_UPS = 10
+
 
 class Interpreter:
     """Made once in the fork server, whose process it takes over. Each worker inherits a copy."""
@@ -30,7 +34,7 @@ class Interpreter:
         importer.views.update({"__main__": main, "builtins": builtins, "caps": caps})
         self.builtins: dict[str, Any] = vars(builtins)
         fill_builtins(self.builtins)
-        self.builtins.update(extras, caps=caps, __import__=importer)
+        self.builtins.update(extras, caps=caps, __import__=importer.builtin)
         self.namespace: dict[str, Any] = vars(main)
         self.namespace["__builtins__"] = self.builtins
         self._filename = ""
@@ -39,9 +43,17 @@ class Interpreter:
         self._server_main, sys.modules["__main__"] = sys.modules["__main__"], main
         sys.stdin = io.StringIO()
         threads.install()
+        tracebacks.hide_own_frames()
         filetools.install()
         router.attach(caps, modules.readable(imports))
         self._finished = True
+        # Made here, these are shared by all workers. Made in a worker, each copies dozens of pages.
+        for name in (*modules.COMMON, *imports):
+            with suppress(ImportError):
+                importer.load(name)
+        for _ in range(_WARM_UPS):
+            self.execute(self.compile("[abs(-n).real for n in (1, 2)]\n1 + 1", 0))
+            self.finish()
 
     def compile(self, source: str, run: int) -> Snippet:
         """Raises SyntaxError or Restricted."""

@@ -15,9 +15,10 @@ from coderuntime.worker.routing import router
 # These link to shared libraries outside the standard library, which a confined worker can't open.
 _NATIVE = ("_bz2", "_decimal", "_lzma", "_sqlite3", "binascii", "hashlib", "pyexpat", "zlib")
 # An import after the fork costs each session milliseconds.
-_COMMON = (
+COMMON = (
     "asyncio", "collections", "csv", "dataclasses", "datetime", "decimal", "itertools", "json", "math",
-    "pathlib", "random", "re", "string", "textwrap", "typing", "coderuntime.wire.tables",
+    "pathlib", "random", "re", "string", "textwrap", "typing",
+    "base64", "bisect", "functools", "glob", "heapq", "io", "operator", "os", "sys", "time",
 )  # fmt: skip
 # Imported from inside functions or from C, so importing the allowed modules does not bring them in.
 _INDIRECT = (
@@ -35,7 +36,8 @@ def preload(imports: Sequence[str], everything: bool) -> None:
     if "zoneinfo" in sys.modules:
         sys.modules["zoneinfo"].reset_tzpath()
     files.install()
-    _load_present(_NATIVE + _COMMON)
+    _keep_uname()
+    _load_present([*_NATIVE, *COMMON, "coderuntime.wire.tables"])
     names = roots(imports)
     packages.start(names)
     for name in imports:
@@ -90,6 +92,15 @@ def _load_trees(names: Iterable[str]) -> None:
         _load_present([name])
         found = iter_modules(getattr(sys.modules.get(name), "__path__", ()))
         _load_trees(f"{name}.{each.name}" for each in found if each.name not in _NEVER_WALKED)
+
+
+def _keep_uname() -> None:
+    """`platform` needs what a worker may not ask the kernel. It has no need of the host's name."""
+    system, _, *rest = os.uname()
+    answer = os.uname_result((system, "sandbox", *rest))
+    vars(os)["uname"] = lambda: answer
+    if platform := sys.modules.get("platform"):
+        vars(platform)["_uname_cache"] = None
 
 
 def _freeze_listings() -> None:

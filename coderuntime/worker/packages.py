@@ -1,8 +1,9 @@
 """What numpy, pandas and matplotlib need in order to work confined."""
 
+import io
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -47,6 +48,8 @@ def adjust() -> None:
             return openers[suffix if suffix in list(openers.keys()) else None](path, mode=mode, **text)
 
         vars(source)["open"] = open_by_suffix
+    if images := sys.modules.get("PIL.Image"):
+        images.Image.save = _saving_once(images.Image.save)
     # Later versions of dateutil follow zoneinfo's search path by themselves.
     if folders := getattr(sys.modules.get("dateutil.tz.tz"), "TZPATHS", None):
         folders[:] = [library.zones()]
@@ -64,6 +67,20 @@ def data_files() -> Iterator[str]:
         folders.append(Path(matplotlib.get_data_path(), "fonts"))
     for folder in folders:
         yield from (str(path) for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+
+
+def _saving_once(save: Callable[..., None]) -> Callable[..., None]:
+    """Pillow asks whether a file exists before writing it, which a write-only policy would log as refused."""
+
+    def save_once(image: Any, fp: Any, *args: Any, **options: Any) -> None:
+        if not isinstance(fp, (str, os.PathLike)) or options.get("append"):
+            return save(image, fp, *args, **options)
+        buffer = io.BytesIO()
+        vars(buffer)["name"] = os.fspath(fp)  # Its suffix picks the format.
+        save(image, buffer, *args, **options)
+        Path(fp).write_bytes(buffer.getvalue())
+
+    return save_once
 
 
 def _start_matplotlib() -> None:

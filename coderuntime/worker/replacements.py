@@ -22,6 +22,8 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
             return {"ProcessPoolExecutor": pool, "as_completed": threads.as_completed}
         case "importlib":
             return {"import_module": lambda name, package=None: load(name), "invalidate_caches": lambda: None}
+        case "io":
+            return {"FileIO": lambda file, mode="r": files.routed_open(file, mode.replace("b", "") + "b")}
         case "operator":
             return {"attrgetter": attrgetter, "methodcaller": methodcaller}
         case "os":

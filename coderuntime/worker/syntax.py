@@ -63,6 +63,7 @@ class LanguagePolicy(RestrictingNodeTransformer):
         self.returns = False
         """Whether there is a `return` outside every function."""
         self._depth = 0
+        # Calls of what the snippet defined with `async def` need no help, which costs more than they do.
         self._coroutines: set[str] = set()
 
     def error(self, node: ast.AST, info: str) -> NoReturn:
@@ -117,8 +118,10 @@ class LanguagePolicy(RestrictingNodeTransformer):
         return self.node_contents_visit(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> ast.AST:
-        if isinstance(node, ast.AsyncFunctionDef) and not node.decorator_list and not self._depth:
-            self._coroutines.add(node.name)
+        if isinstance(node, ast.AsyncFunctionDef) and not node.decorator_list:
+            is_method = [each.arg for each in node.args.args[:1]] == ["self"]
+            if is_method or not self._depth:
+                self._coroutines.add(f".{node.name}" if is_method else node.name)
         self._depth += 1
         self.node_contents_visit(node)
         self._depth -= 1
@@ -147,7 +150,12 @@ class LanguagePolicy(RestrictingNodeTransformer):
         return node
 
     def _calls_coroutine(self, node: ast.expr) -> bool:
-        return isinstance(node, ast.Call) and getattr(node.func, "id", None) in self._coroutines
+        match node:
+            case ast.Call(func=ast.Name(id=name)):
+                return name in self._coroutines
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name)):
+                return f".{name}" in self._coroutines
+        return False
 
     def _defer(self, node: ast.expr, scheduler: ast.expr | None) -> None:
         """Make the calls whose results `node` hands on use `.aio`, if they turn out to be `caps` calls.

@@ -1,7 +1,9 @@
 """An exception as the model reads it: the snippet's own lines, quoted, and nothing of ours."""
 
 import linecache
+import os
 from itertools import groupby
+from traceback import FrameSummary, StackSummary
 from typing import Any
 
 from coderuntime.worker.allowlist import STANDARD
@@ -36,6 +38,16 @@ def describe(error: BaseException, filename: str) -> dict[str, Any]:
         "restricted": isinstance(error, (Restricted, RefusedImport)),
         "syntax": syntax,
     }
+
+
+def hide_own_frames() -> None:
+    """Keep the worker's frames, and the host paths in them, out of tracebacks that a snippet formats."""
+    show, package = StackSummary.format_frame_summary, os.path.dirname(os.path.dirname(__file__)) + "/"
+
+    def format_frame(stack: StackSummary, frame: FrameSummary, **options: Any) -> str | None:
+        return None if frame.filename.startswith(package) else show(stack, frame, **options)
+
+    StackSummary.format_frame_summary = format_frame  # type: ignore[method-assign,assignment]
 
 
 def reached_snippet(error: BaseException) -> bool:

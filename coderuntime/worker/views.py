@@ -26,14 +26,14 @@ class _SysView(ModuleType):
 
 
 class Importer:
-    """The `__import__` of snippets."""
+    """Makes views, and keeps them for the session."""
 
     def __init__(self, extra: Collection[str], replacements: Callable[[str], Mapping[str, Any]]) -> None:
         self.views: dict[str, Any] = {}
         self._extra = extra
         self._replacements = replacements
 
-    def __call__(
+    def builtin(
         self,
         name: str,
         globals: Any = None,
@@ -41,6 +41,9 @@ class Importer:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> Any:
+        """The `__import__` of snippets."""
+        if fromlist is None and name in self.views and "." not in name:
+            return self.views[name]
         if level:
             raise ImportError("attempted relative import with no known parent package")
         if fromlist == [] and globals is not None and globals is locals:

@@ -36,7 +36,7 @@ EXPRESSIONS = [
     "sum(E for N in xs[:2])", "len({E: E for N in (0, 1)})", "max(*[E, E], key=abs)", "len(f'{E!r:>4}{a=}')",
     "len('{0.n}{k}'.format(box, k=E))", "getattr(box, '_p', E)", "eval('a + b')", "math.floor(E / 2)",
     "operator.attrgetter('n')(box)", "box.wait(t(E))", "gather(t(E), *[t(E) for N in (1, 2)])",
-    "box.wait.__self__.n", "len(Box.__subclasses__())", "[E, E][E]",
+    "box.wait.__self__.n", "(Box in Box.__subclasses__())", "[E, E][E]",
 ]  # fmt: skip
 SIMPLE = [
     "T = E", "T = T = E", "T += E", "T ^= E", "T, T = E, E", "T, *xs[3:] = E, E", "N: int = E", "print(E, E)",

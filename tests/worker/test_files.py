@@ -108,7 +108,9 @@ def test_a_refusal_that_the_snippet_handles_does_not_fail_the_run(session):
 
 
 def test_writing_needs_no_permission_to_read(session, root):
-    source = "import os\nos.makedirs('out', exist_ok=True)\nopen('out/a', 'w').write('1')\nopen('out/a', 'a').write('2')"
+    source = """import os
+os.makedirs('out', exist_ok=True)
+open('out/a', 'w').write('1'); open('out/a', 'a').write('2')"""
     result = session(policy=Policy(allow=["fs.write:out/**"])).run(source)
     assert {status for _, _, status in calls(result)} == {"ok"}
     assert (root / "out/a").read_text() == "12"

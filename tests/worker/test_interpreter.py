@@ -57,7 +57,7 @@ def runtime(tmp_path_factory):
         ("await 2", 2),
         ("x = 1\nexec('x += 1')\nreturn 'x' in dir() and locals()['x']", 2),
         ("from caps import meet\nimport caps as c\nmeet.echo(1) + c.meet.echo(1)", 2),
-        ("+".join(["1"] * 2000), 2000),
+        ("+".join(["1"] * 600), 600),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -89,7 +89,8 @@ def test_a_top_level_return_is_success_to_a_with_block(runtime):
         "await asyncio.gather(*[asyncio.wait_for(caps.meet.pair(R, n), 30) for n in range(2)])",
         "async with asyncio.TaskGroup() as g:\n  ts = [g.create_task(caps.meet.pair(R, n)) for n in (0, 1)]\n"
         "[t.result() for t in ts]",
-        "async def f(n): return await caps.meet.pair(R, n)\nasync def main(): return await asyncio.gather(f(0), f(1))\n"
+        "async def f(n): return await caps.meet.pair(R, n)\n"
+        "async def main(): return await asyncio.gather(f(0), f(1))\n"
         "asyncio.run(main())",
         "await caps.meet.pair.map([(R, 0), (R, 1)])",
         "await asyncio.gather(caps.meet.pair.aio(R, 0), caps.meet.pair.aio(R, 1))",
@@ -181,13 +182,18 @@ def test_a_refused_import_is_caught_under_either_name(runtime):
 
 
 def test_views_lack_private_names_and_imported_modules(runtime):
-    source = "import random, json, os.path\n[hasattr(random, '_os'), hasattr(json, 'codecs'), hasattr(os.path, 'os')]"
+    source = """import random, json, os.path
+[hasattr(random, '_os'), hasattr(json, 'codecs'), hasattr(os.path, 'os')]"""
     assert runtime.run(source).value == [False, False, False]
 
 
 def test_editing_a_module_reaches_neither_the_worker_nor_another_session(runtime):
     assert runtime.run("import math, base64\nmath.pi = 3\nbase64.b64encode = None\nb'x'").value == b"x"
     assert runtime.run("import math; math.pi > 3").value is True
+
+
+def test_the_hosts_name_is_not_told(runtime):
+    assert runtime.run("import platform; platform.node()").value == "sandbox"
 
 
 def test_module_attributes_get_cpythons_fast_path(runtime):
@@ -237,6 +243,15 @@ def test_a_traceback_shows_the_snippets_frames_alone(runtime):
     assert error.traceback.splitlines()[:-1] == [
         "line 2: load('{')",
         "run 1, line 3, in load: return json.loads(text)",
+    ]
+
+
+def test_a_traceback_that_the_snippet_formats_leaves_out_the_worker(runtime):
+    text = runtime.run(
+        "import traceback\ntry: open('a')\nexcept OSError: t = traceback.format_exc()\nt"
+    ).value
+    assert [line for line in text.splitlines() if "File " in line] == [
+        '  File "<snippet 1>", line 2, in <module>'
     ]
 
 

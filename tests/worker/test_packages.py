@@ -123,12 +123,15 @@ def test_everyday_analysis_gives_the_hosts_answer(run, root, monkeypatch, capsys
 import io, sqlite3, numpy as np, pandas as pd
 from pandas.api.types import is_numeric_dtype
 df = pd.read_csv('sales.csv', parse_dates=['day']); limit = 1
-print(df.describe(), df.query('n > @limit'), df.eval('n * 2'), df.pivot_table('n', 'shop', df.day.dt.month_name()))
+print(df.describe(), df.query('n > @limit'), df.eval('n * 2'))
+print(df.pivot_table('n', 'shop', df.day.dt.month_name()))
 print(df.set_index('day').n.resample('ME').sum().rolling(2).mean(), df.merge(df, on='shop').to_html())
 print(df.day.dt.tz_localize('Asia/Tokyo').dt.tz_convert('US/Eastern'), pd.to_datetime('3 March 2020'))
-print(pd.read_json(io.StringIO(df[['n']].to_json())), pd.get_dummies(df.shop), pd.qcut(df.n, 2), df.shop.str.upper())
+print(pd.read_json(io.StringIO(df[['n']].to_json())), pd.get_dummies(df.shop), pd.qcut(df.n, 2))
+print(df.shop.str.upper())
 db = sqlite3.connect(':memory:'); df.to_sql('t', db); print(pd.read_sql('select sum(n) from t', db))
-print(np.linalg.inv(np.eye(2) * 2) @ [1, 2], np.fft.fft([1, 0]), np.random.default_rng(1).random(), np.median([1, 2]))
+print(np.linalg.inv(np.eye(2) * 2) @ [1, 2], np.fft.fft([1, 0]), np.random.default_rng(1).random())
+print(np.median([1, 2]))
 print(np.polynomial.Polynomial([1, 2])(3), np.char.upper(['a']), np.arange(3).mean(), is_numeric_dtype(df.n))
 np.testing.assert_allclose(1, 1); pd.testing.assert_frame_equal(df, df); df.info(memory_usage=False)
 """
