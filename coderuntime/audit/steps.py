@@ -64,7 +64,8 @@ class Step:
             before, after = file.get("before"), file.get("after")
             change = "deleted" if after is None else "created" if before is None else "changed"
             digests = " → ".join(str(each or "none")[:12] for each in (before, after))
-            text = f"{brief(file.get('path'))} {change}{' (staged)' * bool(file.get('staged'))}, {brief(digests)}"
+            change += " (staged)" * bool(file.get("staged"))
+            text = f"{brief(file.get('path'))} {change}, {brief(digests)}"
             self.facts.append(Fact("file", text))
             if diff := file.get("diff"):
                 self.facts.append(Fact("diff", prose(diff, DIFF_CHARS).rstrip("\n"), "diff"))
