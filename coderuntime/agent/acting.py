@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from coderuntime.agent import markup, threads
 from coderuntime.agent.model import Reply
@@ -13,16 +12,18 @@ from coderuntime.capability import Capability
 from coderuntime.capability.action import Action
 from coderuntime.capability.dialects import tool_names
 from coderuntime.results import Event, Result
-
-if TYPE_CHECKING:
-    from coderuntime.runtime.session import Session
+from coderuntime.runtime.literals import sensitive_values
+from coderuntime.runtime.session import Session
 
 
 class Hands:
-    """With `blocking`, the session's blocking methods are used: the agent's own loop is a passing one,
-    and handlers may hold connections that belong to the runtime's."""
+    """A session, as the loop uses it.
 
-    def __init__(self, session: "Session", capabilities: Iterable[Capability], *, blocking: bool) -> None:
+    With `blocking` it uses the blocking methods, so that async handlers stay on the runtime's event loop,
+    where their connections live. The loop that `Agent.run` makes lasts only for one task.
+    """
+
+    def __init__(self, session: Session, capabilities: Iterable[Capability], *, blocking: bool) -> None:
         self.session = session
         self._capabilities = capabilities
         self._blocking = blocking
@@ -40,13 +41,14 @@ class Hands:
 
     def conceal_arguments(self, reply: Reply, mode: Mode) -> None:
         """A reply is logged before its calls reach the gate, which would conceal these too late."""
-        if mode.name == "code":
-            return
+        guarded = [action for action in self.session.actions().values() if action.sensitive_args]
         with contextlib.suppress(markup.CutOff):
-            for act in mode.acts(reply, calls_tools=True):
-                for name in self._tools[act.tool].sensitive_args if act.tool in self._tools else ():
-                    if name in act.args:
-                        self.session.conceal(act.args[name])
+            for act in mode.acts(reply, calls_tools=False) if guarded else ():
+                if act.code is not None and len(act.code) <= self.session.limits.code_bytes:
+                    self.session.conceal(*sensitive_values(act.code, {}, guarded))
+                elif act.tool in self._tools:
+                    secret = self._tools[act.tool].sensitive_args
+                    self.session.conceal(*(value for name, value in act.args.items() if name in secret))
 
     async def do(self, act: Act, begun: bool, on_event: Callable[[Event], None]) -> Result:
         """Start an action, or with `begun` finish the one in the log, or only recall its result."""

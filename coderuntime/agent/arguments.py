@@ -39,6 +39,11 @@ def read_arguments(text: str) -> dict[str, Any]:
     return value
 
 
+def argument_text(value: Any) -> str:
+    """Arguments as text, from a server or model that may have sent an object."""
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 def replayable(text: str) -> str:
     """Arguments that a server accepts in the history: some reject a request that holds invalid ones."""
     try:

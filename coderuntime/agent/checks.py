@@ -83,7 +83,7 @@ def command_check(
                 lambda: run_confined(
                     ["sh", "-c", command],
                     folder,
-                    protected=runtime._host.protected,
+                    protected=runtime.protected,
                     stdin=answer.encode(errors="replace"),
                     timeout=timeout,
                     cancelled=cancelled,

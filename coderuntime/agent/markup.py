@@ -15,8 +15,10 @@ _PYTHON = {"python", "py", "python3"}
 # Models open a block at the end of a sentence, and close it at the end of a line of code.
 _OPENING = re.compile(r"(?:^[ \t]*+|(?<=[:.] )(?=```py))(`{3,}+|~{3,}+)([^`\n]*+)$", re.MULTILINE)
 _CLOSING = re.compile(r"(?:^[ \t]*+|(?<=[)\]]))(`{3,}+|~{3,}+)[ \t\r]*+$", re.MULTILINE)
+# Lazy, not possessive with a lookahead, which Python before 3.11.5 matches wrongly.
 _TRIPLE_QUOTES = re.compile(
-    r"""#[^\n]*+|(\"\"\"|''')(?:\\.|(?!\1).)*+(?P<closed>\1)?|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?""",
+    r"#[^\n]*+|(\"{3}|'{3})(?:\\.|[^\\])*?(?:(?P<closed>\1)|\\?\Z)"
+    r"""|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?""",
     re.DOTALL,
 )
 _TAG_OR_QUOTED = re.compile(

@@ -3,8 +3,9 @@
 import dataclasses
 
 from coderuntime.agent import markup, prompts
+from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.meter import measured
-from coderuntime.agent.model import Model, ModelError, Reply, Request
+from coderuntime.agent.model import Model, ModelError, Reply, Request, ToolCall
 from coderuntime.agent.threads import call
 from coderuntime.agent.transcript import Transcript
 from coderuntime.errors import AuditError
@@ -27,10 +28,10 @@ async def ask(model: Model, request: Request) -> Reply:
     calls = []
     for index, made in enumerate(reply.calls):
         call_id = f"call_{len(request.messages)}_{index}" if made.id in taken else made.id
-        calls.append(dataclasses.replace(made, id=call_id))
+        calls.append(ToolCall(made.name, argument_text(made.arguments), call_id))
         taken.add(call_id)
-    usage = measured(request, reply)
-    return Reply(text, tuple(calls), reply.stop, usage, reply.reasoning or thought, reply.native)
+    tidy = Reply(text, tuple(calls), reply.stop, reply.usage, reply.reasoning or thought, reply.native)
+    return dataclasses.replace(tidy, usage=measured(request, tidy))
 
 
 def problem(reply: Reply, transcript: Transcript) -> str | None:

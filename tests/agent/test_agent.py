@@ -290,14 +290,20 @@ def test_a_server_that_reports_overflow_gets_a_shorter_history_until_none_is_lef
     assert "context window" in agent.run("Go.").error
 
 
-def test_neither_the_key_nor_a_sensitive_argument_reaches_the_log(runtime, serve):
+@pytest.mark.parametrize(
+    ("mode", "call"),
+    [
+        ("json", ToolCall("shop_login", '{"password": "hunter2-canary"}')),
+        ("code", code("caps.shop.login('hunter2-canary')")),
+    ],
+)
+def test_neither_the_key_nor_a_sensitive_argument_reaches_the_log(runtime, serve, mode, call):
     key = "sk-canary-0123456789"
-    server = serve(
-        Turn(f"Your key is {key}", (("shop_login", '{"password": "hunter2-canary"}'),)), Turn("in")
-    )
-    result = Agent(runtime, Endpoint(server.url, "m", key=key), mode="json").run("Go.")
-    assert result.ok
-    assert "canary" not in (runtime.audit / f"{result.session_id}.jsonl").read_text()
+    server = serve(Turn(f"Your key is {key}", ((call.name, call.arguments),)), Turn("in"))
+    result = Agent(runtime, Endpoint(server.url, "m", key=key), mode=mode).run("Go.")
+    log = (runtime.audit / f"{result.session_id}.jsonl").read_text()
+    assert '"name":"shop.login"' in log
+    assert "canary" not in log
 
 
 def test_a_recorded_log_stands_in_as_the_model(runtime, refunded):

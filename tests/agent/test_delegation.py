@@ -44,7 +44,7 @@ def test_a_sub_agent_has_its_parents_labels_and_policy_state_and_a_linked_log(de
         [
             code("caps.shop.total('a'); caps.shop.refund('a'); caps.agent.run('Sub.', inputs={'n': 20})"),
             code("caps.shop.refund('b')"),
-            code("caps.shop.login('word')"),
+            code("caps.shop.login(str(n))"),
             code("n + 1"),
             lambda request: f"It is {request.messages[-1].content}",
             lambda request: request.messages[-1].content,

@@ -9,7 +9,7 @@ from agent.model_server import PROTOCOLS, RENDER, Turn, sse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coderuntime.agent import Message, Reply, Request, ToolCall
+from coderuntime.agent import Agent, Message, Reply, Request, ScriptedModel, ToolCall
 from coderuntime.agent.arguments import Unreadable, read_arguments, replayable
 from coderuntime.agent.endpoint import chat, messages, responses, wire
 from coderuntime.agent.endpoint.body import Body, NotJson
@@ -131,6 +131,25 @@ def test_only_marked_text_of_the_modes_own_kind_is_an_action(text, mode):
                 assert mode.name == "tags" and "</tool_call>" in text
             else:
                 assert mode.name == "code" and act.code in text.replace("\r\n", "\n")
+
+
+calls = st.builds(
+    ToolCall,
+    st.sampled_from(["run_python", "shop_total", "", "\ud800"]),
+    soup | st.dictionaries(st.sampled_from(["code", "order", "$type"]), soup | values).map(json.dumps),
+    st.sampled_from(["", "a"]),
+)
+replies = st.builds(
+    Reply, soup, st.lists(calls, max_size=2).map(tuple), st.sampled_from(["end", "end", "length", "pause"])
+)
+
+
+@given(st.lists(replies, max_size=3), st.sampled_from(MODES))
+def test_any_replies_end_in_a_result_and_a_log_that_resumes(shared_runtime, script, mode):
+    agent = Agent(shared_runtime, ScriptedModel([*script, "done"]), mode=mode.name, fenced=mode.fenced)
+    result = agent.run("Go.")
+    assert result.stop_reason in ("finished", "repeating"), result.error
+    assert agent.resume(result.session_id).stop_reason == "finished"
 
 
 @pytest.mark.parametrize(

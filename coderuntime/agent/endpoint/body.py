@@ -60,7 +60,7 @@ class Body:
             try:
                 document = _load(self._held.decode("utf-8-sig", "replace"))
             except ValueError:
-                raise (wire.Unfinished if self._held[:1] in (b"{", b"") else NotJson) from None
+                raise (wire.Unfinished if bytes(self._held[:1]) in (b"{", b"") else NotJson) from None
             self._reader.whole(document)
         else:
             for data in self._events.close():

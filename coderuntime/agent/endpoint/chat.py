@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.wire import Json, Options, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
@@ -135,7 +136,7 @@ class Reader:
         call.id = call.id or call_id
         if name != call.name:  # Some servers repeat the name in every fragment.
             call.name += name
-        call.arguments.append(wire.argument_text(function.get("arguments")))
+        call.arguments.append(argument_text(function.get("arguments")))
 
     def reply(self) -> Reply:
         if not (self.done or self._finish) or self._finish in _ABORTED:

@@ -1,6 +1,7 @@
 """Where an endpoint's key comes from."""
 
 import os
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,7 +69,17 @@ class KeySource:
             return self.given
         if self.file:
             try:
-                return read_text(self.file)
+                return _key_in(read_text(self.file), self.variables)
             except ConfigError as error:
                 raise ModelError(f"No key: {error}") from None
         return os.environ.get(str(self), "")
+
+
+def _key_in(text: str, variables: tuple[str, ...]) -> str:
+    """A credentials file holds the key alone, or lines of NAME=value as in a .env file."""
+    for name in variables:
+        if line := re.search(rf"""^\s*(?:export )?{name} *= *["']?([^\s"']*)""", text, re.MULTILINE):
+            return line[1]
+    if re.search(r"(KEY|TOKEN) *= *[^=\s]", text):
+        raise ConfigError(f"the key file sets no {variables[0]}. Add it, or name another in --api-key-env.")
+    return text

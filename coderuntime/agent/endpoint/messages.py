@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 
+from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.wire import Json, Options, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
@@ -128,7 +129,7 @@ class Reader:
                     block[name] = wire.joined([text(block, name), *self._fragments[index, name]])
             if block.get("type") == "tool_use":
                 streamed = wire.joined(self._fragments[index, "partial_json"])
-                arguments = streamed or wire.argument_text(block.get("input"))
+                arguments = streamed or argument_text(block.get("input"))
                 calls.append(ToolCall(text(block, "name"), arguments, text(block, "id")))
                 block["input"] = {}  # The call itself supplies this when the turn is replayed.
             blocks.append(block)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.wire import Json, Options, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
@@ -92,7 +93,7 @@ class Reader:
             elif item.get("type") == "reasoning":
                 thought += [text(part, "text") for part in tables(item, "summary") or tables(item, "content")]
             elif item.get("type") == "function_call":
-                arguments = wire.argument_text(item.get("arguments"))
+                arguments = argument_text(item.get("arguments"))
                 calls.append(ToolCall(text(item, "name"), arguments, text(item, "call_id")))
         refused |= table(self._response, "incomplete_details").get("reason") == "content_filter"
         stop: Stop = "refusal" if refused else "length" if cut else "end"

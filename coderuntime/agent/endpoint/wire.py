@@ -87,11 +87,6 @@ def _typed(source: Json, key: str, kind: type) -> Any:
     return value
 
 
-def argument_text(value: Any) -> str:
-    """Arguments as text, from a server that may have sent an object."""
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-
-
 def joined(parts: list[str]) -> str:
     """Join fragments, mending a surrogate pair that was split between two."""
     return "".join(parts).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

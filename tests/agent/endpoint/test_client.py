@@ -255,6 +255,14 @@ def test_the_key_comes_from_the_environment_a_file_or_a_function(serve, monkeypa
     assert sent == [None, "Bearer one", "Bearer two", "Bearer three", "Bearer four"]
 
 
+def test_a_credentials_file_may_name_its_keys(serve, tmp_path):
+    server = serve(Turn("ok"))
+    (tmp_path / "env").write_text("# Keys\nOTHER_KEY=no\nexport OPENAI_API_KEY='yes' # mine\n")
+    ask(server.url, key_file=tmp_path / "env")
+    assert "sets no ANTHROPIC_API_KEY" in fails(server.url, key_file=tmp_path / "env", protocol="messages")
+    assert [headers["authorization"] for headers in server.headers] == ["Bearer yes"]
+
+
 def test_a_provider_is_never_sent_anothers_key():
     assert key_variables("api.deepseek.com", "messages", "deepseek") == ("DEEPSEEK_API_KEY",)
 
