@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Checkers must see capabilities/ where it installs, inside the package, so they get a copy laid out so.
+AS_INSTALLED = tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -r coderuntime $$tree && \
+	cp -r capabilities $$tree/coderuntime && cd $$tree &&
 
 .PHONY: demo test lint types bench stress clean
 
@@ -13,13 +16,11 @@ test: $(VENV)/.test
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(AS_INSTALLED) PYTHONPATH=. $(abspath $(BIN))/lint-imports --no-cache --no-logo $(CURDIR)/pyproject.toml
 
-# mypy must see capabilities/ where it installs, inside the package, so it checks a copy laid out that way.
-types: $(VENV)/.lint
-	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -r coderuntime $$tree && \
-	cp -r capabilities $$tree/coderuntime && cd $$tree && \
-	$(abspath $(BIN))/mypy --strict --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache coderuntime
+types: $(VENV)/.lint $(VENV)/.test
+	$(AS_INSTALLED) $(abspath $(BIN))/mypy --strict --config-file $(CURDIR)/pyproject.toml \
+		--cache-dir $(CURDIR)/.mypy_cache coderuntime
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)

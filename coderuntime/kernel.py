@@ -20,6 +20,7 @@ _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 
 if sys.platform == "linux":
     _prctl, _syscall, _capset = _libc.prctl, _libc.syscall, _libc.capset
+    _fork = ctypes.PyDLL(None, use_errno=True).fork
     _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
@@ -85,6 +86,11 @@ def drop_privileges() -> None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that made it ends."""
     _checked(_prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0), "PR_SET_PDEATHSIG")
+
+
+def bare_fork() -> int:
+    """Fork without telling the interpreter. Only for a process that has one thread and no at-fork hooks."""
+    return _checked(_fork(), "fork")
 
 
 def has_seccomp() -> bool:

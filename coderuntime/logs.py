@@ -7,9 +7,21 @@ from typing import Any
 _INFO = 20
 
 
-@functools.cache
+class _Silent:
+    def __getattr__(self, level: str) -> Any:
+        return lambda *args, **fields: None
+
+
 def logger(name: str = "coderuntime") -> Any:
     """A structlog logger that hands its fields to the standard library as `extra`."""
+    try:
+        return _load(name)
+    except Exception:  # No descriptor is left to import with, say. Reporting must not add a failure.
+        return _Silent()
+
+
+@functools.cache
+def _load(name: str) -> Any:
     import logging
 
     import structlog

@@ -44,7 +44,7 @@ def kit(effects=None):
 
 
 def records(log, event=None):
-    found = [json.loads(line) for line in log.read_bytes().splitlines()]
+    found = [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]]
     return [each for each in found if event in (None, each["event"])]
 
 

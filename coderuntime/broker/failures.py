@@ -1,6 +1,7 @@
 """What a snippet is told when a call fails, and what only the log is."""
 
 import builtins
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,8 +70,6 @@ def _text(value: object) -> str:
 
 def _traceback(error: BaseException, context: Any) -> str:
     """A library's exception may quote a credential that came from the session's context."""
-    import traceback
-
     private = Secrets()
     private.add(context if isinstance(context, (Mapping, list, tuple, str)) else _attributes(context))
     return private.scrub_text("".join(traceback.format_exception(error)))

@@ -115,7 +115,7 @@ class Gate:
         args, kwargs = _parse(call.request, limits.value_bytes)
         try:
             if not entry:
-                raise InvalidCall(_no_such_action(call.name, list(tenant.menu.actions())))
+                raise InvalidCall(_no_such_action(call, list(tenant.menu.actions())))
             call.args = call.action.bind(args, kwargs)
         except BaseException:
             names = call.action.parameters if entry else ()
@@ -214,14 +214,17 @@ def _declared(call: Invocation, error: BaseException) -> bool:
     return call.known and isinstance(error, call.action.errors)
 
 
-def _no_such_action(name: str, offered: list[str]) -> str:
+def _no_such_action(call: Invocation, offered: list[str]) -> str:
     from difflib import get_close_matches
 
+    name = call.name
     if not offered:
         return f"there is no action {name}: this session is allowed none."
     capability, _, action = name.partition(".")
     near = [each for each in offered if each.partition(".")[2] == (action or capability)]
     near = near or get_close_matches(name, offered, 3)
     near = near or [each for each in offered if each.startswith(f"{capability}.")]
+    if not call.scope.code:  # A JSON tool call, whose model can't run help.
+        return f"there is no tool {name}. Try {', '.join((near or offered)[:8])}."
     hint = f" Try {', '.join(f'caps.{each}' for each in near[:8])}." if near else ""
     return f'there is no action {name}.{hint} help(caps, "words") searches them all.'

@@ -48,6 +48,9 @@ def replay(
     isolation: Annotated[
         str | None, typer.Option(metavar="kernel|process", help="process does not hold hostile code.")
     ] = None,
+    imports: Annotated[
+        list[str] | None, typer.Option("--import", metavar="MODULE", help="Let the log load this module.")
+    ] = None,
     since: Since = None,
     until: Until = None,
     label: Labels = None,
@@ -68,7 +71,7 @@ def replay(
     isolation = isolation or settings.get("isolation") or "kernel"
     if isolation not in ("kernel", "process"):
         raise ConfigError(f"--isolation is kernel or process, not {isolation!r}.")
-    results = [_rerun(each, common.key_of(settings), isolation) for each in logs]
+    results = [_rerun(each, common.key_of(settings), isolation, imports or []) for each in logs]
     failed = sum(each["status"] != "ok" for each in results)
     if as_json:
         common.print_array(results)
@@ -84,11 +87,11 @@ def replay(
         raise typer.Exit(1)
 
 
-def _rerun(log: Path, key: bytes | None, isolation: Any) -> dict[str, Any]:
+def _rerun(log: Path, key: bytes | None, isolation: Any, imports: list[str]) -> dict[str, Any]:
     from coderuntime.runtime.replay import replay as rerun
 
     try:
-        done = rerun(log, key=key, isolation=isolation)
+        done = rerun(log, key=key, isolation=isolation, imports=imports)
     except CodeRuntimeError as error:
         return {"session": log.stem, "runs": None, "calls": None, "status": "failed", "detail": str(error)}
     detail = f"only calls were compared in {count(done.partial, 'unfinished run')}" if done.partial else ""

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -24,6 +25,7 @@ from coderuntime.wire import frames
 from coderuntime.wire.values import decode, encode
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+_DATA = ("matplotlib", "numpy", "openpyxl", "pandas")
 _SLACK = 3  # A run that only just kept within its time should not fail its replay on a busier machine.
 
 
@@ -41,16 +43,22 @@ def replay(
     *,
     key: bytes | str | os.PathLike[str] | None = None,
     isolation: str = "kernel",
+    imports: Collection[str] = (),
 ) -> ReplayReport:
-    """Raises `ReplayError`, naming the record, at the first difference."""
+    """Raises `ReplayError`, naming the record, at the first difference.
+
+    Extra modules load before confinement, so a log may name only the `data` extra's and those in `imports`.
+    """
     history = History(Path(log), read_records(Path(log), read_key(key)))
     check_replayable(history)
     with history.reading(history.start):
-        limits, imports = history.limits(), [str(name) for name in history.start["imports"]]
+        limits, wanted = history.limits(), [str(name) for name in history.start["imports"]]
+    if unknown := sorted(set(wanted) - {*imports, *_DATA}):
+        raise ReplayError(f"The session imported {unknown}. If you trust them, name each with --import.")
     runs = [run for run in history.runs if run.has_code]
     for run in runs:
         history.needed(run.start, "code")
-    threads, pool = Threads(), Pool(imports, layers_for(isolation))
+    threads, pool = Threads(), Pool(wanted, layers_for(isolation))
     seat = Seat(pool, limits)
     try:
         for run in runs:

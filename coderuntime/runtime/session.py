@@ -103,6 +103,12 @@ class Session:
         """Finish the run that paused or crashed. If there is none, give the last result again."""
         return self._perform(self._scope(on_event, None), self._proceed)
 
+    def abandon(self) -> Result:
+        """End the run that paused or crashed as cancelled, without letting it make another call."""
+        scope = self._scope(None, None)
+        scope.stop(_CANCELLED)
+        return self._perform(scope, self._proceed)
+
     def cancel(self) -> None:
         """Stop the run under way, and those that wait their turn. Returns at once."""
         for scope in list(self._scopes):

@@ -10,6 +10,8 @@ import select
 import signal
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from coderuntime import kernel
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from coderuntime.worker.main import Worker
 
 _CHECK_MS = 500
+_FILLING: list[object] = []
+_MOST_FILLING = 50_000
 
 
 def main(
@@ -42,7 +46,9 @@ def main(
     control.sendall(dump_json(facts) + b"\n")
     children: set[int] = set()
     try:
-        _serve(control, host, worker, confinement, children)
+        # Our own modules need none of Python's after-fork work, which copies some 150 pages. Others' may.
+        fork = os.fork if imports or sys.platform != "linux" else kernel.bare_fork
+        _serve(control, host, children, partial(_start_worker, fork, os.getpid(), worker, confinement))
     finally:
         for pid in children:
             os.kill(pid, signal.SIGKILL)
@@ -64,7 +70,9 @@ def _prepare(
     worker = Worker(recorder, imports, language)
     sys.dont_write_bytecode = True
     confinement = Confinement(layers, modules.readable(imports))
+    worker.rehearse()
     gc.collect()
+    _fill_holes()
     gc.freeze()  # Or each child's collector would touch, and so copy, every inherited page.
     gc.enable()
     if "rlimits" in layers:
@@ -72,6 +80,19 @@ def _prepare(
             worker.base_bytes = int(sizes.read().split()[0]) * os.sysconf("SC_PAGESIZE")
     abi = kernel.landlock_abi() if "landlock" in layers else 0
     return worker, confinement, {"layers": layers, "landlock_abi": abi}
+
+
+def _fill_holes() -> None:
+    """Use up the free blocks that lie scattered over the heap, for good.
+
+    A child would take its first objects from them, and so copy a whole page for each.
+    """
+    for size in range(48, 513, 16):
+        adjacent = last = 0
+        while adjacent < 16384 // size - 4 and len(_FILLING) < _MOST_FILLING:
+            _FILLING.append(block := bytes(size - 33))
+            adjacent, last = adjacent + 1 if id(block) - last == size else 0, id(block)
+    _FILLING.extend([n + 0.5 for n in range(2000)])
 
 
 def _choose_layers(wanted: list[str] | None) -> list[str]:
@@ -88,10 +109,7 @@ def _choose_layers(wanted: list[str] | None) -> list[str]:
     return [layer.name for layer in found if layer.works]
 
 
-def _serve(
-    control: socket.socket, host: int, worker: "Worker", confinement: Confinement, children: set[int]
-) -> None:
-    me = os.getpid()
+def _serve(control: socket.socket, host: int, children: set[int], start: Callable[[int], int]) -> None:
     dying: list[int] = []
     waiting = select.poll()
     waiting.register(control, select.POLLIN)
@@ -112,15 +130,15 @@ def _serve(
             dying.append(pid)
         for fd in fds:
             try:
-                if (pid := os.fork()) == 0:
-                    _become_worker(fd, me, worker, confinement)
-                children.add(pid)
+                children.add(start(fd))
             except OSError as error:
                 _refuse(fd, error)
             os.close(fd)
 
 
-def _become_worker(fd: int, server: int, worker: "Worker", confinement: Confinement) -> NoReturn:
+def _start_worker(fork: Callable[[], int], server: int, worker: "Worker", confinement: Confinement, fd: int) -> int:
+    if pid := fork():
+        return pid
     try:
         try:
             confinement.apply(fd, FD, server)

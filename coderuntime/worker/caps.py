@@ -159,6 +159,11 @@ class Action:
     def map(self, items: Iterable[Any], *, return_exceptions: bool = False) -> list[Any]:
         return self.__calls__.many(self.__name__, items, return_exceptions)
 
+    def __iter__(self, *_: object) -> Any:
+        raise TypeError(f"caps.{self.__name__} is an action. Call it, as in caps.{self.__name__}().")
+
+    __getitem__ = __iter__
+
     def __repr__(self) -> str:
         return f"<action caps.{self.__name__}>"
 

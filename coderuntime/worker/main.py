@@ -19,6 +19,7 @@ from coderuntime.worker.interpreter import Interpreter
 from coderuntime.worker.tape import Tape
 
 _RESERVE_BYTES = 4 << 20
+_REHEARSALS = 10  # CPython specialises a function after eight calls.
 _TEXT_CHARS = 50_000
 _decode_run = msgspec.json.Decoder(frames.Run).decode
 _KINDS: tuple[tuple[type[BaseException], Any], ...] = (
@@ -63,6 +64,17 @@ class Worker:
         loop.install(self._calls, self._channel)
         warnings.filterwarnings("ignore", "coroutine 'Calls.awaited' was never awaited")
         signal.signal(signal.SIGUSR1, self._channel.on_signal)
+
+    def rehearse(self) -> None:
+        """Run in the server what every worker runs first, so that its caches are filled once for all."""
+        setup = frames.Setup(bytes(32), 0, 1, 1000, 1000, 1000, 10)
+        head = values.dump_json(frames.Run(0, setup))
+        for _ in range(_REHEARSALS):
+            for code in (b'"1 + 1"', b'"[str(n).strip() for n in range(2) if n] and {0: 1.5}[0]"'):
+                for _, payload in frames.Reader().feed(frames.pack(frames.RUN, b"%b\n%b\n\n" % (head, code))):
+                    self._run(payload)
+        self._interpreter.builtins.pop("_result", None)
+        self._tape.stop()
 
     def serve(self, pid: int) -> NoReturn:
         channel = self._channel
@@ -112,7 +124,7 @@ class Worker:
             most = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
             resource.setrlimit(resource.RLIMIT_AS, (most, most))
         self._tape.seed(setup.seed)
-        modules.reseed(setup.seed)
+        modules.reseed(setup.seed[:16])
 
     def _evaluate(self, number: int, code: bytes, inputs: bytes, done: frames.Done) -> bytes:
         interpreter, source = self._interpreter, values.decode(code)
@@ -159,6 +171,10 @@ class Worker:
             str(facts[key])[:_TEXT_CHARS].encode(errors="backslashreplace").decode()
             for key in ("type", "message", "traceback")
         )
+        if isinstance(error, NameError) and self._calls.offered().get(error.name or ""):
+            message, traceback = (
+                f"{text.rstrip()}. Write caps.{error.name}." for text in (message, traceback)
+            )
         retryable = vars(error).get("retryable") is True
         done.error = frames.Error(kind, name[:200], message, facts["line"], traceback, retryable)
         if self._reserve.closed:

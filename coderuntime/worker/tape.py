@@ -38,7 +38,10 @@ class Tape:
 
     def seed(self, seed: bytes) -> None:
         self._seed = seed
-        random.seed(int.from_bytes(self.random_bytes(32)))
+        random.seed(int.from_bytes(seed[:16]))  # The other half keeps `secrets` unguessable from `random`.
+
+    def stop(self) -> None:
+        self._on, self._seed = False, b""
 
     def start(self, recorded: list[int] | None) -> None:
         self._on, self._marks, self._marked, self._counts = True, [], 0, [0] * 4

@@ -117,3 +117,10 @@ def test_an_edited_log_is_neither_replayed_nor_resumed(runtime):
     for attempt in (lambda: replay(log), lambda: runtime.resume(result.session_id)):
         with pytest.raises(AuditError, match="line 3"):
             attempt()
+
+
+def test_a_log_cannot_choose_what_loads_outside_confinement(make_runtime):
+    log, _ = recorded(make_runtime(imports=["idna"]), "import idna")
+    with pytest.raises(ReplayError, match=r"idna.*--import"):
+        replay(log)
+    assert replay(log, imports=["idna"]).runs == 1
