@@ -64,8 +64,8 @@ class Mode:
         # A model that was offered a tool, and goes on talking after its code, is only showing it.
         return [Act(code=code) for code in blocks] if self.fenced or not after.strip() else []
 
-    def observed(self, act: Act, text: str, error: bool, task: str | None) -> Message:
-        """The message that tells the model how an action came out. A reply's last is given `task`."""
+    def observed(self, act: Act, text: str, error: bool, last: bool) -> Message:
+        """The message that tells the model how an action came out. It may be the `last` of its reply."""
         text = text or "(no output)"
         if act.call_id:
             return Message("tool", text, call_id=act.call_id, error=error, observed=True)
@@ -73,7 +73,7 @@ class Mode:
             # What a file says must not be able to close the tag and speak as the user.
             text = text.replace("</tool_response>", "<\\/tool_response>")
             return Message("user", f"<tool_response>\n{text}\n</tool_response>", error=error, observed=True)
-        return Message("user", prompts.output(text, error, task), error=error, observed=True)
+        return Message("user", prompts.output(text, error, last), error=error, observed=True)
 
     def _called(self, call: ToolCall) -> Act:
         try:

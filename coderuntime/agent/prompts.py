@@ -40,23 +40,19 @@ REFUSED = "Your reply was stopped as a refusal, so nothing in it was run."
 REPEATED = "You have done exactly this before, with the same result. Do something else, or give the answer."
 REDACTED = "Not run: the session was interrupted, and the log keeps only a redacted copy. Send it again."
 NO_CODE = 'Not run: run_python takes {"code": "<Python source>"}.'
-_REMINDER_CHARS = 300
 COMPACTED = "\n[The rest of this old output was removed to make room.]"
 
 
-def output(text: str, error: bool, task: str | None) -> str:
+def output(text: str, error: bool, last: bool) -> str:
     """An observation of fenced code, which a model would otherwise take for the user's words.
 
-    The last of a reply has `task`, and says what to do next: without that, a small model sends the same
-    code again, or answers only that the code ran.
+    The last of a reply says what to do next: without that, a small model sends the same code again.
     """
-    told = f"The code failed:\n{text}" if error else f"The code ran. Its output:\n{text}"
-    if task is None:
-        return told
     if error:
-        return f"{told}\n\nReply with different code that avoids this error."
-    reminder = f": {task}" if len(task) <= _REMINDER_CHARS else "."
-    return f"{told}\n\nIf that is enough, answer in plain text, with no code{reminder}"
+        told, then = "The code failed:", "Reply with different code that avoids this error."
+    else:
+        told, then = "The code ran. Its output:", "If that is enough, answer in plain text, with no code."
+    return f"{told}\n{text}\n\n{then}" if last else f"{told}\n{text}"
 
 
 def unreadable(why: str) -> str:

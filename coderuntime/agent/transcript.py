@@ -24,7 +24,6 @@ class Transcript:
 
     def __init__(self, start: Fields, meter: Meter) -> None:
         self.mode = Mode(start["mode"], start["fenced"], start["force_tool"], start["tools"])
-        self.task: str = start["task"]
         self.system: str = start["system"]
         self.check_names: list[str] = list(start["checks"])
         self.meter = meter
@@ -105,9 +104,7 @@ class Transcript:
 
     def _observed(self, fields: Fields) -> None:
         act = self.pending.pop(0)
-        self._say(
-            self.mode.observed(act, fields["text"], fields["error"], None if self.pending else self.task)
-        )
+        self._say(self.mode.observed(act, fields["text"], fields["error"], last=not self.pending))
         self.begun = False
         self.answer = fields.get("answer", self.answer)
         self._turns.append(hash((self._turns.pop() if self._turns else 0, fields["text"])))

@@ -10,7 +10,7 @@ import typer
 from coderuntime.cli import outcome, terminal
 from coderuntime.cli.logs import one_log
 from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, make_model, model_flags
-from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
+from coderuntime.cli.options import AsJson, Inputs, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.snippet import parse_input
 from coderuntime.errors import ConfigError
 from coderuntime.text import decode, visible
@@ -34,10 +34,7 @@ def agent(
     resume: Annotated[
         str | None, typer.Option(metavar="LOG", help="Go on with a task that paused, crashed or stopped.")
     ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option("--input", metavar="NAME=VALUE", help="Set a variable, from JSON, text or @FILE."),
-    ] = None,
+    inputs: Inputs = None,
     review: Review = False,
     as_json: AsJson = False,
 ) -> None:

@@ -13,6 +13,10 @@ from coderuntime.config import Settings
 __all__ = ["AsJson", "Review", "Settings", "log_flags", "make_app", "runtime_flags", "split_pair"]
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=VALUE", help="Set a variable, from JSON, text or @FILE."),
+]
 Review = Annotated[bool, typer.Option("--review", help="Stage writes, then show the diff and ask once.")]
 
 

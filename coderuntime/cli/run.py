@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
+from coderuntime.cli.options import AsJson, Inputs, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.snippet import run_snippet
 
 app = make_app()
@@ -20,10 +20,7 @@ def run(
     code: Annotated[
         str | None, typer.Option("--code", "-c", metavar="CODE", help="The snippet itself.")
     ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option("--input", metavar="NAME=VALUE", help="Set a variable, from JSON, text or @FILE."),
-    ] = None,
+    inputs: Inputs = None,
     review: Review = False,
     as_json: AsJson = False,
 ) -> None:
