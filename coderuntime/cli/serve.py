@@ -1,0 +1,128 @@
+"""`coderuntime serve`: tasks over HTTP, and a page to watch and approve them."""
+
+import contextlib
+import os
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from coderuntime.audit.chain import read_key
+from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, model_flags
+from coderuntime.cli.options import Settings, make_app, runtime_flags
+from coderuntime.cli.outcome import with_review
+from coderuntime.cli.terminal import say
+from coderuntime.errors import ConfigError
+from coderuntime.service.tokens import APPROVERS_VARIABLE, CLIENT_VARIABLE, STRONG_LENGTH, Tokens, load_tokens
+
+if TYPE_CHECKING:
+    from coderuntime.service.guard import Site
+    from coderuntime.service.seams import AgentLike, RuntimeLike
+
+app = make_app()
+
+
+def _option(flag: str, placeholder: str | None, summary: str, **bounds: Any) -> Any:
+    return typer.Option(flag, metavar=placeholder, help=summary, rich_help_panel="Server", **bounds)
+
+
+@app.command()
+@runtime_flags
+@model_flags
+def serve(
+    settings: Settings,
+    model: ModelFlags,
+    port: Annotated[int, _option("--port", "N", "0 takes any free port.", min=0, max=65535)] = 8000,
+    host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    names: Annotated[list[str] | None, _option("--allow-host", "NAME", "Answer to this name too.")] = None,
+    approvers: Annotated[Path | None, _option("--approvers", "FILE", "One NAME=TOKEN a line.")] = None,
+    generate: Annotated[
+        list[str] | None, _option("--approver", "NAME", "Generate a token for this approver, and print it.")
+    ] = None,
+    review: Annotated[
+        bool, _option("--review", None, "Stage writes until an approver applies them.")
+    ] = False,
+    workers: Annotated[int, _option("--workers", "N", "Tasks that run at once.", min=1, max=4096)] = 8,
+    max_queue: Annotated[int, _option("--max-queue", "N", "Tasks that may wait.", min=1)] = 1000,
+    max_body_mb: Annotated[int, _option("--max-body-mb", "N", "The largest request.", min=1)] = 4,
+    idle_sessions: Annotated[
+        int, _option("--idle-sessions", "N", "Idle sessions that keep their worker.", min=0)
+    ] = 200,
+    grace: Annotated[
+        float, _option("--grace", "N", "Seconds for tasks to end at shutdown.", min=0, max=86400)
+    ] = 5,
+) -> None:
+    """Serve tasks over HTTP, with a page to watch and approve them.
+
+    The client's token is CODERUNTIME_TOKEN, or is generated and printed once. Approvers have their own.
+    """
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise ConfigError("serve needs FastAPI and uvicorn. Install coderuntime with its extra `serve`.")
+    from coderuntime.service.app import make_app as make_web_app
+    from coderuntime.service.server import Server, listen, url_of
+    from coderuntime.service.service import Options, Service
+
+    settings = with_review(settings, review)
+    tokens, generated = load_tokens(os.environ, approvers, generate or ())
+    for name in (CLIENT_VARIABLE, APPROVERS_VARIABLE):
+        os.environ.pop(name, None)  # So that no program which a capability starts inherits them.
+    site = _site(host, names or [], tokens)
+    options = Options(
+        workers=workers,
+        max_queue=max_queue,
+        idle_sessions=idle_sessions,
+        labels=settings.labels,
+        key=read_key(settings.audit_key_file),
+        root=settings.root,
+    )
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listen(host, port))
+        runtime, agent = _start(stack, settings, model, approvers)
+        service = Service(runtime, agent, options)
+        # uvicorn raises the signal again once it has stopped serving, and tasks need their grace after that.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt):
+            server = Server(make_web_app(service, tokens, site, max_body_mb << 20), service.feeds)
+            _announce(url_of(listener), runtime.audit, tokens, generated)
+            server.run([listener])
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)
+        if left := service.close(grace):
+            say(f"Still running: {left}. They go on from their logs at the next start.")
+            os._exit(0)  # Closing the runtime would cancel them for good.
+
+
+def _start(
+    stack: contextlib.ExitStack, settings: Settings, model: ModelFlags, approvers: Path | None
+) -> tuple["RuntimeLike", "AgentLike | None"]:
+    hide = [approvers] if approvers else []
+    if settings.root is not None and settings.root.resolve().parts[:2] in (("/",), ("/", "proc")):
+        hide.append(Path("/proc"))  # It shows the environment that this process started with.
+    runtime = stack.enter_context(settings.make_runtime(approver="pause", hide=hide))
+    return runtime, make_agent(runtime, settings, model) if has_model(settings, model) else None
+
+
+def _site(host: str, names: list[str], tokens: Tokens) -> "Site":
+    from coderuntime.service.guard import Site, host_name, is_loopback
+
+    if wrong := [name for name in names if host_name(name) != name.lower()]:
+        raise ConfigError(f"--allow-host takes a bare name such as tasks.example.com, not {wrong[0]!r}.")
+    if tokens.weak:
+        problem = f"The token of {tokens.weak[0]} has under {STRONG_LENGTH} characters, so it can be guessed."
+        if names or not is_loopback(host):
+            raise ConfigError(f"{problem} Make one with: openssl rand -hex 24")
+        say(f"coderuntime: {problem}")
+    if not is_loopback(host):
+        say("coderuntime: tokens cross the network in the clear. Put a proxy with TLS in front.")
+    return Site(host, tuple(name.lower() for name in names))
+
+
+def _announce(url: str, audit: Path, tokens: Tokens, generated: dict[str, str]) -> None:
+    for holder, token in generated.items():
+        say(f"{holder} token: {token}")
+    if not tokens.approvers:
+        say("No approver is set, so only `coderuntime approve` can answer requests. See --approver.")
+    say(f"Logs and tasks are in {audit}")
+    say(f"Serving on {url}")

@@ -1,0 +1,92 @@
+"""The web application: the API, the page, and one way to say what went wrong."""
+
+import sqlite3
+from pathlib import Path
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+import coderuntime
+from coderuntime import logs
+from coderuntime.errors import CodeRuntimeError
+from coderuntime.service import api, views
+from coderuntime.service.guard import Guard, Site
+from coderuntime.service.refusals import BadField, Refusal, try_later
+from coderuntime.service.service import Service
+from coderuntime.service.tokens import Tokens
+
+MAX_BODY = 4 << 20
+_ASSETS = {each.name: each for each in Path(__file__).with_name("assets").iterdir()}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_public = APIRouter(include_in_schema=False)
+
+
+def make_app(service: Service, tokens: Tokens, site: Site, max_body: int = MAX_BODY) -> Guard:
+    app = FastAPI(
+        title="coderuntime",
+        version=coderuntime.__version__,
+        docs_url=None,  # Both load their scripts from a CDN.
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service, app.state.tickets = service, views.Tickets()
+    app.include_router(api.router)
+    app.include_router(_public)
+    for kind in (Refusal, RequestValidationError, HTTPException, CodeRuntimeError, sqlite3.Error):
+        app.add_exception_handler(kind, _explain)
+    return Guard(app, site, tokens, max_body)
+
+
+@_public.get("/")
+def page() -> Response:
+    return asset("index.html")
+
+
+@_public.get("/assets/{name}")
+def asset(name: str) -> Response:
+    if (path := _ASSETS.get(name)) is None:
+        raise Refusal(404, "There is no such file.")
+    return Response(
+        path.read_bytes(), 200, {"Content-Security-Policy": _PAGE_POLICY}, _TYPES.get(path.suffix)
+    )
+
+
+@_public.get("/health")
+def alive(service: api.Served) -> Response:
+    """For a probe, which has no token and learns nothing else."""
+    service.store.count("running")
+    return api.reply({"status": "ok"})
+
+
+@_public.get("/view/{ticket}")
+def view(request: Request, service: api.Served, ticket: str) -> Response:
+    task_id, path = request.app.state.tickets.redeem(ticket)
+    task = service.task(task_id)
+    return api.html(views.report(service, task) if path is None else views.preview(service, task, path))
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            # Without the input, which may be large or secret.
+            faults = [{name: each[name] for name in ("loc", "msg", "type")} for each in error.errors()[:20]]
+            return api.reply({"detail": faults}, 422)
+        case Refusal():
+            refusal = error
+        case HTTPException(status_code=400):
+            refusal = BadField("The body is not JSON in UTF-8, or is nested too deep.")
+        case HTTPException():
+            refusal = Refusal(error.status_code, error.detail, dict(error.headers or {}))
+        case sqlite3.Error():
+            logs.logger().error(f"the task store failed: {error}")
+            refusal = try_later(503, f"The task store failed: {error}.")
+        case _:
+            refusal = Refusal(409, str(error))
+    return api.reply({"detail": refusal.detail}, refusal.status, refusal.headers)

@@ -1,0 +1,187 @@
+"""Take a task as far as it goes. Starting, going on after a pause and recovering are all this one path.
+
+The store says where in the session's log the task began, before any of it runs. The log says the rest.
+"""
+
+import json
+import sqlite3
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from coderuntime import logs
+from coderuntime.errors import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy
+from coderuntime.serialize import result_to_json
+from coderuntime.service import trail
+from coderuntime.service.feeds import Feed, Feeds
+from coderuntime.service.seams import AgentLike, RuntimeLike, SessionLike
+from coderuntime.service.sessions import Sessions, staged
+from coderuntime.service.store import SessionRow, Status, Store, TaskRow, now
+
+MOST_CRASHES = 5
+
+
+@dataclass(slots=True)
+class Job:
+    """A task that some thread is working on."""
+
+    task_id: str
+    session_id: str
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    session: SessionLike | None = None
+    """Set while the job has it."""
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def interrupt(self) -> None:
+        """A run that is just starting can miss this, so callers repeat it until the job is over."""
+        self.cancelled.set()
+        with self.lock:  # Or it could reach the session's next task.
+            if self.session is not None:
+                self.session.cancel()
+
+
+@dataclass(frozen=True, slots=True)
+class Attempts:
+    runtime: RuntimeLike
+    agent: AgentLike | None
+    store: Store
+    sessions: Sessions
+    feeds: Feeds
+    key: bytes | None
+
+    def make(self, job: Job) -> None:
+        """Raises only for trouble that may pass, and then the task is tried again."""
+        task, row = self.store.task(job.task_id), self.store.session(job.session_id)
+        assert task is not None and row is not None
+        if task.cancelled_by:
+            job.cancelled.set()
+        outcome: dict[str, Any]
+        changes: dict[str, Any] = {}
+        try:
+            try:
+                result = self._advance(job, task, row)
+                outcome = {"status": _status(result), "result": result and json.dumps(result)}
+                if job.session is not None and outcome["status"] != "paused":
+                    changes = _staged(job.session)
+            except (SessionBusy, sqlite3.Error):
+                raise
+            except Exception as error:
+                outcome = {"status": "cancelled" if task.cancelled_by else "failed", "result": None}
+                outcome["error"] = _explain(error, task)
+            keep = bool(changes.get("staged") or row.lasting) and outcome["status"] != "paused"
+            self._let_go(job, keep=keep)
+            self._settle(task, row, outcome, changes)
+        finally:
+            self.feeds.live.pop(task.id, None)
+            self.feeds.wake(task.id)
+            self._let_go(job, keep=False)
+
+    def _advance(self, job: Job, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
+        """The task's result, or None if it was cancelled before it began."""
+        log = self._log(task)
+        begun = ended = False
+        if task.log_start is not None:
+            begun, ended = trail.progress(log, task.log_start, task.kind)
+        if not begun and job.cancelled.is_set():
+            return None
+        if task.crashes >= MOST_CRASHES and not ended:
+            raise ReplayError(
+                f"The server stopped {task.crashes} times during this task, so it was given up."
+            )
+        try:
+            job.session = session = self.sessions.take(row)
+        except ReplayError:
+            if not ended:
+                raise
+        if ended:
+            return trail.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
+        if not begun and session.open_run:  # An earlier task's, which failed and must not go on now.
+            session.abandon()
+        feed = self._begin(task, row, task.log_start if begun else log.stat().st_size)
+
+        def hear(event: Any) -> None:
+            feed.hear(event)
+            self.feeds.wake(task.id)
+
+        cancelled, inputs = job.cancelled, json.loads(task.inputs)
+        if task.kind == "code":
+            if cancelled.is_set():
+                return result_to_json(session.abandon()) if begun else None
+            if begun:
+                return result_to_json(session.proceed(on_event=hear))
+            return result_to_json(session.run(task.text, inputs=inputs, on_event=hear))
+        if cancelled.is_set() and session.open_run:
+            session.abandon()
+        if self.agent is None:
+            raise ConfigError("The server was restarted without a model. Give it --base-url and --model.")
+        if begun:
+            return self.agent.resume(session, on_event=hear, cancel=cancelled).to_data()
+        return self.agent.run(
+            task.text, session=session, inputs=inputs, on_event=hear, cancel=cancelled
+        ).to_data()
+
+    def _begin(self, task: TaskRow, row: SessionRow, log_start: int | None) -> Feed:
+        attempt = task.attempts + 1
+        with self.store.transaction():
+            times = {"started_at": task.started_at or now()}
+            self.store.update(
+                task, status="running", log_start=log_start, log_end=None, attempts=attempt, **times
+            )
+            if not row.started:
+                self.store.update(row, started=True)
+        feed = self.feeds.live[task.id] = Feed.for_attempt(attempt, task.events, task.preview)
+        self.feeds.wake(task.id)
+        return feed
+
+    def _let_go(self, job: Job, *, keep: bool) -> None:
+        with job.lock:
+            session, job.session = job.session, None
+        if session is not None:
+            self.sessions.put_back(session, keep=keep)
+
+    def _settle(
+        self, task: TaskRow, row: SessionRow, outcome: dict[str, Any], changes: dict[str, Any]
+    ) -> None:
+        if (feed := self.feeds.live.get(task.id)) is not None:
+            outcome |= {"events": feed.save(), "preview": _storable(feed.preview)}
+        if (log := self._log(task)).exists():
+            outcome["log_end"] = log.stat().st_size
+        with self.store.transaction():
+            self.store.update(task, **outcome, finished_at=None if outcome["status"] == "paused" else now())
+            if changes and changes["changes"] != row.changes:
+                self.store.update(row, **changes, review=None)
+
+    def _log(self, task: TaskRow) -> Path:
+        return trail.log_path(self.runtime.audit, task.session_id)
+
+
+def _status(result: dict[str, Any] | None) -> Status:
+    if result is None:
+        return "cancelled"
+    if "stop_reason" in result:
+        ending, ok = result["stop_reason"], result["stop_reason"] == "finished"
+        ok = ok and (not result["checks"] or result["verified"] is True)
+    else:
+        ending, ok = result["error"]["kind"] if result["error"] else result["status"], result["ok"]
+    return "done" if ok else ending if ending in ("paused", "cancelled") else "failed"
+
+
+def _staged(session: SessionLike) -> dict[str, Any]:
+    """The task's result stands even if its changes can't be listed."""
+    try:
+        return staged(session)
+    except (CodeRuntimeError, CapabilityError, OSError) as error:
+        logs.logger().error(f"the staged changes could not be read: {error}", session=session.id)
+        return {}
+
+
+def _explain(error: Exception, task: TaskRow) -> str:
+    if isinstance(error, (CodeRuntimeError, CapabilityError)):
+        return _storable(str(error))
+    logs.logger().error("a task failed in the server", task=task.id, exc_info=error)
+    return f"The server failed with {type(error).__name__}. Its own log has the details."
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode()

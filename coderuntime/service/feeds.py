@@ -1,0 +1,138 @@
+"""A task's latest events, kept within a fixed size, and the readers who wait for more."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from coderuntime.serialize import call_to_json
+
+MOST_EVENTS, MOST_BYTES = 2000, 512 * 1024
+PREVIEW_CHARS = 2000
+_TEXT_CHARS, _ARGUMENT_BYTES = 16_000, 2000
+_IDS_PER_ATTEMPT = 10**9  # So that a task resumed after a crash never gives out an id again.
+
+
+class Entry(NamedTuple):
+    id: int
+    kind: str
+    data: str
+
+
+class Feed:
+    def __init__(self, saved: str | None = None, preview: str = "") -> None:
+        state = json.loads(saved) if saved else {}
+        self.preview = preview
+        self._lock = threading.Lock()
+        self._entries = deque(Entry(*each) for each in state.get("entries", ()))
+        self._size = sum(len(each.data) for each in self._entries)
+        self._attempt: int = state.get("attempt", 0)
+        self._dropped: int = state.get("dropped", 0)
+        self._last_dropped: int = state.get("last_dropped", 0)
+        self._printed: dict[str, int] = state.get("printed", {})
+        self._repeated: dict[str, int] = {}
+        self._id = 0
+
+    @classmethod
+    def for_attempt(cls, attempt: int, saved: str | None, preview: str) -> "Feed":
+        """Goes on from a pause. After a crash it starts empty, since what was saved is not all there was."""
+        feed = cls(saved, preview)
+        crashed = feed._attempt != attempt - 1
+        if crashed:
+            feed = cls()
+        feed._attempt, feed._id, feed._repeated = attempt, (attempt - 1) * _IDS_PER_ATTEMPT, {**feed._printed}
+        if crashed:
+            feed.add("notice", "The server stopped during this task, which now goes on from its log.")
+        return feed
+
+    def add(self, kind: str, text: str = "", **fields: Any) -> None:
+        with self._lock:
+            if kind in ("stdout", "stderr"):
+                # A resumed run prints again from its start.
+                known = min(self._repeated.get(kind, 0), len(text))
+                self._repeated[kind], text = self._repeated.get(kind, 0) - known, text[known:]
+                self._printed[kind] = self._printed.get(kind, 0) + len(text)
+            elif kind == "observation":
+                self._printed, self._repeated = {}, {}
+            if kind in ("stdout", "stderr", "text"):
+                self.preview = (self.preview + text[-PREVIEW_CHARS:])[-PREVIEW_CHARS:]
+                for start in range(0, len(text), _TEXT_CHARS):
+                    self._append(kind, {"text": text[start : start + _TEXT_CHARS], **fields})
+            else:
+                if kind in ("request", "code") and self.preview[-1:] not in ("", "\n"):
+                    self.preview += "\n"
+                cut = f"\n… [{len(text):,} characters in all]" if len(text) > _TEXT_CHARS else ""
+                self._append(kind, {"text": text[:_TEXT_CHARS] + cut, **fields} if text else fields)
+
+    def hear(self, event: Any) -> None:
+        """Take a session's `Event` or an agent's `AgentEvent`."""
+        fields = {"step": event.step} if hasattr(event, "step") else {}
+        if event.call is not None:
+            call = fields["call"] = call_to_json(event.call)
+            if len(json.dumps(call["args"])) > _ARGUMENT_BYTES:
+                call["args"] = None
+            call["resources"] = [each[:500] for each in call["resources"][:20]]
+            call["error"] = call["error"] and call["error"][:2000]
+        if event.kind != "end":
+            self.add(event.kind, event.text, **fields)
+
+    def after(self, id: int) -> tuple[list[Entry], int | None]:
+        """What followed `id`. If it is unknown, all that is kept, with the count of events dropped before."""
+        with self._lock:
+            newer: list[Entry] = []
+            for entry in reversed(self._entries):
+                if entry.id == id:
+                    return newer[::-1], None
+                newer.append(entry)
+            return newer[::-1], None if id == self._last_dropped else self._dropped
+
+    def save(self) -> str:
+        with self._lock:
+            state = {"attempt": self._attempt, "dropped": self._dropped, "last_dropped": self._last_dropped}
+            return json.dumps({**state, "printed": self._printed, "entries": list(self._entries)})
+
+    def _append(self, kind: str, fields: dict[str, Any]) -> None:
+        self._id += 1
+        self._entries.append(entry := Entry(self._id, kind, json.dumps(fields)))
+        self._size += len(entry.data)
+        while len(self._entries) > MOST_EVENTS or (self._size > MOST_BYTES and len(self._entries) > 1):
+            oldest = self._entries.popleft()
+            self._size -= len(oldest.data)
+            self._dropped, self._last_dropped = self._dropped + 1, oldest.id
+
+
+class Feeds:
+    """A reader has no queue, only a flag, so a slow one costs no memory and holds up no task."""
+
+    def __init__(self) -> None:
+        self.live: dict[str, Feed] = {}
+        """Those of running tasks. The others are in the store."""
+        self.closed = False
+        self._readers: dict[str, dict[asyncio.Event, asyncio.AbstractEventLoop]] = {}
+
+    @contextlib.contextmanager
+    def watching(self, task_id: str) -> Iterator[asyncio.Event]:
+        """On the loop: a flag that is set whenever the task has news. Clear it before you look."""
+        news, readers = asyncio.Event(), self._readers.setdefault(task_id, {})
+        readers[news] = asyncio.get_running_loop()
+        try:
+            yield news
+        finally:
+            del readers[news]
+            if not readers:
+                del self._readers[task_id]
+
+    def wake(self, task_id: str) -> None:
+        """From any thread."""
+        for news, loop in self._readers.get(task_id, {}).copy().items():
+            if not news.is_set():
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(news.set)
+
+    def close(self) -> None:
+        self.closed = True
+        for task_id in self._readers.copy():
+            self.wake(task_id)

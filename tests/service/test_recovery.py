@@ -1,0 +1,116 @@
+"""`kill -9` of a real server that has a task at every point of its life, and a restart."""
+
+import contextlib
+import shutil
+import signal
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from service.serving import Process, until
+
+from coderuntime.audit.verify import verify_log
+
+PARKING = str(Path(__file__).with_name("parking.py"))
+FLAGS = ["--capability", f"{PARKING}:shop", "--allow", "shop.*", "--ask", "shop.refund", "--workers", "64"]
+POINTS = ["accepted", "empty-log", "opened", "marked", "mid-run", "mid-effect", "ended", "closed"]
+POINTS += ["finished", "paused", "pausing", "decided"]
+CASES = [
+    (point, kind, lasting)
+    for point in POINTS
+    for kind, lasting in [("code", False), ("code", True), ("task", False), ("task", True)]
+    if not (lasting and point == "empty-log")
+]
+
+
+def start(folder):
+    return Process(folder, *FLAGS, "--model", "scripted", "--grace", "0.1", entry=[PARKING])
+
+
+def snippet(point, name):
+    middle = {
+        "mid-run": f"caps.shop.wait('{name}'); caps.shop.order('{name} 2')",
+        "mid-effect": f"try: caps.shop.order('{name} 2', '{name}')\nexcept OutcomeUnknown: print('unknown')",
+        **dict.fromkeys(["paused", "pausing", "decided"], f"caps.shop.refund('{name} 2')"),
+    }.get(point, f"caps.shop.order('{name} 2')")
+    head = f"# {'closed' if point == 'pausing' else point} {name}"
+    return f"{head}\ncaps.shop.order('{name} 1')\n{middle}\nlast = caps.shop.order('{name} 3')\nlast"
+
+
+@pytest.fixture(scope="module")
+def after(tmp_path_factory):
+    folder, ids = tmp_path_factory.mktemp("crash"), {}
+    (folder / "parked").mkdir()
+    keyed = {"json": {"code": "caps.shop.order('keyed')"}, "headers": {"Idempotency-Key": "k"}}
+    with start(folder) as server:
+        for case in CASES:
+            point, kind, lasting = case
+            name, session_id = "-".join(map(str, case)), server.session() if lasting else None
+            if lasting:
+                server.submit(f"first = caps.shop.order('{name} 0')", session_id=session_id)
+            ids[case] = server.submit(**{kind: snippet(point, name)}, session_id=session_id)
+        keyed_id = server.client.post("/api/tasks", **keyed).json()["task_id"]
+        before = {
+            case: server.wait(id) for case, id in ids.items() if case[0] in ("finished", "paused", "decided")
+        }
+        server.alice.timeout = 0.1
+        for task in (task for case, task in before.items() if case[0] == "decided"):
+            with contextlib.suppress(httpx.ReadTimeout):
+                server.decide(task)
+        parked = sum(case[0] not in ("finished", "paused") for case in CASES)
+        until(lambda: len(list((folder / "parked").iterdir())) == parked)
+        server.wait(keyed_id)
+        server.process.send_signal(signal.SIGKILL)
+    shutil.rmtree(folder / "parked")
+    with start(folder) as server:
+        assert server.client.post("/api/tasks", **keyed).json() == {"task_id": keyed_id}
+        yield SimpleNamespace(server=server, folder=folder, ids=ids, before=before)
+
+
+def effects(folder, name):
+    return Counter(
+        line for line in (folder / "effects.txt").read_text().splitlines() if line.startswith(name)
+    )
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_after_a_kill_the_task_finishes_with_each_effect_done_once(after, case):
+    (point, kind, lasting), name, server = case, "-".join(map(str, case)), after.server
+    if point == "decided":
+        until(lambda: server.get(after.ids[case])["status"] != "paused")
+    task = server.wait(after.ids[case])
+    if point in ("finished", "paused"):
+        assert task == after.before[case]
+    if point in ("paused", "pausing"):
+        assert task["status"] == "paused" and f"{name} 2" not in effects(after.folder, name)
+        server.decide(task).raise_for_status()
+        task = server.wait(task["task_id"])
+    assert task["status"] == "done", task
+    said = task["result"]["observation" if kind == "code" else "answer"]
+    assert said.endswith(f"'{name} 3'") and ("unknown" in said) == (point == "mid-effect")
+    if lasting:
+        later = server.run("first, last", session_id=task["session_id"])
+        assert later["result"]["observation"] == f"('{name} 0', '{name} 3')"
+    assert effects(after.folder, name) == {f"{name} {n}": 1 for n in range(0 if lasting else 1, 4)}
+    assert verify_log(after.folder / "logs" / f"{task['session_id']}.jsonl", None).ok
+
+
+def test_a_task_that_outlasts_a_shutdown_goes_on_at_the_next_start(tmp_path):
+    (tmp_path / "parked").mkdir()
+    with start(tmp_path) as server:
+        kept, orphan = (server.submit(snippet("mid-run", name)) for name in ("kept", "orphan"))
+        until(lambda: len(list((tmp_path / "parked").iterdir())) == 2)
+        stream = server.events(kept)
+        next(stream)
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "Still running: 2" in server.said
+        assert list(stream)[-1][2] == {"status": "running"}
+    shutil.rmtree(tmp_path / "parked")
+    (tmp_path / "logs" / f"{orphan}.jsonl").unlink()
+    with start(tmp_path) as server:
+        assert server.wait(kept)["status"] == "done"
+        assert effects(tmp_path, "kept") == {"kept 1": 1, "kept 2": 1, "kept 3": 1}
+        assert "What ran can't be told" in server.wait(orphan)["error"]
+        assert effects(tmp_path, "orphan") == {"orphan 1": 1}
