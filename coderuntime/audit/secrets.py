@@ -16,18 +16,15 @@ class Secrets:
     """Finds verbatim copies only. What a snippet derives from a secret is beyond it."""
 
     def __init__(self) -> None:
-        self._texts: set[str] = set()
+        self.texts: set[str] = set()
         self._patterns: tuple[re.Pattern[str], re.Pattern[bytes]] | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._texts)
 
     def add(self, value: Any, depth: int = 0) -> None:
         """Add every text and number in `value`."""
         if isinstance(value, str):
-            if len(value) >= _SHORTEST and value not in self._texts:
+            if len(value) >= _SHORTEST and value not in self.texts:
                 forms = {value, value.strip(), repr(value)[1:-1], *value.splitlines()}
-                self._texts |= {f.encode(errors="replace").decode() for f in forms if len(f) >= _SHORTEST}
+                self.texts |= {f.encode(errors="replace").decode() for f in forms if len(f) >= _SHORTEST}
                 self._patterns = None
         elif isinstance(value, bytes):
             for form in (base64.b64encode(value).decode(), value.decode(errors="replace"), repr(value)[2:-1]):
@@ -39,11 +36,11 @@ class Secrets:
                 self.add(each, depth + 1)
 
     def scrub_text(self, text: str) -> str:
-        return self._compiled()[0].sub(REDACTED, text) if self._texts else text
+        return self._compiled()[0].sub(REDACTED, text) if self.texts else text
 
     def scrub(self, encoded: bytes) -> bytes:
         """An encoded value without the secrets."""
-        if not self._texts or not self._compiled()[1].search(encoded):
+        if not self.texts or not self._compiled()[1].search(encoded):
             return encoded
         return dump_json(self._scrub_tree(load_json(encoded)))
 
@@ -51,7 +48,7 @@ class Secrets:
         if type(tree) is str:
             return self.scrub_text(tree)
         if type(tree) is int:
-            return REDACTED if str(tree) in self._texts else tree
+            return REDACTED if str(tree) in self.texts else tree
         if type(tree) is list:
             return [self._scrub_tree(each) for each in tree]
         if type(tree) is not dict:
@@ -67,7 +64,7 @@ class Secrets:
     def _compiled(self) -> tuple[re.Pattern[str], re.Pattern[bytes]]:
         patterns = self._patterns
         if patterns is None:
-            texts = sorted(self._texts, key=len, reverse=True)
+            texts = sorted(self.texts, key=len, reverse=True)
             patterns = self._patterns = (
                 re.compile("|".join(map(re.escape, texts))),
                 re.compile(b"|".join(re.escape(dump_json(text)[1:-1]) for text in texts)),

@@ -40,13 +40,9 @@ class Log:
         """Why the log no longer holds enough to replay the session."""
         self._fd, self._key = fd, key
         self._session = path.name.removesuffix(".jsonl")
-        self._head = b'{"v":%d,"seq":%%d,"ts":"%%b.%%06dZ","session":"%b","prev":"%%b",%%b' % (
-            VERSION,
-            self._session.encode(),
-        )
         self._seq, self._prev, self._size = 0, GENESIS.encode(), 0
-        self._second, self._stamp = 0, b""
-        self._queue: list[bytes] = []
+        self._second, self._head = 0, b""
+        self._queue = bytearray()
         self._unsynced: list[Path] = []
         self._folders_synced = False
         self._forward = logs.audit_logger()
@@ -100,7 +96,7 @@ class Log:
     def append(self, record: Record, values: dict[str, bytes] | None = None) -> None:
         """Queue a record. `values` are its fields that hold users' data, already encoded."""
         with self.lock:
-            plain = not (self.digests_only or self.secrets)
+            plain = not (self.digests_only or self.secrets.texts)
             if not plain:
                 self._scrub_fields(record)
             if values:
@@ -114,15 +110,17 @@ class Log:
                 body = dump_json(record)
             if len(body) > INLINE_BYTES:
                 body = self._shorten(record)
-            second, micros = divmod(time.time_ns() // 1000, 1_000_000)
-            if second != self._second:
-                self._second = second
-                self._stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)).encode()
-            line = self._head % (self._seq, self._stamp, micros, self._prev, body[1:])
+            micros = time.time_ns() // 1000 - self._second
+            if not 0 <= micros < 1_000_000:
+                micros = self._turn_second()
+            line = self._head % (self._seq, micros, self._prev, body[1:])
             if self._key is not None:
                 line = sign(line[:-1], self._key)
             prev = sha256(line).hexdigest().encode()
-            self._seq, self._prev, self._queue[len(self._queue) :] = self._seq + 1, prev, (line, b"\n")
+            # No call between these three, so Ctrl-C can't land between them and fork the chain.
+            self._queue += line + b"\n"
+            self._prev = prev
+            self._seq += 1
         if self._forward is not None:
             facts = {name: value for name, value in record.items() if type(value) in (str, int, float, bool)}
             self._forward.info(record["event"], audit={"session": self._session, **facts})
@@ -133,12 +131,16 @@ class Log:
             queue = self._queue
             try:
                 while queue:
-                    data = b"".join(queue)
-                    written = os.write(self._fd, data)
+                    written = os.write(self._fd, queue)
                     self._size += written
-                    queue[:] = (data[written:],) if written < len(data) else ()
+                    del queue[:written]
             except OSError as error:
                 raise _failure(self.path, error) from None
+            except BaseException:  # Ctrl-C, perhaps between a write and its bookkeeping.
+                written = os.fstat(self._fd).st_size - self._size
+                self._size += written
+                del queue[:written]
+                raise
 
     def check(self) -> None:
         """Flush, and make sure that the file is still there and that nothing else wrote to it."""
@@ -189,9 +191,17 @@ class Log:
         if fd >= 0:
             os.close(fd)
 
+    def _turn_second(self) -> int:
+        """Lay out the part of a line that stays the same for a second. Gives the microseconds into it."""
+        second, micros = divmod(time.time_ns() // 1000, 1_000_000)
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+        head = f'{{"v":{VERSION},"seq":%d,"ts":"{stamp}.%06dZ","session":"{self._session}","prev":"%b",%b'
+        self._head, self._second = head.encode(), second * 1_000_000
+        return micros
+
     def _scrub_fields(self, record: Record) -> None:
         for name in _TEXT_FIELDS:
-            if record.get(name) and self.secrets:
+            if record.get(name) and self.secrets.texts:
                 data = dump_json(_without_surrogates(record[name]))
                 if (clean := self.secrets.scrub(data)) != data:
                     record[name] = Raw(clean)

@@ -102,6 +102,9 @@ class CallContext:
         with self.tenant.log.lock:
             self.tenant.log.secrets.add(secrets)
 
+    def passed(self) -> list[tuple[str, str]]:
+        return [(each["name"], each["resource"]) for each in self.checks if each["decision"] == "allow"]
+
     def _check(self, name: str, resource: str) -> Decision:
         call = self.call
         with self.tenant.log.lock:

@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Protocol
 
 from coderuntime.broker.state import Invocation, Scope
@@ -62,7 +63,7 @@ class Dispatcher:
             call = Invocation(scope, first, name, line, requests)
             return self._one(call) if blocking else self._concurrent(call)
         numbered = enumerate(requests.split(b"\n"), first)
-        self._many(deque([Invocation(scope, id, name, line, request) for id, request in numbered]))
+        self._many((Invocation(scope, id, name, line, request) for id, request in numbered), count)
 
     def _one(self, call: Invocation) -> None:
         gate, scope = self._gate, self._scope
@@ -72,10 +73,11 @@ class Dispatcher:
             reads = call.action.effect == "read"
             gate.commit(scope, durable=not reads)
             gate.execute(call)
-            if reads:  # The worker goes on while we write. Its next call waits for this thread anyway.
+            if reads:
+                # The worker goes on meanwhile. The outcome is written with the next record, or within a
+                # tick; if a crash loses it, nothing has come of it, and a resumed run reads again.
                 self._reply(call.id - scope.first_call, call.reply)
-                gate.log_outcome(call)
-                return gate.commit(scope)
+                return gate.log_outcome(call)
             gate.log_outcome(call)
         gate.commit(scope)
         if call.reply:
@@ -91,7 +93,7 @@ class Dispatcher:
         if admitted or call.reply:  # A lane sends even a refusal: this thread must keep reading.
             self._start([call], answer=True)
 
-    def _many(self, waiting: deque[Invocation]) -> None:
+    def _many(self, waiting: Iterator[Invocation], left: int) -> None:
         """Admit a batch, write its intents at once, and let the lanes at it.
 
         Calls with effects are admitted only as lanes come free, because after a crash each one that was
@@ -99,17 +101,18 @@ class Dispatcher:
         """
         gate, scope, concurrency = self._gate, self._scope, self._limits.concurrency
         unanswered: deque[Invocation] = deque()
-        while waiting and not scope.stopped:
+        while left and not scope.stopped:
             batch: list[Invocation] = []
             room, reads = 1, True  # Until the first call admitted shows what effect the action has.
-            while waiting and len(batch) < room and not scope.stopped:
-                unanswered.append(call := waiting.popleft())
+            for call in islice(waiting, _READ_BATCH):
+                left -= 1
+                unanswered.append(call)
                 if gate.admit(call):
-                    batch.append(call)
-                    if len(batch) == 1:
+                    if not batch:
                         reads = call.action.effect == "read"
                         room = _READ_BATCH if reads else concurrency - self.in_flight
-                elif len(unanswered) % _READ_BATCH == 0:
+                    batch.append(call)
+                if len(batch) >= room or scope.stopped:
                     break
             gate.commit(scope, durable=not reads)
             self._start(batch, answer=False)
@@ -121,13 +124,14 @@ class Dispatcher:
 
     def _answer(self, calls: deque[Invocation]) -> None:
         """Send the replies that are ready, in order, and so let go of them."""
-        while calls and calls[0].reply and calls[0].id not in self._scope.open:
-            first, replies, size = calls[0].id, [], 0
-            while calls and calls[0].reply and calls[0].id not in self._scope.open and size < _REPLY_BYTES:
-                replies.append(calls.popleft().reply)
-                size += len(replies[-1])
-            self._gate.commit(self._scope)
-            self._reply(first - self._scope.first_call, b"\n".join(replies))
+        unsettled, replies, size = self._scope.open, [], 0
+        while calls and (call := calls[0]).reply and call.id not in unsettled:
+            replies.append(calls.popleft().reply)
+            size += len(call.reply)
+            if size > _REPLY_BYTES or not (calls and calls[0].reply and calls[0].id not in unsettled):
+                self._gate.commit(self._scope)
+                self._reply(call.id + 1 - len(replies) - self._scope.first_call, b"\n".join(replies))
+                replies, size = [], 0
 
     def _wait_until(self, in_flight: int, unanswered: deque[Invocation] | None = None) -> None:
         while self.in_flight > in_flight and not self._scope.stopped:
@@ -167,8 +171,19 @@ class Dispatcher:
     def _lane(self) -> None:
         gate, scope, queue = self._gate, self._scope, self._queue
         self._lane_coming = False
+        call: Invocation | None = None
+        answer = False
         while True:
             with self._lock:
+                if call is not None:
+                    self.in_flight -= 1
+                    if answer:
+                        self._bytes_in_flight -= len(call.request)
+                        if not self.in_flight:
+                            scope.wakeups.put(None)
+                    if self.in_flight <= self._wake_at:
+                        self._wake_at = -1
+                        self._progress.notify()
                 if not queue:
                     self._lanes -= 1
                     return
@@ -185,11 +200,3 @@ class Dispatcher:
                     self._reply(call.id - scope.first_call, call.reply)
             except Exception as error:
                 scope.fail("crashed", f"the host failed with {type(error).__name__} during {call.name}.")
-            with self._lock:
-                self.in_flight -= 1
-                if answer:
-                    self._bytes_in_flight -= len(call.request)
-                if self.in_flight <= self._wake_at:
-                    self._progress.notify()
-            if answer and not self.in_flight:
-                scope.wakeups.put(None)

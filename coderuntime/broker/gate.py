@@ -14,10 +14,7 @@ from coderuntime.broker.context import CallContext
 from coderuntime.broker.failures import fail
 from coderuntime.broker.state import Invocation, Scope, Tenant
 from coderuntime.errors import AuditError, CapabilityError, InvalidCall, PermissionDenied
-from coderuntime.policy.ledger import Decision
 from coderuntime.wire import frames, values
-
-_UNDECIDED = Decision("deny", None)
 
 
 class Gate:
@@ -26,7 +23,6 @@ class Gate:
 
     def admit(self, call: Invocation) -> bool:
         """Whether the call may go on to `commit` and `execute`. If not, `call.reply` has the refusal."""
-        call.decision = _UNDECIDED
         try:
             try:
                 self._validate(call)
@@ -46,7 +42,8 @@ class Gate:
         except AuditError as error:
             call.scope.fail("audit", str(error))
             return False
-        records.announce(call, "call.start")
+        if call.scope.on_event is not None:
+            records.announce(call, "call.start")
         return True
 
     def commit(self, scope: Scope, *, durable: bool = False) -> None:
@@ -86,16 +83,16 @@ class Gate:
             if call.id not in call.scope.open:
                 return
             if outcome[0] in ("ok", "unknown"):  # What may have happened counts for `after` too.
-                checks = call.ctx.checks if call.ctx else ()
-                passed = [(each["name"], each["resource"]) for each in checks if each["decision"] == "allow"]
-                tenant.ledger.succeeded(call.name, (*call.needs, *passed) if passed else call.needs)
+                needs = call.needs if call.ctx is None else (*call.needs, *call.ctx.passed())
+                tenant.ledger.succeeded(call.name, needs)
             try:
                 records.write_end(tenant, call, outcome)
             except AuditError as error:
                 call.scope.fail("audit", str(error))
             finally:
                 del call.scope.open[call.id]
-        records.announce(call, "call.end")
+        if call.scope.on_event is not None:
+            records.announce(call, "call.end")
 
     def abandon(self, scope: Scope) -> None:
         """Close the calls that a stopped run leaves open."""
@@ -124,10 +121,11 @@ class Gate:
         else:
             call.needs = ((call.name, None),)
         finally:
+            shown = call.args
             if entry and call.action.sensitive_args:
                 with tenant.log.lock:
                     tenant.log.secrets.add([call.args.get(name) for name in call.action.sensitive_args])
-            shown = records.shown_args(call)
+                shown = records.shown_args(call)
             call.encoded_args = values.encode(shown, 2 * limits.value_bytes, limits.depth + 1, rich=True)
 
     def _resolve(self, call: Invocation) -> None:

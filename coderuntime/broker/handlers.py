@@ -26,8 +26,8 @@ def invoke(tenant: Tenant, call: Invocation) -> Any:
         call.attempts += 1
         try:
             if action.timeout is None and not action.is_async:
-                result = _call(call)
-                if not hasattr(type(result), "__await__"):
+                result = _begin(call) if call.capability.slots is None else _call(call)
+                if not hasattr(result, "__await__"):
                     return result
                 return wait_for(tenant, call, partial(_same, result), None, is_async=True)
             start = partial(_call_async if action.is_async else _call, call)

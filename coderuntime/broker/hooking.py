@@ -48,7 +48,7 @@ def _consult(tenant: Tenant, hook: Any, *args: Any) -> object:
 
 def _view(tenant: Tenant, call: Invocation) -> Call:
     args = MappingProxyType(decode(encode(call.args, rich=True)))  # A hook can't change what was allowed.
-    earlier = _Earlier(tenant.history, getattr(call, "record", None))
+    earlier = _Earlier(tenant.history, call.record)
     return Call(call.name, args, call.names, call.action.effect, tenant.labels, tenant.id, earlier)
 
 

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any
+from zlib import crc32
 
 from coderuntime.audit.chain import Record
 from coderuntime.audit.secrets import REDACTED
@@ -15,8 +16,15 @@ from coderuntime.wire.values import TooLarge, Unsupported, encode, load_json
 
 
 def request_digest(request: bytes) -> str:
-    """What replay compares, since it has no action to bind the arguments with."""
-    return sha256(request).hexdigest()[:24]
+    """What replay compares, since it has no action to bind the arguments with.
+
+    A checksum is enough: a snippet that forged a match would gain only the reply that it had before.
+    """
+    return crc32(request).to_bytes(4).hex()
+
+
+def milliseconds(seconds: float) -> float:
+    return int(seconds * 1e6) / 1000  # `round` takes five times as long.
 
 
 def shown_args(call: Invocation) -> dict[str, Any]:
@@ -51,9 +59,11 @@ def open_record(tenant: Tenant, call: Invocation, event: str, rule: str | None) 
 
 
 def call_record(call: Invocation, verdict: Any, rule: str | None) -> CallRecord:
-    small = len(call.encoded_args) <= INLINE_BYTES  # Or a run could pin calls x value_bytes of host memory.
-    args = shown_args(call) if small else {"$sha256": sha256(call.encoded_args).hexdigest()}
-    effect = call.action.effect if call.known else None
+    args, effect = call.args, call.action.effect if call.known else None
+    if len(call.encoded_args) > INLINE_BYTES:  # Or a run could pin calls x value_bytes of host memory.
+        args = {"$sha256": sha256(call.encoded_args).hexdigest()}
+    elif call.known and call.action.sensitive_args:
+        args = shown_args(call)
     return CallRecord(call.id, call.name, args, call.names, effect, call.line, verdict, rule)
 
 
@@ -79,7 +89,7 @@ def write_start(tenant: Tenant, call: Invocation, verdict: str, rule: str | None
 
 def write_end(tenant: Tenant, call: Invocation, outcome: tuple[str, dict[str, bytes]]) -> None:
     status, values = outcome
-    duration = round((time.monotonic() - call.started) * 1000, 3) if call.started else 0.0
+    duration = milliseconds(time.monotonic() - call.started) if call.started else 0.0
     call.record.status, call.record.duration_ms = status, duration  # type: ignore[assignment]
     record: Record = {"event": "call.end", "call": call.id, "status": status, "duration_ms": duration}
     if "error" in values:

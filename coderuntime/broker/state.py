@@ -11,6 +11,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from coderuntime.audit.writer import Log
 from coderuntime.broker.hooks import Hook
 from coderuntime.broker.menu import Menu
@@ -93,9 +95,9 @@ class Scope:
         """From any thread. The first reason stands."""
         if self.stopped is None:
             self.stopped = reason
-            for call in list(self.open.values()):
+            for call in [*self.open.values()]:
                 call.cancel()
-            for child in list(self.children):
+            for child in self.children[:]:
                 child.stop(ORPHANED)
             self.wakeups.put(None)
 
@@ -141,40 +143,45 @@ def failure(kind: ErrorKind, message: str) -> RunError:
     return RunError(kind, _TYPES[kind], message, retryable=kind in ("crashed", "audit"))
 
 
-class Invocation:
-    """One call on its way through the gate. Each step fills in more; the class holds the defaults."""
+_LATER: Any = None
+_UNDECIDED = Decision("deny", None)
 
-    action: Action
-    capability: Capability
-    decision: Decision
-    record: CallRecord
-    """Set once the intent is logged."""
-    args: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed)
-    encoded_args = b"{}"
-    known = False
-    """Whether the name is an action's."""
+
+class Invocation(msgspec.Struct, eq=False):
+    """One call on its way through the gate. Each step fills in more."""
+
+    scope: Scope
+    id: int
+    name: str
+    line: int | None
+    request: bytes
+    known: bool = False
+    """Whether the name is an action's. Only then are the next two set."""
+    action: Action = _LATER
+    capability: Capability = _LATER
+    args: dict[str, Any] = {}
+    encoded_args: bytes = b"{}"
     resources: tuple[Resource, ...] = ()
     names: tuple[str, ...] = ()
     needs: tuple[Need, ...] = ()
     ctx: Any = None
     """Its `CallContext`, if the action takes one."""
+    decision: Decision = _UNDECIDED
     approval: dict[str, Any] | None = None
     """The answer, once there is one."""
     asked: dict[str, Any] | None = None
     """In a resumed run, the request that was logged before, with its decision."""
-    logged = False
+    logged: bool = False
     """In a resumed run, that the intent is in the log already."""
-    started = 0.0
-    attempts = 0
-    abandoned = False
+    record: CallRecord = _LATER
+    started: float = 0.0
+    attempts: int = 0
+    abandoned: bool = False
     on_cancel: Callable[[], object] | None = None
     outcome: tuple[str, dict[str, bytes]] = ("", {})
     """The status, and the encoded fields of `call.end`."""
-    reply = b""
+    reply: bytes = b""
     """What the snippet gets. Empty if it gets nothing, because the run has stopped or will pause."""
-
-    def __init__(self, scope: Scope, id: int, name: str, line: int | None, request: bytes) -> None:
-        self.scope, self.id, self.name, self.line, self.request = scope, id, name, line, request
 
     def cancel(self) -> None:
         self.abandoned = True

@@ -111,11 +111,11 @@ class Driver(Supervisor):
         # Held by whichever thread reads the worker, and let go while that thread serves a call.
         self._reading = threading.Lock()
         self._reading.acquire()
-        worker.idle_since_cpu = None
-        self._cpu_at_start = worker.cpu_seconds()
+        self._cpu_at_start, worker.idle_since_cpu = worker.idle_since_cpu or 0.0, None
         self._watch_at = time.monotonic() + TICK / 2
         try:
             worker.send(frames.RUN, payload, self._watch)
+            self._gate.commit(scope)  # `run.start` is written while the worker compiles, before any call.
             self._read_as_supervisor()
             if not self._over:
                 self._supervise()
@@ -141,6 +141,8 @@ class Driver(Supervisor):
                 self._read_as_supervisor()
                 break
             scope.wait(TICK if not (scope.stopped or scope.pending) else TICK / 5)
+            if not pumped.is_set():
+                self._gate.commit(scope)
             self._watch()
         while calls.in_flight and not scope.stopped:  # Calls that the snippet did not wait for.
             scope.wait(TICK)

@@ -30,6 +30,8 @@ class Output:
                 self._tail_chars -= len(self._tail.popleft())
 
     def text(self) -> str:
+        if not self.total:
+            return ""
         kept = "".join(self._head) + "".join(self._tail)
         if self.total <= self._most:
             return kept
@@ -38,6 +40,8 @@ class Output:
 
 def observe(result: Result, shown: str, most: int) -> str:
     """`shown` is the last value. How the run ended comes last, and is the last thing to be shortened."""
+    if result.status == "ok" and not (result.stdout or result.stderr or result.state_lost):
+        return shorten(shown or "(no output)", most)
     ending = [_STATE_LOST] if result.state_lost else []
     if result.error is not None:
         error = result.error

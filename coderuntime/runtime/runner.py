@@ -13,6 +13,7 @@ from coderuntime.audit.chain import Record
 from coderuntime.audit.secrets import REDACTED
 from coderuntime.broker.dispatch import Steps
 from coderuntime.broker.gate import Gate
+from coderuntime.broker.records import milliseconds
 from coderuntime.broker.state import ENDED, PAUSED, Scope, Tenant, failure
 from coderuntime.errors import AuditError, ConfigError, ConfinementError
 from coderuntime.results import ErrorKind, Result, RunError
@@ -102,14 +103,13 @@ class Runner:
             with tenant.log.lock:
                 tenant.log.secrets.add(found)
         fields = {"code": values.encode(code)}
+        if not inputs:
+            return fields
         for name in inputs:
             if not (isinstance(name, str) and name.isidentifier()) or name == "caps" or name[:2] == "__":
                 raise ConfigError(f"{name!r} can't name an input. Use a plain variable name other than caps.")
         try:
-            if inputs:
-                fields["inputs"] = values.encode(
-                    dict(inputs), limits.value_bytes, limits.depth + 1, rich=True
-                )
+            fields["inputs"] = values.encode(dict(inputs), limits.value_bytes, limits.depth + 1, rich=True)
         except values.Unsupported as error:
             raise ConfigError(f"The inputs {', '.join(inputs)} can't be passed: {error}.") from None
         except values.TooLarge as error:
@@ -123,7 +123,7 @@ class Runner:
         scope.budget = scope.parent.budget if scope.parent else [self.tenant.limits.calls]
 
     def _start(self, scope: Scope, record: Record, fields: dict[str, bytes]) -> bool:
-        """Log `run.start`. False if it could not even be queued, so that no `run.end` is due."""
+        """Queue `run.start`, which the driver writes. False if it could not, so that no `run.end` is due."""
         log = self.tenant.log
         try:
             log.check()
@@ -133,7 +133,6 @@ class Runner:
             return False
         self.runs += 1
         self._set_up(scope, self.runs, self.tenant.next_call)
-        self.gate.commit(scope)
         return True
 
     def _drive(
@@ -169,7 +168,7 @@ class Runner:
                 kind: ErrorKind = "budget" if isinstance(problem, values.TooLarge) else "crashed"
                 result.value, error = None, failure(kind, f"the last expression was refused: {problem}.")
                 self.seat.vacate()
-        facts: Record = {"cpu_ms": round(driver.cpu_seconds * 1000, 3), "peak_memory_mb": done.peak_kb >> 10}
+        facts: Record = {"cpu_ms": milliseconds(driver.cpu_seconds), "peak_memory_mb": done.peak_kb >> 10}
         lost = self.seat.worker is None
         if lost or (error is not None and (scope.stopped is not ENDED or error.kind == "memory")):
             facts["interrupted"] = True
@@ -223,15 +222,15 @@ class Runner:
             "event": "run.end",
             "run": scope.number,
             "status": "error" if result.error else "ok",
-            "wall_ms": round((time.monotonic() - self._began) * 1000, 3),
+            "wall_ms": milliseconds(time.monotonic() - self._began),
             "cpu_ms": 0,
             "peak_memory_mb": 0,
             **facts,
         }
         fields = {
             "value": value,
-            "stdout": values.encode(result.stdout),
-            "stderr": values.encode(result.stderr),
+            "stdout": values.dump_json(result.stdout),
+            "stderr": values.dump_json(result.stderr),
         }
         if result.error is not None:
             fields["error"] = values.encode(asdict(result.error))

@@ -63,7 +63,7 @@ class WorkerProcess:
         A worker that never reads holds the sender until it is killed. A dead one shows in `read`.
         """
         data: bytes | memoryview = frames.pack(kind, payload)
-        while not self._sending.acquire(timeout=TICK):
+        while not self._sending.acquire(True, TICK):
             wanted()
         try:
             if not wanted():

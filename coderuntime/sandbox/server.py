@@ -136,7 +136,9 @@ def _serve(control: socket.socket, host: int, children: set[int], start: Callabl
             os.close(fd)
 
 
-def _start_worker(fork: Callable[[], int], server: int, worker: "Worker", confinement: Confinement, fd: int) -> int:
+def _start_worker(
+    fork: Callable[[], int], server: int, worker: "Worker", confinement: Confinement, fd: int
+) -> int:
     if pid := fork():
         return pid
     try:

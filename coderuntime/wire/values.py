@@ -23,6 +23,7 @@ MAX_DEPTH = 200
 # A decoded element takes up to some 70 bytes however short its text, so the count is bounded too.
 _BYTES_PER_ELEMENT = 8
 _MIN_ELEMENTS = 100_000
+_MAX_ARRAYS = 20_000  # Each takes the host some hundred microseconds to build.
 _SMALL_CHARS, _SMALL_NUMBER = 10_000, 1 << 62
 _DIGITS = 4300  # The longest number that the decoder reads, its sign included.
 _LONG = 10 ** (_DIGITS - 1)
@@ -54,6 +55,9 @@ def encode(
     value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH, *, rich: bool = False
 ) -> bytes:
     """Encode a value. `rich` also takes what handlers return: dataclasses, models, enums, UUIDs, paths."""
+    kind = type(value)
+    if value is None or kind is bool or (kind is int and abs(value) < _SMALL_NUMBER):
+        return dump_json(value)
     try:
         data = dump_json(value) if _is_small(value) else _encode_plain(value, max_bytes, max_depth)
         data = data or _dump_large(to_json(value, max_bytes, max_depth, rich=rich))
@@ -70,7 +74,11 @@ def decode(data: bytes, max_bytes: int = MAX_BYTES) -> Any:
         _bound_elements(data, max_bytes)
     try:
         tree = load_json(data)
-        return from_json(tree) if b'"$type"' in data else tree
+        if b'"$type"' not in data:
+            return tree
+        if max_bytes < MAX_BYTES and len(data) > _MIN_ELEMENTS and _count_arrays(tree) > _MAX_ARRAYS:
+            raise TooLarge(f"the value holds over {_MAX_ARRAYS:,} arrays or columns. Join them first")
+        return from_json(tree)
     except RecursionError:
         raise TooLarge("the value is nested too deep") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -321,6 +329,12 @@ _BUILDERS: dict[str, tuple[type, Callable[[Any], Any]]] = {
     "str": (str, lambda text: base64.b64decode(text).decode("utf-8", "surrogatepass")),
     "tuple": (list, tuple),
 }
+
+
+def _count_arrays(tree: Any) -> int:
+    """Counted in our own spelling of the tree, since the sender could hide a name behind escapes."""
+    text = _dump_large(tree)
+    return text.count(b'"dtype":') if any(b'"$type":"%b"' % name.encode() in text for name in _TABLES) else 0
 
 
 def _max_elements(max_bytes: int) -> int:

@@ -20,6 +20,7 @@ from coderuntime.worker.tape import Tape
 
 _RESERVE_BYTES = 4 << 20
 _REHEARSALS = 10  # CPython specialises a function after eight calls.
+_RSS_PER_KB = 1024 if sys.platform == "darwin" else 1
 _TEXT_CHARS = 50_000
 _decode_run = msgspec.json.Decoder(frames.Run).decode
 _KINDS: tuple[tuple[type[BaseException], Any], ...] = (
@@ -113,7 +114,7 @@ class Worker:
         if self._stdout.kept:
             self._interpreter.builtins["_output"] = "".join(self._stdout.kept)
         done.tape = self._tape.take()
-        done.peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (10 * (sys.platform == "darwin"))
+        done.peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // _RSS_PER_KB
         return b"%b\n%b" % (values.dump_json(done), value)
 
     def _set_up(self, setup: frames.Setup) -> None:

@@ -164,3 +164,10 @@ def test_a_reader_holds_no_more_than_its_limit(data):
         return
     assert all(len(payload) <= 64 for _, payload in received)
     assert int.from_bytes(data[3:7], "little") <= 64
+
+
+def test_very_many_small_arrays_are_refused():
+    one = encode(pytest.importorskip("numpy").zeros(1))
+    assert len(decode(b"[%b]" % b",".join([one] * 2000), 1 << 26)) == 2000
+    with pytest.raises(TooLarge, match="arrays"):
+        decode(b"[%b]" % b",".join([one] * 30_000), 1 << 26)
