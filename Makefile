@@ -27,6 +27,7 @@ bench: $(VENV)/.bench
 
 stress: $(VENV)/.test
 	CODERUNTIME_STRESS=1 $(BIN)/python -m pytest --timeout 3600 -m stress $(ARGS)
+	$(BIN)/python tests/guards.py
 
 clean:
 	rm -rf $(VENV) .envs build dist *.egg-info

@@ -197,6 +197,9 @@ class Session:
     async def aproceed(self, *, on_event: OnEvent | None = None) -> Result:
         return await self._aperform(on_event, self._proceed)
 
+    async def aabandon(self) -> Result:
+        return await offload(self._host.threads, self.abandon)
+
     async def areset(self) -> None:
         await offload(self._host.threads, self.reset)
 
