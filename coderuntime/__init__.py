@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from coderuntime.broker.hooks import Ask, Call, Deny, Hook, Redact
     from coderuntime.capability import Capability
     from coderuntime.capability.context import Context, Protected, Resource
+    from coderuntime.cluster import RayPool as RayPool
     from coderuntime.errors import (
         AuditError,
         CapabilityError,
@@ -58,6 +59,7 @@ _HOMES = {
     "runtime.runtime": "Runtime",
     "runtime.session": "Session",
     "agent": "Agent",
+    "cluster": "RayPool",  # Not in __all__, or `import *` would need Ray.
 }
 
 if not TYPE_CHECKING:
