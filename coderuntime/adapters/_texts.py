@@ -1,0 +1,45 @@
+"""The code tool as a model sees it: its name and argument, and the parts of a result."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from coderuntime.results import Result
+from coderuntime.runtime.observation import observe
+
+NAME = "run_python"
+BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'
+
+
+def code_schema() -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": {"code": {"type": "string", "description": "Python source."}},
+        "required": ["code"],
+        "additionalProperties": False,
+    }
+
+
+def code_from(arguments: object) -> str | None:
+    """The snippet in a tool call's arguments, parsed or not. None if there is none."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments, strict=False)  # Models leave raw newlines in strings.
+        except (ValueError, RecursionError):
+            return None
+    code = arguments.get("code") if isinstance(arguments, Mapping) else None
+    return code if isinstance(code, str) else None
+
+
+def ending(result: Result, most: int) -> str:
+    """The error and any loss of variables, without what was printed."""
+    return observe(replace(result, stdout="", stderr=""), "", most)
+
+
+def last_value(result: Result, most: int) -> Any:
+    """The last expression, or its `repr` where it is of a type that can't leave the sandbox."""
+    printed = observe(result, "", most)
+    if result.value is not None or result.observation == printed:
+        return result.value
+    return result.observation.removeprefix(f"{printed}\n")

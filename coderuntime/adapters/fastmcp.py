@@ -1,0 +1,77 @@
+"""fastmcp: `FastMCP(name, transforms=[CodeMode(sandbox_provider=SandboxProvider(policy=...))])`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._extras import needs
+from coderuntime.adapters._tools import Tool, function_tool
+from coderuntime.capability import Capability
+from coderuntime.errors import CapabilityError, ConfigError
+from coderuntime.results import Result
+from coderuntime.runtime.observation import observe
+
+with needs("fastmcp"):
+    from fastmcp.exceptions import NotFoundError, ToolError
+    from fastmcp.experimental.transforms.code_mode import CodeMode
+    from fastmcp.server.dependencies import get_context
+
+__all__ = ["SandboxProvider"]
+
+# Not `async def`, so that the log gets the line that made the call.
+_CALL_TOOL = """\
+def call_tool(tool_name, params=None):
+    return getattr(caps.tools, {renamed!r}.get(tool_name, tool_name)).aio(**(params or {{}}))
+"""
+
+
+class SandboxProvider(Closing):
+    """Runs each `execute` in a session of its own. Takes `Runtime`'s arguments, or `runtime=`.
+
+    `call_tool("name", {...})` is ruled and logged as `tools.name`, with the tool's own arguments.
+    """
+
+    def __init__(self, capabilities: Iterable[Capability] = (), **options: Any) -> None:
+        self._bridge = Bridge("fastmcp", capabilities, **options)
+        self._bridge.close_with(self)
+
+    async def run(
+        self,
+        code: str,
+        *,
+        inputs: dict[str, Any] | None = None,
+        external_functions: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> Any:
+        functions = dict(external_functions or {})
+        call_tool = functions.pop("call_tool", None)
+        tools = [function_tool(name, function) for name, function in functions.items()]
+        prelude = self._bridge.bare_names(tools)
+        if call_tool is not None:
+            tools += await self._catalog(call_tool)
+            renamed = {name: action for name, action in self._bridge.names(tools).items() if name != action}
+            prelude += _CALL_TOOL.format(renamed=renamed)
+        result = await self._bridge.arun(Step(None, code, tools, prelude, inputs=inputs or {}))
+        if not result.ok:
+            raise ToolError(result.observation)
+        if result.value is None and result.observation != observe(Result("ok"), "", len(result.observation)):
+            return result.observation
+        return result.value
+
+    async def _catalog(self, call_tool: Callable[..., Any]) -> list[Tool]:
+        """The tools that this client may see. Rules on `call_tool` itself could not tell them apart."""
+        ctx = get_context()
+        for transform in ctx.fastmcp.transforms:
+            if isinstance(transform, CodeMode) and transform.sandbox_provider is self:
+                return [
+                    Tool(t.name, t.description or "", t.parameters, partial(_invoke, call_tool, t.name))
+                    for t in await transform.get_tool_catalog(ctx)
+                ]
+        raise ConfigError("The server's tools can't be listed. Put the CodeMode in FastMCP(transforms=).")
+
+
+async def _invoke(call_tool: Callable[..., Any], name: str, args: dict[str, Any]) -> Any:
+    try:
+        return await call_tool(name, args)
+    except (NotFoundError, ToolError) as error:  # fastmcp has already masked what its settings ask it to.
+        raise CapabilityError(str(error)) from error

@@ -1,0 +1,175 @@
+"""LangChain: `create_agent(model, tools=[CodeTool(tools, policy=...)])`."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._extras import needs
+from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME
+from coderuntime.adapters._tools import Tool, crossing
+from coderuntime.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
+from coderuntime.results import Result
+
+with needs("langchain"):
+    from langchain.tools import ToolRuntime
+    from langchain_core.messages import ToolMessage
+    from langchain_core.runnables import RunnableConfig, ensure_config
+    from langchain_core.tools import BaseTool, ToolException
+    from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langgraph.errors import GraphBubbleUp
+    from langgraph.prebuilt import ToolNode
+    from langgraph.types import Command
+    from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+__all__ = ["CodeTool"]
+
+
+class _Arguments(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    code: str = Field(description="Python source.")
+    runtime: ToolRuntime[Any, Any] = None  # type: ignore[assignment]
+
+
+class CodeTool(Closing, BaseTool):
+    """One tool that runs Python, from which `tools` are called. Takes `Runtime`'s keywords, or `runtime=`.
+
+    `conversation(config)` names the conversation whose variables a call uses. By default that is the
+    config's `user_id` and `thread_id`. Without a name, variables last for one invocation of the agent.
+    """
+
+    _bridge: Bridge = PrivateAttr()
+    _node: Any = PrivateAttr()
+    _listed: Any = PrivateAttr()
+    _conversation: Any = PrivateAttr()
+
+    def __init__(
+        self,
+        tools: Iterable[BaseTool | Callable[..., Any]] = (),
+        *,
+        conversation: Callable[[RunnableConfig], Hashable] | None = None,
+        name: str = NAME,
+        **options: Any,
+    ) -> None:
+        given = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, BaseTool) else [tools]
+        for each in given:
+            if not (isinstance(each, BaseTool) or callable(each)):
+                raise ConfigError(
+                    f"Code can call tools and functions, not {each!r:.80}. Keep a provider's tool in "
+                    "create_agent(tools=), and pass a Runtime as runtime=."
+                )
+        super().__init__(
+            name=name,
+            description="",
+            args_schema=_Arguments,
+            handle_tool_error=True,
+            handle_validation_error=BAD_ARGUMENTS,
+        )
+        self._node, self._conversation = ToolNode(given), conversation
+        if len(self._node.tools_by_name) < len(given):
+            raise ConfigError("Two of the tools have one name. Remove or rename one.")
+        self._listed = [
+            (_raising(tool), convert_to_openai_tool(tool)["function"])
+            for tool in self._node.tools_by_name.values()
+        ]
+        self._bridge = Bridge("langchain", **options)
+        self._bridge.close_with(self._node)  # Copies of this tool share it.
+        tools_now = self._gated(_call, None)
+        self._bridge.check_tools(tools_now)
+        self.description = self._bridge.describe(tools_now)
+
+    def _run(self, code: str, runtime: Any = None) -> str:
+        step = self._step(code, runtime, _call)
+        return _answer(self._bridge.run(step))
+
+    async def _arun(self, code: str, runtime: Any = None) -> str:
+        step = self._step(code, runtime, _acall)
+        return _answer(await self._bridge.arun(step))
+
+    def _step(self, code: str, runtime: Any, call: Callable[..., Any]) -> Step:
+        config = ensure_config()
+        settings = config.get("configurable", {})
+        name = self._conversation(config) if self._conversation else settings.get("thread_id")
+        named = {"conversation": name, "user": settings.get("user_id")}
+        labels = {label: str(value) for label, value in named.items() if value is not None}
+        key = self._invocation(runtime) if name is None else (named["user"], name)
+        tools, context = self._gated(call, runtime), runtime and runtime.context
+        return Step(key, code, tools, self._bridge.bare_names(tools), labels=labels, context=context)
+
+    def _invocation(self, runtime: Any) -> Hashable | None:
+        """LangGraph gives an invocation no id, but it does make a stream writer for each."""
+        writer, place = getattr(runtime, "stream_writer", None), getattr(runtime, "execution_info", None)
+        if place is None or "<locals>" not in getattr(writer, "__qualname__", ""):
+            return None
+        # Subgraphs have their parent's writer.
+        return self._bridge.conversations.key_for(writer, place.checkpoint_ns.rpartition("|")[0])
+
+    def _gated(self, call: Callable[..., Any], runtime: Any) -> list[Tool]:
+        inject = partial(_injected, self._node, runtime)
+        return [
+            Tool(tool.name, tool.description, listed.get("parameters", {}), partial(call, tool, inject))
+            for tool, listed in self._listed
+        ]
+
+
+def _answer(result: Result) -> str:
+    if not result.ok:
+        raise ToolException(result.observation)
+    return result.observation
+
+
+def _raising(tool: BaseTool) -> BaseTool:
+    """A copy that raises where the original would return its failure as text."""
+    handler = tool.handle_tool_error
+
+    def fail(error: ToolException) -> str:
+        text = handler(error) if callable(handler) else handler if isinstance(handler, str) else error
+        raise CapabilityError(str(text)) from error
+
+    def refuse(error: Any) -> str:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise InvalidCall(f"tools.{tool.name}: {'; '.join(problems)}") from None
+
+    return tool.model_copy(update={"handle_tool_error": fail, "handle_validation_error": refuse})
+
+
+def _injected(node: Any, runtime: Any, tool: BaseTool, args: dict[str, Any]) -> Any:
+    """With the state, store and runtime that the tool asks for, and none that a snippet made up."""
+    if runtime is None:
+        return args
+    return node._inject_tool_args({"name": tool.name, "args": args, "id": None}, runtime)["args"]
+
+
+def _call(tool: BaseTool, inject: Any, args: dict[str, Any]) -> Any:
+    if getattr(tool, "func", True) is None:
+        return _acall(tool, inject, args)
+    try:
+        return _value(tool, tool.run(inject(tool, args), **_run_options()))
+    except GraphBubbleUp:
+        raise _interrupted(tool) from None
+
+
+async def _acall(tool: BaseTool, inject: Any, args: dict[str, Any]) -> Any:
+    try:
+        return _value(tool, await tool.arun(inject(tool, args), **_run_options()))
+    except GraphBubbleUp:
+        raise _interrupted(tool) from None
+
+
+def _run_options() -> dict[str, Any]:
+    """For `run`, because `invoke` would take arguments with `"type": "tool_call"` for a whole call."""
+    config = ensure_config()
+    return {"config": config, "callbacks": config.get("callbacks")}
+
+
+def _interrupted(tool: BaseTool) -> PermissionDenied:
+    return PermissionDenied(f"{tool.name} interrupts the graph, which a call from code can't wait for.")
+
+
+def _value(tool: BaseTool, result: Any) -> Any:
+    if isinstance(result, Command):
+        raise CapabilityError(
+            f"{tool.name} ran, but its Command was not applied: code can't steer the graph."
+        )
+    return crossing(result.content if isinstance(result, ToolMessage) else result, str)

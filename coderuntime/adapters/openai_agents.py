@@ -1,0 +1,142 @@
+"""OpenAI Agents SDK: `Agent(name=..., tools=[CodeTool(tools, policy=...)])`."""
+
+import copy
+import inspect
+import json
+import uuid
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._extras import needs
+from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
+from coderuntime.adapters._tools import Tool, crossing
+from coderuntime.errors import CapabilityError, ConfigError, PermissionDenied
+
+with needs("openai-agents"):
+    from agents import FunctionTool
+    from agents.tool import (
+        resolve_function_tool_failure_error_function,
+        set_function_tool_failure_error_function,
+    )
+    from agents.tool_context import ToolContext
+
+__all__ = ["CodeTool"]
+
+# The runner applies these round a model's call, and never sees a snippet's.
+_RUNNER_CHECKS = {
+    "needs_approval": "Use an ask rule and an approver",
+    "tool_input_guardrails": "Use a coderuntime Hook",
+    "tool_output_guardrails": "Use a coderuntime Hook",
+    "allowed_callers": "Use a rule",
+}
+
+
+class CodeTool(Closing, FunctionTool):
+    """One tool that runs Python, from which `tools` are called. Takes `Runtime`'s keywords, or `runtime=`.
+
+    `conversation(ctx)` names the conversation whose variables a call uses. The SDK does not tell a tool
+    its session, so without it variables last for one `Runner.run`.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[FunctionTool] = (),
+        *,
+        conversation: Callable[[ToolContext[Any]], Hashable] | None = None,
+        name: str = NAME,
+        **options: Any,
+    ) -> None:
+        answerer = _Answerer([_adopted(tool) for tool in tools], conversation, options)
+        self._bridge = answerer.bridge
+        super().__init__(
+            name=name,
+            description=self._bridge.describe(answerer.gated(None)),
+            params_json_schema=code_schema(),
+            on_invoke_tool=answerer.answer,
+        )
+
+
+class _Answerer:
+    """Apart from the tool, which the SDK copies."""
+
+    def __init__(
+        self, tools: list[FunctionTool], conversation: Callable[[Any], Hashable] | None, options: Any
+    ) -> None:
+        self._tools, self._conversation = tools, conversation
+        self.bridge = Bridge("openai-agents", **options)
+        self.bridge.close_with(self)
+        self.bridge.check_tools(self.gated(None))
+
+    def gated(self, ctx: Any) -> list[Tool]:
+        return [
+            Tool(
+                tool.name,
+                tool.description,
+                _relaxed(tool.params_json_schema) if tool.strict_json_schema else tool.params_json_schema,
+                partial(_invoke, tool, ctx),
+                {"timeout": tool.timeout_seconds},
+                tool.output_json_schema,
+            )
+            for tool in self._tools
+        ]
+
+    async def answer(self, ctx: ToolContext[Any], arguments: str) -> str:
+        code, bridge = code_from(arguments), self.bridge
+        if code is None:
+            return BAD_ARGUMENTS
+        name = self._conversation(ctx) if self._conversation else None
+        key = bridge.conversations.key_for(ctx.usage) if name is None else name  # A run has one Usage.
+        tools, labels = self.gated(ctx), {} if name is None else {"conversation": str(name)}
+        step = Step(key, code, tools, bridge.bare_names(tools), labels=labels, context=ctx.context)
+        return (await bridge.arun(step)).observation
+
+
+def _adopted(tool: object) -> FunctionTool:
+    """A copy that raises where the original would return its failure as text."""
+    if not isinstance(tool, FunctionTool):
+        raise ConfigError(
+            f"Code can call function tools, not {tool!r:.80}. Decorate a function with @function_tool, "
+            "keep a hosted tool in Agent(tools=), and pass a Runtime as runtime=."
+        )
+    for check, instead in _RUNNER_CHECKS.items():
+        if getattr(tool, check):
+            raise ConfigError(
+                f"The tool {tool.name} has {check}, which calls from code would skip. {instead} in its "
+                "place, or keep the tool in Agent(tools=)."
+            )
+
+    async def fail(ctx: Any, error: Exception) -> str:
+        explain = resolve_function_tool_failure_error_function(tool, ctx)
+        if explain is None:
+            raise error
+        raise CapabilityError(str(await _settled(explain(ctx, error)))) from error
+
+    return set_function_tool_failure_error_function(copy.copy(tool), fail)
+
+
+async def _invoke(tool: FunctionTool, outer: ToolContext[Any], args: dict[str, Any]) -> Any:
+    enabled: Any = tool.is_enabled
+    if not await _settled(enabled(outer, outer.agent) if callable(enabled) else enabled):
+        raise PermissionDenied(f"the tool {tool.name} is not enabled in this run.")
+    arguments = json.dumps(args)
+    ctx = ToolContext.from_agent_context(
+        outer, f"code_{uuid.uuid4().hex}", tool_name=tool.name, tool_arguments=arguments
+    )
+    return crossing(await tool.on_invoke_tool(ctx, arguments), str)
+
+
+async def _settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _relaxed(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A strict schema requires every argument and drops `= None`. Code leaves optional ones out."""
+    fields = {}
+    for name, field in schema.get("properties", {}).items():
+        types = [each.get("type") for each in (field, *field.get("anyOf", ()))]
+        nullable = any("null" in each for each in types if each)
+        fields[name] = {"default": None, **field} if nullable else field
+    required = [name for name in schema.get("required", ()) if "default" not in fields.get(name, {})]
+    return {**schema, "properties": fields, "required": required}

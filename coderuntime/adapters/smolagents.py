@@ -1,0 +1,201 @@
+"""smolagents: `CodeAgent(tools, model, executor=Executor(policy=...))`."""
+
+import inspect
+import keyword
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._extras import needs
+from coderuntime.adapters._handles import Handles
+from coderuntime.adapters._texts import ending, last_value
+from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
+from coderuntime.capability import Capability
+from coderuntime.errors import CapabilityError, ConfigError
+from coderuntime.runtime.observation import shorten
+
+with needs("smolagents"):
+    from smolagents import AgentText, FinalAnswerTool, MultiStepAgent
+    from smolagents.agent_types import AgentType
+    from smolagents.local_python_executor import (
+        DEFAULT_MAX_LEN_OUTPUT,
+        CodeOutput,
+        InterpreterError,
+        PythonExecutor,
+    )
+
+__all__ = ["Executor"]
+
+_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
+# smolagents' own executor has these without an import.
+_MATH = """\
+from math import acos, asin, atan, atan2, ceil, cos, degrees, exp, floor, log, radians, sin, sqrt, tan
+"""
+# The list tells an answer of None from one that could not leave the sandbox.
+_FINAL = "def final_answer(answer):\n    __finish__([answer])\n"
+_OWN_FINAL = (
+    "def final_answer(*args, **kwargs):\n    __finish__([caps.tools.final_answer(*args, **kwargs)])\n"
+)
+_NOT_PLAIN = (
+    "final_answer takes plain data: None, numbers, str, bytes, dates, and lists, tuples, sets and dicts "
+    "of them. Convert the answer, for example with str(), and call it again."
+)
+
+
+class Executor(Closing, PythonExecutor):
+    """Runs one agent's code in one session. Takes `Runtime`'s arguments, or `runtime=`.
+
+    Tools and managed agents are callable by bare name, and ruled as `tools.<name>`.
+    """
+
+    _key: object
+    _agent: "weakref.ref[Any] | None"
+    _variables: dict[str, Any]
+    _unsent: set[str]
+    _handles: Handles
+
+    def __init__(self, capabilities: Iterable[Capability] = (), **options: Any) -> None:
+        self._bridge = Bridge("smolagents", capabilities, **options)
+        self._bridge.close_with(self)
+        self.state: dict[str, Any] = {"_print_outputs": ""}
+        """Where `CodeAgent` looks for what a failed step printed."""
+        self._tools: dict[str, Any] = {}
+        self._forget()
+
+    def send_variables(self, variables: dict[str, Any]) -> None:
+        self._serve(sys._getframe(1).f_locals.get("self"))
+        # Agents also file results under names such as "image.png", which no code could use.
+        usable = {name: value for name, value in variables.items() if _is_name(name)}
+        self._variables |= self._handles.send(usable)
+        self._unsent |= usable.keys()
+
+    def send_tools(self, tools: Mapping[str, Any]) -> None:
+        # A final_answer with code of its own is a tool like any other.
+        self._tools = {name: tool for name, tool in tools.items() if not _is_plain_final_answer(name, tool)}
+        gated = self._gated(_Team())
+        check_options(gated, self._bridge.tool_options)
+        self._bridge.describe(gated)  # A rule that names no argument of its tool fails here, not in a step.
+
+    def __call__(self, code_action: str) -> CodeOutput:
+        team, most = _Team(), self._bridge.limits.observation_chars
+        tools = self._gated(team)
+        prelude = _MATH + self._bridge.bare_names(tools)
+        prelude += _OWN_FINAL if "final_answer" in self._tools else _FINAL
+        variables = {name: self._variables[name] for name in sorted(self._unsent)}
+        self.state["_print_outputs"] = ""
+        try:
+            result = self._bridge.run(Step(self._key, code_action, tools, prelude, variables))
+        finally:
+            team.dismiss()
+        self._unsent = set(self._variables) if result.state_lost else set()
+        logs = self.state["_print_outputs"] = shorten(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
+        if not result.ok:
+            raise InterpreterError(ending(result, most))
+        if not result.finished:
+            logs += ending(result, most) if result.state_lost else ""
+            return CodeOutput(self._handles.receive(last_value(result, most)), logs, False)
+        if type(result.value) is not list or len(result.value) != 1:
+            raise InterpreterError(_NOT_PLAIN)
+        return CodeOutput(self._handles.receive(result.value[0]), logs, True)
+
+    def close(self) -> None:
+        super().close()
+        self._forget()
+
+    def cleanup(self) -> None:
+        """`close`, under the name that `agent.cleanup()` and `with agent:` call."""
+        self.close()
+
+    def _forget(self) -> None:
+        self._key = object()
+        self._agent, self._variables, self._unsent = None, {}, set()
+        self._handles = Handles(lambda value: isinstance(value, AgentType) and type(value) is not AgentText)
+
+    def _serve(self, caller: object) -> None:
+        """The interface does not say who calls, and two agents must not meet in one session."""
+        if isinstance(caller, MultiStepAgent):
+            if self._agent is not None and self._agent() is not caller:
+                raise ConfigError(
+                    "This Executor holds another agent's variables. Give each agent its own, or call "
+                    "cleanup() in between. Executor(runtime=runtime) shares one runtime among many."
+                )
+            self._agent = weakref.ref(caller)
+
+    def _gated(self, team: "_Team") -> list[Tool]:
+        # smolagents shows a tool's exceptions to the model, and its users write them for that.
+        return [
+            Tool(
+                name,
+                getattr(tool, "description", None) or "",
+                _parameters(tool),
+                partial(_invoke, tool, self._handles, team),
+                {"errors": Exception},
+            )
+            for name, tool in self._tools.items()
+        ]
+
+
+class _Team:
+    """The managed agents that one step has at work. None goes on after the step."""
+
+    def __init__(self) -> None:
+        self._working: dict[int, Any] = {}
+        self._free = threading.Condition()
+        self._dismissed = False
+
+    def ask(self, agent: Any, args: dict[str, Any]) -> Any:
+        with self._free:  # An agent has one memory, so it takes one task at a time.
+            self._free.wait_for(lambda: self._dismissed or id(agent) not in self._working)
+            if self._dismissed:
+                raise CapabilityError(f"{agent.name} did not start, because the step ended first.")
+            self._working[id(agent)] = agent
+        try:
+            return agent(**args)
+        finally:
+            with self._free:
+                del self._working[id(agent)]
+                self._free.notify_all()
+
+    def dismiss(self) -> None:
+        with self._free:
+            self._dismissed = True
+            self._free.notify_all()
+            for agent in self._working.values():
+                agent.interrupt()
+                if isinstance(executor := getattr(agent, "python_executor", None), Executor):
+                    executor._bridge.conversations.cancel(executor._key)
+
+
+def _invoke(tool: Any, handles: Handles, team: _Team, args: dict[str, Any]) -> Any:
+    args = handles.receive(args)
+    return handles.send(team.ask(tool, args) if isinstance(tool, MultiStepAgent) else tool(**args))
+
+
+def _parameters(tool: Any) -> list[Parameter] | dict[str, Any]:
+    """Positions and defaults come from `forward`, and types from `inputs`, which is what the model sees."""
+    inputs = getattr(tool, "inputs", None)
+    if inputs is None:
+        return read_parameters(tool)
+    written = inspect.signature(getattr(tool, "forward", tool)).parameters
+    if not all(name.isidentifier() and not keyword.iskeyword(name) for name in inputs):  # As over MCP.
+        required = [name for name, each in inputs.items() if not each.get("nullable")]
+        return {"properties": {name: {} for name in inputs}, "required": required}
+    found = []
+    for name in [*(name for name in written if name in inputs), *(n for n in inputs if n not in written)]:
+        nullable, hint = inputs[name].get("nullable"), _TYPES.get(str(inputs[name].get("type")))
+        default = written[name].default if name in written else OMITTED if nullable else Parameter.empty
+        found.append(parameter(name, hint, None if nullable and default is Parameter.empty else default))
+    return found
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier() and not name.startswith("__")
+
+
+def _is_plain_final_answer(name: str, tool: object) -> bool:
+    return name == "final_answer" and getattr(type(tool), "forward", None) is FinalAnswerTool.forward
