@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -53,6 +54,10 @@ def serve(
     grace: Annotated[
         float, _option("--grace", "N", "Seconds for tasks to end at shutdown.", min=0, max=86400)
     ] = 5,
+    ray: Annotated[str | None, _option("--ray", "ADDRESS", "Run tasks on this Ray cluster.")] = None,
+    ray_actors: Annotated[
+        int | None, _option("--ray-actors", "N", "Runtimes on the cluster. Default: one per CPU.", min=1)
+    ] = None,
 ) -> None:
     """Serve tasks over HTTP, with a page to watch and approve them.
 
@@ -60,6 +65,10 @@ def serve(
     """
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise ConfigError("serve needs FastAPI and uvicorn. Install coderuntime with its extra `serve`.")
+    if ray is not None and not find_spec("ray"):
+        raise ConfigError("--ray needs Ray. Install coderuntime with its extra `ray`.")
+    if ray is None and ray_actors:
+        raise ConfigError("--ray-actors needs a cluster. Give --ray ADDRESS too.")
     from coderuntime.service.app import make_app as make_web_app
     from coderuntime.service.server import Server, listen, url_of
     from coderuntime.service.service import Options, Service
@@ -79,7 +88,7 @@ def serve(
     )
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(host, port))
-        runtime, agent = _start(stack, settings, model, approvers)
+        runtime, agent = _start(stack, settings, model, approvers, ray, ray_actors)
         service = Service(runtime, agent, options)
         # uvicorn raises the signal again once it has stopped serving, and tasks need their grace after that.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -95,11 +104,25 @@ def serve(
 
 
 def _start(
-    stack: contextlib.ExitStack, settings: Settings, model: ModelFlags, approvers: Path | None
+    stack: contextlib.ExitStack,
+    settings: Settings,
+    model: ModelFlags,
+    approvers: Path | None,
+    ray: str | None,
+    ray_actors: int | None,
 ) -> tuple["RuntimeLike", "AgentLike | None"]:
     hide = [approvers] if approvers else []
     if settings.root is not None and settings.root.resolve().parts[:2] in (("/",), ("/", "proc")):
         hide.append(Path("/proc"))  # It shows the environment that this process started with.
+    if ray is not None:
+        from coderuntime.cluster import RayPool
+        from coderuntime.cluster.serving import RemoteAgent, checking_audit
+
+        audit, hide = settings.audit.absolute(), [path.absolute() for path in hide]
+        make = checking_audit(audit, partial(settings.make_runtime, approver="pause", hide=hide, audit=audit))
+        agents = partial(make_agent, settings=settings, model=model) if has_model(settings, model) else None
+        pool = stack.enter_context(RayPool(make, ray, actors=ray_actors, _make_agent=agents))
+        return pool, RemoteAgent() if agents else None
     runtime = stack.enter_context(settings.make_runtime(approver="pause", hide=hide))
     return runtime, make_agent(runtime, settings, model) if has_model(settings, model) else None
 

@@ -100,7 +100,7 @@ class Batch:
             self._stop()
 
     def _prepare(self, index: int, snippet: Snippet, shared: Mapping[str, Any]) -> SingleRun:
-        own = dict(snippet) if isinstance(snippet, Mapping) else {"code": snippet}
+        own: dict[str, Any] = dict(snippet) if isinstance(snippet, Mapping) else {"code": snippet}
         if not isinstance(own.get("code"), str):
             raise ConfigError(f'Snippet {index} must be text, or a dict with text under "code".')
         options = {**shared, **own}

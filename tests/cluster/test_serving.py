@@ -1,0 +1,80 @@
+import json
+import shutil
+from functools import partial
+
+import psutil
+import pytest
+import ray_shop
+from agent.model_server import ModelServer, Turn, python
+from ray_shop import make_runtime
+
+from coderuntime import ConfigError
+
+from service.serving import Process  # isort: skip (it skips this module without FastAPI)
+
+HOLD = "caps.shop.hold(book, 'held'); caps.shop.order(book, 'after')"
+RULES = ("--allow", "shop.*", "--allow", "llm.ask", "--ask", "shop.refund")
+
+
+@pytest.fixture(scope="module")
+def model():
+    script = [python("caps.shop.refund(book, caps.llm.ask('Which order?'))"), Turn("seven"), Turn("Done.")]
+    with ModelServer(script) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(cluster, model, tmp_path_factory):
+    """On a node of its own, since it takes whole CPUs."""
+    folder = tmp_path_factory.mktemp("served")
+    shutil.copy(ray_shop.__file__, folder / "shop.py")
+    _, raylet = cluster.add_node()
+    flags = ("--capability", "shop.py", *RULES, "--base-url", model.url, "--model", "scripted")
+    with Process(folder, "--ray", cluster.address, "--ray-actors", "1", *flags) as process:
+        yield process
+    cluster.kill_node(raylet)
+
+
+def test_tasks_run_on_the_cluster_in_sessions_that_last(cluster, server, book):
+    session = server.session()
+    task = server.run("print('hi'); x = caps.shop.order(book, 'a')", inputs=book.inputs, session_id=session)
+    assert (task["status"], task["result"]["stdout"]) == ("done", "hi\n")
+    assert "stdout" in [kind for _, kind, _ in server.events(task["task_id"])]
+    pid = server.run("x", session_id=session)["result"]["value"]
+    assert pid in [each.pid for each in cluster.processes()]
+
+
+def test_a_task_can_be_cancelled(server, book):
+    task_id = server.submit(HOLD, inputs=book.inputs)
+    book.wait_for("held")
+    server.cancel(task_id)
+    assert (server.wait(task_id)["status"], book.items()) == ("cancelled", ["held"])
+
+
+def test_an_agent_works_on_the_node_and_pauses_for_approval(server, book):
+    task = server.run(task="Refund it.", inputs=book.inputs)
+    assert (task["status"], book.items()) == ("paused", [])
+    server.decide(task).raise_for_status()
+    task = ray_shop.until(lambda: (now := server.wait(task["task_id"]))["status"] != "paused" and now)
+    assert (task["status"], task["result"]["answer"], book.items()) == ("done", "Done.", ["seven"])
+
+
+def test_a_task_whose_actor_dies_fails_and_its_session_goes_on(server, book):
+    session = server.session()
+    task_id = server.submit(HOLD, inputs=book.inputs, session_id=session)
+    psutil.Process(book.wait_for("held")).kill()
+    book.release()
+    task = server.wait(task_id)
+    assert (task["status"], task["result"]["error"]["kind"]) == ("failed", "crashed"), json.dumps(task)
+    assert server.run("1 + 1", session_id=session)["result"]["value"] == 2
+    assert book.items() == ["held"]
+
+
+def test_a_node_that_does_not_see_the_servers_logs_is_refused(cluster, folder, tmp_path):
+    from coderuntime.cluster.serving import MARKER, checking_audit
+
+    factory = checking_audit(tmp_path, partial(make_runtime, folder))
+    factory().close()
+    (tmp_path / MARKER).write_text("another disk")
+    with pytest.raises(ConfigError, match="does not see the server's audit folder"):
+        factory()
