@@ -44,7 +44,7 @@ class Log:
         self._second, self._head = 0, b""
         self._queue = bytearray()
         self._unsynced: list[Path] = []
-        self._folders_synced = False
+        self._syncing, self._synced = threading.Lock(), 0
         self._forward = logs.audit_logger()
         forks.watch(self)
 
@@ -159,14 +159,17 @@ class Log:
         """Put every record so far, with its value files, on the disk. It then survives a power cut."""
         with self.lock:
             self.check()
-            paths = self._unsynced[:]
-            count = len(paths)
-        if paths:
-            paths.append(paths[0].parent)
-        if paths or not self._folders_synced:
-            paths.append(self.path.parent)
+            wanted = self._size
+        with self._syncing:  # Those who wait here are mostly covered by the sync that they waited for.
+            if self._synced < wanted:
+                self._sync_all()
+
+    def _sync_all(self) -> None:
+        with self.lock:
+            size, files = self._size, self._unsynced[:]
+        folders = [self.path.with_suffix("")] if files else []
         try:
-            for path in paths:
+            for path in [*files, *folders, *([self.path.parent] if files or not self._synced else [])]:
                 fd = os.open(path, os.O_RDONLY)
                 try:
                     os.fsync(fd)
@@ -175,8 +178,8 @@ class Log:
             _sync(self._fd)
         except OSError as error:
             raise _failure(self.path, error) from None
-        self._folders_synced = True
-        del self._unsynced[:count]
+        self._synced = size
+        del self._unsynced[: len(files)]
 
     def close(self) -> None:
         with self.lock:

@@ -89,7 +89,7 @@ class Dispatcher:
         if self._bytes_in_flight + len(call.request) > self._limits.value_bytes:
             self._wait_until(0)
         admitted = self._gate.admit(call)
-        self._gate.commit(self._scope, durable=admitted and call.action.effect != "read")
+        self._gate.commit(self._scope)
         if admitted or call.reply:  # A lane sends even a refusal: this thread must keep reading.
             self._start([call], answer=True)
 
@@ -192,6 +192,8 @@ class Dispatcher:
                 self._add_lane()
             try:
                 if not call.reply:
+                    if answer and call.action.effect != "read":  # Here, so that many share one sync.
+                        gate.commit(scope, durable=True)
                     scope.variables.copy().run(gate.execute, call)
                     gate.log_outcome(call)
                     if answer or call.action.effect != "read":
