@@ -72,7 +72,7 @@ def html(document: views.Document) -> Response:
 @router.get("/health", response_model=models.Health)
 def health(service: Served) -> Response:
     """How many tasks are open."""
-    counts = {status: service.store.count(status) for status in ("queued", "running", "paused")}  # type: ignore[arg-type]
+    counts = {status: service.store.count(status) for status in ("queued", "running", "paused")}
     return reply({"status": "ok", "version": coderuntime.__version__, **counts})
 
 
@@ -221,7 +221,7 @@ def discard_changes(service: Served, caller: Anyone, session_id: str) -> Respons
 
 def _task(service: Service, task: TaskRow) -> Response:
     row, feed = service.session(task.session_id), service.feeds.live.get(task.id)
-    result = json.loads(task.result) if task.result and task.status != "running" else None
+    result = json.loads(task.result) if task.result else None
     same = (
         "session_id",
         "kind",

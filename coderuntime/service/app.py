@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 import coderuntime
@@ -82,6 +83,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             refusal = error
         case HTTPException(status_code=400):
             refusal = BadField("The body is not JSON in UTF-8, or is nested too deep.")
+        case HTTPException(status_code=405) if methods := _methods(request):
+            refusal = Refusal(405, f"This route takes {methods}.", {"Allow": methods})
         case HTTPException():
             refusal = Refusal(error.status_code, error.detail, dict(error.headers or {}))
         case sqlite3.Error():
@@ -90,3 +93,10 @@ async def _explain(request: Request, error: Exception) -> Response:
         case _:
             refusal = Refusal(409, str(error))
     return api.reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+
+
+def _methods(request: Request) -> str:
+    """Starlette's own `Allow` names those of the first route with this path only."""
+    routes = [each for each in api.router.routes if isinstance(each, APIRoute)]
+    matching = (each for each in routes if each.path_regex.match(request.scope["path"]))
+    return ", ".join(sorted(method for each in matching for method in each.methods or ()))

@@ -123,11 +123,9 @@ class Attempts:
 
     def _begin(self, task: TaskRow, row: SessionRow, log_start: int | None) -> Feed:
         attempt = task.attempts + 1
+        started = {"started_at": task.started_at or now(), "log_start": log_start, "attempts": attempt}
         with self.store.transaction():
-            times = {"started_at": task.started_at or now()}
-            self.store.update(
-                task, status="running", log_start=log_start, log_end=None, attempts=attempt, **times
-            )
+            self.store.update(task, status="running", log_end=None, result=None, **started)
             if not row.started:
                 self.store.update(row, started=True)
         feed = self.feeds.live[task.id] = Feed.for_attempt(attempt, task.events, task.preview)

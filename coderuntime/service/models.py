@@ -27,7 +27,9 @@ class Narrowing(Body):
     deny: Rules = []
 
 
-_LIMITS: dict[str, Any] = {each.name: (each.type | None, Field(None, ge=0)) for each in fields(Limits)}  # type: ignore[operator]
+_LIMITS: dict[str, Any] = {
+    each.name: (each.type | None, Field(default=None, ge=0)) for each in fields(Limits)
+}  # type: ignore[operator]
 LowerLimits = create_model("LowerLimits", __base__=Body, __doc__="None may pass the server's.", **_LIMITS)
 
 
@@ -37,7 +39,7 @@ class NewSession(Body):
     ] = {}
     policy: Narrowing | None = None
     capabilities: Annotated[list[Name], Field(max_length=100)] | None = Field(
-        None, description="The only capabilities that may be called."
+        default=None, description="The only capabilities that may be called."
     )
     limits: LowerLimits | None = None  # type: ignore[valid-type]
 
@@ -45,9 +47,9 @@ class NewSession(Body):
 class NewTask(NewSession):
     """Either `code` or `task`. With `session_id`, the labels, policy and limits are that session's."""
 
-    code: Text | None = Field(None, description="A snippet to run.", examples=["1 + 1"])
-    task: Text | None = Field(None, description="Something for the server's model to do.")
-    inputs: dict[Name, Any] = Field({}, description="Variables to set first.")
+    code: Text | None = Field(default=None, description="A snippet to run.", examples=["1 + 1"])
+    task: Text | None = Field(default=None, description="Something for the server's model to do.")
+    inputs: dict[Name, Any] = Field(default={}, description="Variables to set first.")
     session_id: Name | None = None
 
 
@@ -61,7 +63,9 @@ class Commit(Body):
 
 
 class NewView(Body):
-    path: Text | None = Field(None, description="A file that the task wrote. Without it, the audit report.")
+    path: Text | None = Field(
+        default=None, description="A file that the task wrote. Without it, the audit report."
+    )
 
 
 class Accepted(BaseModel):

@@ -56,7 +56,9 @@ def check_task(body: NewTask, ceiling: Limits, has_model: bool) -> None:
 def _policy(body: NewSession) -> Policy | None:
     policy = None
     if body.policy is not None:
-        rules = body.policy.model_dump() | ({"allow": ["*"]} if body.policy.allow is None else {})
+        rules = body.policy.model_dump()
+        if rules["allow"] is None:
+            rules["allow"] = ["*"]
         policy = Policy()
         for verdict, patterns in rules.items():
             try:

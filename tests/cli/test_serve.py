@@ -3,6 +3,7 @@ import signal
 import socket
 
 import pytest
+from agent.model_server import ModelServer, Turn, python
 from service.serving import ALICE, Process
 
 
@@ -23,6 +24,28 @@ def test_it_serves_on_loopback_with_tokens_that_are_printed_once_and_kept_from_s
         assert server.process.wait(60) == 0
     assert server.said.count(client) == 1 and ALICE not in server.said and "Traceback" not in server.said
     assert (tmp_path / "logs/tasks.sqlite").stat().st_mode & 0o777 == 0o600
+
+
+def test_it_takes_the_flags_of_agent_and_leaves_no_token_in_its_environment(tmp_path):
+    (tmp_path / "host.py").write_text(
+        "import os\nfrom coderuntime import Capability\nhost = Capability('host')\n"
+        "@host.action\ndef has(name: str) -> bool: return name in os.environ\n"
+    )
+    code = "caps.host.has.map(['XDG_STATE_HOME', 'CODERUNTIME_TOKEN', 'CODERUNTIME_APPROVERS'])"
+    with ModelServer([python(code), Turn("Looked.")]) as model:
+        flags = [
+            "--base-url",
+            model.url,
+            "--model",
+            "scripted",
+            "--capability",
+            "host.py",
+            "--allow",
+            "host.*",
+        ]
+        with Process(tmp_path, *flags) as server:
+            assert server.run(task="Look.")["result"]["answer"] == "Looked."
+        assert model.requests[1]["messages"][-1]["content"] == "[True, False, False]"
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,11 @@ def wait(name: str) -> None:
     park(name)
 
 
+@shop.action(effect="read", sensitive=["return"])
+def password() -> str:
+    return "correct horse battery"
+
+
 def at(point):
     words = getattr(current, "text", "").partition("\n")[0].split()
     if words[1:2] == [point]:

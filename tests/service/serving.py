@@ -149,6 +149,10 @@ class Served(Api):
         for name in ("order", "refund", "wipe"):
             shop.action(name=name)(self._effect(name))
 
+        @shop.action
+        def pay(cents: int) -> None:
+            self.effects.append(f"pay {cents}")
+
         @shop.action(effect="read")
         def wait(name: str) -> bool:
             return self.gate(name).wait(60)

@@ -75,3 +75,8 @@ def test_only_the_pages_own_files_are_served(served):
     assert "frame-ancestors 'none'" in served.client.get("/").headers["Content-Security-Policy"]
     for path in ("/assets/..%2Ftokens.py", "/assets/%2e%2e", "/docs", "/view/guess"):
         assert served.client.get(path).status_code == 404
+
+
+def test_a_wrong_method_is_told_all_the_right_ones(served):
+    response = served.client.put("/api/tasks")
+    assert (response.status_code, response.headers["Allow"]) == (405, "GET, POST")

@@ -106,6 +106,7 @@ def test_by_mouse_submit_watch_refresh_and_approve_with_the_line_and_diff_in_vie
     expect(page.get_by_role("region", name="Result")).to_contain_text("I saw: placed 2 orders\nsaved")
     expect(activity.locator(".stdout")).to_have_text(["placed 2 orders", "saved"])
     assert "Orders: 2" in report.read_text() and served.effects.count("order tea") == 1
+    expect(page.get_by_role("region", name="Result")).to_be_in_viewport()
     shoot(page, "done")
     page.get_by_role("link", name="Audit report").click()
     expect(page.frame_locator("iframe").locator("body")).to_contain_text("alice")
@@ -187,10 +188,21 @@ def test_what_a_snippet_writes_stays_text_even_on_a_narrow_screen(visit, served)
     shoot(page, "narrow")
 
 
+def test_a_double_click_answers_one_request_whose_large_numbers_are_exact(visit, served):
+    task = served.run("caps.shop.refund('1'); caps.shop.pay(2**53 + 1)", policy={"ask": ["shop.pay"]})
+    page = visit(served, ALICE, task=task)
+    page.get_by_role("button", name="Approve").click()
+    request = page.get_by_role("region", name="Approval of shop.pay")
+    expect(request).to_contain_text(f"cents = {2**53 + 1}")
+    request.get_by_role("button", name="Approve").dispatch_event("click", {"detail": 2})
+    request.get_by_role("button", name="Refuse").click()
+    expect(status(page)).to_have_text("failed")
+
+
 def test_a_preview_reaches_neither_the_token_nor_the_network(visit, served):
     with socket.create_server(("127.0.0.1", 0), backlog=64) as canary:
         out = f"http://127.0.0.1:{canary.getsockname()[1]}/"
-        script = f"<script>document.documentElement.id = 'ran'; fetch('{out}' + parent.sessionStorage.callers)</script>"
+        script = f"<script>document.documentElement.id = 'ran'; fetch('{out}')</script>"
         files = {
             "a.html": f"""<!doctype html><meta http-equiv=refresh content="0; url={out}">
                 <LINK rel=preconnect href="{out}"><link rel=stylesheet href={out}>{script}
@@ -199,7 +211,7 @@ def test_a_preview_reaches_neither_the_token_nor_the_network(visit, served):
                 <iframe srcdoc="&lt;link rel=preconnect h&#114;ef={out}>"></iframe><video src="{out}"></video>
                 <a href="{out}">leave</a><form action="{out}"><button>send</button></form>""",
             "b.svg": f"""<svg xmlns="http://www.w3.org/2000/svg" width="240" height="120">{script}
-                <image href="{out}" width="1" height="1"/><rect width="200" height="90" fill="teal"/></svg>""",
+                <image href="{out}" width="1" height="1"/><circle r="90" fill="teal"/></svg>""",
             "c.gif": DOT,
         }
         task = served.run(f"for pair in {files!r}.items(): caps.fs.write(*pair)")

@@ -25,8 +25,8 @@ CASES = [
 ]
 
 
-def start(folder):
-    return Process(folder, *FLAGS, "--model", "scripted", "--grace", "0.1", entry=[PARKING])
+def start(folder, *flags):
+    return Process(folder, *FLAGS, *flags, "--model", "scripted", "--grace", "0.1", entry=[PARKING])
 
 
 def snippet(point, name):
@@ -97,20 +97,31 @@ def test_after_a_kill_the_task_finishes_with_each_effect_done_once(after, case):
     assert verify_log(after.folder / "logs" / f"{task['session_id']}.jsonl", None).ok
 
 
-def test_a_task_that_outlasts_a_shutdown_goes_on_at_the_next_start(tmp_path):
+def test_after_a_shutdown_tasks_go_on_or_say_why_they_cannot(tmp_path):
     (tmp_path / "parked").mkdir()
-    with start(tmp_path) as server:
+    flags, secret = ["--root", ".", "--allow", "fs.write", "--review"], "\ncaps.shop.password()\n"
+    with start(tmp_path, *flags) as server:
+        staged = server.run("caps.fs.write('a.txt', 'x')")["session_id"]
         kept, orphan = (server.submit(snippet("mid-run", name)) for name in ("kept", "orphan"))
-        until(lambda: len(list((tmp_path / "parked").iterdir())) == 2)
+        redacted, ended = (
+            server.submit(snippet(point, name).replace("\n", secret, 1))
+            for point, name in [("mid-run", "redacted"), ("ended", "ended")]
+        )
+        until(lambda: len(list((tmp_path / "parked").iterdir())) == 4)
         stream = server.events(kept)
         next(stream)
         server.process.terminate()
-        assert server.process.wait(60) == 0 and "Still running: 2" in server.said
+        assert server.process.wait(60) == 0 and "Still running: 4" in server.said
         assert list(stream)[-1][2] == {"status": "running"}
     shutil.rmtree(tmp_path / "parked")
     (tmp_path / "logs" / f"{orphan}.jsonl").unlink()
-    with start(tmp_path) as server:
-        assert server.wait(kept)["status"] == "done"
-        assert effects(tmp_path, "kept") == {"kept 1": 1, "kept 2": 1, "kept 3": 1}
+    with start(tmp_path, *flags) as server:
+        assert server.wait(kept)["result"]["value"] == "kept 3"
+        assert server.wait(ended)["result"]["value"] == "ended 3"
         assert "What ran can't be told" in server.wait(orphan)["error"]
-        assert effects(tmp_path, "orphan") == {"orphan 1": 1}
+        assert "can't be replayed" in server.wait(redacted)["error"]
+        done = [f"{name} {n}" for name in ("kept", "ended") for n in (1, 2, 3)]
+        assert effects(tmp_path, "") == Counter([*done, "orphan 1", "redacted 1"])
+        digest = server.alice.get(f"/api/sessions/{staged}/changes").json()["digest"]
+        server.alice.post(f"/api/sessions/{staged}/commit", json={"digest": digest}).raise_for_status()
+        assert (tmp_path / "a.txt").read_text() == "x"

@@ -10,7 +10,8 @@ function actions(refresh, ...choices) {
   let busy = false;
   const buttons = choices.map(([name, label, needsApprover, act]) => el(name, {
     type: "button",
-    async onclick() {
+    async onclick(event) {
+      if (event.detail > 1) return; // A double click's second half could land on the next request.
       if (needsApprover && !callers.approver) return byId("tokens").click();
       if (busy) return;
       busy = true;
@@ -82,7 +83,7 @@ export function cancelButton(task, refresh) {
   return actions(refresh, ["button.danger", "Cancel task", false, () => post(`/tasks/${task.task_id}/cancel`, undefined, { role: "approver" })]).flat();
 }
 
-// As Python shows it, which the observation has after what was printed. JSON.parse rounds large integers.
+// As Python shows it, which the observation has after what was printed.
 function lastValue({ value, stdout, stderr, observation }) {
   const printed = [stdout.replace(/\n$/, ""), stderr && `stderr:\n${stderr.trimEnd()}`].filter(Boolean).join("\n");
   if (observation === "(no output)") return "";

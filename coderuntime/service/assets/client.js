@@ -43,7 +43,11 @@ async function send(method, path, { body, role, token, headers, signal }) {
   throw Object.assign(new Error(text), { status: response.status });
 }
 
-export const get = async (path) => (await send("GET", path, {})).json();
+// An approver must see an id or an amount as it is, so integers past 2 ** 53 keep their digits.
+const parse = (text) => JSON.parse(text, (_, value, found) =>
+  typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && found ? JSON.rawJSON(found.source) : value);
+
+export const get = async (path) => parse(await (await send("GET", path, {})).text());
 
 export const post = async (path, body, options) => (await send("POST", path, { body, ...options })).json();
 
@@ -61,7 +65,7 @@ export async function follow(taskId, signal, hear) {
           const fields = Object.fromEntries(text.split("\n").map((line) => line.split(/: (.*)/s, 2)));
           if (!fields.event) continue;
           last = fields.id ?? last;
-          const data = JSON.parse(fields.data);
+          const data = parse(fields.data);
           hear(fields.event, data);
           if (fields.event === "status" && ["done", "failed", "cancelled"].includes(data.status)) return;
         }

@@ -24,6 +24,15 @@ export class TaskView {
   #review = el("div");
   #story = el("div", this.#given, this.#activity.list, this.#requests, this.#outcome, this.#review);
   #other = el("div");
+  #height = 0;
+  #watchedLive = false;
+  // Keeps up with a task that is under way, unless the reader has scrolled back.
+  #growth = new ResizeObserver(() => {
+    const { top, height } = this.#story.getBoundingClientRect();
+    const sawTheEnd = top + this.#height <= innerHeight + 40;
+    if (this.#watchedLive && sawTheEnd && height > this.#height) this.#story.scrollIntoView({ block: "end" });
+    this.#height = height;
+  });
 
   constructor(root, id, onChange) {
     this.#id = id;
@@ -32,6 +41,7 @@ export class TaskView {
     fill(root, el("div.top", title, this.#status, this.#controls), this.#head, this.#tabs, this.#story, this.#other);
     fill(this.#tabs, Object.entries(TABS).map(([tab, name]) => el("a", { href: `#/tasks/${id}/${tab}` }, name)));
     title.focus();
+    this.#growth.observe(this.#story);
     this.refresh();
     follow(id, this.#left.signal, (kind, data) => (kind === "status" ? this.refresh() : this.#activity.hear(kind, data)));
   }
@@ -42,6 +52,7 @@ export class TaskView {
 
   close() {
     this.#left.abort();
+    this.#growth.disconnect();
   }
 
   show(tab) {
@@ -66,6 +77,7 @@ export class TaskView {
     const news = this.#task?.status !== task.status;
     const open = !task.finished_at;
     this.#task = task;
+    this.#watchedLive ||= open;
     redraw(this.#status, task.status, () => pill(task.status));
     redraw(this.#controls, open, () => (open ? cancelButton(task, this.refresh) : []));
     redraw(this.#head, task.finished_at, () => facts(task));
