@@ -73,7 +73,7 @@ class _Arguments(TypedDict):
     code: str
 
 
-_VALIDATOR = TypeAdapter(_Arguments).validator
+_VALIDATOR: Any = TypeAdapter(_Arguments).validator
 
 
 @dataclass(kw_only=True)

@@ -65,12 +65,16 @@ class Executor(Closing, PythonExecutor):
         self.state: dict[str, Any] = {"_print_outputs": ""}
         """Where `CodeAgent` looks for what a failed step printed."""
         self._tools: dict[str, Any] = {}
+        self._imports = self.runtime.imports
         self._forget()
 
     def send_variables(self, variables: dict[str, Any]) -> None:
         self._serve(sys._getframe(1).f_locals.get("self"))
         # Agents also file results under names such as "image.png", which no code could use.
         usable = {name: value for name, value in variables.items() if _is_name(name)}
+        for name, value in usable.items():
+            if package := _package_lacking(self._imports, value):
+                raise ConfigError(f'To use the variable {name}, add imports=["{package}"] to the Executor.')
         self._variables |= self._handles.send(usable)
         self._unsent |= usable.keys()
 
@@ -114,7 +118,7 @@ class Executor(Closing, PythonExecutor):
     def _forget(self) -> None:
         self._key = object()
         self._agent, self._variables, self._unsent = None, {}, set()
-        self._handles = Handles(lambda value: isinstance(value, AgentType) and type(value) is not AgentText)
+        self._handles = Handles(partial(_stays_outside, self._imports))
 
     def _serve(self, caller: object) -> None:
         """The interface does not say who calls, and two agents must not meet in one session."""
@@ -189,8 +193,20 @@ def _parameters(tool: Any) -> list[Parameter] | dict[str, Any]:
     for name in [*(name for name in written if name in inputs), *(n for n in inputs if n not in written)]:
         nullable, hint = inputs[name].get("nullable"), _TYPES.get(str(inputs[name].get("type")))
         default = written[name].default if name in written else OMITTED if nullable else Parameter.empty
-        found.append(parameter(name, hint, None if nullable and default is Parameter.empty else default))
+        found.append(parameter(name, Any if nullable and default is Parameter.empty else hint, default))
     return found
+
+
+def _stays_outside(imports: tuple[str, ...], value: object) -> bool:
+    is_media = isinstance(value, AgentType) and not isinstance(value, AgentText)
+    return is_media or _package_lacking(imports, value) is not None
+
+
+def _package_lacking(imports: tuple[str, ...], value: object) -> str | None:
+    """Arrays and tables cross only into a sandbox that has their package. pandas brings numpy."""
+    package = type(value).__module__.partition(".")[0]
+    is_table = package in ("numpy", "pandas") and getattr(value, "ndim", 0) > 0
+    return package if is_table and not {package, "pandas"} & set(imports) else None
 
 
 def _is_name(name: object) -> bool:

@@ -1,0 +1,128 @@
+import asyncio
+import gc
+import itertools
+
+import pytest
+from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
+from sessions import eventually
+
+from coderuntime import ConfigError
+
+agents = pytest.importorskip("agents", reason="needs the extra openai-agents")
+
+from agents import Agent, RunContextWrapper, Runner, function_tool  # noqa: E402
+from agents.testing import ScriptedModel, assistant_message, function_call  # noqa: E402
+
+from coderuntime.adapters.openai_agents import CodeTool  # noqa: E402
+
+agents.set_tracing_disabled(True)
+pytestmark = pytest.mark.usefixtures("offline")
+numbers = itertools.count()
+
+
+def scripted_model(*snippets, answer="done"):
+    arguments = [{"code": each} if isinstance(each, str) else each for each in snippets]
+    turns = [[function_call("run_python", each, call_id=f"c{next(numbers)}")] for each in arguments]
+    return ScriptedModel([*turns, [assistant_message(answer)]])
+
+
+async def aconverse(tool, snippets, context=None):
+    agent = Agent(name="test", model=scripted_model(*snippets), tools=[tool])
+    result = await Runner.run(agent, "Go.", context=context)
+    assert result.final_output == "done"
+    return [item.output for item in result.new_items if item.type == "tool_call_output_item"]
+
+
+def converse(tool, snippets, context=None):
+    return asyncio.run(aconverse(tool, snippets, context))
+
+
+class TestContract(Contract):
+    converse = staticmethod(converse)
+
+    def adapter(self, functions, **options):
+        return CodeTool([function_tool(each) for each in functions], **options)
+
+
+@pytest.fixture
+def options(tmp_path):
+    return {"policy": ANYTHING, "audit": tmp_path / "logs"}
+
+
+def test_a_named_conversation_keeps_its_variables_and_its_context(options):
+    @function_tool
+    async def whoami(ctx: RunContextWrapper[str], suffix: str | None = None) -> str:
+        await asyncio.sleep(0.01)
+        return ctx.context + (suffix or "")
+
+    async def all_at_once(code):
+        return await asyncio.gather(*(aconverse(tool, [code], user) for user in ("ann", "bob")))
+
+    with CodeTool([whoami], conversation=lambda ctx: ctx.context, **options) as tool:
+        asyncio.run(all_at_once("me = await whoami()"))
+        assert asyncio.run(all_at_once("print(me, whoami('!'))")) == [["ann ann!"], ["bob bob!"]]
+
+
+def test_an_unnamed_conversations_session_ends_with_its_run(options):
+    with CodeTool(**options) as tool:
+        converse(tool, ["1"])
+        assert eventually(lambda: gc.collect() >= 0 and last_events(options["audit"]) == ["session.end"])
+
+
+def test_a_tools_failure_is_worded_by_its_own_function(options):
+    def explode() -> str:
+        raise RuntimeError("key=s3cret")
+
+    quiet = function_tool(explode, name_override="quiet")
+    worded = function_tool(explode, name_override="worded", failure_error_function=lambda *_: "Try later.")
+    bare = function_tool(explode, name_override="bare", failure_error_function=None)
+    with CodeTool([quiet, worded, bare], **options) as tool:
+        seen = converse(tool, ["quiet()", "worded()", "bare()"])
+    assert all("CapabilityError" in each and "s3cret" not in each for each in seen)
+    assert "Try later." in seen[1]
+
+
+def test_a_disabled_tool_is_refused_and_a_slow_one_abandoned(options):
+    (_, refund), done = shop()
+
+    @function_tool(timeout=0.05)
+    async def slow() -> None:
+        await asyncio.sleep(0.3)
+        done.append("slow")
+
+    staff_only = function_tool(refund, is_enabled=lambda ctx, agent: ctx.context == "staff")
+    with CodeTool([staff_only, slow], **options) as tool:
+        seen = converse(tool, ["refund(1)", "slow()", "import time; time.sleep(0.4)"], "guest")
+        converse(tool, ["refund(2)"], "staff")
+    assert "not enabled" in seen[0] and "OutcomeUnknown" in seen[1]
+    assert done == [2]
+
+
+def test_tools_whose_checks_code_would_skip_are_refused(options):
+    refund = shop()[0][1]
+    guardrail = agents.tool_input_guardrail(lambda data: agents.ToolGuardrailFunctionOutput.allow())
+    for given, message in [
+        (function_tool(refund, needs_approval=True), "Use an ask rule"),
+        (function_tool(refund, tool_input_guardrails=[guardrail]), "Use a coderuntime Hook"),
+        (agents.WebSearchTool(), "keep a hosted tool"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            CodeTool([given], **options)
+
+
+def test_an_agent_as_a_tool_is_callable(options):
+    helper = Agent(name="helper", model=scripted_model(answer="forty-two"))
+    with CodeTool([helper.as_tool("ask", "Ask the helper.")], **options) as tool:
+        assert converse(tool, ["print(ask('What?'))"]) == ["forty-two"]
+    assert calls(options["audit"]) == [("tools.ask", {"input": "What?"}, "ok")]
+
+
+def test_bad_arguments_get_an_answer(options):
+    with CodeTool(**options) as tool:
+        assert all("Nothing ran" in each for each in converse(tool, [{"script": "1"}, {"code": 1}]))
+
+
+def test_the_documented_block_runs(capsys):
+    scope = run_documented("OpenAI Agents SDK", model=scripted_model("3 * price('tea')", answer="Twelve."))
+    assert capsys.readouterr().out == "Twelve.\n"
+    assert scope["result"].new_items[1].output == "12"

@@ -1,0 +1,189 @@
+import asyncio
+import datetime
+
+import pytest
+from adapters.contract import ANYTHING, Contract, calls, run_documented, shop
+
+from coderuntime import Policy
+
+pytest.importorskip("pydantic_ai", reason="needs the extra pydantic-ai")
+
+from pydantic import BaseModel
+from pydantic_ai import Agent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.models.function import FunctionModel
+
+from coderuntime.adapters.pydantic_ai import CodeMode
+
+pytestmark = pytest.mark.usefixtures("offline")
+
+
+def scripted_model(*snippets, offered=None):
+    """Sends the snippets, then answers with the last thing that it was shown."""
+    left = list(snippets)
+
+    def reply(messages, info):
+        if offered is not None:
+            offered[:] = info.function_tools
+        if left:
+            return ModelResponse([ToolCallPart("run_python", {"code": left.pop(0)})])
+        return ModelResponse([TextPart(shown(messages)[-1])])
+
+    return FunctionModel(reply)
+
+
+def shown(messages):
+    return [part.content for each in messages for part in each.parts if isinstance(part, ToolReturnPart)]
+
+
+def run(agent, *snippets, **options):
+    return asyncio.run(agent.run("Go.", model=scripted_model(*snippets), **options))
+
+
+class TestContract(Contract):
+    def adapter(self, functions, **options):
+        self.tools = functions
+        return CodeMode(**options)
+
+    def converse(self, mode, snippets):
+        return shown(run(Agent(tools=self.tools, capabilities=[mode]), *snippets).all_messages())
+
+
+@pytest.fixture
+def mode(tmp_path):
+    with CodeMode(policy=ANYTHING, audit=tmp_path / "logs") as made:
+        yield made
+
+
+def test_the_model_gets_one_tool_that_lists_what_is_allowed(tmp_path):
+    offered = []
+    with CodeMode(policy=Policy(allow=["tools.price"]), audit=tmp_path) as mode:
+        agent = Agent(scripted_model("1", offered=offered), tools=shop()[0], capabilities=[mode])
+        asyncio.run(agent.run("Go."))
+    (tool,) = offered
+    assert "price(item: str, count: int = 1)" in tool.description and "refund" not in tool.description
+
+
+def test_wrap_takes_only_the_toolsets_given(mode):
+    (price, refund), _ = shop()
+    offered = []
+    model = scripted_model("shop_price('tea')", offered=offered)
+    agent = Agent(model, tools=[refund], toolsets=[mode.wrap(FunctionToolset([price]).prefixed("shop"))])
+    assert asyncio.run(agent.run("Go.")).output == "4"
+    assert sorted(each.name for each in offered) == ["refund", "run_python"]
+
+
+def test_concurrent_runs_each_see_their_own_run_context(mode):
+    agent = Agent(deps_type=str, capabilities=[mode])
+
+    @agent.tool
+    async def whoami(ctx: RunContext[str]) -> str:
+        await asyncio.sleep(0.01)
+        return f"{ctx.deps} {ctx.tool_name}"
+
+    async def all_at_once():
+        steps = ("me = await whoami()", "print(me)")
+        return await asyncio.gather(*(agent.run("Go.", deps=n, model=scripted_model(*steps)) for n in "abc"))
+
+    assert [each.output for each in asyncio.run(all_at_once())] == ["a whoami", "b whoami", "c whoami"]
+
+
+def test_variables_follow_the_history_but_never_another_user(mode):
+    agent = Agent(capabilities=[mode])
+    history = run(agent, "n = 41", user_id="ann").all_messages()
+    assert run(agent, "n + 1", message_history=history, user_id="ann").output == "42"
+    assert "NameError" in run(agent, "n", message_history=history, user_id="bob").output
+
+
+def test_arguments_become_the_tools_own_types_and_results_plain(mode):
+    class Visit(BaseModel):
+        day: datetime.date
+        guests: int = 1
+
+    def book(visit: Visit, stay: datetime.timedelta):
+        return {"visit": visit, "stay": stay * 2}
+
+    code = "import datetime\nprint(book({'day': datetime.date(2030, 1, 2)}, 'P1D'))"
+    seen = run(Agent(tools=[book], capabilities=[mode]), code).output
+    assert seen == "{'visit': {'day': '2030-01-02', 'guests': 1}, 'stay': 'P2D'}"
+
+
+def test_errors_in_a_row_do_not_end_the_run_and_only_meant_text_is_shown(mode):
+    def picky(word: str):
+        raise ModelRetry("Say please.") if word == "now" else RuntimeError("key=s3cret")
+
+    steps = ["picky('now')"] * 5 + ["picky('other')"]
+    seen = shown(run(Agent(tools=[picky], capabilities=[mode]), *steps).all_messages())
+    assert all("Say please." in each for each in seen[:5])
+    assert "RuntimeError" in seen[5] and "s3cret" not in seen[5]
+
+
+def test_the_frameworks_own_approval_validators_and_hooks_still_apply(mode, tmp_path):
+    (price, refund), done = shop()
+    hooked = []
+
+    class Watch(AbstractCapability):
+        async def before_tool_execute(self, ctx, *, call, tool_def, args):
+            hooked.append(call.tool_name)
+            return args
+
+    def no_jam(ctx, item, count=1):
+        if item == "jam":
+            raise ModelRetry("No jam.")
+
+    tools = [Tool(refund, requires_approval=True), Tool(price, args_validator=no_jam)]
+    result = run(
+        Agent(tools=tools, capabilities=[mode, Watch()]), "refund(1)", "price('jam')", "price('tea')"
+    )
+    seen = shown(result.all_messages())
+    assert "needs an approval" in seen[0] and "No jam." in seen[1] and seen[2] == "4"
+    assert done == []
+    assert hooked.count("price") == 1
+    assert [status for _, _, status in calls(tmp_path / "logs")] == ["denied", "error", "ok"]
+
+
+def test_a_tool_that_is_withdrawn_cannot_be_called_and_variables_stay(mode):
+    (price, refund), done = shop()
+
+    async def first_step_only(ctx, definition):
+        return definition if ctx.run_step == 1 else None
+
+    agent = Agent(tools=[price, Tool(refund, prepare=first_step_only)], capabilities=[mode])
+    seen = shown(run(agent, "n = 2\nrefund(1)", "refund(2)", "price('tea', n)").all_messages())
+    assert "InvalidCall" in seen[1] and seen[2] == "8"
+    assert done == [1]
+
+
+def test_the_content_of_a_tool_return_reaches_the_model(mode):
+    def look():
+        return ToolReturn(7, content="a picture would go here")
+
+    result = run(Agent(tools=[look], capabilities=[mode]), "look() + 1")
+    assert result.output == "8"
+    assert "a picture would go here" in str(result.all_messages())
+
+
+def test_cancelling_the_agent_stops_the_snippet(mode):
+    (_, refund), done = shop()
+
+    async def main():
+        began = asyncio.Event()
+
+        async def begin():
+            began.set()
+
+        model = scripted_model("import time\nbegin()\ntime.sleep(0.5)\nrefund(1)")
+        task = asyncio.create_task(Agent(model, tools=[begin, refund], capabilities=[mode]).run("Go."))
+        await began.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        await asyncio.sleep(0.7)
+
+    asyncio.run(main())
+    assert done == []
+
+
+def test_the_documented_block_runs(capsys):
+    run_documented("pydantic-ai", model=scripted_model("3 * price('tea')"))
+    assert capsys.readouterr().out == "12\n"
