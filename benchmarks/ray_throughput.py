@@ -98,6 +98,9 @@ def throughput(
             ]
             costs = cpu_ms(ours, everything, runs), cpu_ms(theirs, without_ray, runs)
             yield [f"{name}: CPU ms a run", *(f"{each:.1f}" for each in costs), f"{costs[1] / costs[0]:.0%}"]
+        began = time.process_time()
+        ours()
+        yield ["The driver's CPU ms a run", f"{(time.process_time() - began) / runs * 1000:.1f}", "", ""]
 
 
 def session_megabytes(opener: "Runtime | coderuntime.RayPool", processes: Processes) -> str:

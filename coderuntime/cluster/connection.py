@@ -1,11 +1,15 @@
 """This process's one connection to Ray, which its pools share with the application."""
 
 import logging
+import re
+import socket
 import threading
 
 import ray
 
 from coderuntime.errors import ConfigError
+
+_CONNECT_SECONDS = 10
 
 
 class Connection:
@@ -35,6 +39,7 @@ class Connection:
 
     def _connect(self, address: str) -> None:
         try:
+            _knock(address)
             # Ray would copy the nodes' output to stdout, which is for results.
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
@@ -44,6 +49,12 @@ class Connection:
                 "Give the HOST:PORT of a running cluster's head."
             ) from error
         self._made_for = address
+
+
+def _knock(address: str) -> None:
+    """Ray keeps trying an address where nothing listens for minutes, and says little."""
+    if found := re.fullmatch(r"\[?([^/\[\]]+)\]?:(\d+)", address):
+        socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
 
 
 def _check_same(wanted: str, current: str) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,9 @@ from coderuntime.errors import SessionError
 # With no task retries, Ray neither sends a call again nor reruns one to rebuild a result that was lost.
 FIXED_OPTIONS = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": 10_000, "lifetime": None}
 _DEFAULT_OPTIONS = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.05
+_REGREET_SECONDS = 0.3
+_LAST_RESULTS_SECONDS = 0.5
 _RETRY_SECONDS = 5
 _STRAGGLER_SECONDS = 10
 _CLOSE_SECONDS = 30
@@ -131,7 +134,7 @@ class Fleet:
             if closing:
                 ray.wait(closing, num_returns=len(closing), timeout=grace + _CLOSE_SECONDS)
             if any(each.runs or each.sessions for each in self.members):
-                time.sleep(5 * _TICK_SECONDS)  # For the results of the runs that were just cancelled.
+                time.sleep(_LAST_RESULTS_SECONDS)  # For the results of the runs that were just cancelled.
         finally:
             self._closed.set()
             self._watcher.join()
@@ -172,32 +175,27 @@ class Fleet:
 
     def _keep_in_touch(self) -> None:
         """Keep one call open to each actor: a greeting while it is down, a watch while it is up."""
-        calls: dict[Any, tuple[Member, str | None]] = {}
+        # Futures, because Ray ends the whole process if it is shut down while a thread is in `ray.wait`.
+        calls: dict[Member, tuple[str | None, Future[Any]]] = {}
         due = dict.fromkeys(self.members, 0.0)
-        while not self._closed.is_set() and ray.is_initialized():
-            for call, (member, life) in list(calls.items()):
-                if member.life != life:
-                    del calls[call]
-                    due[member] = 0.0
+        while not self._closed.wait(_TICK_SECONDS) and ray.is_initialized():
+            for member, (life, call) in list(calls.items()):
+                if call.done() or member.life != life:
+                    del calls[member]
+                    due[member] = time.monotonic() + (self._hear(member, life, call) if call.done() else 0)
             for member in [each for each, when in due.items() if when <= time.monotonic()]:
                 life, handle = member.life, member.handle
-                calls[handle.watch.remote(life) if life else handle.greet.remote()] = member, life
+                calls[member] = life, (handle.watch.remote(life) if life else handle.greet.remote()).future()
                 del due[member]
-            if not calls:
-                self._closed.wait(_TICK_SECONDS)
-                continue
-            for call in ray.wait(list(calls), timeout=_TICK_SECONDS)[0]:
-                member, life = calls.pop(call)
-                due[member] = time.monotonic() + self._hear(member, life, call)
 
-    def _hear(self, member: Member, life: str | None, call: Any) -> float:
+    def _hear(self, member: Member, life: str | None, call: Future[Any]) -> float:
         """The seconds until its next call."""
         answer = None
         with contextlib.suppress(ray.exceptions.RayError):
-            answer = ray.get(call)
+            answer = call.result()
         if not answer:
             self.lose(member, life)
-            return 3 * _TICK_SECONDS
+            return _REGREET_SECONDS
         if life is not None:
             return 0
         with self._changed:

@@ -1,6 +1,7 @@
 import asyncio
 import ipaddress
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -207,6 +208,33 @@ def test_an_error_in_the_callers_code_stops_the_batch(pool, book):
 def test_a_bad_pool_is_refused_with_the_cause(make_pool, options, message):
     with pytest.raises(ConfigError, match=message):
         make_pool(**options)
+
+
+def test_a_program_connects_by_address_and_survives_losing_the_connection(cluster, tmp_path):
+    program = """
+import functools, sys, ray
+from coderuntime import ConfigError, RayPool, Runtime, SessionError
+make, (nowhere, address) = functools.partial(Runtime, audit=sys.argv[1]), sys.argv[2:]
+try:
+    RayPool(make, nowhere)
+except ConfigError as error:
+    print(error)
+with RayPool(make, address, actors=1, actor_options={"num_cpus": 0}) as pool, pool.session() as session:
+    print(session.run("6 * 7").value)
+    ray.shutdown()
+    try:
+        session.run("1")
+    except SessionError as error:
+        print(error)
+"""
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        arguments = [tmp_path, f"127.0.0.1:{deaf.getsockname()[1]}", cluster.address]
+        done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    refused, value, ended = done.stdout.splitlines()
+    assert "Can't connect to Ray" in refused and "Connection refused" in refused
+    assert value == "42" and "ray.shutdown()" in ended
 
 
 def test_a_pool_that_fits_nowhere_says_so(make_pool):
