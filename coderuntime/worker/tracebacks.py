@@ -1,7 +1,9 @@
 """An exception as the model reads it: the snippet's own lines, quoted, and nothing of ours."""
 
+import contextlib
 import linecache
 import os
+import re
 from itertools import groupby
 from traceback import FrameSummary, StackSummary
 from typing import Any
@@ -14,6 +16,7 @@ _MESSAGE_CHARS = 4000
 _LINE_CHARS = 200
 _FRAMES = 16
 _RELATED = 4
+_SIGNATURE = re.compile(r"\s*caps\.\w+\.\w+\((\w+: |\) ->)")
 
 Frame = tuple[str, int, str]
 """File, line and function."""
@@ -99,6 +102,12 @@ def _details(error: BaseException, filename: str) -> list[str]:
     lines = [_clip(note, _LINE_CHARS) for note in notes if isinstance(note, str)]
     if isinstance(error, NameError) and type(error.name) is str and error.name in STANDARD:
         lines.append(f"Add `import {error.name}`.")
+    if isinstance(error, AttributeError) and type(error.obj) is dict and type(error.name) is str:
+        with contextlib.suppress(Exception):  # A key's own __eq__ may raise.
+            if error.name in error.obj:
+                lines.append(_clip(f"It is a dict: write [{error.name!r}].", _LINE_CHARS))
+    if isinstance(error, SyntaxError) and type(error.text) is str and _SIGNATURE.match(error.text):
+        lines.append("That is a signature. Call the action with values, and leave the types out.")
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions[:_RELATED]:
             lines += [f"  {line}" for line in (*_quote(_frames(member)[-2:], filename), _brief(member))]

@@ -327,3 +327,18 @@ def test_a_models_own_error_is_the_reason(runtime):
 def test_bad_settings_fail_at_once(runtime, options):
     with pytest.raises(ConfigError):
         Agent(runtime, ScriptedModel([]), **options)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ("{'total': 1}.total", "write ['total']"),
+        ("caps.shop.total(order: str) -> int", "That is a signature"),
+        ("for order in caps.shop.total: pass", "Call it"),
+        ("json.loads('1')", "import json"),
+    ],
+)
+def test_the_mistakes_of_a_small_model_are_answered_with_the_fix(runtime, mistake, advice):
+    model = ScriptedModel([fence(mistake), "done"])
+    Agent(runtime, model, fenced=True).run("Go.")
+    assert advice in last_seen(model)
