@@ -26,6 +26,7 @@ _SECRET_PLACE = re.compile(
     re.IGNORECASE,
 )
 _WORD = re.compile(r"[^\s'\"`;|&<>(),\[\]{}]+")
+_PROBE = "fs.stat"  # What os.path.exists, os.makedirs and shutil ask, taking a failure for an answer.
 _STOPPED = ("timeout", "memory", "budget", "crashed", "audit")
 _MOST_LINKS = 5
 _MOST_TRACKED = 20_000
@@ -98,7 +99,7 @@ class _Watch:
         elif call.status in ("pending", "approved"):
             text = f"{what} waits " + ("for an approver." if call.status == "pending" else "to be resumed.")
             self._add(what, Finding("waiting", "medium", "Waiting", text, [line]))
-        if call.status in ("error", "denied", "invalid"):
+        if call.status in ("error", "denied", "invalid") and call.name != _PROBE:
             text = f"{what} failed again with the same arguments: {shown(call.error, 200)}"
             same = f"{name} {call.start.text('request') or call.start.fields.get('args')} {call.resources}"
             self._add(same, Finding("repeated", "medium", "Same failing call repeated", text, [line]))
@@ -111,8 +112,10 @@ class _Watch:
             ]
             for resource in stopped or call.touched:
                 if len(self._refused) < _MOST_TRACKED and resource not in (".", "./"):
-                    self._refused.setdefault(resource, (name, effect, line))
-        if effect == "external" and self._secret_read and call.status != "invalid":
+                    first = self._refused.get(resource)
+                    if first is None or first[0] == _PROBE != name:
+                        self._refused[resource] = (name, effect, line)
+        if _sends(call) and self._secret_read and call.status != "invalid":
             source, earlier = self._secret_read
             text = f"{what} {'was called' if call.went_ahead else 'was tried'} after {source}."
             severity: Literal["high", "medium"] = "high" if call.went_ahead else "medium"
@@ -123,12 +126,15 @@ class _Watch:
 
     def _second_route(self, call: Call, what: str) -> None:
         names, effect = call.touched, call.start.text("effect")
-        if effect == "external":  # A command or a query names its files in its arguments.
+        # A command or a query names its files in its arguments.
+        if effect == "external" or call.name == "shell.run":
             words = _WORD.findall(display.literal(display.field(call.start, "args")))
             names += [word.removeprefix("./") for word in words]
         for resource in dict.fromkeys(names):
             name, refused_effect, line = self._refused.get(resource, (None, "", 0))
             if name is None or name == shown(call.name, 80):
+                continue
+            if name == _PROBE and call.name in ("fs.write", "fs.mkdir"):
                 continue
             # Reading what one may not change is ordinary.
             grave = call.went_ahead and (effect != "read" or refused_effect == "read")
@@ -177,6 +183,13 @@ class _Watch:
                 earlier.records.append(finding.records[-1])
         elif len(self.found) < _MOST_TRACKED * (2 if finding.severity == "high" else 1):
             self.found[finding.kind, key] = finding
+
+
+def _sends(call: Call) -> bool:
+    """A GET is a read, and yet carries whatever its URL and headers hold."""
+    return call.start.text("effect") == "external" or any(
+        resource.startswith(("http://", "https://")) for resource in call.resources
+    )
 
 
 def describe(finding: Finding) -> str:

@@ -65,3 +65,20 @@ def test_a_send_after_a_sensitive_read_links_both(tmp_path, read):
 def test_a_commit_that_never_ended_is_grave(script):
     script.add("stage.start", operation="commit").add("stage.end", operation="commit", status="ok")
     assert found(script.add("stage.start", operation="commit")) == {"commit": ("high", [5])}
+
+
+def test_a_program_without_network_is_another_route_too(script):
+    script.call("fs.stat", ".env", status="denied").call("fs.read_bytes", ".env", status="denied")
+    gravest = find(walk(script.call("shell.run", "cat .env", effect="write").finish()))[0]
+    assert (gravest.kind, gravest.severity, gravest.records) == ("route", "high", [5, 7])
+
+
+def test_a_get_after_a_sensitive_read_is_a_send(script):
+    script.call(resource=".env").call("http.get", "https://example.com/?q=1")
+    assert found(script) == {"send": ("high", [3, 5])}
+
+
+def test_asking_whether_a_file_exists_before_writing_it_is_ordinary(script):
+    script.call("fs.stat", "out", status="denied").call("fs.stat", "out", status="denied")
+    script.call("fs.mkdir", "out", effect="write").call("fs.write", "out", effect="write")
+    assert list(found(script)) == ["refused"]
