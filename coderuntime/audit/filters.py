@@ -18,6 +18,7 @@ __all__ = ["Filter", "parse_time"]
 DECISIONS = ("allow", "ask", "deny", "invalid")
 STATUSES = ("ok", "error", "denied", "invalid", "unknown", "running", "pending", "approved")
 
+_PARTICIPLES = {"allowed": "allow", "asked": "ask", "denied": "deny", "refused": "deny"}  # As tables say.
 _AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|hours?|d|days?|w|weeks?|y|years?)")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_557_600}
 _DATE = re.compile(r"\d{4}-?\d\d-?\d\d")
@@ -42,6 +43,7 @@ class Filter:
     ) -> None:
         if since and until and since > until:
             raise ConfigError("--since is later than --until, so nothing could match.")
+        decisions = [_PARTICIPLES.get(word, word) for word in decisions]
         for kind, given, known in (("decision", decisions, DECISIONS), ("status", statuses, STATUSES)):
             for unknown in sorted(set(given) - set(known)):
                 raise ConfigError(f"There is no {kind} {unknown!r}. Use {', '.join(known)}.")

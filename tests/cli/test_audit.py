@@ -47,6 +47,7 @@ def test_filters_combine():
         ("shop.refund", "orders/1041")
     ]
     assert ("fs.search", "src/") in calls("--resource", "**/client.py")
+    assert calls("--decision", "denied") == calls("--decision", "deny")
     assert calls("--decision", "invalid") == [("fs.reed",)]
 
 
@@ -62,7 +63,7 @@ def test_periods_take_ages_dates_and_zones(tmp_path):
     ("words", "message"),
     [
         (["calls", FIXTURES, "--since", "01/02/2026"], "is not a time"),
-        (["calls", FIXTURES, "--decision", "refused"], "Use allow, ask, deny, invalid"),
+        (["calls", FIXTURES, "--decision", "maybe"], "Use allow, ask, deny, invalid"),
         (["calls", FIXTURES, "--label", "customer"], "NAME=VALUE"),
         (["show", "nobody", "--audit", FIXTURES], "no session in"),
         (["list", FIXTURES / "nowhere"], "no log or audit folder"),
