@@ -142,3 +142,20 @@ def test_a_call_that_was_both_allowed_and_refused_is_suggested_as_a_question(cli
     ledger = Policy(rules=done.json["rule"]).ledger()
     assert ledger.decide("shop.ping", "external", {}, [("shop.ping", None)]).verdict == "ask"
     assert "no rule tells them" in done.err
+
+
+@pytest.mark.parametrize(
+    ("call", "given", "seen", "rule"),
+    [
+        ("shell.run", "/bin/rm -r x", "rm -r x", "shell.run:rm"),
+        ("caps.http.get", "HTTP://0x7f.1:80/a/../b", "http://127.0.0.1/b", "http.get:127.0.0.1/b"),
+    ],
+)
+def test_explain_resolves_a_command_or_url_as_a_run_would(cli, call, given, seen, rule):
+    answer = cli("policy", "explain", call, given, "--allow", rule, "--json").json
+    assert (answer["decision"], answer["resource"]) == ("allow", seen)
+
+
+def test_explain_says_why_a_url_could_not_be_used(cli):
+    done = cli("policy", "explain", "http.get", "example.com", "--allow", "http.*")
+    assert (done.status, "must start with http://" in done.err) == (2, True)

@@ -1,9 +1,10 @@
 """`policy explain`: the decision on one call, and what each rule made of it."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -11,7 +12,7 @@ from coderuntime.cli.options import AsJson, Settings, split_pair
 from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
-from coderuntime.errors import ConfigError
+from coderuntime.errors import ConfigError, InvalidCall
 from coderuntime.policy import Need
 from coderuntime.policy.layer import same_capability
 from coderuntime.policy.ledger import triggers
@@ -21,6 +22,7 @@ from coderuntime.text import visible
 
 if TYPE_CHECKING:
     from coderuntime.capability.action import Action
+    from coderuntime.capability.context import Context
 
 Earlier = Sequence[tuple[str, Sequence[Need]]]
 
@@ -43,8 +45,9 @@ def explain(
         raise ConfigError(unknown("effect", effect, EFFECTS))
     if resource is None and ":" in call:
         call, _, resource = call.partition(":")
+    call = call.removeprefix("caps.")
     policy = settings.policy()
-    pairs = [text.partition(":") for text in after or ()]
+    pairs = [text.removeprefix("caps.").partition(":") for text in after or ()]
     actions = catalog(settings, [call, *(name for name, _, _ in pairs)])
     if action := actions.get(call):
         effect = action.effect
@@ -101,7 +104,26 @@ def _needs(call: str, resource: str | None, actions: Mapping[str, "Action"], roo
         if root:
             resource = os.path.relpath(os.path.realpath(root / resource), os.path.realpath(root))
         resource = os.path.normpath(resource) + "/" * (folder and operations == ["fs.read"])
+    elif resource is not None and action is not None:
+        resource = _resolved(action, resource)
     return [(operation, resource) for operation in operations or [call]]
+
+
+def _resolved(action: "Action", resource: str) -> str:
+    """A URL or a command as the built-in capability would hand it to the policy."""
+    args: dict[str, Any]
+    try:
+        if action.name == "shell.run" and action.parameters[:2] == ("argv", "cwd"):
+            args = {"argv": shlex.split(resource), "cwd": "."}
+        elif action.name.startswith("http.") and action.parameters[:2] == ("url", "params"):
+            args = {"url": resource, "params": None}
+        else:
+            return resource
+        if action.resolve is None:
+            return resource
+        return action.resolve(args, cast("Context", None))[0].name
+    except (InvalidCall, ValueError) as error:
+        raise ConfigError(f"{action.name} would be an invalid call: {error}") from None
 
 
 def _protection(needs: Sequence[Need], settings: Settings) -> str | None:
