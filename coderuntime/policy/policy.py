@@ -81,7 +81,16 @@ class Policy:
         return cls._of([Layer(_from_tables(each, unique=False)) for each in layers], ())
 
     def validate(self, actions: Mapping[str, Collection[str] | None]) -> None:
-        """Refuse a rule on an argument that none of its actions has. None stands for any argument."""
+        """Refuse a rule on an argument that none of its actions has, or one that guards an absolute path.
+
+        None stands for any argument.
+        """
+        for rule in (rule for layer in self._layers for rule in layer.rules if "fs.read" in actions):
+            for pattern in _absolute_guards(rule):
+                raise ConfigError(
+                    f'The rule "{rule.id}" would protect nothing: rules see paths relative to the root, and '
+                    f"{pattern} is absolute. Write it from the root, as in .env or secrets/**."
+                )
         for rule in (rule for layer in self._layers for rule in layer.rules if rule.args):
             matched = [names for action, names in actions.items() if rule.names(action)]
             if not matched or any(names is None for names in matched):
@@ -113,6 +122,16 @@ class Policy:
         policy = cls.__new__(cls)
         policy._layers, policy._sources = tuple(layers), tuple(dict.fromkeys(sources))
         return policy
+
+
+def _absolute_guards(rule: Rule) -> list[str]:
+    """The absolute file patterns of a rule that restricts. An allow that never matches does no harm."""
+    if rule.decision == "allow":
+        return []
+    patterns = [text.partition(":")[2].strip() for text in rule.after if text.startswith("fs.")]
+    if rule.resources and all(call.startswith("fs.") for call in rule.calls):
+        patterns += rule.resources.patterns
+    return [pattern for pattern in patterns if pattern.startswith(("/", "~/"))]
 
 
 def _unpickle(data: object, sources: Iterable[Path]) -> Policy:

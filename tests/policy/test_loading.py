@@ -108,3 +108,17 @@ def test_changing_a_rules_table_later_changes_no_policy():
 def test_jsonschema_is_not_imported_without_conditions():
     code = "import sys, coderuntime; coderuntime.Policy(['a.b:c']); sys.exit('jsonschema' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"decision": "deny", "calls": ["fs.*"], "resources": ["a", "/srv/app/.env"]},
+        {"decision": "ask", "calls": ["fs.write"], "resources": ["~/app/**"]},
+        {"decision": "deny", "calls": ["http.*"], "after": ["fs.read:/secrets/**"]},
+    ],
+)
+def test_a_restriction_on_an_absolute_path_fails_at_start_up(rule):
+    with pytest.raises(ConfigError, match="would protect nothing"):
+        Policy(allow=["*"], rules=[rule]).validate({"fs.read": ["path"]})
+    Policy(rules=[{**rule, "decision": "allow"}]).validate({"fs.read": ["path"]})
