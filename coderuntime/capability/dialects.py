@@ -24,7 +24,8 @@ def tool_names(actions: Actions) -> dict[str, str]:
 
 
 def tool_list(actions: Actions, dialect: str) -> list[dict[str, Any]]:
-    shape = _ALIASES.get(dialect, dialect)
+    plain = re.sub(r"^(openai|anthropic)[-_. ]", "", str(dialect).lower())
+    shape = _ALIASES.get(plain, plain)
     if shape not in _DIALECTS:
         raise ConfigError(f"{dialect!r} is no tool dialect. Choose from: {', '.join(_DIALECTS)}.")
     return [_tool(name, action, shape) for name, action in _named(actions).items()]

@@ -94,3 +94,11 @@ def test_a_caller_may_edit_the_list_without_changing_the_action(actions):
 def test_an_unknown_dialect_lists_the_known(actions):
     with pytest.raises(ConfigError, match="chat, responses, anthropic, mcp"):
         tool_list(actions, "gemini")
+
+
+@pytest.mark.parametrize(
+    ("spelling", "dialect"),
+    [("openai-chat", "chat"), ("openai_responses", "responses"), ("Anthropic", "anthropic"), ("MCP", "mcp")],
+)
+def test_a_dialect_may_be_spelled_with_its_vendor_or_in_capitals(actions, spelling, dialect):
+    assert tool_list(actions, spelling) == tool_list(actions, dialect)
