@@ -16,6 +16,7 @@ from coderuntime import (
     CapabilityError,
     ConfigError,
     Context,
+    InvalidCall,
     OutcomeUnknown,
     PermissionDenied,
     Resource,
@@ -30,6 +31,8 @@ __all__ = ["Database"]
 _ENGINE = Path(__file__).with_name("db_engine.py")
 _ERRORS = (FileNotFoundError, IsADirectoryError, OSError, ValueError)
 _SIDE_FILES = ("-journal", "-wal", "-shm")
+_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_ANY_FILE = "SQLite files in the workspace. `database` is a path, and may be left out if there is only one."
 _GRACE_SECONDS = 0.5
 
 Params = list[Any] | dict[str, Any] | None
@@ -52,6 +55,7 @@ class Database(Capability):
     """`caps.db`: the SQLite file at `path`, which is relative to `root` if both are given.
 
     With only a `root`, each call names a file inside it, and the rules for `fs.read` and `fs.write` apply.
+    The name may be left out where the top of the root holds just one.
     """
 
     def __init__(
@@ -65,9 +69,7 @@ class Database(Capability):
         timeout: float = 10,
         hard_links: bool = False,
     ) -> None:
-        super().__init__(
-            name, "An SQLite database." if path is not None else "SQLite files in the workspace."
-        )
+        super().__init__(name, "An SQLite database." if path is not None else _ANY_FILE)
         for setting, value in (("max_rows", max_rows), ("max_bytes", max_bytes), ("timeout", timeout)):
             if (
                 type(value) not in ((int, float) if setting == "timeout" else (int,))
@@ -79,6 +81,8 @@ class Database(Capability):
         self._engine = Offload(_ENGINE)
         if path is not None:
             self._place = Path(root or "", path).resolve()
+            if self._place.is_dir():
+                raise ConfigError(f"{self._place} is a folder. Name a file in it, or pass it as root=.")
             if not self._place.is_file():
                 raise ConfigError(f"There is no database file at {self._place}. Create it, or name another.")
             self._disk = Disk(Root(self._place.parent), hard_links=True)
@@ -123,31 +127,50 @@ class Database(Capability):
             return executed
 
     def _offer_any(self) -> None:
-        def to_read(ctx: Context, database: str) -> list[Resource]:
-            file = self._disk.root.resolve(database)
+        def to_read(ctx: Context, database: str | None) -> list[Resource]:
+            file = self._disk.root.resolve(self._only(ctx) if database is None else database)
             self._disk.root.require_reachable(file, ctx.protected)
             return [Resource(file, "fs.read")]
 
-        def to_write(ctx: Context, database: str) -> list[Resource]:
-            file = self._disk.root.resolve(database)
+        def to_write(ctx: Context, database: str | None) -> list[Resource]:
+            file = self._disk.root.resolve(self._only(ctx) if database is None else database)
             self._disk.root.require_reachable(file, ctx.protected, writing=True)
             return [Resource(file, "fs.read"), Resource(file, "fs.write")]
 
         @self.action(effect="read", resource=to_read, errors=_ERRORS, operations=("fs.read",))
-        def schema(ctx: Context, *, database: str) -> list[Table]:
+        def schema(ctx: Context, *, database: str | None = None) -> list[Table]:
             """The tables and views of the file `database`, with each column's type."""
             return list(self._run(ctx, "schema"))
 
         @self.action(effect="read", resource=to_read, errors=_ERRORS, operations=("fs.read",))
-        def query(ctx: Context, sql: str, params: Params = None, *, database: str) -> list[dict[str, Any]]:
+        def query(
+            ctx: Context, sql: str, params: Params = None, *, database: str | None = None
+        ) -> list[dict[str, Any]]:
             """The rows of one SELECT on the file `database`. Pass values in `params`, for ? or :name."""
             return list(self._run(ctx, "query", sql, params))
 
         @self.action(effect="write", resource=to_write, errors=_ERRORS, operations=("fs.read", "fs.write"))
-        def execute(ctx: Context, sql: str, params: Params = None, *, database: str) -> Executed:
+        def execute(
+            ctx: Context, sql: str, params: Params = None, *, database: str | None = None
+        ) -> Executed:
             """Run one statement that changes the file `database`, which must exist, and commit it."""
             executed: Executed = self._run(ctx, "execute", sql, params)
             return executed
+
+    def _only(self, ctx: Context) -> str:
+        found = [
+            name
+            for name in self._disk.children(".")
+            if name.lower().endswith(_SUFFIXES)
+            and self._disk.root.reachable(name, ctx.protected)
+            and ctx.ruling("fs.read", name) != "deny"
+        ]
+        if len(found) != 1:
+            raise InvalidCall(
+                f"The top of the workspace has {'several database files' if found else 'no database file'}. "
+                'Name the one to use, as in database="data/shop.db".'
+            )
+        return found[0]
 
     def _run(self, ctx: Context, action: str, sql: str = "", params: Params = None) -> Any:
         file = ctx.resources[0].name

@@ -205,3 +205,19 @@ def test_it_loads_by_name_and_bad_settings_name_their_cause(open_db, path):
                             ("max_rows", {"path": path, "max_rows": 0})):  # fmt: skip
         with pytest.raises(ConfigError, match=cause):
             Database(**settings)
+
+
+def test_the_only_database_in_a_root_needs_no_naming(open_db, path):
+    fill(path.parent, {"secret.sqlite": path.read_bytes()})
+    policy = Policy(allow=["db.*"], deny=["fs.read:secret.sqlite", "fs.write:shop.db"])
+    db = open_db(Database(root=path.parent), policy=policy)
+    assert db.session.run("len(caps.db.query('SELECT * FROM item'))").calls[0].resources[0] == "shop.db"
+    db.refused("execute", sql="DELETE FROM item")
+    assert len(db("query", sql="SELECT * FROM item")) == 2
+    fill(path.parent, {"second.db": path.read_bytes()})
+    assert "several database files" in db.fails("query", sql="SELECT 1").message
+
+
+def test_a_folder_given_as_the_path_points_to_root(path):
+    with pytest.raises(ConfigError, match="pass it as root="):
+        Database(path.parent)
