@@ -247,4 +247,5 @@ class Git(Capability):
 
 
 def _left_out(count: int) -> str:
-    return f"({count} {'file' if count == 1 else 'files'} left out: denied or protected)\n" if count else ""
+    files = "1 file" if count == 1 else f"{count} files"
+    return f"({files} left out: protected, or not allowed by fs.read)\n" if count else ""

@@ -85,7 +85,7 @@ def test_denied_files_stay_out_and_are_counted(open_git, root):
     run(root, "add", "twin")
     diff = git("diff")
     assert "CANARY" not in diff and "+seen" in diff and "+diff --git a/x b/x" in diff
-    assert diff.endswith("(3 files left out: denied or protected)\n")
+    assert diff.endswith("(3 files left out: protected, or not allowed by fs.read)\n")
     assert git("status")["left_out"] == 2
     assert "CANARY" not in git("show") + git("diff", paths=".env")
     git.refused("log", paths=".env")
@@ -98,7 +98,8 @@ def test_denied_files_stay_out_and_are_counted(open_git, root):
 def test_a_rule_for_git_grants_no_reading(open_git, root):
     fill(root, {"a.txt": "uno\n"})
     assert (
-        open_git(root, policy=Policy(allow=["git.*"]))("diff") == "(1 file left out: denied or protected)\n"
+        open_git(root, policy=Policy(allow=["git.*"]))("diff")
+        == "(1 file left out: protected, or not allowed by fs.read)\n"
     )
 
 
@@ -207,7 +208,7 @@ def test_an_approver_sees_which_files_would_be_committed(open_git, root):
     open_git(root, policy=policy, approver=lambda request: bool(asked.append(request.preview))).refused(
         "commit", message="x"
     )
-    assert asked == ["modified: 'a.txt'\n(1 file left out: denied or protected)\n"]
+    assert asked == ["modified: 'a.txt'\n(1 file left out: protected, or not allowed by fs.read)\n"]
 
 
 def test_a_folder_that_is_no_repository_is_refused(root):
