@@ -31,6 +31,12 @@ def _allowed(ctx: Context) -> str:
     return ctx.resources[0].name.removesuffix("/")
 
 
+def _refuse_folder(path: str) -> None:
+    """Resolving drops a final slash, so `archive/` would become a file named archive."""
+    if path.endswith("/"):
+        raise IsADirectoryError(f"{path} names a folder. Add the file's name, as in {path}notes.txt.")
+
+
 class Files(Capability):
     """`caps.fs`: the files under `root`.
 
@@ -137,6 +143,7 @@ class Files(Capability):
     ) -> None:
         """Create or replace a file, and its folders. `exclusive` fails if it exists."""
         name = _allowed(ctx)
+        _refuse_folder(path)
         with self._changer(ctx) as changer:
             changer.write(name, self._written(ctx, name, content, encoding, append), exclusive=exclusive)
 
@@ -160,6 +167,8 @@ class Files(Capability):
     def _move(self, ctx: Context, source: str, target: str) -> None:
         """Move a file or folder to the path `target`, replacing a file there."""
         with self._changer(ctx) as changer:
+            if target.endswith("/") and (info := self._tree(ctx).info(_allowed(ctx))) and info.kind == "file":
+                _refuse_folder(target)
             changer.move(_allowed(ctx), next(r.name for r in ctx.resources if r.operation == "fs.write"))
 
     def _name(self, ctx: Context, path: str, *, writing: bool = False) -> str:

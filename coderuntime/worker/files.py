@@ -93,6 +93,8 @@ def routed_open(
     if place is None:
         return _real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
     store, path = place
+    if os.fsdecode(file).endswith("/") and not set(mode) <= set("rbt"):
+        raise os_error(errno.EISDIR, os.fspath(file))
     if path == os.devnull:
         store = Memory()
         store.write(path, b"")
@@ -211,6 +213,8 @@ def rename(store: Store, path: str, given: Any, dst: Any) -> None:
     if (place := router.locate(dst)) is None:
         raise os_error(errno.EXDEV, dst)
     other, target = place
+    if os.fsdecode(dst).endswith("/") and (facts := _peek(store, path)) and not facts.is_folder:
+        raise os_error(errno.ENOTDIR, os.fspath(dst))
     router.open_files.sync(other, target)
     if other is store:
         store.move(path, target)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, Self
 
-from coderuntime.worker.routing import TEMPORARY
+from coderuntime.worker.routing import TEMPORARY, router
 
 _numbers = count(1)
 
@@ -17,6 +17,7 @@ _numbers = count(1)
 def install() -> None:
     """Call this once libraries are loaded: some need real temporary files to start."""
     vars(shutil).update(copyfile=_copyfile, copymode=_nothing, copystat=_nothing, _use_fd_functions=False)
+    vars(shutil).update(copy=_copy, copy2=_copy)
     if sys.version_info >= (3, 13):
         vars(shutil)["_rmtree_impl"] = vars(shutil)["_rmtree_unsafe"]
         globber = vars(sys.modules["glob"])["_StringGlobber"]
@@ -91,6 +92,16 @@ def _copyfile(src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
     with open(src, "rb") as source, open(dst, "wb") as target:
         target.write(source.read())
     return dst
+
+
+def _copy(src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
+    """Where the policy allows only writing, `isdir` says no, and only the write shows a folder."""
+    if not os.fsdecode(dst).endswith("/") and not os.path.isdir(dst):
+        try:
+            return _copyfile(src, dst)
+        except IsADirectoryError as error:
+            router.open_files.handled(error)
+    return _copyfile(src, os.path.join(dst, os.path.basename(src)))
 
 
 def _touch(path: pathlib.Path, mode: int = 0o666, exist_ok: bool = True) -> None:

@@ -130,6 +130,10 @@ class OpenFiles:
             self._failures.append((error, draft.path))
             raise
 
+    def handled(self, error: Exception) -> None:
+        """Our own code has dealt with this failure, so it need not end the run."""
+        self._failures = [each for each in self._failures if each[0] is not error]
+
     def forget(self, draft: _Draft) -> None:
         draft.buffer = None
         if draft.last is None:

@@ -186,3 +186,19 @@ def test_without_the_capability_the_error_says_so(runtimes, source):
     error = runtimes["all layers"].run(source).error
     assert (error.kind, error.line) == ("denied", 1)
     assert "no caps.fs" in error.message
+
+
+@pytest.mark.parametrize("folder", ["data/sub", "data/sub/", "data/sub/new/"])
+def test_copying_into_a_folder_needs_no_permission_to_read_it(session, root, folder):
+    policy = Policy(allow=["fs.read:data/n.txt", "fs.write:data/sub/**"])
+    assert session(policy=policy).run(f"import shutil; shutil.copy('data/n.txt', {folder!r})").ok
+    assert (root / folder / "n.txt").read_text() == "hello\n"
+
+
+@pytest.mark.parametrize(
+    "source", ["open('new/', 'w')", "os.rename('data/n.txt', 'new/')", "shutil.move('data/n.txt', 'new/')"]
+)
+def test_a_path_with_a_final_slash_never_becomes_a_file(session, root, source):
+    before = tree(root)
+    assert session().run(f"import os, shutil; {source}").error.type.endswith("ADirectoryError")
+    assert tree(root) == before

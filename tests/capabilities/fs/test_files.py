@@ -183,3 +183,12 @@ def test_bad_settings_name_their_cause(root):
         Files(root / "none")
     with pytest.raises(ConfigError, match="true or false"):
         Files(root, staged="no")
+
+
+def test_a_path_with_a_final_slash_never_becomes_a_file(open_fs, root):
+    fs = open_fs()
+    assert "Add the file's name" in fs.fails("write", path="archive/", content="x").message
+    assert "Add the file's name" in fs.fails("move", source="notes.md", target="archive/").message
+    assert (root / "notes.md").is_file() and not (root / "archive").exists()
+    fs("move", source="src", target="archive/")
+    assert (root / "archive").is_dir()
