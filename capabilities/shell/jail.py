@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 _NEW_MOUNTS, _NEW_UTS, _NEW_IPC, _NEW_USER, _NEW_PID, _NEW_NET = (1 << n for n in (17, 26, 27, 28, 29, 30))
 _NOSUID_NODEV, _BIND, _RECURSIVE, _PRIVATE = 6, 1 << 12, 1 << 14, 1 << 18
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _DETACH = 442, -100, 0x8000, 2
+_OPEN_TREE, _MOVE_MOUNT, _CLONE_TREE, _NO_FOLLOW, _FROM_DESCRIPTOR = 428, 429, 1, 0x100, 4
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _DESCRIPTORS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
@@ -47,6 +48,14 @@ def _mount(source: str, target: str, kind: bytes | None, flags: int, options: st
 
 def _bind(source: str, target: str) -> None:
     _mount(source, target, None, _BIND | _RECURSIVE)
+
+
+def _pin_link(path: str) -> None:
+    """Mount a link on itself. `mount` would follow it, and these two calls don't."""
+    name = os.fsencode(path)
+    _checked(tree := _libc.syscall(_OPEN_TREE, _AT_FDCWD, name, _CLONE_TREE | _NO_FOLLOW), "open_tree")
+    _checked(_libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, name, _FROM_DESCRIPTOR), "move_mount")
+    os.close(tree)
 
 
 def _freeze(path: str, flags: int = _AT_RECURSIVE) -> None:
@@ -112,6 +121,8 @@ def _cover(plan: Plan) -> None:
     os.mkdir(_BLANK_FOLDER, 0)
     for path in plan["pinned"]:  # A mount point can't be renamed, so what lies under it keeps its path.
         _bind(path, path)
+    for path in plan["links"]:
+        _pin_link(path)
     for path in plan["readonly"]:
         _bind(path, path)
         _freeze(path)

@@ -106,7 +106,7 @@ def run_confined(
         plan = {
             "program": program, "argv": list(argv), "env": variables, "cwd": str(folder), "root": str(root),
             "readable": seen.readable, "pinned": seen.pinned, "readonly": seen.readonly,
-            "hidden": seen.hidden, "kernel": kernel.__file__, "host": os.getpid(),
+            "hidden": seen.hidden, "links": seen.links, "kernel": kernel.__file__, "host": os.getpid(),
             "network": network, "filter": syscall_filter, "pivot_root": pivot_root, "scratch_mb": _SCRATCH_MB,
             "limits": {"RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20},
         }  # fmt: skip

@@ -32,6 +32,7 @@ class View:
 
     readable: dict[str, str]
     pinned: list[str]
+    links: list[str]
     readonly: list[str]
     hidden: list[str]
     repositories: frozenset[Path]
@@ -58,7 +59,7 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
     wanted |= {real: real for path, real in wanted.items() if path in python}
     shown = {path: wanted[path] for path in _outermost(wanted) if not path.is_relative_to(root)}
 
-    repositories, closed = _survey(root)
+    repositories, closed, links = _survey(root)
     for path in repositories:
         if path.is_symlink():
             raise ConfinementError(
@@ -78,7 +79,8 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
         for path in covers:
             _reserve(path, stack)
         hidden = [path for path in hidden if path.exists()]
-        pinned = {above for path in covers for above in path.parents if root in above.parents}
+        links = [link for link in _leading_to({*secret, *fixed}, links, root) if not _under(link, covers)]
+        pinned = {above for path in (*covers, *links) for above in path.parents if root in above.parents}
         for path, real in shown.items():
             if _under(real, secret):
                 hidden.append(path)
@@ -86,6 +88,7 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
         yield View(
             readable={str(path): str(real) for path, real in shown.items()},
             pinned=[str(path) for path in sorted(pinned)],
+            links=[str(path) for path in links],
             readonly=[str(path) for path in readonly],
             hidden=[str(path) for path in _outermost(hidden)],
             repositories=frozenset(repositories),
@@ -95,11 +98,11 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
 
 def disarm_new_repositories(root: Path, before: View) -> list[Path]:
     """Rename each `.git` that appeared during a run: no mount can forbid a name, and git runs its hooks."""
-    repositories, closed = _survey(root)
+    repositories, closed, _ = _survey(root)
     while closed := [folder for folder in closed if folder not in before.closed]:
         with suppress(OSError):
             _open_up(folder := closed.pop())
-            more, deeper = _survey(folder)
+            more, deeper, _ = _survey(folder)
             repositories += more
             closed += [path for path in deeper if path != folder]
     renamed = []
@@ -141,9 +144,22 @@ def _python_installation() -> list[Path]:
     return [path for path in (*parts, *ours) if path.exists()]
 
 
-def _survey(root: Path) -> tuple[list[Path], list[Path]]:
-    """Every `.git` under the root, and the folders that can't be listed and so might hold one."""
-    repositories, closed, folders = [], [], [str(root)]
+def _leading_to(protected: set[Path], links: Iterable[Path], root: Path) -> Iterator[Path]:
+    """The links by which a later run might find a protected path. A forgery could take the place of one."""
+    # Every virtual environment links into Python, and programs must stay free to remake those.
+    python = (Path(sys.prefix), Path(sys.base_prefix), *_python_installation())
+    folders = protected - {path.resolve() for path in python}
+    holders = {above for path in protected for above in (path, *path.parents)} - {root, *root.parents}
+    for link in links:
+        with suppress(OSError):
+            target = Path(os.path.realpath(link))
+            if target in holders or not folders.isdisjoint(target.parents):
+                yield link
+
+
+def _survey(root: Path) -> tuple[list[Path], list[Path], list[Path]]:
+    """Every `.git` under the root, the folders that can't be listed and so might hold one, and the links."""
+    repositories, closed, links, folders = [], [], [], [str(root)]
     while folders:
         folder = folders.pop()
         try:
@@ -153,11 +169,13 @@ def _survey(root: Path) -> tuple[list[Path], list[Path]]:
                         repositories.append(Path(entry.path))
                     elif entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
+                    elif entry.is_symlink():
+                        links.append(Path(entry.path))
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
             closed.append(Path(folder))
-    return repositories, closed
+    return repositories, closed, links
 
 
 def _reserve(path: Path, stack: ExitStack) -> None:

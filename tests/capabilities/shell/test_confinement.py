@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -296,3 +297,19 @@ def test_nothing_runs_without_user_namespaces(root):
     done = subprocess.run([sys.executable, "-c", code, root], capture_output=True, text=True)
     assert "ConfinementError" in done.stderr and "user namespaces" in done.stderr
     assert not (root / "ran").exists()
+
+
+def test_a_link_that_leads_to_a_protected_path_cannot_be_replaced(root):
+    (root / "conf").mkdir()
+    (root / "deep").mkdir()
+    policies = (root / "conf/policy.toml", root.with_name(f"{root.name}-shared.toml"))
+    for path in policies:
+        path.write_text("rules")
+    links = {"current": "conf", "deep/policy.toml": "../conf/policy.toml", "shared.toml": policies[1]}
+    for name, target in (links | {"free": "deep", "python": sys.executable}).items():
+        (root / name).symlink_to(target)
+    script = f"for f in {' '.join(links)} deep free python; do rm -f $f; mv -T $f $f.2; ln -sfn x $f; done"
+    done = sh(f"{script}; cat current/policy.toml", root, protected=Protected(readonly=policies))
+    assert done["stdout"] == "rules"
+    assert {name: (root / name).readlink() for name in links} == {n: Path(t) for n, t in links.items()}
+    assert [os.readlink(root / name) for name in ("free", "python")] == ["x", "x"]
