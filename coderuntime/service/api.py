@@ -92,8 +92,8 @@ def submit_task(service: Served, body: models.NewTask, key: Key = None) -> Respo
 @router.get("/tasks", response_model=models.TaskPage)
 def list_tasks(
     service: Served,
-    limit: Annotated[int, Query(ge=1, le=500)] = 50,
-    cursor: Annotated[int | None, Query(ge=0, le=_LARGEST)] = None,
+    limit: Annotated[int, Query(ge=1, le=500), models.WHOLE] = 50,
+    cursor: Annotated[int | None, Query(ge=0, le=_LARGEST), models.WHOLE] = None,
     status: Status | None = None,
     session_id: str | None = None,
 ) -> Response:
@@ -104,7 +104,9 @@ def list_tasks(
 
 
 @router.get("/tasks/{task_id}", response_model=models.Task)
-async def get_task(service: Served, task_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
+async def get_task(
+    service: Served, task_id: str, wait: Annotated[float, Query(ge=0, le=60), models.DECIMAL] = 0
+) -> Response:
     """With `wait`, the answer is held for up to that many seconds, until the task pauses or ends."""
     task = await following.stopped(service, task_id, wait) if wait else None
     return await run_in_threadpool(lambda: _task(service, task or service.task(task_id)))
@@ -125,7 +127,7 @@ def cancel_task(service: Served, caller: Anyone, task_id: str) -> Response:
 def follow_task(
     service: Served,
     task_id: str,
-    after: Annotated[int, Header(alias="Last-Event-ID", ge=0, le=_LARGEST)] = 0,
+    after: Annotated[int, Header(alias="Last-Event-ID", ge=0, le=_LARGEST), models.WHOLE] = 0,
 ) -> Response:
     """Server-sent events, until the task has ended."""
     stream = following.events(service, service.task(task_id).id, after)

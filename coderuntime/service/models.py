@@ -1,9 +1,9 @@
 """The bodies of requests and responses, from which the OpenAPI document is made."""
 
-from dataclasses import fields
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, create_model
 
 from coderuntime.limits import Limits
 from coderuntime.service.store import Status
@@ -13,6 +13,20 @@ Rules = Annotated[
     list[Annotated[str, StringConstraints(min_length=1, max_length=500)]], Field(max_length=100)
 ]
 Text = Annotated[str, StringConstraints(min_length=1)]
+
+
+def _spelled(pattern: str) -> BeforeValidator:
+    """For a number in a query or a header, where pydantic would also take `+1`, `1_0` and the like."""
+
+    def check(value: object) -> object:
+        if isinstance(value, str) and not re.fullmatch(pattern, value):
+            raise ValueError("write it in plain digits")
+        return value
+
+    return BeforeValidator(check)
+
+
+WHOLE, DECIMAL = _spelled("[0-9]+"), _spelled(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class Body(BaseModel):
@@ -28,8 +42,8 @@ class Narrowing(Body):
 
 
 _LIMITS: dict[str, Any] = {
-    each.name: (each.type | None, Field(default=None, ge=0)) for each in fields(Limits)
-}  # type: ignore[operator]
+    name: (kind | None, Field(default=None, ge=0)) for name, kind in get_type_hints(Limits).items()
+}
 LowerLimits = create_model("LowerLimits", __base__=Body, __doc__="None may pass the server's.", **_LIMITS)
 
 

@@ -94,6 +94,15 @@ def test_a_request_narrows_the_policy_and_never_widens_it(served, narrowing, cal
     assert f"{call} narrowed" not in served.effects
 
 
+@pytest.mark.parametrize("query", ["limit=1_0", "limit=0", "limit=501", "cursor=1.0", f"cursor={2**63}"])
+def test_a_malformed_query_gets_422_naming_the_parameter(served, query):
+    response = served.client.get(f"/api/tasks?{query}")
+    assert (response.status_code, response.json()["detail"][0]["loc"]) == (
+        422,
+        ["query", query.split("=")[0]],
+    )
+
+
 def test_what_a_request_leaves_out_stays_as_the_server_has_it(served):
     narrowing = {"policy": {"deny": ["fs.*"]}, "limits": {"calls": 1}, "labels": {"customer": "c42"}}
     task = served.run("caps.shop.order('first'); caps.shop.order('second')", **narrowing)
