@@ -38,7 +38,7 @@ class RunError:
 
 @dataclass(slots=True)
 class CallRecord:
-    """One call through the gate. Arguments too large for a log line are `{"$sha256": ...}`."""
+    """One call through the gate. Arguments past 16 KiB, or 4 MiB in a run, are `{"$sha256": ...}`."""
 
     call: int
     name: str

@@ -18,7 +18,6 @@ from coderuntime.wire.values import dump_json
 
 INLINE_BYTES = 16 * 1024
 _LONG_FIELDS = ("resources", "operations", "checks", "tape", "policy", "narrowing", "signatures", "menu")
-_TEXT_FIELDS = ("resources", "checks", "reason", "name")
 _NEEDED_FOR_REPLAY = ("code", "inputs", "result")
 _LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
 _sync = getattr(os, "fdatasync", os.fsync)
@@ -97,7 +96,7 @@ class Log:
         """Queue a record. `values` are its fields that hold users' data, already encoded."""
         with self.lock:
             plain = not (self.digests_only or self.secrets.texts)
-            if not plain:
+            if not plain and self.secrets.texts:
                 self._scrub_fields(record)
             if values:
                 for name, data in values.items():
@@ -203,12 +202,21 @@ class Log:
         return micros
 
     def _scrub_fields(self, record: Record) -> None:
-        for name in _TEXT_FIELDS:
-            if record.get(name) and self.secrets.texts:
-                data = dump_json(_without_surrogates(record[name]))
-                if (clean := self.secrets.scrub(data)) != data:
-                    record[name] = Raw(clean)
-                    record.setdefault("redacted", []).append(name)
+        """Never a name, decision or rule: a snippet could hide a call by passing one as a password."""
+        scrub = self.secrets.scrub_text
+        clean: Record = {}
+        if "reason" in record:
+            clean["reason"] = scrub(record["reason"])
+        if "resources" in record:
+            clean["resources"] = tuple(map(scrub, record["resources"]))
+        if "checks" in record:
+            clean["checks"] = [{**each, "resource": scrub(each["resource"])} for each in record["checks"]]
+        for name, value in clean.items():
+            if value != record[name]:
+                record[name] = value
+                record.setdefault("redacted", []).append(name)
+                if name != "reason":
+                    self.gap = self.gap or f"the {name} of record {self._seq} are redacted"
 
     def _store(self, record: Record, name: str, data: bytes) -> Any:
         clean = self.secrets.scrub(data)

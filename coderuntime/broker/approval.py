@@ -13,6 +13,7 @@ from coderuntime.errors import PermissionDenied
 from coderuntime.results import Approval, ApprovalRequest
 from coderuntime.wire.values import decode, encode
 
+NO_PAUSE = "the session can't pause for it, because it could not be replayed"
 _CALLBACK_SECONDS = 15 * 60
 _PAUSE_SECONDS = 24 * 3600
 
@@ -27,18 +28,19 @@ def obtain(tenant: Tenant, call: Invocation) -> None:
     answer = _earlier_answer(call, request) if request else None
     if answer is None:
         request = request or _new_request(tenant, call)
+        call.scope.unanswered[request.id] = call
         if tenant.approver == "pause" and not (obstacle := _obstacle(tenant, call)):
             call.scope.pending.append(request)
             raise Waiting
         if tenant.approver == "pause":
-            reason = f"the session can't pause for one, because it could not be replayed: {obstacle}"
-            answer = Approval(False, None, reason, "runtime")
+            answer = Approval(False, None, f"{NO_PAUSE}: {obstacle}", "runtime")
         else:
             answer = _ask_callback(tenant, call, request)
         with tenant.log.lock:
             if call.scope.stopped:
                 raise Waiting
             log_decision(tenant.log, request.id, call.id, answer)
+            del call.scope.unanswered[request.id]
     assert request is not None
     call.approval = {"id": request.id, "approved": answer.approved, "by": answer.by}
     if not answer.approved:
@@ -104,6 +106,7 @@ def _new_request(tenant: Tenant, call: Invocation) -> ApprovalRequest:
         record |= {"id": request.id, "reason": request.reason, "expires_at": expires_at}
         values = {"args": call.encoded_args} | ({"preview": encode(preview)} if preview else {})
         tenant.log.append(record, values)
+        call.scope.unanswered[request.id] = call
         tenant.log.flush()
     return request
 
@@ -128,12 +131,16 @@ def _request(
 
 
 def _obstacle(tenant: Tenant, call: Invocation) -> str | None:
-    if tenant.log.digests_only:
-        return "its log stores digests only"
     if call.scope.parent is not None:
         return "it is the child of another session"
     if call.action.sensitive_args or tenant.log.secrets.scrub(call.encoded_args) != call.encoded_args:
         return "this call has sensitive arguments, which the log does not hold"
+    return replay_obstacle(tenant)
+
+
+def replay_obstacle(tenant: Tenant) -> str | None:
+    if tenant.log.digests_only:
+        return "its log stores digests only"
     for name, state in tenant.states.items():
         if state and not getattr(tenant.menu.capabilities.get(name), "restore_hooks", True):
             return f"caps.{name} keeps state and has no on_restore hook"

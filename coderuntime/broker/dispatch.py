@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import Protocol
 
 from coderuntime.broker.state import Invocation, Scope
@@ -15,7 +15,7 @@ Reply = Callable[[int, bytes], None]
 
 _TICK = 0.05
 _READ_BATCH = 512
-_REPLY_BYTES = 1 << 16
+_HELD_BYTES = 1 << 13
 
 
 class Steps(Protocol):
@@ -32,13 +32,8 @@ class Dispatcher:
     """Calls are admitted in order by one thread, so the logged calls of a run are always its first ones."""
 
     def __init__(self, gate: Steps, scope: Scope, limits: Limits, threads: Threads, reply: Reply) -> None:
-        self._gate, self._scope, self._limits, self._threads, self._reply = (
-            gate,
-            scope,
-            limits,
-            threads,
-            reply,
-        )
+        self._gate, self._scope, self._limits = gate, scope, limits
+        self._threads, self._reply = threads, reply
         self._received = 0
         self._queue: deque[tuple[Invocation, bool]] = deque()
         self._lock = threading.Lock()
@@ -86,8 +81,9 @@ class Dispatcher:
     def _concurrent(self, call: Invocation) -> None:
         # An honest worker keeps within the window, so only another kind is ever held up here.
         self._wait_until(self._limits.concurrency - 1)
-        if self._bytes_in_flight + len(call.request) > self._limits.value_bytes:
-            self._wait_until(0)
+        room = self._limits.value_bytes - len(call.request)
+        while self.in_flight and self._bytes_in_flight > room and not self._scope.stopped:
+            self._wait_until(self.in_flight - 1)
         admitted = self._gate.admit(call)
         self._gate.commit(self._scope)
         if admitted or call.reply:  # A lane sends even a refusal: this thread must keep reading.
@@ -112,6 +108,8 @@ class Dispatcher:
                         reads = call.action.effect == "read"
                         room = _READ_BATCH if reads else concurrency - self.in_flight
                     batch.append(call)
+                else:
+                    call.settled = True
                 if len(batch) >= room or scope.stopped:
                     break
             gate.commit(scope, durable=not reads)
@@ -124,14 +122,14 @@ class Dispatcher:
 
     def _answer(self, calls: deque[Invocation]) -> None:
         """Send the replies that are ready, in order, and so let go of them."""
-        unsettled, replies, size = self._scope.open, [], 0
-        while calls and (call := calls[0]).reply and call.id not in unsettled:
-            replies.append(calls.popleft().reply)
-            size += len(call.reply)
-            if size > _REPLY_BYTES or not (calls and calls[0].reply and calls[0].id not in unsettled):
-                self._gate.commit(self._scope)
-                self._reply(call.id + 1 - len(replies) - self._scope.first_call, b"\n".join(replies))
-                replies, size = [], 0
+        ready = []
+        while calls and calls[0].settled:
+            ready.append(calls.popleft())
+        if ready:
+            self._gate.commit(self._scope)
+        for unsent, group in groupby(ready, lambda call: bool(call.reply)):
+            while unsent and (part := list(islice(group, _READ_BATCH))):
+                self._reply(part[0].id - self._scope.first_call, b"\n".join([call.reply for call in part]))
 
     def _wait_until(self, in_flight: int, unanswered: deque[Invocation] | None = None) -> None:
         while self.in_flight > in_flight and not self._scope.stopped:
@@ -196,9 +194,13 @@ class Dispatcher:
                         gate.commit(scope, durable=True)
                     scope.variables.copy().run(gate.execute, call)
                     gate.log_outcome(call)
-                    if answer or call.action.effect != "read":
-                        gate.commit(scope)
-                if answer:
+                # A large reply goes at once, or a slow first item would make a map hold all the rest.
+                if answer or len(call.reply) > _HELD_BYTES:
+                    gate.commit(scope)
                     self._reply(call.id - scope.first_call, call.reply)
+                    call.reply, call.outcome = b"", ("", {})
+                elif call.action.effect != "read":
+                    gate.commit(scope)
+                call.settled = True
             except Exception as error:
                 scope.fail("crashed", f"the host failed with {type(error).__name__} during {call.name}.")

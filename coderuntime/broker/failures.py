@@ -1,8 +1,12 @@
 """What a snippet is told when a call fails, and what only the log is."""
 
 import builtins
+import contextlib
 import traceback
+from collections import deque
 from collections.abc import Mapping
+from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from coderuntime.audit.secrets import Secrets
@@ -12,6 +16,7 @@ from coderuntime.wire import frames
 from coderuntime.wire.values import dump_json, encode
 
 _MESSAGE_CHARS = 8_000
+_CONTEXT_NODES = 2_000
 _OURS: tuple[tuple[type[Exception], str], ...] = (
     (PermissionDenied, "denied"),
     (InvalidCall, "invalid"),
@@ -31,7 +36,8 @@ def fail(tenant: Tenant, call: Invocation, error: BaseException, status: str | N
     else:  # Its text may hold secrets.
         failure = frames.Failure("CapabilityError", f"{call.name} failed with {type(error).__name__}.")
     if call.started and (ours is None or error.__cause__ is not None):
-        fields["traceback"] = encode(_traceback(error, tenant.context))
+        with contextlib.suppress(Exception):  # Better no traceback than one that was not searched.
+            fields["traceback"] = encode(_traceback(error, tenant.context))
     failure.message = tenant.log.secrets.scrub_text(failure.message)
     fields["error"] = dump_json(failure)
     call.outcome = status or (ours[1] if ours else "error"), fields
@@ -71,10 +77,22 @@ def _text(value: object) -> str:
 def _traceback(error: BaseException, context: Any) -> str:
     """A library's exception may quote a credential that came from the session's context."""
     private = Secrets()
-    private.add(context if isinstance(context, (Mapping, list, tuple, str)) else _attributes(context))
+    todo, left = deque([context]), _CONTEXT_NODES
+    while todo and (left := left - 1):
+        item = todo.popleft()
+        if isinstance(item, (str, bytes)):
+            private.add(item)
+        else:
+            todo.extend(islice(_parts(item), left))
     return private.scrub_text("".join(traceback.format_exception(error)))
 
 
-def _attributes(context: Any) -> list[Any]:
-    slots = [getattr(context, name, None) for name in getattr(context, "__slots__", ())]
-    return [*slots, getattr(context, "__dict__", None)]
+def _parts(item: Any) -> list[Any]:
+    if isinstance(item, Mapping):
+        return list(item.values())
+    if isinstance(item, (list, tuple, set, frozenset)):
+        return list(item)
+    if isinstance(item, (type, ModuleType)) or callable(item):
+        return []
+    slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
+    return [*(getattr(item, name, None) for name in slots), *getattr(item, "__dict__", {}).values()]

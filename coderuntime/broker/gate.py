@@ -6,14 +6,16 @@ The steps are grouped so that a caller can admit many calls, commit their record
 execute them side by side. Whatever goes wrong before `execute`, the handler does not run.
 """
 
+import contextlib
 from typing import Any
 
 from coderuntime import logs
 from coderuntime.broker import approval, handlers, hooking, records
 from coderuntime.broker.context import CallContext
 from coderuntime.broker.failures import fail
-from coderuntime.broker.state import Invocation, Scope, Tenant
+from coderuntime.broker.state import PAUSED, Invocation, Scope, Tenant
 from coderuntime.errors import AuditError, CapabilityError, InvalidCall, PermissionDenied
+from coderuntime.results import Approval
 from coderuntime.wire import frames, values
 
 
@@ -94,8 +96,28 @@ class Gate:
         if call.scope.on_event is not None:
             records.announce(call, "call.end")
 
+    def recall(self, call: Invocation) -> None:
+        """Learn the secrets of a call that a replay serves, so that later records leave them out too."""
+        if call.name in self.tenant.menu.sensitive:
+            with contextlib.suppress(InvalidCall, ValueError):
+                self._validate(call)
+
+    def refuse_unanswered(self, scope: Scope, why: str) -> None:
+        """Give each request that can no longer be answered its refusal, and its call a pair of records."""
+        with self.tenant.log.lock, contextlib.suppress(AuditError):
+            while scope.unanswered:
+                id = next(iter(scope.unanswered))
+                call = scope.unanswered.pop(id)
+                approval.log_decision(self.tenant.log, id, call.id, Approval(False, None, why, "runtime"))
+                call.approval = {"id": id, "approved": False, "by": None}
+                fail(self.tenant, call, PermissionDenied(f"{call.name} needs approval, but {why}."))
+                records.write_start(self.tenant, call, "ask", call.decision.rule, why)
+                self.log_outcome(call)
+
     def abandon(self, scope: Scope) -> None:
         """Close the calls that a stopped run leaves open."""
+        if scope.stopped is not PAUSED:
+            self.refuse_unanswered(scope, "the run ended before an answer came")
         with self.tenant.log.lock:  # Whoever was about to log an intent has done so, or never will.
             left = list(scope.open.values())
         for call in left:
@@ -123,8 +145,9 @@ class Gate:
         finally:
             shown = call.args
             if entry and call.action.sensitive_args:
-                with tenant.log.lock:
-                    tenant.log.secrets.add([call.args.get(name) for name in call.action.sensitive_args])
+                if call.name in tenant.menu.sensitive:
+                    with tenant.log.lock:
+                        tenant.log.secrets.add([call.args.get(name) for name in call.action.sensitive_args])
                 shown = records.shown_args(call)
             call.encoded_args = values.encode(shown, 2 * limits.value_bytes, limits.depth + 1, rich=True)
 

@@ -72,8 +72,14 @@ def wait_for(
     cancels: list[Callable[[], object]] = []
     given_up = False
 
+    async def if_still_wanted(awaitable: Awaitable[Any]) -> Any:
+        if given_up or call.scope.stopped or call.abandoned:  # A busy loop may get to it late.
+            getattr(awaitable, "close", lambda: None)()
+            raise Unanswered
+        return await awaitable
+
     def await_on_loop(awaitable: Awaitable[Any]) -> None:
-        future = tenant.threads.submit(awaitable, call.scope.loop)
+        future = tenant.threads.submit(if_still_wanted(awaitable), call.scope.loop)
         cancels.append(future.cancel)
         future.add_done_callback(lambda _: report(future.result))
         if given_up:

@@ -38,7 +38,8 @@ class Menu:
         )
         self.hooked = [each for each in self.capabilities.values() if each.start_hooks or each.close_hooks]
         self.sources = [path for each in self.capabilities.values() for path in each.sources]
-        self.sensitive = [action for action, _ in self.entries.values() if action.sensitive_args]
+        self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
+        """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
         self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
         self.encoded = encode(
             {

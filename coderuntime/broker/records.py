@@ -14,6 +14,8 @@ from coderuntime.errors import AuditError
 from coderuntime.results import CallRecord, Event
 from coderuntime.wire.values import TooLarge, Unsupported, encode, load_json
 
+_BRIEF, _FEW = 500, 8
+
 
 def request_digest(request: bytes) -> str:
     """What replay compares, since it has no action to bind the arguments with.
@@ -42,7 +44,7 @@ def open_record(tenant: Tenant, call: Invocation, event: str, rule: str | None) 
         "event": event,
         "call": call.id,
         "run": scope.number,
-        "name": call.name,
+        "name": call.name if call.known else tenant.log.secrets.scrub_text(call.name),
         "resources": call.names,
         "line": call.line,
         "rule": rule,
@@ -59,12 +61,17 @@ def open_record(tenant: Tenant, call: Invocation, event: str, rule: str | None) 
 
 
 def call_record(call: Invocation, verdict: Any, rule: str | None) -> CallRecord:
-    args, effect = call.args, call.action.effect if call.known else None
-    if len(call.encoded_args) > INLINE_BYTES:  # Or a run could pin calls x value_bytes of host memory.
+    args, names, effect = call.args, call.names, call.action.effect if call.known else None
+    # Records outlive their calls, so what they keep is bounded: decoded, it may be twenty times this size.
+    size = len(call.encoded_args) + (sum(map(len, names)) if names else 0)
+    if size > INLINE_BYTES or size > call.scope.room:
         args = {"$sha256": sha256(call.encoded_args).hexdigest()}
-    elif call.known and call.action.sensitive_args:
-        args = shown_args(call)
-    return CallRecord(call.id, call.name, args, call.names, effect, call.line, verdict, rule)
+        names = tuple(name[:_BRIEF] for name in names[:_FEW])
+    else:
+        call.scope.room -= size
+        if call.known and call.action.sensitive_args:
+            args = shown_args(call)
+    return CallRecord(call.id, call.name, args, names, effect, call.line, verdict, rule)
 
 
 def write_start(tenant: Tenant, call: Invocation, verdict: str, rule: str | None, reason: str) -> None:
@@ -116,7 +123,7 @@ def write_end(tenant: Tenant, call: Invocation, outcome: tuple[str, dict[str, by
 
 def announce(call: Invocation, kind: Any) -> None:
     if call.scope.on_event is not None:
-        call.scope.on_event(Event(kind, call=replace(call.record)))
+        call.scope.emit(Event(kind, call=replace(call.record)))
 
 
 def _details(details: dict[str, Any], call: Invocation) -> bytes:

@@ -82,6 +82,10 @@ class Scope:
         self.budget = [0]
         """Calls left, in a list so that the runs of child sessions draw on it too."""
         self.calls: list[CallRecord] = []
+        self.room = 4 << 20
+        """Bytes of arguments that `calls` may still keep."""
+        self.unanswered: dict[str, Invocation] = {}
+        """By request id, the calls that wait for an approver."""
         self.open: dict[int, Invocation] = {}
         self.pending: list[ApprovalRequest] = []
         self.tape: list[int] = []
@@ -100,6 +104,10 @@ class Scope:
             for child in self.children[:]:
                 child.stop(ORPHANED)
             self.wakeups.put(None)
+
+    def emit(self, event: Event) -> None:
+        if (on_event := self.on_event) is not None:
+            on_event(event)
 
     def fail(self, kind: ErrorKind, message: str) -> None:
         self.stop(failure(kind, message))
@@ -182,6 +190,8 @@ class Invocation(msgspec.Struct, eq=False):
     """The status, and the encoded fields of `call.end`."""
     reply: bytes = b""
     """What the snippet gets. Empty if it gets nothing, because the run has stopped or will pause."""
+    settled: bool = False
+    """In a map, that nothing is left to do but send `reply`, if there is one."""
 
     def cancel(self) -> None:
         self.abandoned = True

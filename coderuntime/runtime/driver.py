@@ -138,6 +138,7 @@ class Driver(Supervisor):
             self._reading.release()
         while not pumped.is_set():
             if scope.stopped and self._reading.acquire(blocking=False):  # The pump is stuck in a handler.
+                scope.on_event = None  # Or in the listener, where this thread must not queue behind it.
                 self._read_as_supervisor()
                 break
             scope.wait(TICK if not (scope.stopped or scope.pending) else TICK / 5)
@@ -157,29 +158,36 @@ class Driver(Supervisor):
                     self._watch()
             elif self._frames[0][0] == frames.CALL and not self._scope.stopped:
                 return
-            else:
-                self._take(*self._frames.popleft())
+            elif event := self._take(*self._frames.popleft()):
+                self._scope.emit(event)
 
     def _pump(self, calls: Dispatcher, pumped: threading.Event) -> None:
-        scope, queue, reading = self._scope, self._frames, self._reading
-        while not self._over:
-            if not queue:
-                self._receive()
-                continue
-            kind, payload = queue.popleft()
-            if kind != frames.CALL:
-                self._take(kind, payload)
-                continue
-            reading.release()
-            try:
-                self._serve(calls, payload)
-            except BaseException as error:
-                logs.logger().error("serving a call failed", exc_info=error)
-                scope.fail("crashed", f"the host failed with {type(error).__name__} during a call.")
-            if not reading.acquire(blocking=False):
-                return
+        scope, queue = self._scope, self._frames
+        try:
+            while not self._over:
+                if not queue:
+                    self._receive()
+                    continue
+                kind, payload = queue.popleft()
+                if kind == frames.CALL:
+                    if not self._aside(self._serve, calls, payload):
+                        return
+                elif (event := self._take(kind, payload)) and not self._aside(scope.emit, event):
+                    return
+        except BaseException as error:
+            self._crash(f"the host failed with {type(error).__name__} while reading")
         pumped.set()
         scope.wakeups.put(None)
+
+    def _aside(self, job: Callable[..., object], *args: object) -> bool:
+        """Run the application's code, which may hang. False if the supervisor took over the reading."""
+        self._reading.release()
+        try:
+            job(*args)
+        except BaseException as error:
+            logs.logger().error("serving a run failed", exc_info=error)
+            self._scope.fail("crashed", f"the host failed with {type(error).__name__}.")
+        return self._reading.acquire(False)
 
     def _serve(self, calls: Dispatcher, payload: bytes) -> None:
         scope = self._scope
@@ -205,8 +213,8 @@ class Driver(Supervisor):
         except frames.BadFrame as error:
             self._crash(f"the worker sent {error}")
 
-    def _take(self, kind: int, payload: bytes) -> None:
-        scope = self._scope
+    def _take(self, kind: int, payload: bytes) -> Event | None:
+        """Deal with any frame but a call to serve. Gives the event to pass on, if there is one."""
         if kind == frames.DONE:
             head, _, self.value = payload.partition(b"\n")
             self.done = self._parse(_decode_done, head)
@@ -214,17 +222,16 @@ class Driver(Supervisor):
             if self._frames:
                 self._crash("the worker went on after the end of its run")
         elif kind in (frames.STDOUT, frames.STDERR):
-            stream, text = (
-                self.stdout if kind == frames.STDOUT else self.stderr,
-                payload.decode(errors="replace"),
-            )
-            if scope.on_event is not None and (room := self._limits.output_chars - stream.total) > 0:
-                scope.on_event(Event("stdout" if kind == frames.STDOUT else "stderr", text[:room]))
+            stream = self.stdout if kind == frames.STDOUT else self.stderr
+            room, text = self._limits.output_chars - stream.total, payload.decode(errors="replace")
             stream.add(text)
+            if self._scope.on_event is not None and room > 0 and text:
+                return Event("stdout" if kind == frames.STDOUT else "stderr", text[:room])
         elif kind == frames.OVER:
-            scope.fail("budget", f"{payload[:500].decode(errors='replace')}.")
+            self._scope.fail("budget", f"{payload[:500].decode(errors='replace')}.")
         elif kind != frames.CALL:  # A call gets here only once the run has stopped, and is dropped.
             self._crash("the worker sent a frame out of turn")
+        return None
 
     def _parse(self, decode: Callable[[bytes], Any], head: bytes) -> Any:
         try:

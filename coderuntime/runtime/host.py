@@ -16,6 +16,7 @@ from msgspec import Raw
 
 import coderuntime
 from coderuntime.audit.chain import Record
+from coderuntime.audit.secrets import Secrets
 from coderuntime.audit.writer import Log
 from coderuntime.broker.context import CallContext
 from coderuntime.broker.hooks import Hook
@@ -47,6 +48,7 @@ class Terms:
 
     context: Any = None
     approver: Approver | str | None = None
+    own_approver: bool = False
     capabilities: Sequence[Capability] = ()
     policy: Policy | None = None
     parent: CallContext | None = None
@@ -58,13 +60,13 @@ class Terms:
     def copy(self) -> "Terms":
         return replace(self)
 
-    def inherit(self, parent: CallContext, *, keep_approver: bool) -> None:
+    def inherit(self, parent: CallContext) -> None:
         """Take the parent's terms, so that a child has no more rights than it."""
         above, self.parent, self.added = parent.tenant, parent, self.policy
         replaced = {each.name for each in self.capabilities}
         self.capabilities = [*(each for each in above.own if each.name not in replaced), *self.capabilities]
         self.context = above.context if self.context is None else self.context
-        self.approver = self.approver if keep_approver else above.approver
+        self.approver = self.approver if self.own_approver else above.approver
         if above.narrowing is not None:
             self.policy = above.narrowing if self.policy is None else above.narrowing.narrow(self.policy)
 
@@ -113,6 +115,8 @@ class Host:
             }
             if terms.policy is not None:
                 record["narrowing"] = terms.policy.to_data()
+            if terms.own_approver:
+                record["approver"] = "pause" if terms.approver == "pause" else "own"
             if terms.capabilities:
                 record["session_capabilities"] = sorted(each.name for each in terms.capabilities)
             if (parent := terms.parent) is not None:
@@ -127,9 +131,9 @@ class Host:
             raise
         return Runner(tenant, Seat(self.pool, limits))
 
-    def reopen(self, id: str, terms: Terms) -> tuple[Runner, History]:
+    def reopen(self, id: str, terms: Terms, secrets: Secrets | None) -> tuple[Runner, History]:
         log, records, torn = Log.reopen(self.log_path(id), self.key)
-        seat = None
+        seat, log.secrets = None, secrets or log.secrets
         try:
             history = History(log.path, records)
             start = history.start
@@ -138,6 +142,8 @@ class Host:
                 narrowing = history.value(start, "narrowing")
                 terms.policy = None if narrowing is None else Policy.from_data(narrowing)
                 self._check_resumable(history, terms)
+                if "approver" in start and not terms.own_approver:  # The runtime's must not stand in for it.
+                    terms.approver = "pause" if start["approver"] == "pause" else None
             seat = Seat(self.pool, limits)
             tenant = self._tenant(id, labels, limits, terms, self.menu_for(terms), log)
             runner = Runner(tenant, seat)

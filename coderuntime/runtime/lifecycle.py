@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from coderuntime import forks, logs
 from coderuntime.broker.threads import Threads
@@ -15,44 +17,53 @@ if TYPE_CHECKING:
 _CLOSE_SECONDS = 30
 
 
+@dataclass(slots=True)
+class _Use:
+    """Each has its own lock, so that one tenant's slow hook holds up no other."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    users: int = 0
+    loop: "AbstractEventLoop | None" = None
+
+
 class Lifecycle:
     """Counts users: the runtime, sessions and open runs. A reload so closes the old one only when idle."""
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._lock = threading.RLock()
-        self._users: dict[Capability, int] = {}
-        self._loops: dict[Capability, AbstractEventLoop | None] = {}
+        self._uses: WeakKeyDictionary[Capability, _Use] = WeakKeyDictionary()
         forks.watch(self)
 
     def forked(self) -> None:
-        self._lock = threading.RLock()
+        for use in self._uses.values():
+            use.lock = threading.RLock()
 
     def acquire(
         self, capabilities: Iterable[Capability], loop: "AbstractEventLoop | None"
     ) -> list[Capability]:
         """All or none. Async hooks run on `loop`, where the handlers that use their connections will."""
         held: list[Capability] = []
-        with self._lock:
-            try:
-                for capability in capabilities:
-                    if capability not in self._users:
+        try:
+            for capability in capabilities:
+                use = self._uses.setdefault(capability, _Use())
+                with use.lock:
+                    if not use.users:
                         self._start(capability, loop)
-                    self._users[capability] = self._users.get(capability, 0) + 1
-                    held.append(capability)
-            except BaseException:
-                self.release(held)
-                raise
+                        use.loop = loop
+                    use.users += 1
+                held.append(capability)
+        except BaseException:
+            self.release(held)
+            raise
         return held
 
     def release(self, held: list[Capability]) -> None:
-        with self._lock:
-            while held:
-                capability = held.pop()
-                self._users[capability] -= 1
-                if not self._users[capability]:
-                    del self._users[capability]
-                    self._close(capability, self._loops.pop(capability))
+        while held:
+            use = self._uses[capability := held.pop()]
+            with use.lock:
+                use.users -= 1
+                if not use.users:
+                    self._close(capability, use.loop)
 
     def _start(self, capability: Capability, loop: "AbstractEventLoop | None") -> None:
         try:
@@ -61,10 +72,8 @@ class Lifecycle:
         except CodeRuntimeError:
             raise
         except Exception as error:
-            raise ConfigError(
-                f"caps.{capability.name} did not start: {type(error).__name__}: {error}"
-            ) from error
-        self._loops[capability] = loop
+            problem = f"{type(error).__name__}: {error}"
+            raise ConfigError(f"caps.{capability.name} did not start: {problem}") from error
 
     def _close(self, capability: Capability, loop: "AbstractEventLoop | None") -> None:
         for hook in reversed(capability.close_hooks):

@@ -26,6 +26,11 @@ def sensitive_values(code: str, inputs: Mapping[str, Any], actions: Sequence[Act
             for name in (each.id for each in ast.walk(target) if isinstance(each, ast.Name)):
                 sources.setdefault(name, []).append(value)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
+    functions = {n.name: n.args for n in nodes if isinstance(n, (ast.FunctionDef, ast.AsyncFunctionDef))}
+    for call in calls:
+        if signature := functions.get(_path(call.func)[-1]):
+            for name, value in _passed(call, signature):
+                sources.setdefault(name, []).append(value)
     todo = [each for call in calls for action in actions for each in _arguments(call, action)]
     seen = set()
     while todo:
@@ -46,7 +51,7 @@ def sensitive_values(code: str, inputs: Mapping[str, Any], actions: Sequence[Act
 
 
 def _parse(code: str) -> list[ast.AST] | None:
-    bare = re.sub(r"(?m)^\s*```.*$", "", code)
+    bare = re.sub(r"(?m)^[ \t]*```.*$", "", code)
     for text in (bare, f"if True:\n{bare}"):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -63,7 +68,18 @@ def _bindings(node: ast.AST) -> list[tuple[ast.AST, ast.AST]]:
         return [(node.target, node.value)]
     if isinstance(node, (ast.For, ast.comprehension)):
         return [(node.target, node.iter)]
+    if isinstance(node, ast.arguments):
+        named = [*zip(node.args[::-1], node.defaults[::-1], strict=False)]
+        named += [(arg, value) for arg, value in zip(node.kwonlyargs, node.kw_defaults, strict=True) if value]
+        return [(ast.Name(arg.arg), value) for arg, value in named]
     return []
+
+
+def _passed(call: ast.Call, signature: ast.arguments) -> list[tuple[str, ast.AST]]:
+    """What a call of one of the snippet's own functions gives each parameter."""
+    names = [each.arg for each in [*signature.posonlyargs, *signature.args][: len(call.args) + 1]]
+    positional = zip(names[names[:1] == ["self"] :], call.args, strict=False)
+    return [*positional, *((word.arg, word.value) for word in call.keywords if word.arg)]
 
 
 def _path(node: ast.AST) -> list[str]:

@@ -20,7 +20,7 @@ class Output:
     def add(self, text: str) -> None:
         room = self._most // 2 - self.total
         self.total += len(text)
-        if room > 0:
+        if room > 0 and text:
             self._head.append(text[:room])
             text = text[room:]
         if text:

@@ -1,5 +1,6 @@
 """Serve a run's calls from its record. A recorded call never reaches a handler again if it had effects."""
 
+from collections.abc import Callable
 from datetime import datetime
 
 from coderuntime.broker.gate import Gate
@@ -10,11 +11,14 @@ from coderuntime.results import RunError
 from coderuntime.runtime.history import History, PastCall, PastRun
 from coderuntime.wire import frames
 
+Recall = Callable[[Invocation], None]
+
 
 class Playback:
     """Stands where the gate would. With `live`, calls past the end of the record go on to the real gate."""
 
-    def __init__(self, history: History, run: PastRun, live: Gate | None) -> None:
+    def __init__(self, history: History, run: PastRun, live: Gate | None, recall: Recall | None) -> None:
+        self._recall = recall
         self._history, self._run, self._live = history, run, live
         self.matched = 0
         self.compares_arguments = True
@@ -28,6 +32,8 @@ class Playback:
             if past is not None:
                 self._match(call, past)
                 if past.end is not None:
+                    if self._recall is not None:
+                        self._recall(call)
                     call.reply = self._reply(past.end)
                     call.scope.calls.append(self._history.call_record(past))
                     return False

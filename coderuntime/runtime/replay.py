@@ -17,7 +17,7 @@ from coderuntime.errors import ReplayError
 from coderuntime.limits import Limits
 from coderuntime.runtime.driver import Driver
 from coderuntime.runtime.history import History, PastRun
-from coderuntime.runtime.playback import Playback, diverged
+from coderuntime.runtime.playback import Playback, Recall, diverged
 from coderuntime.runtime.seat import Seat, layers_for
 from coderuntime.sandbox.launch import HASH_SEED
 from coderuntime.sandbox.pool import Pool
@@ -63,7 +63,7 @@ def replay(
     try:
         for run in runs:
             with history.reading(run.start):
-                rerun(history, run, seat, threads, exact=True)
+                rerun(history, run, seat, threads, None)
     finally:
         seat.vacate()
         pool.close()
@@ -91,11 +91,11 @@ def prepare(history: History, run: PastRun, seat: Seat, scope: Scope, replayed: 
     return seat.frame(head, code, inputs, load_encoded(history.path, run.menu))
 
 
-def rerun(history: History, run: PastRun, seat: Seat, threads: Threads, *, exact: bool) -> None:
-    """Replay one run. Unless `exact`, addresses in what it printed or returned may differ."""
+def rerun(history: History, run: PastRun, seat: Seat, threads: Threads, recall: Recall | None) -> None:
+    """Replay one run. For a resume, which gives `recall`, addresses in its output and value may differ."""
     whole = run.end is not None and not run.end.get("interrupted")
     limits = _with_slack(seat.limits) if whole else seat.limits
-    scope, playback = Scope(None, None), Playback(history, run, None)
+    scope, playback = Scope(None, None), Playback(history, run, None, recall)
     scope.first_call, scope.budget = min(run.calls, default=0), [limits.calls]
     payload = prepare(history, run, seat, scope, -1)
     if run.end is None and not run.calls:
@@ -111,7 +111,7 @@ def rerun(history: History, run: PastRun, seat: Seat, threads: Threads, *, exact
                 "the snippet made a further call" if playback.overran else scope.stopped.message.rstrip(".")
             )
             raise diverged(history, run.end, what)
-        _compare(history, run.end, driver, exact)
+        _compare(history, run.end, driver, exact=recall is None)
 
 
 def _with_slack(limits: Limits) -> Limits:
@@ -131,12 +131,7 @@ def _compare(history: History, end: dict[str, Any], driver: Driver, exact: bool)
         ours, theirs = (encode(each).decode() for each in (value, history.value(end, name)))
         if not exact:
             ours, theirs = _ADDRESS.sub("0x", ours), _ADDRESS.sub("0x", theirs)
-        if ours != theirs and not _same_sets(value, history.value(end, name), ours, theirs):
+        if ours != theirs:
             at = max(next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0) - 20, 0)
             what = f"its {name} has {ours[at : at + 80]} where the record has {theirs[at : at + 80]}"
             raise diverged(history, end, what)
-
-
-def _same_sets(ours: Any, theirs: Any, our_text: str, their_text: str) -> bool:
-    """The log lists a returned set in the host's order, which is not the worker's."""
-    return 'set","value"' in our_text and sorted(our_text) == sorted(their_text) and bool(ours == theirs)

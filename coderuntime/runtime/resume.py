@@ -25,15 +25,13 @@ def restore(runner: Runner, history: History, key: bytes | None) -> None:
     tenant.next_call, runner.runs = history.next_call, len(history.runs)
     _restore_ledger(tenant, history, key)
     _restore_states(tenant, history)
-    if tenant.hooks:
-        tenant.history += [history.call_record(past) for past in history.calls() if past.end or _acted(past)]
     runner.state_lost = history.interrupted
     if history.interrupted:
         return
     for run in history.lifetime:
         with history.reading(run.start):
             if run.end is not None:
-                rerun(history, run, runner.seat, tenant.threads, exact=False)
+                rerun(history, run, runner.seat, tenant.threads, runner.gate.recall)
             else:
                 history.needed(run.start, "code")
                 history.needed(run.start, "inputs")
@@ -107,11 +105,16 @@ def _check_signatures(tenant: Tenant, history: History) -> None:
 
 
 def _restore_ledger(tenant: Tenant, history: History, key: bytes | None) -> None:
+    """Count the calls of the session and of its children again, for the policy and for hooks."""
+    if tenant.hooks:
+        tenant.history += [history.call_record(past) for past in history.calls() if past.end or _acted(past)]
     for past in history.calls():
         if past.start is None or not past.went_ahead or not (past.end or _acted(past)):
             continue  # A read that was left open passes the gate again.
         start, end = past.start, past.end or {}
         with history.reading(start):
+            history.needed(start, "resources")
+            history.needed(end, "checks")
             name, resources = start["name"], history.value(start, "resources")
             operations = history.value(start, "operations", [name] * len(resources))
             needs = list(zip(operations, resources, strict=True)) or [(name, None)]

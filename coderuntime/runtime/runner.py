@@ -11,6 +11,7 @@ import msgspec
 
 from coderuntime.audit.chain import Record
 from coderuntime.audit.secrets import REDACTED
+from coderuntime.broker.approval import NO_PAUSE, replay_obstacle
 from coderuntime.broker.dispatch import Steps
 from coderuntime.broker.gate import Gate
 from coderuntime.broker.records import milliseconds
@@ -63,6 +64,8 @@ class Runner:
             plain = set(action.parameters) - action.sensitive_args
             shown = {key: value if key in plain else REDACTED for key, value in args.items()}
             start["redacted"] = ["args"]  # type: ignore[assignment]
+            with tenant.log.lock:
+                tenant.log.secrets.add([args.get(key) for key in action.sensitive_args])
         try:
             request = values.encode([[], dict(args)], limits.value_bytes, limits.depth + 2, rich=True)
             logged = values.encode(shown, rich=True)
@@ -76,7 +79,7 @@ class Runner:
 
     def proceed(self, scope: Scope, history: History, run: PastRun) -> Result:
         """Finish a run that paused or crashed: its logged calls come from the log, the rest are live."""
-        tenant, playback = self.tenant, Playback(history, run, self.gate)
+        tenant, playback = self.tenant, Playback(history, run, self.gate, self.gate.recall)
         self._set_up(scope, run.start["run"], min(run.calls, default=tenant.next_call))
         if not run.has_code:
             request = b"[[],%b]" % history.needed(run.start, "args") if not _answered(run) else b""
@@ -99,7 +102,7 @@ class Runner:
         if tenant.menu.sensitive:
             from coderuntime.runtime.literals import sensitive_values
 
-            found = list(sensitive_values(code, inputs, tenant.menu.sensitive))
+            found = list(sensitive_values(code, inputs, [*tenant.menu.sensitive.values()]))
             with tenant.log.lock:
                 tenant.log.secrets.add(found)
         fields = {"code": values.encode(code)}
@@ -144,7 +147,7 @@ class Runner:
             self.state_lost = self._conclude(scope, driver).state_lost  # The caller never sees that result.
             raise
         if playback is not None:
-            playback.check_complete(scope.stopped if scope.stopped not in (ENDED, PAUSED) else None)
+            playback.check_complete(None if scope.stopped is ENDED else scope.stopped)
         return self._conclude(scope, driver)
 
     def _conclude(self, scope: Scope, driver: Driver) -> Result:
@@ -155,7 +158,7 @@ class Runner:
         error = None if scope.stopped is ENDED else scope.stopped
         encoded = b"null"
         if (claim := done.error) is not None:
-            if error is None and claim.kind == "memory":
+            if claim.kind == "memory" and (error is None or (error.kind == "crashed" and done.spent)):
                 error = failure(
                     "memory", f"the run passed its limit of {limits.memory_mb} MB. Use less at once."
                 )
@@ -202,6 +205,12 @@ class Runner:
 
     def _pause(self, scope: Scope, result: Result) -> Result:
         log = self.tenant.log
+        if obstacle := replay_obstacle(self.tenant):  # It arose from a call made beside the one that asks.
+            self.gate.refuse_unanswered(scope, why := f"{NO_PAUSE}: {obstacle}")
+            message = f"{scope.pending[0].name} needs approval, but {why}."
+            result.error = RunError("denied", "PermissionDenied", message, scope.pending[0].line)
+            result.state_lost = bool(scope.code)
+            return self._end(scope, result, {"interrupted": True} if scope.code else {})
         result.status, result.pending = "paused", scope.pending
         record = {"event": "run.pause", "run": scope.number, "requests": [each.id for each in scope.pending]}
         try:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -156,7 +157,7 @@ class Runtime:
         if parent is not None:
             if not isinstance(parent, CallContext) or parent.tenant.threads is not self._host.threads:
                 raise ConfigError("parent must be the Context that this runtime gave a handler.")
-            terms.inherit(parent, keep_approver=approver is not _SAME)
+            terms.inherit(parent)
             ceiling, labels = parent.tenant.limits, {**labels, **parent.labels}
         limits = ceiling if _expect(limits, Limits) is None else ceiling.narrow(limits)  # type: ignore[arg-type]
         session = Session(self, self._host, terms)
@@ -223,8 +224,8 @@ class Runtime:
             time.sleep(0.01)
         for session in list(sessions.open):
             session.cancel()
-        while sessions.open:
-            for session in list(sessions.open):
+        while waiting := [each for each in list(sessions.open) if not each._close_due]:
+            for session in waiting:
                 if hasattr(session, "_runner"):  # Otherwise it is being opened this moment.
                     session.close()
             time.sleep(0.001)
@@ -242,8 +243,10 @@ class Runtime:
         **session: Any,
     ) -> Result:
         opened: list[Session] = []
+        given_up = threading.Event()
         try:
-            await offload(self._host.threads, lambda: opened.append(self._session_when_free(session)))
+            wait = partial(self._session_when_free, session, given_up)
+            await offload(self._host.threads, lambda: opened.append(wait()), given_up.set)
             return await opened[0].arun(code, inputs=inputs, on_event=on_event)
         finally:
             if opened:
@@ -288,10 +291,13 @@ class Runtime:
         await self.aclose()
 
     def _terms(self, context: Any, capabilities: Iterable[Capability], approver: Any) -> Terms:
-        chosen = self._approver if approver is _SAME else _approver(approver)
-        return Terms(context=context, capabilities=_several(capabilities), approver=chosen)
+        own = approver is not _SAME
+        chosen = _approver(approver) if own else self._approver
+        return Terms(context=context, capabilities=_several(capabilities), approver=chosen, own_approver=own)
 
     def _start(self, loop: "AbstractEventLoop | None") -> None:
+        if self._held is not None:
+            return
         with self._sessions.starting:
             if self._held is None:
                 self._held, self._loop = self._host.lifecycle.acquire(self._host.menu.hooked, loop), loop
@@ -299,13 +305,15 @@ class Runtime:
     def _is_full(self) -> bool:
         return self._max_sessions is not None and len(self._sessions.open) >= self._max_sessions
 
-    def _session_when_free(self, options: dict[str, Any]) -> Session:
+    def _session_when_free(self, options: dict[str, Any], given_up: threading.Event | None = None) -> Session:
         if self._max_sessions is None:
             return self.session(**options)
+        until = time.monotonic() + self.limits.wall_seconds
         with self._sessions.changed:
-            self._sessions.changed.wait_for(
-                lambda: self._closed or not self._is_full(), self.limits.wall_seconds
-            )
+            while self._is_full() and not self._closed and time.monotonic() < until:
+                if given_up is not None and given_up.is_set():
+                    break
+                self._sessions.changed.wait(0.05)
             return self.session(**options)
 
     def _admit(self, session: Session) -> None:

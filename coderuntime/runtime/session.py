@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from coderuntime import logs
+from coderuntime.audit.secrets import Secrets
 from coderuntime.broker.state import ORPHANED, Scope, failure
 from coderuntime.capability import Capability
 from coderuntime.capability.action import Action
@@ -27,6 +28,7 @@ from coderuntime.wire.values import encode
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_TICK = 0.05
 _CANCELLED = failure("cancelled", "the run was cancelled.")
 _RESERVED = frozenset({"v", "seq", "ts", "session", "prev", "mac", "redacted", "tape"})
 
@@ -45,6 +47,8 @@ class Session:
     def __init__(self, owner: Owner, host: Host, terms: Terms) -> None:
         self._owner, self._host, self._terms = owner, host, terms
         self._turn = threading.Lock()
+        self._turn_holder: int | None = None
+        self._close_due = False
         self._scopes: set[Scope] = set()
         self._state = "open"
         self._pid = os.getpid()
@@ -172,6 +176,9 @@ class Session:
         if self._pid != os.getpid():
             return
         self.cancel()
+        if self._turn_holder == threading.get_ident():  # A signal handler or a listener, inside a run.
+            self._close_due = True
+            return
         with self._turn:
             if self._state != "open":
                 return
@@ -252,10 +259,16 @@ class Session:
         try:
             if self._pid != os.getpid():
                 raise SessionError("This session belongs to the process that this one was forked from.")
-            with self._turn:
+            while not self._turn.acquire(True, _TICK):
+                if scope.stopped:
+                    return Result(
+                        "error", error=scope.stopped, observation=scope.stopped.message, session_id=self.id
+                    )
+            self._turn_holder = threading.get_ident()
+            try:
                 if self._state == "paused" and job == self._proceed:
                     self._owner._admit(self)
-                    self._resume(self.id)
+                    self._resume(self.id, self._runner.tenant.log.secrets)
                 self._check_open()
                 tenant = self._runner.tenant
                 if self._held is None:
@@ -270,6 +283,11 @@ class Session:
                 if result.status == "paused":
                     self._let_go("paused")
                 return result
+            finally:
+                self._turn_holder = None
+                self._turn.release()
+                if self._close_due:
+                    self.close()
         finally:
             self._scopes.discard(scope)
             if scope.parent is not None:
@@ -307,9 +325,9 @@ class Session:
             raise SessionError(f"The session {self.id} has had no run, so there is none to finish.")
         return past_result(history, history.runs[-1], self.limits.observation_chars)
 
-    def _resume(self, id: str) -> None:
+    def _resume(self, id: str, secrets: Secrets | None = None) -> None:
         try:
-            self._runner, self._history = self._host.reopen(id, self._terms)
+            self._runner, self._history = self._host.reopen(id, self._terms, secrets)
         except BaseException:
             self._owner._forget(self)
             raise

@@ -8,8 +8,9 @@ import dataclasses
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from itertools import chain
@@ -34,6 +35,7 @@ _RESERVED = frozenset({"$type", "$sha256"})
 _BASES: tuple[tuple[Any, Any], ...] = ((str, str.__str__), (int, int.__int__), (float, float.__float__))
 _TABLES = ("ndarray", "DataFrame", "Series")
 
+_known_zones: set[str] = set()
 _encoder = msgspec.json.Encoder()
 dump_json = _encoder.encode
 load_json = msgspec.json.Decoder().decode
@@ -120,8 +122,10 @@ def to_json(value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH, 
             items = [walk(each, depth) for each in item]
             if isinstance(item, list):
                 return items
-            base = "tuple" if isinstance(item, tuple) else "set" if isinstance(item, set) else "frozenset"
-            return _tag(base, items)
+            if isinstance(item, tuple):
+                return _tag("tuple", items)
+            # Sorted, so that equal sets encode alike in processes with different hash seeds.
+            return _tag("set" if isinstance(item, set) else "frozenset", sorted(items, key=dump_json))
         if isinstance(item, (bytes, bytearray)):
             room -= len(item)
             return _tag("bytes", base64.b64encode(item).decode())
@@ -296,19 +300,23 @@ def _datetime(text: str) -> datetime:
     moment = datetime.fromisoformat(text)
     if not zone:
         return moment
-    from zoneinfo import ZoneInfo
+    from zoneinfo import ZoneInfo, available_timezones
 
     offset = moment.utcoffset() or timedelta()
+    key = zone.removesuffix("]")
+    if _known_zones and key not in _known_zones:
+        return moment
     try:
-        zoned = moment.replace(tzinfo=ZoneInfo(zone.removesuffix("]")))
-    except (KeyError, ValueError, OSError):
-        return moment.replace(tzinfo=timezone(offset))
+        zoned = moment.replace(tzinfo=ZoneInfo(key))
+    except (KeyError, ValueError, OSError):  # A search that fails is slow, so there is only ever one.
+        _known_zones.update({"UTC"}, available_timezones())
+        return moment
     return zoned if zoned.utcoffset() == offset else zoned.replace(fold=1)
 
 
 def _spread(keys: list[Any]) -> list[Any]:
     """Refuse keys picked to share a hash, which would cost quadratic time to insert."""
-    if len(keys) > 64 and len(keys) > 64 * len(set(map(hash, keys))):
+    if len(keys) > 64 and max(Counter(map(hash, keys)).values()) > 64:
         raise TooLarge("too many keys of a dict or set share one hash")
     return keys
 

@@ -37,7 +37,8 @@ class Calls:
         self._filename = f"<snippet {run}>"
         self._replayed, self._sent = replayed, 0
         self._replies: dict[int, bytes] = {}
-        self._awaited: dict[int, asyncio.Future[bytes]] = {}
+        self._awaited: dict[int, tuple[asyncio.Future[bytes], int]] = {}
+        self._awaited_bytes = 0
         self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
 
     def offered(self) -> dict[str, Any]:
@@ -93,16 +94,22 @@ class Calls:
             for number in numbers:
                 self._tape.delivered(number)
         for number in numbers:
-            reply, future = self._wait(number), self._awaited.pop(number)
+            reply, (future, size) = self._wait(number), self._awaited.pop(number)
+            self._awaited_bytes -= size
             if not future.done() and not future.get_loop().is_closed():
                 future.set_result(reply)
         self._send_queued()
 
     def _send_queued(self) -> None:
+        """Keep within the host's window, of calls and of bytes: past it, the host stops reading."""
         while self._queued and len(self._awaited) < self.setup.concurrency:
-            name, line, request, future = self._queued.popleft()
+            name, line, request, future = self._queued[0]
+            if self._awaited and self._awaited_bytes + len(request) > self.setup.value_bytes:
+                return
+            self._queued.popleft()
             if not future.done():
-                self._awaited[self._send(name, line, False, request, 1)] = future
+                self._awaited[self._send(name, line, False, request, 1)] = future, len(request)
+                self._awaited_bytes += len(request)
 
     def _encode(self, args: Iterable[Any], kwargs: dict[str, Any]) -> bytes:
         most, depth = self.setup.value_bytes, self.setup.depth

@@ -4,10 +4,48 @@ It needs no socket pair and no epoll, which keeps both out of the syscall filter
 """
 
 import asyncio
+import functools
+import itertools
 from typing import Any
 
 from coderuntime.worker.caps import Calls
 from coderuntime.worker.channel import Channel, Stopped
+
+_serials = itertools.count()
+
+
+class _Numbered:
+    """Hashed by order of creation, not by address, so that the sets in `asyncio.wait` replay alike."""
+
+    __serial__: int
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls)
+        self.__serial__ = next(_serials)
+        return self
+
+    def __hash__(self) -> int:
+        return self.__serial__
+
+
+class Future(_Numbered, asyncio.Future[Any]):
+    pass
+
+
+class Task(_Numbered, asyncio.Task[Any]):
+    pass
+
+
+def _in_order(as_completed: Any) -> Any:
+    """The original starts its coroutines in the order of a set of them."""
+
+    @functools.wraps(as_completed)
+    def start_first(fs: Any, **options: Any) -> Any:
+        if not (asyncio.isfuture(fs) or asyncio.iscoroutine(fs)):
+            fs = [asyncio.ensure_future(each) for each in dict.fromkeys(fs)]
+        return as_completed(fs, **options)
+
+    return start_first
 
 
 def install(calls: Calls, channel: Channel) -> None:
@@ -20,6 +58,13 @@ def install(calls: Calls, channel: Channel) -> None:
 
     class Loop(asyncio.BaseEventLoop):
         _selector = Selector()
+
+        def __init__(self) -> None:
+            super().__init__()
+            self.set_task_factory(lambda loop, coroutine, **options: Task(coroutine, loop=loop, **options))
+
+        def create_future(self) -> asyncio.Future[Any]:
+            return Future(loop=self)
 
         def _process_events(self, events: None) -> None:
             """The selector has set the futures already."""
@@ -47,4 +92,5 @@ def install(calls: Calls, channel: Channel) -> None:
         def set_child_watcher(self, watcher: Any) -> None:
             self.get_child_watcher()
 
+    asyncio.as_completed = _in_order(asyncio.as_completed)
     asyncio.set_event_loop_policy(Policy())

@@ -109,6 +109,9 @@ def install(tape: Tape) -> None:
     for name, source in {**sources, "process_time": CPU, "thread_time": CPU}.items():
         _replace(time, name, lambda source=source: tape.read(source) / 1e9)
         _replace(time, f"{name}_ns", lambda source=source: tape.read(source))
+    by_id = {time.CLOCK_REALTIME: WALL, time.CLOCK_PROCESS_CPUTIME_ID: CPU, time.CLOCK_THREAD_CPUTIME_ID: CPU}
+    _replace(time, "clock_gettime", lambda id, /: tape.read(by_id.get(id, MONOTONIC)) / 1e9)
+    _replace(time, "clock_gettime_ns", lambda id, /: tape.read(by_id.get(id, MONOTONIC)))
     _replace(time, "sleep", tape.sleep)
 
     def defaulting(function: Callable[[Any], Any], default: Callable[[], Any]) -> Callable[..., Any]:

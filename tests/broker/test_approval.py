@@ -82,6 +82,8 @@ def test_the_wall_clock_stops_while_the_approver_thinks(runtime):
 def test_a_yes_that_comes_after_a_cancel_starts_nothing(runtime):
     with runtime.session(approver=lambda request: session.cancel() or True) as session:
         assert (session.run("caps.kit.act('risky')").error.kind, EFFECTS) == ("cancelled", [])
+    assert [each["approved"] for each in records(session.log, "approval.decision")] == [False]
+    assert [each["status"] for each in records(session.log, "call.end")] == ["denied"]
 
 
 def test_a_hook_may_deny_or_ask_and_never_grant(make_runtime):

@@ -9,7 +9,7 @@ from datetime import date, datetime
 from decimal import Decimal
 
 import pytest
-from sessions import EVERYTHING, kit, records
+from sessions import EVERYTHING, eventually, kit, records
 
 from coderuntime import Capability, ConfigError, Context, Limits, Policy, Runtime, SessionError
 from coderuntime.runtime.runtime import default_audit_dir
@@ -293,3 +293,45 @@ def test_importing_the_package_loads_no_cli_web_mcp_or_model_code():
     loaded = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
     assert "coderuntime.broker.gate" in loaded
     assert not loaded & {"typer", "rich", "httpx", "fastapi", "mcp", "coderuntime.agent", "coderuntime.cli"}
+
+
+@pytest.mark.parametrize("first", ["", "caps.kit.echo()\n"])
+def test_a_listener_may_close_its_session(runtime, first):
+    session = runtime.session()
+    result = session.run(f"{first}print(1)\nwhile True: pass", on_event=lambda e: e.text and session.close())
+    assert result.error.kind == "cancelled"
+    assert eventually(lambda: records(session.log)[-1]["event"] == "session.end")
+
+
+def test_a_listener_that_exits_its_thread_ends_the_run(runtime):
+    code = "caps.kit.echo()\nprint(1)\nwhile True: pass"
+    assert runtime.run(code, on_event=lambda event: event.text and sys.exit()).error.kind == "crashed"
+
+
+def test_cancelling_a_run_that_waits_its_turn_does_not_wait_for_the_one_ahead(make_runtime):
+    async def main(runtime):
+        async with runtime.session() as session:
+            started = asyncio.Event()
+            ahead = asyncio.create_task(
+                session.arun("print()\nwhile True: pass", on_event=lambda _: started.set())
+            )
+            await started.wait()
+            for waiting in (session.arun("1"), runtime.arun("1")):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(waiting, 0.05)
+            assert not ahead.done()
+        assert (await ahead).error.kind == "cancelled"
+
+    asyncio.run(main(make_runtime(max_sessions=1)))
+
+
+def test_one_tenants_start_hook_holds_up_no_other(runtime):
+    slow, entered, leave = Capability("slow"), threading.Event(), threading.Event()
+    slow.on_start(lambda: entered.set() or leave.wait(30))
+    quick = Capability("quick")
+    quick.on_start(lambda: None)
+    with ThreadPoolExecutor() as pool:
+        held_up = pool.submit(runtime.run, "1", capabilities=[slow])
+        entered.wait(30)
+        assert runtime.run("2", capabilities=[quick]).value == 2 and not held_up.done()
+        leave.set()

@@ -14,7 +14,7 @@ import tracemalloc
 import pytest
 from sessions import EVERYTHING, eventually, kit, records, worker_pid
 
-from coderuntime import Capability, ConfigError, Context, Limits, Runtime
+from coderuntime import Capability, ConfigError, Context, Limits, Policy, Runtime
 from coderuntime.audit.chain import read_records
 
 EFFECTS = []
@@ -61,7 +61,7 @@ NESTED = "deep = []\nfor _ in range(150): deep = [deep]\n"
         ("while True: pass", BRIEF, "timeout", False),
         ("while True: pass", {"cpu_seconds": 0.2}, "timeout", False),
         (CATCH_ALL.format("while True: pass"), BRIEF, "timeout", None),
-        (CATCH_ALL.format("[n for n in range(10**12) if n < 0]"), BRIEF, "timeout", True),
+        ("import time\n" + CATCH_ALL.format("time.sleep(9)"), BRIEF, "timeout", True),
         ("caps.kit.echo(['x' * 10**6] * 10**5)", {}, "budget", False),
         ("try:\n while True: pass\nexcept BaseException:\n 'caught'", BRIEF, "timeout", False),
         ("10**10**9", BRIEF, "timeout", None),
@@ -258,3 +258,65 @@ def test_a_failed_sync_stops_the_effect(runtime, monkeypatch):
     for call in ("caps.kit.act('x')", "caps.kit.act.map('xy')", "await caps.kit.act('x')"):
         assert (runtime.run(call).error.kind, EFFECTS) == ("audit", [])
     assert runtime.run("caps.kit.echo(1)").ok
+
+
+def test_an_awaitable_that_a_busy_loop_reaches_late_does_not_start(runtime):
+    async def send():
+        EFFECTS.append("sent")
+
+    async def main():
+        def block_the_loop():
+            blocked.set()
+            eventually(lambda: records(session.log, "run.end"))
+
+        def hand_back():
+            loop.call_soon_threadsafe(block_the_loop)
+            blocked.wait(20)
+            return send()
+
+        loop, late, blocked = asyncio.get_running_loop(), Capability("late"), threading.Event()
+        late.action(name="send")(hand_back)
+        async with runtime.session(capabilities=[late], limits=Limits(**BRIEF)) as session:
+            return await session.arun("caps.late.send()")
+
+    EFFECTS.clear()
+    assert (asyncio.run(main()).error.kind, EFFECTS) == ("timeout", [])
+
+
+def test_what_results_keep_of_arguments_is_bounded(runtime):
+    code = "caps.kit.act.map(['x' * 100_000] * 3, return_exceptions=True)\n"
+    code += "caps.kit.echo.map(['x' * 10_000] * 600, return_exceptions=True)\nNone"
+    calls = runtime.run(code, policy=Policy()).calls
+    assert (
+        len(calls) == 603
+        and sum(len(str(call.args)) + len(str(call.resources)) for call in calls) < 4_400_000
+    )
+
+
+def test_large_concurrent_arguments_and_results_do_not_block_each_other(runtime):
+    code = "import asyncio\nsum(map(len, await asyncio.gather(*map(caps.kit.echo.aio, ['x' * 900_000] * 8))))"
+    assert runtime.run(code, limits=Limits(value_bytes=2 << 20)).value == 7_200_000
+
+
+def test_a_slow_first_item_does_not_make_a_map_hold_the_other_results(runtime):
+    cap, done = Capability("pages"), []
+
+    @cap.action(effect="read")
+    def get(n: int) -> str:
+        eventually(lambda: n or len(done) == 99, 60)
+        done.append(n)
+        return "x" * 500_000
+
+    tracemalloc.start()
+    try:
+        result = runtime.run(
+            "len(caps.pages.get.map(range(100)))", capabilities=[cap], limits=Limits(concurrency=3)
+        )
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.value == 100 and peak < 20_000_000
+
+
+def test_results_that_fill_the_workers_memory_are_kind_memory(runtime):
+    assert runtime.run("caps.slow.big.map([10**6] * 99)", limits=Limits(memory_mb=24)).error.kind == "memory"

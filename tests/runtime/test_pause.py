@@ -8,6 +8,7 @@ from coderuntime import (
     AuditError,
     Capability,
     Context,
+    Deny,
     Limits,
     Policy,
     ReplayError,
@@ -259,3 +260,36 @@ def test_a_signed_log_takes_no_answer_without_its_key(runtime, make_runtime):
 def test_a_bad_session_id_gets_a_clear_error(runtime, bad):
     with pytest.raises((SessionError, ValueError), match="session"):
         runtime.resume(bad)
+
+
+def test_an_argument_that_holds_a_set_is_approved_in_another_process(runtime):
+    paused = runtime.run("caps.kit.echo({'tags': set('abcdefgh')})", policy=Policy(ask=["*"]))
+    answer(runtime, paused)
+    source = """
+        import sys
+        from sessions import EVERYTHING, kit
+        from coderuntime import Runtime
+        with Runtime([kit()], policy=EVERYTHING, audit=sys.argv[1]) as runtime:
+            print(runtime.resume(sys.argv[2]).proceed().status)
+    """
+    with start_program(source, runtime.audit, paused.session_id) as other:
+        assert other.stdout.read() == "ok\n"
+
+
+def test_the_runtimes_approver_does_not_stand_in_for_a_sessions_own(make_runtime):
+    runtime = make_runtime([kit()], policy=POLICY, approver=lambda request: True)
+    assert finish(runtime, runtime.run("caps.kit.act('risky')", approver="pause")).status == "paused"
+
+
+def test_hooks_remember_a_childs_calls_after_a_resume(make_runtime):
+    def once(call):
+        return Deny("once only") if call.name == "kit.act" in [each.name for each in call.earlier] else None
+
+    def delegate(ctx: Context) -> bool:
+        return runtime.run("caps.kit.act('first')", parent=ctx).ok
+
+    effects, child = [], Capability("child")
+    child.action(delegate)
+    runtime = make_runtime([kit(effects), child], policy=POLICY, hooks=[once])
+    with runtime.resume(runtime.run("caps.child.delegate()").session_id) as session:
+        assert (session.run("caps.kit.act('second')").error.kind, effects) == ("denied", ["first"])

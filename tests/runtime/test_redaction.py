@@ -1,7 +1,12 @@
+from datetime import date
+from decimal import Decimal
+from types import SimpleNamespace
+
 import pytest
 from sessions import kit, records
 
 from coderuntime import Capability, Context, Policy, ReplayError, Runtime
+from coderuntime.audit.secrets import Secrets
 
 SECRET = 'hunter2-"é"'
 SEEN = []
@@ -53,8 +58,10 @@ def stored(session):
         "key = caps.vault.fetch()['key']\nprint(key * 5000)\ncaps.kit.act(key)\nraise ValueError(key)",
         "caps.vault.fetch()",
         "caps.vault.leak()",
+        f"def enter(word): caps.vault.login('ada', word)\nenter({SECRET!r})",
+        f"def enter(word={SECRET!r}): caps.vault.login('ada', word)\nenter()",
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_sensitive_values_reach_neither_the_log_nor_its_files(runtime, code):
     with runtime.session(context={"token": SECRET}) as session:
@@ -91,3 +98,64 @@ def test_a_log_of_digests_holds_no_values_and_never_pauses(make_runtime):
         assert "digests only" in session.run("caps.kit.act('risky')").error.message
     assert "marigold" not in stored(session)
     assert records(session.log, "run.start")[0]["code"]["$type"] == "digest"
+
+
+def test_a_password_cannot_blank_a_calls_name_or_make_a_resume_forget_it(runtime):
+    with runtime.session() as session:
+        session.run("for word in ('kit.act', 'allow', 'payroll'): caps.vault.login('ada', word)")
+        assert session.run("caps.kit.act('pay' + 'roll')").ok
+    start = records(session.log, "call.start")[-1]
+    assert (start["name"], start["decision"], start["rule"]) == ("kit.act", "allow", "allow *")
+    assert "resources" in start["redacted"]
+    with pytest.raises(ReplayError, match=r"resources .* redacted"):
+        runtime.resume(session.id)
+
+
+def test_an_action_that_is_never_allowed_hides_nothing_else(runtime):
+    with runtime.session(policy=Policy(allow=["kit.*"])) as session:
+        session.run("try: caps.vault.login('ada', 'payroll')\nfinally: caps.kit.act('payroll')")
+    assert records(session.log, "call.start")[1]["resources"] == ["payroll"]
+
+
+def test_secrets_are_still_known_after_a_pause(runtime):
+    with runtime.session() as session:
+        session.conceal("concealed-value")
+        assert session.run("letters = [104, 117, 110, 116, 101, 114, 50]").ok
+        code = "word = bytes(letters).decode()\ncaps.vault.login('ada', word)\ncaps.kit.act('risky')\n"
+        (request,) = session.run(code + "print(word, 'concealed' + '-value')").pending
+        runtime.decide(session.id, request.id, True)
+        assert session.proceed().stdout == "hunter2 concealed-value\n"
+    assert "hunter2" not in stored(session) and "concealed-value" not in stored(session)
+
+
+def test_a_gap_that_opens_beside_a_request_refuses_it(runtime):
+    with runtime.session() as session:
+        result = session.run(
+            "import asyncio\nawait asyncio.gather(caps.kit.act('risky'), caps.vault.fetch())"
+        )
+    assert result.error.kind == "denied" and "could not be replayed" in result.error.message
+    assert sorted(call.status for call in result.calls) == ["denied", "ok"]
+
+
+def test_numbers_dates_and_nested_context_are_secrets_too(runtime):
+    people = Capability("people")
+    facts = [52000.5, Decimal("1234.56"), date(1990, 2, 3)]
+    people.action(name="facts", effect="read", sensitive=["return"])(lambda: facts)
+
+    @people.action
+    def leak(ctx: Context) -> None:
+        raise RuntimeError(ctx.context["user"].account.token)
+
+    context = {"user": SimpleNamespace(account=SimpleNamespace(token=SECRET))}
+    with runtime.session(capabilities=[people], context=context) as session:
+        assert session.run("found = caps.people.facts()\nprint(found)\nfound").value == facts
+        session.run("caps.people.leak()")
+    assert not any(text in stored(session) for text in ("52000.5", "1234.56", "1990", "hunter2"))
+
+
+def test_too_many_secrets_withhold_values_whole():
+    few, many = Secrets(), Secrets()
+    few.add([f"word-{n:05}" for n in range(1000)])
+    many.add([f"word-{n:05}" for n in range(60_000)])
+    assert (few.scrub(b'"a word-00007 b"'), few.scrub(b'"plain"')) == (b'"a [redacted] b"', b'"plain"')
+    assert many.scrub(b'"a word-59999 b"') == b'"[redacted]"'

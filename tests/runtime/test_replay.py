@@ -58,6 +58,8 @@ async def race(n):
 say([await each for each in asyncio.as_completed([race(n) for n in range(20)])])
 """,
     "say(caps.luck.draw.map(range(40)))",
+    "done, _ = await asyncio.wait([asyncio.create_task(caps.kit.echo(n)) for n in range(40)])\n"
+    "say([each.result() for each in done] + [time.clock_gettime(time.CLOCK_MONOTONIC)])",
     "try: caps.kit.nap('x')\nexcept InvalidCall as error: print(error)",
 ]
 

@@ -140,8 +140,11 @@ def test_a_canary_process_cannot_be_signalled(plain, mode):
         assert refused(result) == (canary.wait() == -9) == (mode != "none")
 
 
-@pytest.mark.parametrize("mode", [*FILTERED, "landlock alone"])
+@modes("landlock alone")
 def test_the_hosts_environment_and_memory_are_out_of_reach(plain, mode):
+    if mode == "none":  # Whether memory can be read unconfined depends on the system's ptrace settings.
+        assert not refused(plain(mode, f"os.open('/proc/{os.getpid()}/environ', os.O_RDONLY)"))
+        return
     for name in ("environ", "mem", "maps", "cmdline"):
         assert refused(plain(mode, f"os.open('/proc/{os.getpid()}/{name}', os.O_RDONLY)"))
     peek = f"""
@@ -224,6 +227,14 @@ def test_without_seccomp_there_is_no_start_and_without_landlock_there_is(monkeyp
     monkeypatch.setattr(kernel, "has_seccomp", lambda: False)
     with pytest.raises(OSError, match=r'seccomp is missing.*isolation="process"'):
         server._choose_layers(None)
+
+
+def test_a_runtime_refuses_to_start_where_libseccomp_does_not_load(make_runtime, tmp_path, monkeypatch):
+    (tmp_path / "pyseccomp.py").write_text("raise RuntimeError('Unable to find libseccomp')")
+    monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path[1:]])
+    with pytest.raises(ConfinementError, match="apt install libseccomp2"):
+        make_runtime()
+    assert make_runtime(isolation="process").run("1").value == 1
 
 
 def test_a_server_that_cannot_start_says_why(make_runtime):

@@ -128,7 +128,7 @@ def test_elements_are_counted_before_decoding_and_text_is_not_counted():
 
 
 def test_keys_picked_to_collide_are_refused():
-    colliding = [n * (2**61 - 1) for n in range(2000)]
+    colliding = [n * (2**61 - 1) for n in range(2000)] + list(range(1, 1000))
     with pytest.raises(TooLarge):
         decode(dump_json({"$type": "set", "value": colliding}))
 
