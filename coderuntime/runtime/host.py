@@ -131,11 +131,14 @@ class Host:
             raise
         return Runner(tenant, Seat(self.pool, limits))
 
-    def reopen(self, id: str, terms: Terms, secrets: Secrets | None) -> tuple[Runner, History]:
+    def reopen(
+        self, id: str, terms: Terms, secrets: Secrets | None, variables: bool
+    ) -> tuple[Runner, History]:
         log, records, torn = Log.reopen(self.log_path(id), self.key)
         seat, log.secrets = None, secrets or log.secrets
         try:
             history = History(log.path, records)
+            history.interrupted |= not variables
             start = history.start
             with history.reading(start):
                 limits, labels = self.limits.narrow(history.limits()), dict(start["labels"])

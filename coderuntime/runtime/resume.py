@@ -60,7 +60,9 @@ def close_loose_ends(tenant: Tenant, history: History) -> None:
         tenant.log.append(dict(record), {"error": dump_json(error)})
         past.end = {**record, "error": load_json(dump_json(error))}
     if lost:
-        stopped = failure("crashed", "the host stopped, and an earlier interrupted run can't be replayed.")
+        stopped = failure(
+            "crashed", "the run can't go on, because the session was resumed without its variables."
+        )
         record = {"event": "run.end", "run": run.start["run"], "status": "error", "state_lost": True}
         record |= {"interrupted": True, "wall_ms": 0, "cpu_ms": 0, "peak_memory_mb": 0}
         fields = {"value": None, "stdout": "", "stderr": "", "error": asdict(stopped)}

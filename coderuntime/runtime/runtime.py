@@ -206,11 +206,15 @@ class Runtime:
         context: Any = None,
         capabilities: Iterable[Capability] = (),
         approver: Approver | Literal["pause"] | None = _SAME,
+        variables: bool = True,
     ) -> Session:
-        """Rebuild a paused, crashed or closed session from its log. `proceed` then finishes its open run."""
+        """Rebuild a paused, crashed or closed session from its log. `proceed` then finishes its open run.
+
+        With `variables=False` no code is replayed: the policy's state comes back, and an open run fails.
+        """
         session = Session(self, self._host, self._terms(context, capabilities, approver))
         self._admit(session)
-        session._resume(session_id)
+        session._resume(session_id, variables=variables)
         return session
 
     def close(self, grace: float = 0) -> None:

@@ -325,9 +325,9 @@ class Session:
             raise SessionError(f"The session {self.id} has had no run, so there is none to finish.")
         return past_result(history, history.runs[-1], self.limits.observation_chars)
 
-    def _resume(self, id: str, secrets: Secrets | None = None) -> None:
+    def _resume(self, id: str, secrets: Secrets | None = None, *, variables: bool = True) -> None:
         try:
-            self._runner, self._history = self._host.reopen(id, self._terms, secrets)
+            self._runner, self._history = self._host.reopen(id, self._terms, secrets, variables)
         except BaseException:
             self._owner._forget(self)
             raise

@@ -293,3 +293,17 @@ def test_hooks_remember_a_childs_calls_after_a_resume(make_runtime):
     runtime = make_runtime([kit(effects), child], policy=POLICY, hooks=[once])
     with runtime.resume(runtime.run("caps.child.delegate()").session_id) as session:
         assert (session.run("caps.kit.act('second')").error.kind, effects) == ("denied", ["first"])
+
+
+@pytest.mark.parametrize("audit_values", ["full", "digests"])
+def test_a_session_that_cannot_be_replayed_resumes_without_variables_and_keeps_its_counts(
+    make_runtime, audit_values
+):
+    effects, once = [], Policy(rules=[{"decision": "allow", "calls": ["kit.act"], "max_calls": 1}])
+    first, second = (make_runtime([kit(effects)], policy=once, audit_values=audit_values) for _ in range(2))
+    id = first.run("caps.kit.act('a', id(object()))").session_id
+    with pytest.raises(ReplayError):
+        second.resume(id)
+    with second.resume(id, variables=False) as session:
+        result = session.run("caps.kit.act('b')")
+    assert (result.error.kind, result.state_lost, effects) == ("denied", True, ["a"])
