@@ -25,7 +25,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--policy": (("policy", "files"), list[Path] | None, "FILE", _RIGHTS, "Add the rules of a policy file."),
     "--audit": (("audit",), Path | None, "DIR", _LOG, "The folder of the logs."),
     "--label": ((), _MANY, "NAME=VALUE", _LOG, "Label the session, to find it later."),
-    "--key-file": (("audit_key_file",), Path | None, "FILE", _LOG, "The key that signs and verifies the log."),
+    "--key-file": (("audit_key_file",), Path | None, "FILE", _LOG, "The key that signs the log."),
     "--digests-only": ((), bool, None, _LOG, "Log digests instead of values. Such a run can't pause."),
     "--import": (("imports",), _MANY, "MODULE", _LIMITS, "Let snippets import this too, as in pandas."),
     "--cpu-seconds": (("limits", "cpu_seconds"), float | None, "N", _LIMITS, "CPU time for a run."),

@@ -6,7 +6,7 @@ It needs no socket pair and no epoll, which keeps both out of the syscall filter
 import asyncio
 import functools
 import itertools
-from typing import Any
+from typing import Any, Self
 
 from coderuntime.worker.caps import Calls
 from coderuntime.worker.channel import Channel, Stopped
@@ -19,7 +19,7 @@ class _Numbered:
 
     __serial__: int
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         self.__serial__ = next(_serials)
         return self
@@ -72,7 +72,7 @@ def install(calls: Calls, channel: Channel) -> None:
         def _write_to_self(self) -> None:
             """There is no other thread to be woken from."""
 
-        def run_in_executor(self, executor: Any, func: Any, *args: Any, **_: Any) -> asyncio.Future[Any]:
+        def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
             future = self.create_future()
             try:
                 future.set_result(func(*args))
