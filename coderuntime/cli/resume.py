@@ -5,8 +5,8 @@ import typer
 from coderuntime.cli.logs import Log, one_log
 from coderuntime.cli.model_options import ModelFlags, model_flags
 from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
-from coderuntime.cli.outcome import see_through, with_review
-from coderuntime.cli.terminal import choose_approver
+from coderuntime.cli.outcome import see_through, stage_folder, with_review
+from coderuntime.cli.terminal import choose_approver, say
 
 app = make_app()
 
@@ -24,7 +24,7 @@ def resume(
     from coderuntime.agent import is_agent_log
 
     path = one_log(log, settings)
-    has_staged = (path.with_suffix("") / "state" / "fs").is_dir() and settings.root is not None
+    has_staged = stage_folder(path).is_dir() and settings.root is not None
     settings = with_review(settings, review or has_staged).with_flags([(("audit",), path.parent)])
     if is_agent_log(path):
         from coderuntime.cli.agent import resume_agent
@@ -32,5 +32,7 @@ def resume(
         resume_agent(path, settings, model, as_json)
     approver = choose_approver()
     with settings.make_runtime(approver=approver) as runtime, runtime.resume(path.stem) as session:
+        if not session.open_run:
+            say("No run is open in this session, so nothing is run. Its last result stands.")
         status = see_through(session, session.proceed, approver, settings, as_json)
     raise typer.Exit(status)

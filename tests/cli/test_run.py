@@ -240,3 +240,12 @@ def test_doctor_runs_a_trial_and_fails_where_the_log_cannot_go(cli, tmp_path):
     works = {check["name"]: check["works"] for check in done.json["checks"]}
     assert (done.status, works["seccomp"], works["worker"], works["log"]) == (1, True, True, False)
     assert cli("doctor").status == 0
+
+
+def test_a_run_under_review_stays_so_when_resumed_without_the_flag(cli, tmp_path):
+    flags = ["--root", ".", "--ask", "fs.write"]
+    approve, resume = commands(cli("run", "-c", "caps.fs.write('a', 'x')", *flags, "--review").err)
+    assert cli(*approve).status == 0
+    done = cli(*resume[:2], *flags, stdin=b"n\n")
+    assert ("Discarded" in done.err, (tmp_path / "a").exists()) == (True, False)
+    assert "No run is open" in cli(*resume[:2], *flags).err
