@@ -209,7 +209,7 @@ def _call_row(call: Call) -> list[str]:
         moment(start.text("ts")),
         place,
         shown(call.name, 80),
-        subject(call),
+        subject(call) + " (staged)" * any(file.get("staged") for file in call.files),
         shown(call.status, 20),
         authority(call),
     ]

@@ -180,3 +180,8 @@ def test_a_closed_pipe_ends_the_command_quietly(tmp_path):
         process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_a_staged_write_is_not_listed_as_if_it_had_reached_the_disk():
+    assert "(staged)" in audit("calls", FIXTURES / "staged.jsonl", "--call", "fs.write").out
+    assert "(staged)" not in audit("calls", FIXTURES / "refunds.jsonl").out
