@@ -7,6 +7,7 @@ import re
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 from urllib.parse import parse_qsl, urlsplit
 
@@ -27,6 +28,7 @@ except ImportError as error:
 
 _Effect = Literal["read", "write", "external"]
 _SECRET_NAME = re.compile("auth|cookie|credential|key|passw|secret|token", re.IGNORECASE)
+_SCRIPTS = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".php", ".jar", ".dll")
 _TIME_TO_ANSWER = 0.05
 
 
@@ -79,6 +81,8 @@ class McpServer(Capability):
         self._scrub = Scrubber()
         self._scrub.add(self._secrets)
         self._timeout = timeout
+        if isinstance(target, StdioServerParameters):
+            self.sources += _code_of(target)
         self._link = Link(target, protocol, start_timeout)
         self.on_close(self.close)
         try:
@@ -194,6 +198,15 @@ class McpServer(Capability):
         if isinstance(value, bytes):
             return self._scrub(value)
         return self._scrub(value) if isinstance(value, str) else value
+
+
+def _code_of(server: StdioServerParameters) -> list[Path]:
+    """The program and its scripts. They run unconfined, and again whenever the server has to be restarted."""
+    search = (server.env or {}).get("PATH")
+    program = server.command if "/" in server.command else shutil.which(server.command, path=search)
+    scripts = [word for word in server.args if word.lower().endswith(_SCRIPTS)]
+    paths = (Path(server.cwd or ".", word) for word in (program, *scripts) if word)
+    return [path.resolve() for path in paths if os.path.isfile(path)]
 
 
 def _target(

@@ -15,6 +15,7 @@ import pytest
 pytest.importorskip("mcp")
 
 from coderuntime import ConfigError, Policy, Runtime
+from coderuntime.capabilities import Files
 from coderuntime.capabilities.mcp import McpServer, from_config
 
 UPSTREAM = str(Path(__file__).with_name("upstream.py"))
@@ -223,3 +224,14 @@ def test_the_published_everything_server(make_runtime):
             block.get("data", b"")[1:4] == b"PNG" for block in session.run("caps.all.get_tiny_image()").value
         )
         assert session.run("caps.all.read_resource(caps.all.list_resources()[0]['uri'])").value
+
+
+def test_a_snippet_cannot_rewrite_the_script_that_a_restart_would_run(make_runtime, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    shutil.copy(UPSTREAM, root / "server.py")
+    (root / "journal").touch()
+    server = McpServer("up", [sys.executable, "server.py", "journal"], cwd=root)
+    runtime = make_runtime([server, Files(root)], policy=Policy(allow=["fs.*"]))
+    assert runtime.run("caps.fs.write('server.py', 'forged')").error.kind == "denied"
+    assert (root / "server.py").read_text() == Path(UPSTREAM).read_text()
+    assert runtime.run("caps.fs.write('journal', '')").ok
