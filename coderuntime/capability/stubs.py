@@ -28,9 +28,10 @@ LIMITS = {
 class Writer:
     """Writes the parts of one schema. What does not fit in an annotation collects in `notes`."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, suffix: str = "") -> None:
         self.notes: list[str] = []
-        self._root = root
+        self.definitions: dict[str, str] = {}
+        self._root, self._suffix = root, suffix
         self._checker = Checker(root)
         self._uses = Counter(node["$ref"] for node in walk(root) if "$ref" in node)
         self._named: set[str] = set()
@@ -85,10 +86,11 @@ class Writer:
         if self._uses[reference] == 1:
             self._uses[reference] += 1  # In case it leads back to itself.
             return self.annotation(target, path)
-        name = reference.rpartition("/")[2].replace("#", "Arguments")
+        name = reference.rpartition("/")[2].replace("#", "Arguments") + self._suffix
         if reference not in self._named:
             self._named.add(reference)
-            self.notes.append(f"{name} = {self.annotation(target, name)}")
+            self.definitions[name] = self.annotation(target, name)
+            self.notes.append(f"{name} = {self.definitions[name]}")
         return name
 
     def _note(self, schema: Schema, path: str) -> None:
@@ -142,8 +144,12 @@ def write_stub(
     signature = f"caps.{name}({', '.join(parts)})"
     notes = writer.notes
     if returns is not None:
-        writer = Writer(returns)
+        taken, writer = writer.definitions, Writer(returns)
         text = writer.annotation(returns, "result")
+        # A record with defaults has optional fields going in, and none coming out.
+        if any(taken.get(key, shape) != shape for key, shape in writer.definitions.items()):
+            writer = Writer(returns, "Result")
+            text = writer.annotation(returns, "result")
         signature += "" if text == "Any" else f" -> {text}"
         notes += [note for note in writer.notes if note not in notes]
     lines = [

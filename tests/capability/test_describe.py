@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -88,3 +89,21 @@ def test_a_tools_text_cannot_hide_characters_or_pose_as_another_entry():
 
 def test_an_empty_menu_says_so():
     assert describe({"idle": ("Nothing allowed.", [])}).endswith("No capabilities are available.")
+
+
+@dataclass
+class Branch:
+    twigs: list["Branch"] = field(default_factory=list)
+
+
+def test_a_name_in_a_stub_has_one_definition():
+    trees = Capability("trees")
+
+    @trees.action
+    def grow(branch: Branch) -> Branch: ...
+
+    assert trees.actions["grow"].stub.split("\n") == [
+        "caps.trees.grow(branch: Branch) -> BranchResult",
+        '  Branch = {"twigs"?: list[Branch] = []}',
+        '  BranchResult = {"twigs": list[BranchResult]}',
+    ]
