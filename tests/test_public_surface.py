@@ -81,8 +81,9 @@ def unimported():
                 for function in node.body if isinstance(node, ast.ClassDef) else [node]:
                     if hasattr(function, "args") and not re.match("_(?!_init__)", function.name):
                         names = [each.arg for each in [*function.args.args, *function.args.kwonlyargs]]
+                        names = [each for each in names if each != "self" and each[0] != "_"]
                         member = "" if function is node else f".{function.name}"
-                        yield f"{module}.{name}{member}({', '.join(n for n in names if not re.match('_|self$', n))})"
+                        yield f"{module}.{name}{member}({', '.join(names)})"
 
 
 def flags(words, command):

@@ -26,22 +26,6 @@ def with_review(settings: Settings, wanted: bool) -> Settings:
     return settings.with_flags([(("capabilities", "fs", "staged"), True)])
 
 
-def stage_folder(log: Path) -> Path:
-    """Its presence tells `resume` that the session's writes are for review."""
-    return log.with_suffix("") / "state" / "fs"
-
-
-def _mark_staged(log: Path, settings: Settings) -> None:
-    """A run may pause or crash before its first staged write has made the folder."""
-    if settings.staged:
-        folder = stage_folder(log)
-        try:
-            for each in (folder.parents[1], folder.parent, folder):
-                each.mkdir(0o700, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"Can't keep staged writes in {folder}: {error.strerror}.") from None
-
-
 def watch(
     session: "Session", start: Callable[..., Result], approver: object, *, quiet: bool = False
 ) -> tuple[Result, bool]:
@@ -63,7 +47,6 @@ def see_through(
     session: "Session", start: Callable[..., Result], approver: object, settings: Settings, as_json: bool
 ) -> int:
     """One whole run, with the review of what it staged. Returns the exit status."""
-    _mark_staged(session.log, settings)
     result, interrupted = watch(session, start, approver, quiet=as_json)
     if as_json:
         from coderuntime.serialize import result_to_json
@@ -89,7 +72,6 @@ def describe_error(error: RunError) -> str:
 
 
 def print_paused(log: Path, pending: Sequence[ApprovalRequest], settings: Settings) -> None:
-    _mark_staged(log, settings)
     key = ["--key-file", str(settings.audit_key_file)] if settings.audit_key_file else []
     for request in pending:
         if terminal.show_request(request):

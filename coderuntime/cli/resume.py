@@ -2,10 +2,11 @@
 
 import typer
 
+from coderuntime.audit.chain import read_records
 from coderuntime.cli.logs import Log, one_log
 from coderuntime.cli.model_options import ModelFlags, model_flags
 from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
-from coderuntime.cli.outcome import see_through, stage_folder, with_review
+from coderuntime.cli.outcome import see_through, with_review
 from coderuntime.cli.terminal import choose_approver, say
 
 app = make_app()
@@ -24,7 +25,8 @@ def resume(
     from coderuntime.agent import is_agent_log
 
     path = one_log(log, settings)
-    has_staged = stage_folder(path).is_dir() and settings.root is not None
+    start = next(read_records(path), {})
+    has_staged = "fs" in start.get("staged", ()) and settings.root is not None
     settings = with_review(settings, review or has_staged).with_flags([(("audit",), path.parent)])
     if is_agent_log(path):
         from coderuntime.cli.agent import resume_agent

@@ -115,6 +115,8 @@ class Host:
             }
             if terms.policy is not None:
                 record["narrowing"] = terms.policy.to_data()
+            if staged := [name for name, each in menu.capabilities.items() if each.stage is not None]:
+                record["staged"] = staged
             if terms.own_approver:
                 record["approver"] = "pause" if terms.approver == "pause" else "own"
             if terms.capabilities:
@@ -231,6 +233,11 @@ class Host:
         if missing := sorted(set(start.get("session_capabilities", ())) - given):
             raise ReplayError(
                 f"The session had its own {', '.join(missing)}. Pass capabilities= to resume it."
+            )
+        now = self.menu_for(terms).capabilities
+        if direct := [name for name in start.get("staged", ()) if name in now and now[name].stage is None]:
+            raise ReplayError(
+                f"The session staged the writes of {direct[0]}. Resume with staged=True, or --review."
             )
         if missing := sorted(set(start["imports"]) - set(self.imports)):
             raise ReplayError(f"The session could import {', '.join(missing)}. Resume with the same imports.")

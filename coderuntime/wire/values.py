@@ -289,6 +289,8 @@ def _simplify(item: Any, rich: bool) -> Any:
             return item.model_dump()
         if isinstance(item, Mapping):
             return dict(item)
+    if isinstance(item, PurePath):
+        raise Unsupported(f"a {type(item).__name__} can't cross the sandbox. Pass str(path)")
     raise Unsupported(
         f"a value of type {type(item).__name__} can't cross the sandbox. Use None, bool, int, float, str, "
         "bytes, list, tuple, dict, set, date, datetime or Decimal"

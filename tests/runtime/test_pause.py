@@ -16,6 +16,7 @@ from coderuntime import (
     SessionBusy,
     SessionError,
 )
+from coderuntime.capabilities import Files
 from coderuntime.runtime.replay import replay
 
 EFFECTS = []
@@ -307,3 +308,13 @@ def test_a_session_that_cannot_be_replayed_resumes_without_variables_and_keeps_i
     with second.resume(id, variables=False) as session:
         result = session.run("caps.kit.act('b')")
     assert (result.error.kind, result.state_lost, effects) == ("denied", True, ["a"])
+
+
+def test_a_staged_session_does_not_resume_with_direct_writes(runtime, tmp_path):
+    code = "caps.kit.act('risky')\ncaps.fs.write('a.txt', 'x')"
+    paused = runtime.run(code, capabilities=[Files(tmp_path, staged=True)])
+    answer(runtime, paused)
+    with pytest.raises(ReplayError, match="staged=True"):
+        finish(runtime, paused, capabilities=[Files(tmp_path)])
+    assert finish(runtime, paused, capabilities=[Files(tmp_path, staged=True)]).ok
+    assert not (tmp_path / "a.txt").exists()
