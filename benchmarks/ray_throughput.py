@@ -18,7 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-from harness import compare, machine, print_table, timed
+from harness import Timed, compare, machine, print_table, timed
 
 import coderuntime
 from coderuntime import Result, Runtime
@@ -67,14 +67,25 @@ def megabytes(processes: Iterable[psutil.Process]) -> float:
     return total / 2**20
 
 
+def is_actor(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return "RuntimeActor" in " ".join(process.cmdline())
+    return False
+
+
 def everything() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
-def cpu_ms(work: Callable[[], object], processes: Processes, runs: int) -> float:
-    before = cpu_seconds(processes())
-    work()
-    return (cpu_seconds(processes()) - before) / runs * 1000
+def metered(work: Timed, processes: Processes, seconds: list[float]) -> Timed:
+    """Also adds the CPU time of each round to `seconds`."""
+
+    def measure() -> float:
+        before, elapsed = cpu_seconds(processes()), work()
+        seconds.append(cpu_seconds(processes()) - before)
+        return elapsed
+
+    return measure
 
 
 def throughput(
@@ -87,7 +98,9 @@ def throughput(
             on_ray = partial(pool.map, snippets, inputs=inputs, progress=False)
             local = partial(threads.map, partial(runtime.run, inputs=inputs), snippets)
             ours, theirs = (timed(partial(values, each), expected, units=runs) for each in (on_ray, local))
-            row = compare(name, "local", ours, theirs, None, rounds)
+            spent: tuple[list[float], list[float]] = [], []
+            sides = metered(ours, everything, spent[0]), metered(theirs, without_ray, spent[1])
+            row = compare(name, "local", *sides, None, rounds)
             low, share, high = statistics.quantiles([1 / ratio for ratio in row.ratios], n=4)
             missed = f", below the aim of {REACH:.0%}" if count and share < REACH else ""
             rates = [f"{1 / statistics.median(each) / CORES:.0f}" for each in (row.ours, row.theirs)]
@@ -96,7 +109,7 @@ def throughput(
                 *rates,
                 f"{share:.0%} ({low:.0%} to {high:.0%}){missed}",
             ]
-            costs = cpu_ms(ours, everything, runs), cpu_ms(theirs, without_ray, runs)
+            costs = [statistics.median(each) / runs * 1000 for each in spent]
             yield [f"{name}: CPU ms a run", *(f"{each:.1f}" for each in costs), f"{costs[1] / costs[0]:.0%}"]
         began = time.process_time()
         ours()
@@ -133,7 +146,7 @@ def main() -> None:
 
         rows = list(throughput(runtime, pool, local, options.runs, options.rounds))
         node = [raylets[0], *raylets[0].children(recursive=True)]
-        actors = [each for each in node if "RuntimeActor" in " ".join(each.cmdline())]
+        actors = [each for each in node if is_actor(each)]
         ours = {each for actor in actors for each in (actor, *actor.children(recursive=True))}
         rows.append(["MB for an idle actor and its workers", f"{megabytes(ours) / len(actors):.0f}", "", ""])
         rows.append(["MB for Ray's own processes on a node", f"{megabytes({*node} - ours):.0f}", "", ""])

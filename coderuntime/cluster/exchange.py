@@ -63,7 +63,7 @@ class Exchange:
 
     def _send(self, method: Any, *arguments: object) -> None:
         self._call = method.remote(self._place.life, self._ticket, *arguments)
-        self._reply = self._call.future()
+        self._reply = self._fleet.answer_to(self._call)
 
     def _follow(self) -> Any:
         while True:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from coderuntime.errors import SessionError
 
 # With no task retries, Ray neither sends a call again nor reruns one to rebuild a result that was lost.
 FIXED_OPTIONS = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": 10_000, "lifetime": None}
-_DEFAULT_OPTIONS = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
+_DEFAULT_OPTIONS = {"num_cpus": 1, "scheduling_strategy": "SPREAD", "enable_task_events": False}
 _TICK_SECONDS = 0.05
 _REGREET_SECONDS = 0.3
 _LAST_RESULTS_SECONDS = 0.5
@@ -67,6 +67,7 @@ class Fleet:
         self._changed = threading.Condition()
         self._last_change = time.monotonic()
         self._error: Exception | None = None
+        self._unanswered: set[Future[Any]] = set()
         self._closing, self._closed = False, threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="coderuntime-ray", daemon=True)
         self._watcher.start()
@@ -117,6 +118,12 @@ class Fleet:
             if life is not None and member.life == life:
                 self._set_life(member, None)
 
+    def answer_to(self, call: Any) -> Future[Any]:
+        answer: Future[Any] = call.future()
+        self._unanswered.add(answer)
+        answer.add_done_callback(self._unanswered.discard)
+        return answer
+
     def check_open(self) -> None:
         if self._closing:
             raise SessionError("The pool is closed.")
@@ -140,6 +147,8 @@ class Fleet:
             self._watcher.join()
             for member in self.members:
                 ray.kill(member.handle, no_restart=True)
+            # An answer that arrives while Ray shuts down can end the whole process.
+            wait(self._unanswered.copy(), _CLOSE_SECONDS)
 
     def _take(self, for_run: bool) -> Place | None:
         self.check_open()
@@ -175,7 +184,6 @@ class Fleet:
 
     def _keep_in_touch(self) -> None:
         """Keep one call open to each actor: a greeting while it is down, a watch while it is up."""
-        # Futures, because Ray ends the whole process if it is shut down while a thread is in `ray.wait`.
         calls: dict[Member, tuple[str | None, Future[Any]]] = {}
         due = dict.fromkeys(self.members, 0.0)
         while not self._closed.wait(_TICK_SECONDS) and ray.is_initialized():
@@ -185,7 +193,10 @@ class Fleet:
                     due[member] = time.monotonic() + (self._hear(member, life, call) if call.done() else 0)
             for member in [each for each, when in due.items() if when <= time.monotonic()]:
                 life, handle = member.life, member.handle
-                calls[member] = life, (handle.watch.remote(life) if life else handle.greet.remote()).future()
+                calls[member] = (
+                    life,
+                    self.answer_to(handle.watch.remote(life) if life else handle.greet.remote()),
+                )
                 del due[member]
 
     def _hear(self, member: Member, life: str | None, call: Future[Any]) -> float:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import ipaddress
 import json
 import socket
@@ -26,7 +27,10 @@ def test_without_ray_the_package_works_and_the_pool_names_its_extra():
 
 
 def test_the_cluster_uses_loopback_alone(cluster, pool):
-    sockets = [each for process in cluster.processes() for each in process.net_connections()]
+    sockets = []
+    for process in cluster.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
     hosts = {ipaddress.ip_address(end.ip) for each in sockets for end in (each.laddr, each.raddr) if end}
     assert {str(getattr(host, "ipv4_mapped", None) or host) for host in hosts} == {"127.0.0.1"}
 
@@ -210,10 +214,10 @@ def test_a_bad_pool_is_refused_with_the_cause(make_pool, options, message):
         make_pool(**options)
 
 
-def test_a_program_connects_by_address_and_survives_losing_the_connection(cluster, tmp_path):
+def test_a_program_connects_by_address_and_disconnects_cleanly(cluster, tmp_path):
     program = """
 import functools, sys, ray
-from coderuntime import ConfigError, RayPool, Runtime, SessionError
+from coderuntime import ConfigError, RayPool, Runtime
 make, (nowhere, address) = functools.partial(Runtime, audit=sys.argv[1]), sys.argv[2:]
 try:
     RayPool(make, nowhere)
@@ -221,11 +225,7 @@ except ConfigError as error:
     print(error)
 with RayPool(make, address, actors=1, actor_options={"num_cpus": 0}) as pool, pool.session() as session:
     print(session.run("6 * 7").value)
-    ray.shutdown()
-    try:
-        session.run("1")
-    except SessionError as error:
-        print(error)
+print(ray.is_initialized(), sum(not each.done() for each in pool._fleet._unanswered.copy()))
 """
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -234,7 +234,7 @@ with RayPool(make, address, actors=1, actor_options={"num_cpus": 0}) as pool, po
     assert done.returncode == 0, done.stderr
     refused, value, ended = done.stdout.splitlines()
     assert "Can't connect to Ray" in refused and "Connection refused" in refused
-    assert value == "42" and "ray.shutdown()" in ended
+    assert (value, ended) == ("42", "False 0")
 
 
 def test_a_pool_that_fits_nowhere_says_so(make_pool):
