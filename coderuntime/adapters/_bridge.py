@@ -1,6 +1,7 @@
 """What every adapter does: hold a runtime, and run a snippet in a conversation with a framework's tools."""
 
 import atexit
+import logging
 import math
 import threading
 import weakref
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 from coderuntime.adapters import _tools
 from coderuntime.adapters._conversations import Busy, Conversation, Conversations
+from coderuntime.adapters._texts import UNRESUMABLE
 from coderuntime.adapters._tools import Tool
 from coderuntime.broker.menu import Menu
 from coderuntime.broker.threads import Threads
@@ -27,8 +29,13 @@ from coderuntime.runtime.runtime import Runtime
 from coderuntime.runtime.session import Session
 from coderuntime.runtime.twins import offload
 
+_log = logging.getLogger("coderuntime")
 _SESSIONS, _MOST_MENUS = 64, 32
 _running: ContextVar[tuple[Conversation, ...]] = ContextVar("coderuntime_conversations", default=())
+
+
+class _Lost(Exception):
+    """A closed session, named here, can't be resumed. A new one would forget `max_calls` and `after`."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +150,7 @@ class Bridge:
                     if not _prepared(conversation, step, result):
                         return self._conclude(conversation, result)
                 return self._conclude(conversation, session.run(step.code, inputs=step.inputs))
-        except Busy as error:
+        except (Busy, _Lost) as error:
             return _refusal(error)
 
     async def arun(self, step: Step) -> Result:
@@ -155,7 +162,7 @@ class Bridge:
                     if not _prepared(conversation, step, result):
                         return self._conclude(conversation, result)
                 return self._conclude(conversation, await session.arun(step.code, inputs=step.inputs))
-        except Busy as error:
+        except (Busy, _Lost) as error:
             return _refusal(error)
 
     @contextmanager
@@ -205,11 +212,16 @@ class Bridge:
         runtime = self.runtime
         approver: Any = None if runtime.approver == "pause" else runtime.approver
         terms: dict[str, Any] = {"capabilities": own, "approver": approver}
-        if conversation.earlier is not None:
-            with suppress(AuditError, ReplayError, SessionError):
-                return runtime.resume(conversation.earlier, **terms)
-            conversation.state_lost = True
-        return runtime.session(labels={**step.labels, **self._labels}, **terms, **self._narrowing)
+        if conversation.earlier is None:
+            return runtime.session(labels={**step.labels, **self._labels}, **terms, **self._narrowing)
+        with suppress(AuditError, ReplayError, SessionError):
+            return runtime.resume(conversation.earlier, **terms)
+        try:
+            session = runtime.resume(conversation.earlier, **terms, variables=False)
+        except (AuditError, ReplayError, SessionError) as error:
+            raise _Lost(conversation.earlier) from error
+        conversation.state_lost = True
+        return session
 
     def _conclude(self, conversation: Conversation, result: Result) -> Result:
         if result.state_lost:
@@ -270,6 +282,10 @@ def _prepared(conversation: Conversation, step: Step, result: Result) -> bool:
     return result.ok
 
 
-def _refusal(error: Busy) -> Result:
-    problem = RunError("budget", "Busy", f"nothing ran: {error}", retryable=True)
-    return Result("error", error=problem, observation=f"Busy: {problem.message}")
+def _refusal(error: Busy | _Lost) -> Result:
+    if isinstance(error, Busy):
+        problem = RunError("budget", "Busy", f"nothing ran: {error}", retryable=True)
+    else:  # The cause names the host's files, so it is not for the model.
+        _log.error("The session %s can't be resumed, so a step was refused: %s", error, error.__cause__)
+        problem = RunError("audit", "SessionLost", f"nothing ran: {UNRESUMABLE}")
+    return Result("error", error=problem, observation=f"{problem.type}: {problem.message}")

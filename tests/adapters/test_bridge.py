@@ -60,6 +60,41 @@ def test_the_model_is_told_when_a_conversation_cannot_be_rebuilt(make_bridge):
     assert not step(bridge, "a", "1", price).state_lost
 
 
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_the_policy_remembers_a_conversation_that_cannot_be_replayed(make_bridge, make_runtime, borrowed):
+    (price, refund), done = shop()
+    rules = [
+        {"decision": "allow", "calls": ["tools.refund"], "max_calls": 1},
+        {"decision": "allow", "calls": ["tools.price"]},
+        {"decision": "deny", "calls": ["tools.price"], "after": ["tools.refund"]},
+    ]
+    options = {"audit_values": "digests"}
+    if borrowed:
+        options = {"runtime": make_runtime(policy=ANYTHING, **options)}
+    bridge = make_bridge(policy=Policy(rules=rules), max_sessions=1, **options)
+    assert step(bridge, "a", "price('tea'), refund(1)", price, refund).ok
+    for code in ("refund(2)", "price('tea')"):
+        step(bridge, "b", "1")
+        assert step(bridge, "a", code, price, refund).error.kind == "denied"
+    assert done == [1]
+
+
+def test_a_conversation_is_refused_for_as_long_as_its_log_is_missing(make_bridge, tmp_path, caplog):
+    (_, refund), done = shop()
+    bridge = make_bridge(max_sessions=1)
+    step(bridge, "a", "n = 1", refund)
+    (log,) = (tmp_path / "logs").glob("*.jsonl")
+    step(bridge, "b", "1")
+    log.rename(tmp_path / "away")
+    for _ in range(2):
+        refused = step(bridge, "a", "refund(1)", refund)
+        assert refused.error.kind == "audit" and "can't be resumed" in refused.observation
+        assert step(bridge, "b", "1").ok
+    assert done == [] and log.stem in caplog.text and str(tmp_path) not in refused.observation
+    (tmp_path / "away").rename(log)
+    assert step(bridge, "a", "n", refund).value == 1
+
+
 def test_a_running_conversation_is_never_closed_to_make_room(make_bridge):
     bridge, began, go_on, results = make_bridge(max_sessions=1), threading.Event(), threading.Event(), []
 

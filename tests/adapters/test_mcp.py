@@ -28,7 +28,7 @@ both = pytest.mark.parametrize("mode", ["auto", MODERN])
 
 
 @contextlib.contextmanager
-def serving(folder, *, more=(), runtime_options=None, **options):
+def serving(folder, *, more=(), policy=POLICY, runtime_options=None, **options):
     shop, effects = Capability("shop"), []
 
     @shop.action
@@ -44,7 +44,7 @@ def serving(folder, *, more=(), runtime_options=None, **options):
         effects.append("wipe")
 
     with (
-        Runtime([shop, *more], policy=POLICY, audit=folder, **runtime_options or {}) as runtime,
+        Runtime([shop, *more], policy=policy, audit=folder, **runtime_options or {}) as runtime,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         config = uvicorn.Config(http_app(runtime, token=TOKEN, **options), log_level="critical", ws="none")
@@ -292,6 +292,20 @@ async def test_an_idle_session_is_closed(tmp_path):
             await user.run("x = 1")
             await until(lambda: records(user.log, "session.end"))
             assert "variables are gone" in await user.run("x")
+
+
+async def test_the_policy_remembers_a_client_whose_session_was_closed(tmp_path):
+    once = Policy(rules=[{"decision": "allow", "calls": ["shop.note"], "max_calls": 1}])
+    with serving(tmp_path, policy=once, max_sessions=1, session_handles=True) as server:
+        async with connect(server) as user, connect(server) as other:
+            await user.run("caps.shop.note('first')")
+            log = user.log
+            await other.run("1")
+            assert "Denied" in await user.run("caps.shop.note('second')")
+            await other.run("1")
+            log.unlink()
+            assert "can't be resumed" in await user.run("caps.shop.note('third')")
+        assert server.effects == ["first"]
 
 
 async def test_a_large_menu_is_searched(tmp_path):

@@ -1,6 +1,7 @@
 """A session for each client, and the run that may be waiting in it for that client's answer."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections import OrderedDict
@@ -8,11 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from coderuntime.errors import SessionError
+from coderuntime.adapters._texts import UNRESUMABLE
+from coderuntime.errors import AuditError, ReplayError, SessionError
 from coderuntime.results import Approval, ApprovalRequest, Result
 from coderuntime.runtime.runtime import Runtime
 from coderuntime.runtime.session import Session
 
+_log = logging.getLogger("coderuntime")
 _REMEMBERED = 10_000
 
 Waiting = tuple[ApprovalRequest, "asyncio.Future[Approval]"]
@@ -87,6 +90,8 @@ class Client:
     """`notes` go to the model with its next result. `anonymous`: the latest call did not say who made it."""
 
     key: str
+    earlier: str | None = None
+    """The id of its session that was closed while idle."""
     session: Session | None = None
     run: Run | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -110,7 +115,7 @@ class Clients:
     def __init__(self, runtime: Runtime, limit: int, labels: Mapping[str, str]) -> None:
         self._runtime, self._limit, self._labels = runtime, limit, labels
         self._clients: dict[str, Client] = {}
-        self._dropped: OrderedDict[str, None] = OrderedDict()
+        self._dropped: OrderedDict[str, str | None] = OrderedDict()
         self._chores: set[asyncio.Task[None]] = set()
 
     def knows(self, key: str) -> bool:
@@ -126,7 +131,8 @@ class Clients:
                     )
                 self.drop(min(idle, key=lambda client: client.used).key)
             self._clients[key] = Client(key)
-            if self._dropped.pop(key, True) is None:
+            if key in self._dropped:
+                self._clients[key].earlier = self._dropped.pop(key)
                 self._clients[key].notes.append(
                     "The session was closed while idle, so its variables are gone."
                 )
@@ -153,10 +159,18 @@ class Clients:
         if self._clients.get(client.key) is not client:
             raise SessionError("The session has ended.")
         if client.session is None:
-            labels = {**self._labels, "mcp_client": name}
-            client.session = self._runtime.session(labels=labels, approver=client.approve)
+            client.session = self._open(client, name)
         client.run = Run(code, client.session)
         return client.run
+
+    def _open(self, client: Client, name: str) -> Session:
+        if client.earlier is None:
+            return self._runtime.session(labels={**self._labels, "mcp_client": name}, approver=client.approve)
+        try:  # A new session would forget `max_calls` and `after`.
+            return self._runtime.resume(client.earlier, approver=client.approve, variables=False)
+        except (AuditError, ReplayError, SessionError) as error:
+            _log.error("The session %s can't be resumed, so a call was refused: %s", client.earlier, error)
+            raise SessionError(f"Nothing ran: {UNRESUMABLE}") from error
 
     def abandon(self, run: Run) -> None:
         run.session.cancel()
@@ -164,7 +178,7 @@ class Clients:
 
     def drop(self, key: str) -> None:
         if client := self._clients.pop(key, None):
-            self._dropped[key] = None
+            self._dropped[key] = client.session.id if client.session else client.earlier
             if len(self._dropped) > _REMEMBERED:
                 self._dropped.popitem(last=False)
             self._keep(asyncio.create_task(_close(client)))
