@@ -13,6 +13,7 @@ from typing import Any
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._handles import Handles
+from coderuntime.adapters._smolagents_code import erased, uncatchable
 from coderuntime.adapters._texts import ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
 from coderuntime.capability import Capability
@@ -32,9 +33,12 @@ with needs("smolagents"):
 __all__ = ["Executor"]
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
-# smolagents' own executor has these without an import.
+# smolagents' own executor has these without an import. As builtins, they replace no variable.
 _MATH = """\
-from math import acos, asin, atan, atan2, ceil, cos, degrees, exp, floor, log, radians, sin, sqrt, tan
+exec(
+    "from math import acos, asin, atan, atan2, ceil, cos, degrees, exp, floor, log, radians, sin, sqrt, tan",
+    vars(__import__("builtins")),
+)
 """
 # The list tells an answer of None from one that could not leave the sandbox.
 _FINAL = "def final_answer(answer):\n    __finish__([answer])\n"
@@ -72,6 +76,8 @@ class Executor(Closing, PythonExecutor):
         self._serve(sys._getframe(1).f_locals.get("self"))
         # Agents also file results under names such as "image.png", which no code could use.
         usable = {name: value for name, value in variables.items() if _is_name(name)}
+        if "caps" in usable:
+            raise ConfigError("The name caps is taken in the sandbox. Rename that one of additional_args.")
         for name, value in usable.items():
             if package := _package_lacking(self._imports, value):
                 raise ConfigError(f'To use the variable {name}, add imports=["{package}"] to the Executor.')
@@ -92,8 +98,12 @@ class Executor(Closing, PythonExecutor):
         prelude += _OWN_FINAL if "final_answer" in self._tools else _FINAL
         variables = {name: self._variables[name] for name in sorted(self._unsent)}
         self.state["_print_outputs"] = ""
+        if name := erased(code_action, {"final_answer", *self._bridge.names(tools).values()}):
+            raise InterpreterError(
+                f"Nothing ran: assigning to {name} would erase that tool. Use another name."
+            )
         try:
-            result = self._bridge.run(Step(self._key, code_action, tools, prelude, variables))
+            result = self._bridge.run(Step(self._key, uncatchable(code_action), tools, prelude, variables))
         finally:
             team.dismiss()
         self._unsent = set(self._variables) if result.state_lost else set()

@@ -67,6 +67,31 @@ def test_final_answer_stops_the_snippet_and_needs_no_rule(make_agent):
     assert done == []
 
 
+@pytest.mark.parametrize("handler", ["except:", "except BaseException as error:", "except :  # except: é"])
+def test_no_handler_swallows_the_final_answer(make_agent, handler):
+    functions, done = shop()
+    code = (
+        f"try:\n    1 / 0\n{handler}\n    n = 'except:'\ntry:\n    final_answer(n)\n{handler}\n    refund(1)"
+    )
+    assert make_agent(code, tools=map(tool, functions)).run("Go.") == "except:"
+    assert done == []
+
+
+def test_a_variable_cannot_erase_a_tool(make_agent):
+    last = "def f(price):\n    return price\nfinal_answer(f(price('tea')))"
+    agent = make_agent("price = price('jam')", "final_answer = 5", last, tools=map(tool, shop()[0]))
+    assert agent.run("Go.") == 4
+    assert "price would erase" in agent.model.shown[1] and "final_answer would erase" in agent.model.shown[2]
+
+
+def test_variables_may_have_the_names_of_math_functions(make_agent):
+    agent = make_agent("exp = 3\nfinal_answer(log)", "final_answer([log, exp, n, sqrt(4)])")
+    assert agent.run("Go.", additional_args={"log": "text"}) == "text"
+    assert agent.run("Again.", additional_args={"n": 1}) == ["text", 3, 1, 2]
+    with pytest.raises(ConfigError, match="Rename"):
+        agent.run("Again.", additional_args={"caps": 1})
+
+
 def test_an_answer_that_cannot_cross_is_refused_and_not_taken_for_none(make_agent):
     agent = make_agent("final_answer(object())", "final_answer(None)")
     assert agent.run("Go.") is None
