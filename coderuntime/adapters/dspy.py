@@ -1,22 +1,39 @@
-"""DSPy: `dspy.RLM(signature, interpreter_factory=InterpreterFactory(policy=...))`."""
+"""DSPy: `interpreter_factory=InterpreterFactory(policy=...)`, for `dspy.RLM` and `dspy.Flex`."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from inspect import Parameter
 from typing import Any, Self
 
+from coderuntime.adapters import _dspy_guest
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import ending, last_value
-from coderuntime.adapters._tools import function_tool
+from coderuntime.adapters._tools import OMITTED, Tool, function_tool, parameter, read_parameters
 from coderuntime.capability import Capability
+from coderuntime.capability.action import Options
 from coderuntime.errors import CodeRuntimeError
 from coderuntime.results import Result
 
 with needs("dspy"):
     from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError, FinalOutput
+    from dspy.primitives.sandbox_guest import CALL_TOOL, LM_TOOL, TRACE_TOOL, Wire
 
 __all__ = ["InterpreterFactory"]
 
-_INTERNAL = "__dspy"
+_INTERNAL, _SPEC, _FLEX_INPUTS = "__dspy", "__dspy_spec", "__dspy_flex_inputs"
+_SERVICES = {LM_TOOL: "dspy_lm", TRACE_TOOL: "dspy_trace"}
+_OPTIONS: Options = {"errors": Exception}  # DSPy shows the model a tool's errors.
+_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
+# RLM starts each snippet with this line, for interpreters that bind their tools anew each time.
+_REBIND = re.compile(r'^if "__dspy_guest_spec" in globals\(\): .*\n', re.MULTILINE)
+# dspy loads these on first use, and a confined worker can't open all the libraries that they reach for.
+_PRELOAD = ["dspy.adapters.types.image", "dspy.predict.rlm", "jsonschema", "pydantic"]
+_NO_DSPY = (
+    "Flex, sub-agents and inputs of DSPy's own types need dspy in the sandbox. "
+    f'Add imports=["dspy"] to the InterpreterFactory. With runtime=, give that imports={_PRELOAD}.'
+)
 _SUBMIT = """\
 def SUBMIT(*values, **named):
     fields = {fields!r}
@@ -31,9 +48,12 @@ class InterpreterFactory(Closing):
     """Makes an interpreter, with a session of its own, for each call of a module.
 
     Takes `Runtime`'s arguments, or `runtime=`. Tools, `llm_query` among them, are ruled as `tools.<name>`.
+    `Flex` and sub-agents need `imports=["dspy"]`. Their model calls are ruled as `tools.dspy_lm`.
     """
 
     def __init__(self, capabilities: Iterable[Capability] = (), **options: Any) -> None:
+        if isinstance(imports := options.get("imports"), (list, tuple, set)) and "dspy" in imports:
+            options["imports"] = [*imports, *_PRELOAD]
         self._bridge = Bridge("dspy", capabilities, **options)
         self._bridge.close_with(self)
 
@@ -45,7 +65,8 @@ class InterpreterFactory(Closing):
         """DSPy puts this in the prompt, beside its own list of tools."""
         if self.runtime.capabilities:
             return self._bridge.describe([])
-        imports = "".join(f" You can import {name}." for name in self.runtime.imports)
+        packages = dict.fromkeys(name.partition(".")[0] for name in self.runtime.imports)
+        imports = "".join(f" You can import {name}." for name in packages)
         return f"A sandbox with the standard library, and no files, network or processes.{imports}"
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -62,6 +83,7 @@ class _Interpreter:
         self._factory = factory  # Its runtime closes when it is collected.
         self._key = factory._bridge.conversations.key_for(self)
         self._shut_down = False
+        self._spec: Mapping[str, Any] | None = None
 
     def start(self) -> None:
         if self._shut_down:
@@ -69,21 +91,43 @@ class _Interpreter:
 
     def execute(self, code: str, variables: dict[str, Any] | None = None) -> Any:
         self.start()
-        if any(name.startswith(_INTERNAL) for name in variables or ()):
-            raise CodeExecutionError("dspy can't be imported in coderuntime's sandbox. llm_query works.")
-        bridge = self._factory._bridge
-        tools = [
-            function_tool(name, function, {"errors": Exception})  # DSPy shows the model a tool's errors.
-            for name, function in self.tools.items()
-            if not name.startswith(_INTERNAL)
-        ]
+        bridge, inputs = self._factory._bridge, dict(variables or {})
+        if _SPEC in inputs:
+            if not set(_PRELOAD) <= set(bridge.runtime.imports):
+                raise CodeExecutionError(_NO_DSPY)
+            self._spec, code = inputs.pop(_SPEC), ""
+        tools = self._gated()
         fields = [each["name"] for each in self.output_fields or [{"name": "output"}]]
         prelude = bridge.bare_names(tools) + _SUBMIT.format(fields=fields)
+        if self._spec is not None:
+            actions = bridge.names(tools)
+            actions |= {theirs: actions[ours] for theirs, ours in _SERVICES.items()}
+            prelude += _dspy_guest.setup(self._spec, actions)
+            code = _REBIND.sub("", code, count=1)
+        if is_flex := _FLEX_INPUTS in inputs:  # An input's name can't start with two underscores.
+            code = code.replace(_FLEX_INPUTS, _FLEX_INPUTS[1:])
+            inputs[_FLEX_INPUTS[1:]] = inputs.pop(_FLEX_INPUTS)
         try:
-            result = bridge.run(Step(self._key, code, tools, prelude, inputs=variables or {}))
+            result = bridge.run(Step(self._key, code, tools, prelude, inputs=inputs))
         except CodeRuntimeError as error:
             raise CodeInterpreterError(str(error)) from error
-        return _outcome(result, bridge.limits.observation_chars)
+        # Flex reads the value as JSON, whatever its module printed.
+        return result.value if is_flex and result.ok else _outcome(result, bridge.limits.observation_chars)
+
+    def _gated(self) -> list[Tool]:
+        tools = {
+            name: function_tool(name, function, _OPTIONS)
+            for name, function in self.tools.items()
+            if not name.startswith(_INTERNAL)
+        }
+        if self._spec is None:
+            return list(tools.values())
+        for name, about in self._spec["tools"].items():
+            parameters = read_parameters(self.tools[name]) if name in self.tools else _parameters(about)
+            invoke = partial(_invoke, self.tools[CALL_TOOL], name)
+            tools[name] = Tool(name, about["desc"], parameters, invoke, _OPTIONS)
+        services = [function_tool(ours, self.tools[theirs], _OPTIONS) for theirs, ours in _SERVICES.items()]
+        return [*tools.values(), *services]
 
     def shutdown(self) -> None:
         self._shut_down = True
@@ -94,6 +138,20 @@ class _Interpreter:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+
+def _invoke(call_tool: Callable[..., Any], name: str, args: dict[str, Any]) -> Any:
+    """DSPy decodes the arguments. Encoding them here means that the tool gets what the rules saw."""
+    return call_tool(name, Wire().encode(args))
+
+
+def _parameters(about: Mapping[str, Any]) -> list[Parameter]:
+    found = [
+        parameter(name, _TYPES.get(str(schema.get("type"))), schema.get("default", OMITTED))
+        for name, schema in about["args"].items()
+        if not (about["has_kwargs"] and name == "kwargs")
+    ]
+    return [*found, Parameter("kwargs", Parameter.VAR_KEYWORD)] if about["has_kwargs"] else found
 
 
 def _outcome(result: Result, most: int) -> Any:

@@ -100,8 +100,8 @@ def test_the_prompt_does_not_offer_sub_agents(factory, caplog, monkeypatch):
     assert "sub-agents are unavailable" in caplog.text
 
 
-def test_flex_is_refused_with_the_reason(factory):
-    with dspy.context(lm=scripted_model()), pytest.raises(CodeInterpreterError, match="can't be imported"):
+def test_flex_without_dspy_in_the_sandbox_names_the_fix(factory):
+    with dspy.context(lm=scripted_model()), pytest.raises(CodeInterpreterError, match="Add imports="):
         dspy.Flex("task -> answer", interpreter_factory=factory)(task="Go.")
 
 
