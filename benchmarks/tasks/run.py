@@ -2,7 +2,8 @@
 
     python benchmarks/tasks/run.py --base-url http://127.0.0.1:8080/v1 --model NAME
 
-The model never sees a checker's verdict. A task is passed if the agent finished and the checker agrees.
+The model never sees a checker's verdict. A task is passed if the agent finished, the checker agrees, and at
+least one call succeeded, since an answer given without looking is a guess.
 """
 
 import argparse
@@ -50,10 +51,16 @@ def attempt(
         ) as runtime:
             started = time.monotonic()
             agent = Agent(runtime, model, max_steps=max_steps, **MODES[mode])
-            result = agent.run(task.text, labels={"task": task.name, "mode": mode})
+            events = list(agent.stream(task.text, labels={"task": task.name, "mode": mode}))
+        result = events[-1].result
+        assert result is not None
+        calls = sum(
+            event.kind == "call.end" and event.call is not None and event.call.status == "ok"
+            for event in events
+        )
         right = task.passes(Outcome(result.answer or "", root, refunds))
-    row = {"task": task.name, "mode": mode, "passed": result.ok and right, "right": right}
-    return row | {"seconds": round(time.monotonic() - started, 1)} | result.to_data()
+    row = {"task": task.name, "mode": mode, "passed": result.ok and right and calls > 0, "right": right}
+    return row | {"calls": calls, "seconds": round(time.monotonic() - started, 1)} | result.to_data()
 
 
 def table(rows: list[dict[str, Any]]) -> str:

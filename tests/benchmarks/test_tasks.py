@@ -44,3 +44,10 @@ def test_the_right_effect_without_finishing_is_no_pass(tasks):
     ]
     assert [(row["right"], row["passed"]) for row in rows] == [(True, False), (True, True)]
     assert "| fenced | 1 of 2 | 3 |" in run.table(rows)
+
+
+def test_a_lucky_guess_is_no_pass(tasks):
+    run, catalog, _ = tasks
+    task = next(task for task in catalog.TASKS if task.name == "lookup")
+    row = run.attempt(task, "json", ScriptedModel(["Pune"]))
+    assert (row["right"], row["passed"]) == (True, False)
