@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from coderuntime.wire import frames
+from coderuntime.wire.spin import Spin
 
 TICK = 0.05
 """No read or write waits longer than this before the limits are looked at again."""
@@ -40,6 +41,7 @@ class WorkerProcess:
         """The worker's CPU time when its last run ended, or None during a run."""
         self._channel = channel
         self._sending = threading.Lock()
+        self._spin = Spin(channel.fileno(), time.monotonic_ns)
         channel.setblocking(True)  # The application may have set a default timeout.
         # The kernel's own timeouts take one syscall per frame, where Python's take two.
         channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
@@ -47,6 +49,7 @@ class WorkerProcess:
 
     def read(self) -> list[tuple[int, bytes]]:
         """The frames that arrive within a tick."""
+        self._spin.ready()
         try:
             data = self._channel.recv(_CHUNK)
         except BlockingIOError:

@@ -5,6 +5,8 @@ import select
 from collections import deque
 
 from coderuntime.wire import frames
+from coderuntime.wire.spin import Spin
+from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
 FD = 3
 _CHUNK = 1 << 16
@@ -23,6 +25,7 @@ class Channel:
         self._frames: deque[tuple[int, bytes]] = deque()
         self._poll = select.poll()
         self._poll.register(FD, select.POLLIN)
+        self._spin = Spin(FD, REAL_MONOTONIC_NS)
 
     def on_signal(self, *_: object) -> None:
         """The host repeats its signal until the run ends, so one that comes too early is not lost."""
@@ -49,12 +52,16 @@ class Channel:
     def receive(self, timeout: float | None = None) -> tuple[int, bytes] | None:
         """The next frame, or None if there is none within `timeout` seconds."""
         while not self._frames:
-            if self.running:
-                if self.stopped:
-                    raise Stopped
-                # Waiting consumes nothing, so this is where an interruption may safely land.
-                if not self._poll.poll(None if timeout is None else timeout * 1000):
-                    return None
+            if self.running and self.stopped:
+                raise Stopped
+            # Waiting consumes nothing, so this is where an interruption may safely land.
+            ready = timeout is None and self._spin.ready()
+            if (
+                self.running
+                and not ready
+                and not self._poll.poll(None if timeout is None else timeout * 1000)
+            ):
+                return None
             self._shielded = True
             try:
                 data = os.read(FD, _CHUNK)
