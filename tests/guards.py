@@ -65,7 +65,11 @@ def main(words: list[str]) -> int:
     unnoticed = 0
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch)
-        for source, target in (("coderuntime",) * 2, ("capabilities", "coderuntime/capabilities"), ("tests",) * 2):
+        for source, target in (
+            ("coderuntime",) * 2,
+            ("capabilities", "coderuntime/capabilities"),
+            ("tests",) * 2,
+        ):
             shutil.copytree(ROOT / source, tree / target, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", tree)
         chosen = {name: guard for name, guard in GUARDS.items() if not words or any(w in name for w in words)}
