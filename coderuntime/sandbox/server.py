@@ -70,6 +70,8 @@ def _prepare(
     worker = Worker(recorder, imports, language)
     sys.dont_write_bytecode = True
     confinement = Confinement(layers, modules.readable(imports))
+    if "landlock" in layers:
+        modules.hide_unreadable(imports)
     worker.rehearse()
     gc.collect()
     _fill_holes()

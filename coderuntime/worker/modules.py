@@ -56,6 +56,15 @@ def readable(imports: Sequence[str]) -> list[str]:
     return list(_readable(roots(imports)))
 
 
+def hide_unreadable(imports: Sequence[str]) -> None:
+    """Make installed modules that a worker can't read look absent, as a package's optional import expects."""
+    granted = _readable(roots(imports))
+    for entry in sys.path:
+        if isinstance(finder := sys.path_importer_cache.get(entry), FileFinder) and entry not in granted:
+            inside = [os.path.relpath(path, entry) for path in granted if path.startswith(f"{entry}/")]
+            vars(finder)["_path_cache"] &= {path.partition("/")[0] for path in inside}
+
+
 def reseed(seed: bytes) -> None:
     """Give this session's numpy its own random numbers."""
     if generator := sys.modules.get("numpy.random"):

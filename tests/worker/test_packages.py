@@ -163,3 +163,14 @@ def test_only_the_allowed_packages_and_their_dependencies_are_readable():
     assert {"pandas", "numpy", "dateutil", "openpyxl"} <= {Path(path).name for path in with_pandas - plain}
     assert not any(Path(pytest.__file__).is_relative_to(path) for path in with_pandas)
     assert not with_pandas & {sys.prefix, sys.base_prefix, str(Path(pd.__file__).parents[1])}
+
+
+def test_an_allowed_packages_optional_import_of_an_unreadable_one_is_an_import_error(
+    make_runtime, tmp_path, monkeypatch
+):
+    source = (
+        "def fast():\n    try:\n        import jinja2\n    except ImportError:\n        return 'absent'\n"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert make_runtime(imports=["mine"]).run("import mine, fractions\nmine.fast()").value == "absent"
