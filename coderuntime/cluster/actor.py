@@ -127,25 +127,22 @@ class RuntimeActor:
             await asyncio.sleep(_WATCH_SECONDS)
         return life == self._life
 
-    async def begin(
-        self, life: str, ticket: int, request: bytes, listening: bool, cancelled: bool
-    ) -> Reply | None:
-        """None means that this life is over."""
+    async def begin(self, message: bytes) -> bytes | None:
+        """A pickled `Reply`, or None if this life is over.
+
+        Ray passes bytes as they are. Any other argument or result goes through its far slower serializer.
+        """
+        life, ticket, request, listening, cancelled = pickle.loads(message)
         if life != self._life:
             return None
         job = self._jobs[ticket] = Job(self, listening)
         if cancelled or ticket in self._early_cancels:
             job.cancelled.set()
         self._threads.start(lambda: job.work(request))
-        return await self.follow(life, ticket)
+        return await self._reply(life, ticket)
 
-    async def follow(self, life: str, ticket: int) -> Reply | None:
-        if life != self._life:
-            return None
-        events, outcome = await self._jobs[ticket].reply()
-        if outcome is not None:
-            self._jobs.pop(ticket, None)
-        return (events, outcome) if life == self._life else None
+    async def follow(self, message: bytes) -> bytes | None:
+        return await self._reply(*pickle.loads(message))
 
     async def cancel(self, ticket: int) -> None:
         if ticket in self._jobs:
@@ -157,6 +154,14 @@ class RuntimeActor:
     async def close(self, grace: float) -> None:
         if hasattr(self, "runtime"):
             await offload(self._threads, lambda: self.runtime.close(grace))
+
+    async def _reply(self, life: str, ticket: int) -> bytes | None:
+        if life != self._life:
+            return None
+        events, outcome = await self._jobs[ticket].reply()
+        if outcome is not None:
+            self._jobs.pop(ticket, None)
+        return pickle.dumps((events, outcome)) if life == self._life else None
 
     def _prepare(self) -> None:
         while self.sessions:

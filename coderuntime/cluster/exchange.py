@@ -62,7 +62,7 @@ class Exchange:
             raise
 
     def _send(self, method: Any, *arguments: object) -> None:
-        self._call = method.remote(self._place.life, self._ticket, *arguments)
+        self._call = method.remote(pickle.dumps((self._place.life, self._ticket, *arguments)))
         self._reply = self._fleet.answer_to(self._call)
 
     def _follow(self) -> Any:
@@ -93,7 +93,7 @@ class Exchange:
             break
         if reply is None:
             raise self._lost(cause)
-        return reply
+        return pickle.loads(reply)
 
     def _lost(self, cause: str) -> Lost:
         self._fleet.lose(self._place.member, self._place.life)

@@ -112,7 +112,7 @@ def test_a_request_that_ray_sends_again_is_refused(make_pool, monkeypatch, book)
 
         [member] = pool._fleet.members
         request = parcels.request(jobs.run_once, HOLD, book.inputs, {})
-        call = member.handle.begin.remote(member.life, -1, request, False, False)
+        call = member.handle.begin.remote(pickle.dumps((member.life, -1, request, False, False)))
         psutil.Process(book.wait_for("held")).kill()
         book.release()
         assert ray.get(call) is None
