@@ -19,6 +19,8 @@ settings.load_profile("stress" if os.environ.get("CODERUNTIME_STRESS") else "qui
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
     """Keep tests out of the user's state and config folders."""
+    for name in ("COLUMNS", "LINES"):  # xdist sets these, and they would change where output wraps.
+        monkeypatch.delenv(name, raising=False)
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
@@ -53,7 +55,8 @@ def pytest_make_collect_report():
 
 def _fail_a_skip(report):
     """CI installs what the optional tests need, so there a skip means that a test silently did not run."""
-    if report.skipped and os.environ.get("CODERUNTIME_NO_SKIPS") and not hasattr(report, "wasxfail"):
+    needs_newer_python = "is new in Python" in str(report.longrepr)
+    if report.skipped and os.environ.get("CODERUNTIME_NO_SKIPS") and not needs_newer_python:
         report.outcome, report.longrepr = (
             "failed",
             f"skipped, with CODERUNTIME_NO_SKIPS set: {report.longrepr[2]}",
