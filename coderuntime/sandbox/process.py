@@ -41,6 +41,8 @@ class WorkerProcess:
         """The worker's CPU time when its last run ended, or None during a run."""
         self._channel = channel
         self._sending = threading.Lock()
+        # One thread may close while another signals. A released pid may be reused, and 0 is our own group.
+        self._signalling = threading.RLock()
         self._spin = Spin(channel.fileno(), time.monotonic_ns)
         channel.setblocking(True)  # The application may have set a default timeout.
         # The kernel's own timeouts take one syscall per frame, where Python's take two.
@@ -126,16 +128,18 @@ class WorkerProcess:
         self.kill()
         with self._sending:
             self._channel.close()
-        pid, self.pid = self.pid, 0
+        with self._signalling:
+            pid, self.pid = self.pid, 0
         if pid:
             self.parent.release(pid)
 
     def forked(self) -> None:
         self.pid, self.killed, self._sending = 0, True, threading.Lock()
+        self._signalling = threading.RLock()
         self._channel.close()
 
     def _signal(self, number: int) -> None:
         # Only a living server holds the pid for us. Without one the worker is dead or about to be.
-        if self.pid and not self.killed and self.parent.alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+        with self._signalling, contextlib.suppress(ProcessLookupError):
+            if (pid := self.pid) > 0 and not self.killed and self.parent.alive():
+                os.kill(pid, number)

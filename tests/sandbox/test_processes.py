@@ -2,11 +2,14 @@
 
 import os
 import signal
+import socket
 import threading
 
 import psutil
 import pytest
 from sessions import EVERYTHING, eventually, is_gone, kit, records, server_pid, start_program, worker_pid
+
+from coderuntime.sandbox.process import WorkerProcess
 
 
 def test_killing_the_host_leaves_no_worker(tmp_path):
@@ -123,3 +126,26 @@ def test_a_worker_killed_while_a_handler_hangs_is_a_crash(make_runtime):
     pid = worker_pid(session)
     result = session.run("caps.kit.doze(60)", on_event=lambda _: is_gone(pid) or os.kill(pid, signal.SIGKILL))
     assert (result.error.kind, result.state_lost) == ("crashed", True)
+
+
+def test_a_signal_that_races_with_closing_goes_to_the_worker_before_its_pid_is_released(monkeypatch):
+    happened = []
+
+    class Server:
+        def alive(self):
+            if closer.ident is None:
+                closer.start()
+                closer.join(0.2)
+            return True
+
+        def release(self, pid):
+            happened.append(("release", pid))
+
+    ours, theirs = socket.socketpair()
+    with theirs:
+        worker = WorkerProcess(ours, Server())
+        worker.pid, closer = 4242, threading.Thread(target=worker.close)
+        monkeypatch.setattr(os, "kill", lambda pid, number: happened.append((number, pid)))
+        worker.interrupt()
+        closer.join()
+    assert happened == [(signal.SIGUSR1, 4242), (signal.SIGKILL, 4242), ("release", 4242)]
