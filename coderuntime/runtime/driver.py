@@ -87,9 +87,10 @@ class Supervisor:
         scope.stop(ENDED)
         if self._calls is not None:
             give_up = self._settle_by or time.monotonic() + _SETTLE_SECONDS
-            while scope.open and time.monotonic() < give_up:
+            while (scope.open or self._calls.in_flight) and time.monotonic() < give_up:
                 time.sleep(0.002)
             self._gate.abandon(scope)
+        scope.on_event = None  # An abandoned thread must not report on a run that has returned.
 
 
 class Driver(Supervisor):

@@ -232,7 +232,9 @@ def test_no_record_no_effect(runtime, file_size_limit, call, effect):
     watch.action(effect=effect, name="it")(lambda what: ran.append(what))
     with runtime.session(capabilities=[watch]) as session:
         code = f"kept = 7\nprint('before')\ntry: {call}\nexcept Exception: pass"
-        result = session.run(code, on_event=lambda _: file_size_limit(session.log.stat().st_size + 20))
+        result = session.run(
+            code, on_event=lambda e: e.text and file_size_limit(session.log.stat().st_size + 20)
+        )
         still = session.run("kept = 8")
         file_size_limit(None)
         assert (still.error.kind, ran) == ("audit", [])
