@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from coderuntime.audit.writer import Log
-from coderuntime.wire.values import encode
+from coderuntime.core.journal.writer import Log
+from coderuntime.core.wire.values import encode
 
 KEY = b"benchmark key"
 PLAIN_LOOP = """

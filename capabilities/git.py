@@ -33,7 +33,7 @@ _SECTION = re.compile(rb"^(?=diff --|\* Unmerged path )", re.MULTILINE)
 _DIFF = ("--patch", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules=all", "--no-color")
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 _MOST_COMMITS = 10_000
-_FALLBACK_AUTHOR = ("coderuntime", "coderuntime@localhost")
+_FALLBACK_AUTHOR = ("coderuntime", "coderuntimelocalhost")
 
 Paths = list[str] | str | None
 

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from coderuntime.agent import Agent
-    from coderuntime.broker.hooks import Ask, Call, Deny, Hook, Redact
-    from coderuntime.capability import Capability
-    from coderuntime.capability.context import Context, Protected, Resource
+    from coderuntime.api.runtime import Runtime
+    from coderuntime.api.session import Session
+    from coderuntime.authoring import Capability
     from coderuntime.cluster import RayPool as RayPool
-    from coderuntime.errors import (
+    from coderuntime.core.binding.context import Context, Protected, Resource
+    from coderuntime.core.errors import (
         AuditError,
         CapabilityError,
         CodeRuntimeError,
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
         SessionBusy,
         SessionError,
     )
-    from coderuntime.limits import Limits
-    from coderuntime.policy import Policy
-    from coderuntime.results import (
+    from coderuntime.core.gate.hooks import Ask, Call, Deny, Hook, Redact
+    from coderuntime.core.limits import Limits
+    from coderuntime.core.policy import Policy
+    from coderuntime.core.results import (
         Approval,
         ApprovalRequest,
         CallRecord,
@@ -34,8 +36,6 @@ if TYPE_CHECKING:
         Result,
         RunError,
     )
-    from coderuntime.runtime.runtime import Runtime
-    from coderuntime.runtime.session import Session
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,16 +48,16 @@ __all__ = [
 
 # Names load on first use: the fork server imports this package too, and must load no host code.
 _HOMES = {
-    "errors": "AuditError CapabilityError CodeRuntimeError ConfigError ConfinementError InvalidCall "
+    "core.errors": "AuditError CapabilityError CodeRuntimeError ConfigError ConfinementError InvalidCall "
     "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError",
-    "limits": "Limits",
-    "results": "Approval ApprovalRequest CallRecord Changes Event FileChange Result RunError",
-    "capability.context": "Context Protected Resource",
-    "capability": "Capability",
-    "policy": "Policy",
-    "broker.hooks": "Ask Call Deny Hook Redact",
-    "runtime.runtime": "Runtime",
-    "runtime.session": "Session",
+    "core.limits": "Limits",
+    "core.results": "Approval ApprovalRequest CallRecord Changes Event FileChange Result RunError",
+    "core.binding.context": "Context Protected Resource",
+    "authoring": "Capability",
+    "core.policy": "Policy",
+    "core.gate.hooks": "Ask Call Deny Hook Redact",
+    "api.runtime": "Runtime",
+    "api.session": "Session",
     "agent": "Agent",
     "cluster": "RayPool",  # Not in __all__, or `import *` would need Ray.
 }

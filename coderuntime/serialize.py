@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from coderuntime.results import ApprovalRequest, CallRecord, Result
-from coderuntime.wire.values import to_json
+from coderuntime.core.results import ApprovalRequest, CallRecord, Result
+from coderuntime.core.wire.values import to_json
 
 
 def result_to_json(result: Result) -> dict[str, Any]:

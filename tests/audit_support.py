@@ -8,10 +8,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from coderuntime.audit.chain import GENESIS, sign
-from coderuntime.audit.writer import Log
 from coderuntime.cli.main import main
-from coderuntime.wire.values import encode
+from coderuntime.core.journal.chain import GENESIS, sign
+from coderuntime.core.journal.writer import Log
+from coderuntime.core.wire.values import encode
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1" / "logs"
 KEY = b"a key for tests only"

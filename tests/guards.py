@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KERNEL, PROCESSES = "sandbox/test_confinement.py", "sandbox/test_processes.py"
-HOSTILE, LIMITS = "sandbox/test_hostile_worker.py", "runtime/test_limits.py"
-GATE, APPROVAL, PAUSE = "broker/test_gate.py", "broker/test_approval.py", "runtime/test_pause.py"
-CONFINE, STEPS = "sandbox/confinement.py", "broker/gate.py"
+KERNEL, PROCESSES = "core/isolation/test_confinement.py", "core/isolation/test_processes.py"
+HOSTILE, LIMITS = "core/isolation/test_hostile_worker.py", "core/session/test_limits.py"
+GATE, APPROVAL, PAUSE = "core/gate/test_gate.py", "core/gate/test_approval.py", "core/session/test_pause.py"
+CONFINE, STEPS = "core/isolation/confinement.py", "core/gate/gate.py"
 # The guard: its file, its text, what stands there instead, and the tests that should notice.
 GUARDS = {
     "seccomp": (CONFINE, "self._filter.load()", "pass", KERNEL),
@@ -23,16 +23,16 @@ GUARDS = {
     "no opening without landlock": (CONFINE, "    if may_open:", "    if True:", KERNEL),
     "memory rlimit": ("worker/main.py", "resource.setrlimit(resource.RLIMIT_AS, (most, most))", "pass", KERNEL),
     "file size rlimit": (CONFINE, "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "pass", KERNEL),
-    "no new privileges": ("kernel.py", "_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)", "0", KERNEL),
+    "no new privileges": ("core/isolation/kernel.py", "_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)", "0", KERNEL),
     "closing descriptors": (CONFINE, "os.closerange(keep_as + 1, 1 << 16)", "pass", KERNEL),
-    "fixed environment": ("sandbox/launch.py", "env=_ENVIRONMENT |", "env=os.environ | _ENVIRONMENT |", KERNEL),
+    "fixed environment": ("core/isolation/launch.py", "env=_ENVIRONMENT |", "env=os.environ | _ENVIRONMENT |", KERNEL),
     "death signal": (CONFINE, "kernel.die_with_parent()", "pass", PROCESSES),
-    "idle patrol": ("sandbox/pool.py", "if busy and worker", "if False and worker", HOSTILE),
-    "frame length": ("wire/frames.py", "if size > self.max_bytes:", "if False:", HOSTILE),
-    "element count": ("wire/values.py", "        _bound_elements(data, max_bytes)", "        pass", "wire"),
-    "wall clock": ("runtime/driver.py", "if self._scope.overdue():", "if False:", LIMITS),
-    "cpu clock": ("runtime/driver.py", "> limits.cpu_seconds:", "> 1e9:", LIMITS),
-    "call budget": ("broker/dispatch.py", "if count > scope.budget[0]:", "if False:", LIMITS),
+    "idle patrol": ("core/isolation/pool.py", "if busy and worker", "if False and worker", HOSTILE),
+    "frame length": ("core/wire/frames.py", "if size > self.max_bytes:", "if False:", HOSTILE),
+    "element count": ("core/wire/values.py", "        _bound_elements(data, max_bytes)", "        pass", "core/wire"),
+    "wall clock": ("core/session/driver.py", "if self._scope.overdue():", "if False:", LIMITS),
+    "cpu clock": ("core/session/driver.py", "> limits.cpu_seconds:", "> 1e9:", LIMITS),
+    "call budget": ("core/gate/dispatch.py", "if count > scope.budget[0]:", "if False:", LIMITS),
     "validate": (STEPS, "call.action.bind(args, kwargs)", "dict(zip(call.action.parameters, args), **kwargs)", GATE),
     "resolve": (STEPS, "if action.resolve is not None and", "if False and", GATE),
     "decide": (STEPS, '        if call.decision.verdict == "deny":\n            raise', "        if False:\n            raise", GATE),
@@ -40,17 +40,17 @@ GUARDS = {
     "approve": (STEPS, "approval.obtain(self.tenant, call)", "pass", APPROVAL),
     "count calls": (STEPS, "tenant.ledger.spend(again)", "pass", GATE),
     "after rules": (STEPS, "tenant.ledger.succeeded(call.name, needs)", "pass", GATE),
-    "log intent": ("broker/records.py", 'tenant.log.append(record, {"args": call.encoded_args})', "pass", GATE),
+    "log intent": ("core/gate/records.py", 'tenant.log.append(record, {"args": call.encoded_args})', "pass", GATE),
     "write before executing": (STEPS, "if durable else self.tenant.log.flush()", "if durable else None", GATE),
-    "sync before executing": ("audit/writer.py", "            _sync(self._fd)\n", "", LIMITS),
-    "no start once stopped": ("broker/handlers.py", "if call.scope.stopped or call.abandoned:", "if False:", LIMITS),
+    "sync before executing": ("core/journal/writer.py", "            _sync(self._fd)\n", "", LIMITS),
+    "no start once stopped": ("core/gate/handlers.py", "if call.scope.stopped or call.abandoned:", "if False:", LIMITS),
     "log outcome": (STEPS, "records.write_end(tenant, call, outcome)", "pass", GATE),
-    "redaction": ("audit/writer.py", "clean = self.secrets.scrub(data)", "clean = data", "runtime/test_redaction.py"),
-    "log lock": ("audit/writer.py", "fcntl.LOCK_EX |", "fcntl.LOCK_SH |", PAUSE),
-    "replay compares arguments": ("runtime/playback.py", "if digest is not None and", "if False and", "runtime/test_replay.py"),
-    "approval binding": ("broker/approval.py", ' or asked["resources"] != list(call.names)', "", PAUSE),
-    "approval expiry": ("broker/approval.py", "if datetime.now(UTC) >= request.expires_at and", "if False and", PAUSE),
-    "unknown outcomes": ("runtime/resume.py", "elif _acted(past):", "elif False:", "runtime/test_crash.py"),
+    "redaction": ("core/journal/writer.py", "clean = self.secrets.scrub(data)", "clean = data", "core/session/test_redaction.py"),
+    "log lock": ("core/journal/writer.py", "fcntl.LOCK_EX |", "fcntl.LOCK_SH |", PAUSE),
+    "replay compares arguments": ("core/session/playback.py", "if digest is not None and", "if False and", "core/session/test_replay.py"),
+    "approval binding": ("core/gate/approval.py", ' or asked["resources"] != list(call.names)', "", PAUSE),
+    "approval expiry": ("core/gate/approval.py", "if datetime.now(UTC) >= request.expires_at and", "if False and", PAUSE),
+    "unknown outcomes": ("core/session/resume.py", "elif _acted(past):", "elif False:", "core/session/test_crash.py"),
 }  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 import codecs
 from typing import NamedTuple
 
-from coderuntime.text import byte_order_mark
+from coderuntime.core.text import byte_order_mark
 
 # Not file encodings; punycode also takes quadratic time.
 _REFUSED = {"punycode", "idna", "unicode-escape", "raw-unicode-escape", "undefined"}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
 
-from coderuntime.text import byte_order_mark, visible
+from coderuntime.core.text import byte_order_mark, visible
 
 LARGEST_INPUT = 4 << 20
 _SMALL_GAP = 24  # Lines on each side, up to which difflib's better matching is affordable.

@@ -11,7 +11,7 @@ from coderuntime import CapabilityError, Context
 from coderuntime.capabilities.fs.content import unmarked_utf16
 from coderuntime.capabilities.fs.disk import Tree, heed
 from coderuntime.capabilities.offload import Offload, Stopped
-from coderuntime.text import byte_order_mark
+from coderuntime.core.text import byte_order_mark
 
 MATCHING = Path(__file__).with_name("matching.py")
 MOST_MATCHES = 100_000

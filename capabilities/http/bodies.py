@@ -8,7 +8,7 @@ from typing import Any
 
 from coderuntime import CapabilityError
 from coderuntime.capabilities.http.credentials import Scrubber
-from coderuntime.text import byte_order_mark
+from coderuntime.core.text import byte_order_mark
 
 
 async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int) -> bytes:

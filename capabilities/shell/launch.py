@@ -15,9 +15,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
-from coderuntime import ConfinementError, OutcomeUnknown, Protected, kernel
+from coderuntime import ConfinementError, OutcomeUnknown, Protected
 from coderuntime.capabilities.shell import syscalls
 from coderuntime.capabilities.shell.view import disarm_new_repositories, view
+from coderuntime.core.isolation import kernel
 
 _JAIL = str(Path(__file__).with_name("jail.py"))
 _NOTHING = Protected()

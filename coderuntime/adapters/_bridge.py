@@ -15,19 +15,19 @@ from coderuntime.adapters import _tools
 from coderuntime.adapters._conversations import Busy, Conversation, Conversations
 from coderuntime.adapters._texts import UNRESUMABLE
 from coderuntime.adapters._tools import Tool
-from coderuntime.broker.menu import Menu
-from coderuntime.broker.threads import Threads
-from coderuntime.capability import Capability
-from coderuntime.capability.action import Options
-from coderuntime.capability.describe import describe
-from coderuntime.errors import AuditError, ConfigError, ReplayError, SessionError
-from coderuntime.limits import Limits
-from coderuntime.policy import Policy
-from coderuntime.results import Result, RunError
-from coderuntime.runtime.observation import observe
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.session import Session
-from coderuntime.runtime.twins import offload
+from coderuntime.api.awaiting import offload
+from coderuntime.api.runtime import Runtime
+from coderuntime.api.session import Session
+from coderuntime.authoring import Capability
+from coderuntime.authoring.action import Options
+from coderuntime.authoring.describe import describe
+from coderuntime.core.errors import AuditError, ConfigError, ReplayError, SessionError
+from coderuntime.core.gate.menu import Menu
+from coderuntime.core.limits import Limits
+from coderuntime.core.policy import Policy
+from coderuntime.core.results import Result, RunError
+from coderuntime.core.session.observation import observe
+from coderuntime.core.threads import Threads
 
 _log = logging.getLogger("coderuntime")
 _SESSIONS, _MOST_MENUS = 64, 32

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from coderuntime.capability import Capability
-from coderuntime.runtime.session import Session
+from coderuntime.api.session import Session
+from coderuntime.authoring import Capability
 
 _MOST_REMEMBERED = 100_000
 

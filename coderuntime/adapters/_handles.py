@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from coderuntime.wire import values
+from coderuntime.core.wire import values
 
 _MOST = 1000
 

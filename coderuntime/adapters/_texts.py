@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from coderuntime.results import Result
-from coderuntime.runtime.observation import observe
+from coderuntime.core.results import Result
+from coderuntime.core.session.observation import observe
 
 NAME = "run_python"
 BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'

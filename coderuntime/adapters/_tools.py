@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
-from coderuntime.capability import Capability
-from coderuntime.capability.action import Options
-from coderuntime.capability.foreign import adopt
-from coderuntime.capability.names import python_name, suggest
-from coderuntime.errors import ConfigError, InvalidCall
-from coderuntime.wire import values
+from coderuntime.authoring import Capability
+from coderuntime.authoring.action import Options
+from coderuntime.authoring.foreign import adopt
+from coderuntime.authoring.names import python_name, suggest
+from coderuntime.core.errors import ConfigError, InvalidCall
+from coderuntime.core.wire import values
 
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls one tool with its arguments by name. It may return an awaitable."""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
-from coderuntime.errors import ConfigError
-from coderuntime.results import Result
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.session import Session
+from coderuntime.api.runtime import Runtime
+from coderuntime.api.session import Session
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.results import Result
 
 __all__ = ["aanswer", "answer", "tool_definition"]
 

@@ -11,10 +11,10 @@ from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, function_tool, parameter, read_parameters
-from coderuntime.capability import Capability
-from coderuntime.capability.action import Options
-from coderuntime.errors import CodeRuntimeError
-from coderuntime.results import Result
+from coderuntime.authoring import Capability
+from coderuntime.authoring.action import Options
+from coderuntime.core.errors import CodeRuntimeError
+from coderuntime.core.results import Result
 
 with needs("dspy"):
     from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError, FinalOutput

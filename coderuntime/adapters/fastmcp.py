@@ -7,10 +7,10 @@ from typing import Any
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._tools import Tool, function_tool
-from coderuntime.capability import Capability
-from coderuntime.errors import CapabilityError, ConfigError
-from coderuntime.results import Result
-from coderuntime.runtime.observation import observe
+from coderuntime.authoring import Capability
+from coderuntime.core.errors import CapabilityError, ConfigError
+from coderuntime.core.results import Result
+from coderuntime.core.session.observation import observe
 
 with needs("fastmcp"):
     from fastmcp.exceptions import NotFoundError, ToolError

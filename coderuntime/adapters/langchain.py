@@ -8,8 +8,8 @@ from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME
 from coderuntime.adapters._tools import Tool, crossing
-from coderuntime.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
-from coderuntime.results import Result
+from coderuntime.core.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
+from coderuntime.core.results import Result
 
 with needs("langchain"):
     from langchain.tools import ToolRuntime

@@ -12,8 +12,8 @@ from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import NAME, code_schema
 from coderuntime.adapters._tools import Tool, crossing
-from coderuntime.capability import Capability
-from coderuntime.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
+from coderuntime.authoring import Capability
+from coderuntime.core.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
 
 with needs("pydantic-ai"):
     from pydantic import TypeAdapter, ValidationError

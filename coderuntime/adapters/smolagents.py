@@ -16,9 +16,9 @@ from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._smolagents_code import erased, uncatchable
 from coderuntime.adapters._texts import ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
-from coderuntime.capability import Capability
-from coderuntime.errors import CapabilityError, ConfigError
-from coderuntime.runtime.observation import shorten
+from coderuntime.authoring import Capability
+from coderuntime.core.errors import CapabilityError, ConfigError
+from coderuntime.core.session.observation import shorten
 
 with needs("smolagents"):
     from smolagents import AgentText, FinalAnswerTool, MultiStepAgent

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from coderuntime.agent import markup, threads
 from coderuntime.agent.model import Reply
 from coderuntime.agent.modes import Act, Mode
-from coderuntime.capability import Capability
-from coderuntime.capability.action import Action
-from coderuntime.capability.dialects import tool_names
-from coderuntime.results import Event, Result
-from coderuntime.runtime.literals import sensitive_values
-from coderuntime.runtime.session import Session
+from coderuntime.api.session import Session
+from coderuntime.authoring import Capability
+from coderuntime.authoring.action import Action
+from coderuntime.authoring.dialects import tool_names
+from coderuntime.core.results import Event, Result
+from coderuntime.core.session.literals import sensitive_values
 
 
 class Hands:

@@ -18,11 +18,11 @@ from coderuntime.agent.outcome import AgentEvent, AgentResult
 from coderuntime.agent.restore import restore
 from coderuntime.agent.transcript import Transcript
 from coderuntime.agent.validation import one_of, positive
-from coderuntime.capability import Capability
-from coderuntime.capability.context import Context
-from coderuntime.errors import CapabilityError, ConfigError, PermissionDenied, SessionBusy, SessionError
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.session import Session
+from coderuntime.api.runtime import Runtime
+from coderuntime.api.session import Session
+from coderuntime.authoring import Capability
+from coderuntime.core.binding.context import Context
+from coderuntime.core.errors import CapabilityError, ConfigError, PermissionDenied, SessionBusy, SessionError
 
 
 class ResumeOptions(TypedDict, total=False):

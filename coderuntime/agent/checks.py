@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from coderuntime.agent import threads
 from coderuntime.agent.outcome import CheckResult
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from coderuntime.runtime.runtime import Runtime
+    from coderuntime.api.runtime import Runtime
 
 Verdict = bool | tuple[bool, str] | None
 Check = Callable[[str], Verdict | Awaitable[Verdict]]

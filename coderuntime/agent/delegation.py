@@ -8,9 +8,9 @@ from coderuntime.agent import replies
 from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Message, Model, ModelError, Request
 from coderuntime.agent.outcome import AgentResult
-from coderuntime.capability import Capability
-from coderuntime.capability.context import Context
-from coderuntime.errors import CapabilityError
+from coderuntime.authoring import Capability
+from coderuntime.core.binding.context import Context
+from coderuntime.core.errors import CapabilityError
 
 # Each question checks the budget before it is sent, so this also bounds how far `.map` can overshoot it.
 _QUESTIONS_AT_ONCE = 8

@@ -15,7 +15,7 @@ from coderuntime.agent.meter import request_chars
 from coderuntime.agent.model import Model, ModelError
 from coderuntime.agent.outcome import AgentEvent, AgentResult, CheckResult, EventKind, StopReason
 from coderuntime.agent.transcript import Transcript, message_fields, reply_fields
-from coderuntime.results import ApprovalRequest, CallRecord
+from coderuntime.core.results import ApprovalRequest, CallRecord
 
 _POLL_SECONDS = 0.05
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from coderuntime.agent.model import Usage
-from coderuntime.results import ApprovalRequest, CallRecord
+from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.serialize import request_to_json
 
 StopReason = Literal[

@@ -8,8 +8,8 @@ from coderuntime.agent.meter import measured
 from coderuntime.agent.model import Model, ModelError, Reply, Request, ToolCall
 from coderuntime.agent.threads import call
 from coderuntime.agent.transcript import Transcript
-from coderuntime.errors import AuditError
-from coderuntime.text import visible
+from coderuntime.core.errors import AuditError
+from coderuntime.core.text import visible
 
 
 async def ask(model: Model, request: Request) -> Reply:

@@ -9,8 +9,8 @@ from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Usage
 from coderuntime.agent.modes import Act
 from coderuntime.agent.transcript import Transcript
-from coderuntime.audit import chain
-from coderuntime.errors import ReplayError, SessionError
+from coderuntime.core.errors import ReplayError, SessionError
+from coderuntime.core.journal import chain
 
 DELEGATIONS = ("llm.ask", "agent.run")
 _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}

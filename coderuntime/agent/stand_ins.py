@@ -8,8 +8,8 @@ from pathlib import Path
 from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
 from coderuntime.agent.restore import fields_of
 from coderuntime.agent.transcript import reply_from
-from coderuntime.audit import chain
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal import chain
 
 Line = str | ToolCall | Reply
 

@@ -10,7 +10,7 @@ from coderuntime.audit.display import dump
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.masking import mask_json
 from coderuntime.audit.reader import OnDamage, read
-from coderuntime.text import visible
+from coderuntime.core.text import visible
 
 __all__ = ["select_records", "write_csv", "write_jsonl"]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from coderuntime.audit.calls import Call, read_calls
 from coderuntime.audit.reader import OnDamage, read
 from coderuntime.audit.sessions import Summary, labels_of
-from coderuntime.errors import ConfigError
-from coderuntime.policy.globs import compile_glob
-from coderuntime.policy.resources import Resources
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.globs import compile_glob
+from coderuntime.core.policy.resources import Resources
 
 __all__ = ["Filter", "parse_time"]
 

@@ -13,9 +13,9 @@ from coderuntime.audit.filters import touches
 from coderuntime.audit.reader import Record
 from coderuntime.audit.sessions import run_outcome
 from coderuntime.audit.timeline import authority, subject
-from coderuntime.errors import ConfigError
-from coderuntime.policy.globs import Matcher, compile_glob
-from coderuntime.policy.resources import Resources
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.globs import Matcher, compile_glob
+from coderuntime.core.policy.resources import Resources
 
 __all__ = ["Finding", "find"]
 

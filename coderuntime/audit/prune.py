@@ -12,13 +12,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from coderuntime.audit.chain import is_signed, sign
 from coderuntime.audit.filters import has_labels, stamp
 from coderuntime.audit.reader import NOT_JSON, SESSION_ID, lines, open_regular
 from coderuntime.audit.sessions import Summary, summarise
 from coderuntime.audit.verify import Head, verify_log
-from coderuntime.errors import AuditError, ConfigError
-from coderuntime.wire.values import dump_json, load_json
+from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.journal.chain import is_signed, sign
+from coderuntime.core.wire.values import dump_json, load_json
 
 __all__ = ["Outcome", "Removal", "prune", "removals"]
 

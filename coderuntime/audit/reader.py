@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from coderuntime.errors import AuditError, ConfigError
-from coderuntime.wire import values
+from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.wire import values
 
 __all__ = ["OnDamage", "Record", "find_logs", "read"]
 

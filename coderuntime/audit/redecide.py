@@ -8,9 +8,9 @@ from typing import Any
 from coderuntime.audit.calls import Call
 from coderuntime.audit.display import as_dict, as_strings, as_text
 from coderuntime.audit.reader import SESSION_ID, OnDamage, Record, read
-from coderuntime.errors import AuditError, ConfigError
-from coderuntime.policy import Decision, Ledger, Need, Policy
-from coderuntime.policy.globs import compile_glob
+from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.policy import Decision, Ledger, Need, Policy
+from coderuntime.core.policy.globs import compile_glob
 
 __all__ = ["Ruling", "redecide"]
 

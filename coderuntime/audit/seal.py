@@ -14,8 +14,8 @@ from coderuntime.audit.filters import stamp
 from coderuntime.audit.prune import PRUNE_LOG, Removal, removals
 from coderuntime.audit.reader import DIGEST, NOT_JSON
 from coderuntime.audit.verify import Head, Verdict, verify_log
-from coderuntime.errors import ConfigError
-from coderuntime.text import read_text
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.text import read_text
 
 __all__ = ["Seal", "take_seal", "verify_folder"]
 

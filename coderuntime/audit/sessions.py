@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coderuntime.audit import display
 from coderuntime.audit.reader import OnDamage, Record, open_regular, read
-from coderuntime.errors import AuditError
+from coderuntime.core.errors import AuditError
 
 __all__ = ["Summary", "summarise"]
 

@@ -16,7 +16,7 @@ from coderuntime.audit.display import as_dict, as_text, field, shown
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.reader import SESSION_ID, OnDamage, Record
 from coderuntime.audit.sessions import run_outcome, summarise
-from coderuntime.errors import AuditError, ConfigError
+from coderuntime.core.errors import AuditError, ConfigError
 
 try:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter

@@ -8,12 +8,12 @@ from typing import Literal
 
 import msgspec
 
-from coderuntime.audit.chain import GENESIS, is_signed
 from coderuntime.audit.reader import MAX_LINE, NOT_JSON, could_be_torn, lines, open_regular, open_value
 from coderuntime.audit.sessions import next_state, running
-from coderuntime.errors import AuditError
-from coderuntime.text import byte_order_mark
-from coderuntime.wire.values import load_json
+from coderuntime.core.errors import AuditError
+from coderuntime.core.journal.chain import GENESIS, is_signed
+from coderuntime.core.text import byte_order_mark
+from coderuntime.core.wire.values import load_json
 
 __all__ = ["Head", "Verdict", "verify_log"]
 

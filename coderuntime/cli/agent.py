@@ -12,8 +12,8 @@ from coderuntime.cli.logs import one_log
 from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, make_model, model_flags
 from coderuntime.cli.options import AsJson, Inputs, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.snippet import parse_input
-from coderuntime.errors import ConfigError
-from coderuntime.text import decode, visible
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.text import decode, visible
 
 if TYPE_CHECKING:
     from coderuntime.agent import AgentEvent, AgentResult

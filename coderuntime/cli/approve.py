@@ -7,9 +7,9 @@ import typer
 from coderuntime.cli.logs import Log, one_log
 from coderuntime.cli.options import Settings, log_flags, make_app
 from coderuntime.cli.terminal import say
-from coderuntime.errors import ConfigError
-from coderuntime.results import Approval
-from coderuntime.runtime import approvals
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.results import Approval
+from coderuntime.core.session import approvals
 
 app = make_app()
 

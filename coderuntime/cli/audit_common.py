@@ -9,14 +9,14 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from coderuntime.audit.chain import read_key
 from coderuntime.audit.display import dump, shown
 from coderuntime.audit.filters import Filter, parse_time
 from coderuntime.audit.reader import find_logs
 from coderuntime.cli.audit_table import screen_width, wrap
 from coderuntime.cli.options import split_pair
 from coderuntime.config import Settings
-from coderuntime.errors import AuditError, ConfigError
+from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.journal.chain import read_key
 
 
 def _many(flag: str, metavar: str, summary: str) -> Any:

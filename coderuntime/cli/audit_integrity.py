@@ -18,7 +18,7 @@ from coderuntime.cli.audit_common import Labels, Output, Target
 from coderuntime.cli.audit_table import Column, print_table
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
-from coderuntime.errors import AuditError, ConfigError
+from coderuntime.core.errors import AuditError, ConfigError
 
 _VERDICT_COLUMNS = (
     Column("SESSION"),

@@ -16,8 +16,8 @@ from coderuntime.cli.audit_common import Labels, Since, Target, Until
 from coderuntime.cli.audit_table import Column, print_table
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
-from coderuntime.errors import CodeRuntimeError, ConfigError
-from coderuntime.policy import Policy
+from coderuntime.core.errors import CodeRuntimeError, ConfigError
+from coderuntime.core.policy import Policy
 
 _REPLAY_COLUMNS = (
     Column("SESSION"),
@@ -88,7 +88,7 @@ def replay(
 
 
 def _rerun(log: Path, key: bytes | None, isolation: Any, imports: list[str]) -> dict[str, Any]:
-    from coderuntime.runtime.replay import replay as rerun
+    from coderuntime.core.session.replay import replay as rerun
 
     try:
         done = rerun(log, key=key, isolation=isolation, imports=imports)

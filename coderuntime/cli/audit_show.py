@@ -21,7 +21,7 @@ from coderuntime.cli.audit_common import Target
 from coderuntime.cli.audit_table import paint, screen_width, wrap
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
-from coderuntime.errors import AuditError
+from coderuntime.core.errors import AuditError
 
 _INDENT = " " * 10
 _LABEL = 9

@@ -28,7 +28,7 @@ from coderuntime.cli.audit_common import (
 from coderuntime.cli.audit_table import Column, print_table, screen_width
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 _SESSION_COLUMNS = (
     Column("SESSION"),

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from coderuntime.capability import Capability
-from coderuntime.capability.loading import installed
-from coderuntime.capability.names import check_name
+from coderuntime.authoring import Capability
+from coderuntime.authoring.loading import installed
+from coderuntime.authoring.names import check_name
 from coderuntime.cli.options import AsJson, make_app, runtime_flags
 from coderuntime.config import Settings
-from coderuntime.errors import ConfigError
-from coderuntime.policy import Policy
-from coderuntime.text import visible
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy import Policy
+from coderuntime.core.text import visible
 
 app = make_app("List capabilities, or start a new one.")
 

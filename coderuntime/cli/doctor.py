@@ -11,12 +11,12 @@ import psutil
 import typer
 
 from coderuntime import __version__
+from coderuntime.api.runtime import Runtime
 from coderuntime.cli.options import AsJson, Settings, log_flags, make_app
 from coderuntime.cli.terminal import print_json
-from coderuntime.errors import CodeRuntimeError
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.sandbox.probe import Layer, layers
-from coderuntime.text import visible
+from coderuntime.core.errors import CodeRuntimeError
+from coderuntime.core.isolation.probe import Layer, layers
+from coderuntime.core.text import visible
 
 app = make_app()
 

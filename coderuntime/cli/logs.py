@@ -7,7 +7,7 @@ import typer
 
 from coderuntime.audit.reader import find_logs
 from coderuntime.config import Settings
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 Log = Annotated[str, typer.Argument(metavar="LOG", help="The session's log, or its id.")]
 

@@ -9,9 +9,9 @@ from importlib import import_module
 from itertools import pairwise
 from typing import NoReturn
 
-from coderuntime.errors import AuditError, CodeRuntimeError, ReplayError
-from coderuntime.spelling import unknown
-from coderuntime.text import visible
+from coderuntime.core.errors import AuditError, CodeRuntimeError, ReplayError
+from coderuntime.core.spelling import unknown
+from coderuntime.core.text import visible
 
 COMMANDS = {
     "run": "Run a snippet: confined, permitted by the policy, and logged.",
@@ -80,7 +80,7 @@ def _dispatch(argv: list[str]) -> int:
 
 def _prestart(argv: list[str]) -> None:
     """Let the fork server boot while this process imports the rest. A wrong guess only costs time."""
-    from coderuntime.sandbox.launch import prestart
+    from coderuntime.core.isolation.launch import prestart
 
     words = [word for each in argv for word in (each.split("=", 1) if each.startswith("--") else [each])]
     imports = [name for flag, name in pairwise(words) if flag == "--import"]

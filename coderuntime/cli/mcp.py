@@ -13,7 +13,7 @@ import typer
 
 from coderuntime.cli.options import make_app, runtime_flags
 from coderuntime.config import Settings
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette

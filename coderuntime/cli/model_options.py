@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from coderuntime.config import Settings
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from coderuntime.agent import Agent, Model
-    from coderuntime.runtime.runtime import Runtime
+    from coderuntime.api.runtime import Runtime
 
 _MODEL, _AGENT = "Model", "Agent"
 # The key under [model], or the field of ModelFlags: its flag, type, placeholder, panel in --help, and help.

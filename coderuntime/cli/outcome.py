@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from coderuntime.cli import terminal
 from coderuntime.cli.terminal import Printer, TerminalApprover, say
 from coderuntime.config import Settings
-from coderuntime.errors import CapabilityError, CodeRuntimeError, ConfigError
-from coderuntime.results import ApprovalRequest, Result, RunError
-from coderuntime.text import visible
+from coderuntime.core.errors import CapabilityError, CodeRuntimeError, ConfigError
+from coderuntime.core.results import ApprovalRequest, Result, RunError
+from coderuntime.core.text import visible
 
 if TYPE_CHECKING:
-    from coderuntime.runtime.session import Session
+    from coderuntime.api.session import Session
 
 DONE, FAILED, PAUSED, INTERRUPTED = 0, 1, 3, 130
 
@@ -111,7 +111,7 @@ def review(session: "Session", settings: Settings, *, failed: bool = False) -> i
 
 def _last_value(result: Result, observation_chars: int) -> str:
     """Its `repr`. For a value that could not leave the worker, only the observation has that, at its end."""
-    from coderuntime.runtime.observation import observe
+    from coderuntime.core.session.observation import observe
 
     if result.value is not None:
         return terminal.literal(result.value)

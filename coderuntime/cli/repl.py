@@ -15,11 +15,11 @@ import typer
 from coderuntime.cli import outcome
 from coderuntime.cli.options import Review, Settings, make_app, runtime_flags
 from coderuntime.cli.terminal import choose_approver, say
-from coderuntime.errors import CodeRuntimeError
+from coderuntime.core.errors import CodeRuntimeError
 
 if TYPE_CHECKING:
-    from coderuntime.capability import Capability
-    from coderuntime.runtime.runtime import Runtime
+    from coderuntime.api.runtime import Runtime
+    from coderuntime.authoring import Capability
 
 app = make_app()
 

@@ -2,12 +2,12 @@
 
 import typer
 
-from coderuntime.audit.chain import read_records
 from coderuntime.cli.logs import Log, one_log
 from coderuntime.cli.model_options import ModelFlags, model_flags
 from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.outcome import see_through, with_review
 from coderuntime.cli.terminal import choose_approver, say
+from coderuntime.core.journal.chain import read_records
 
 app = make_app()
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from coderuntime.audit.chain import read_key
 from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, model_flags
 from coderuntime.cli.options import Settings, make_app, runtime_flags
 from coderuntime.cli.outcome import with_review
 from coderuntime.cli.terminal import say
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.chain import read_key
 from coderuntime.service.tokens import APPROVERS_VARIABLE, CLIENT_VARIABLE, STRONG_LENGTH, Tokens, load_tokens
 
 if TYPE_CHECKING:

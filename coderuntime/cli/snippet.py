@@ -15,8 +15,8 @@ from coderuntime.cli.flags import FLAGS, settings_from, split_pair
 from coderuntime.cli.outcome import see_through, with_review
 from coderuntime.cli.terminal import choose_approver
 from coderuntime.config import Settings
-from coderuntime.errors import ConfigError
-from coderuntime.text import decode, read_text
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.text import decode, read_text
 
 _KINDS: dict[str, Any] = {flag: (get_args(kind) or [kind])[0] for flag, (_, kind, *_) in FLAGS.items()}
 _KINDS |= {"--code": str, "--input": list[str], "--review": bool, "--json": bool}

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 from ray import cloudpickle
 
-from coderuntime.broker.threads import Threads
-from coderuntime.errors import CodeRuntimeError, ConfigError, SessionError
-from coderuntime.limits import Limits
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.session import Session
-from coderuntime.runtime.twins import offload
+from coderuntime.api.awaiting import offload
+from coderuntime.api.runtime import Runtime
+from coderuntime.api.session import Session
+from coderuntime.core.errors import CodeRuntimeError, ConfigError, SessionError
+from coderuntime.core.limits import Limits
+from coderuntime.core.threads import Threads
 
 if TYPE_CHECKING:
     from coderuntime.agent import Agent

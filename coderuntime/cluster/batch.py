@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from coderuntime.api.awaiting import OnEvent
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, Exchange, never_placed
 from coderuntime.cluster.fleet import Fleet, Unavailable
 from coderuntime.cluster.parcels import request
-from coderuntime.errors import ConfigError
-from coderuntime.results import Result, RunError
-from coderuntime.runtime.twins import OnEvent
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.results import Result, RunError
 
 Snippet = str | Mapping[str, Any]
 Outcome = Result | Exception

@@ -7,7 +7,7 @@ import threading
 
 import ray
 
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 _CONNECT_SECONDS = 10
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from coderuntime.broker.state import failure
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.parcels import unpack
-from coderuntime.results import RunError
+from coderuntime.core.gate.state import failure
+from coderuntime.core.results import RunError
 
 CRASHED = failure(
     "crashed", "the actor that held the run was lost. Its calls may have taken effect: check before retrying."

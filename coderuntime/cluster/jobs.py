@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coderuntime.broker.state import failure
+from coderuntime.api.session import Session
 from coderuntime.cluster.actor import Job, portable
-from coderuntime.limits import Limits
-from coderuntime.results import Result, RunError
-from coderuntime.runtime.observation import observe
-from coderuntime.runtime.session import Session
+from coderuntime.core.gate.state import failure
+from coderuntime.core.limits import Limits
+from coderuntime.core.results import Result, RunError
+from coderuntime.core.session.observation import observe
 
 NEVER_STARTED = failure("cancelled", "the run was cancelled before it started.")
 

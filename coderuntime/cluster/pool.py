@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any, Self
 
-from coderuntime.broker.threads import Threads
+from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
+from coderuntime.api.runtime import Runtime
 from coderuntime.cluster import jobs
 from coderuntime.cluster.batch import Batch, Outcome, SingleRun, Snippet, progress_bar, session_options
 from coderuntime.cluster.connection import Connection
@@ -15,11 +16,10 @@ from coderuntime.cluster.exchange import Exchange
 from coderuntime.cluster.fleet import FIXED_OPTIONS, Fleet
 from coderuntime.cluster.parcels import pack, request
 from coderuntime.cluster.session import RaySession
-from coderuntime.errors import ConfigError
-from coderuntime.limits import Limits
-from coderuntime.results import Approval, ApprovalRequest, Result
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.twins import OnEvent, listener, offload, running_loop
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.limits import Limits
+from coderuntime.core.results import Approval, ApprovalRequest, Result
+from coderuntime.core.threads import Threads
 
 _connection = Connection()
 

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from coderuntime.capability import Capability
+from coderuntime.api.runtime import Runtime
+from coderuntime.api.session import Session
+from coderuntime.authoring import Capability
 from coderuntime.cluster.actor import Job
 from coderuntime.cluster.session import RaySession
-from coderuntime.errors import AuditError, ConfigError
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.session import Session
+from coderuntime.core.errors import AuditError, ConfigError
 
 if TYPE_CHECKING:
     from coderuntime.agent import AgentResult

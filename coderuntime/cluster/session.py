@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from coderuntime.broker.threads import Threads
+from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, Exchange
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.parcels import request
-from coderuntime.errors import AuditError, SessionBusy, SessionError
-from coderuntime.limits import Limits
-from coderuntime.results import Changes, Result
-from coderuntime.runtime.twins import OnEvent, listener, offload, running_loop
+from coderuntime.core.errors import AuditError, SessionBusy, SessionError
+from coderuntime.core.limits import Limits
+from coderuntime.core.results import Changes, Result
+from coderuntime.core.threads import Threads
 
 _UNLOGGED = ("context", "capabilities", "approver")
 

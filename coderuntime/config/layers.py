@@ -10,10 +10,10 @@ from typing import Any
 from coderuntime.config import trust
 from coderuntime.config.schema import OPTIONS, Key, checked, flatten, from_text, is_file_spec, option
 from coderuntime.config.settings import Entry, Settings
-from coderuntime.errors import ConfigError
-from coderuntime.spelling import unknown
-from coderuntime.text import read_text
-from coderuntime.tomlfile import parse_toml
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.spelling import unknown
+from coderuntime.core.text import read_text
+from coderuntime.core.tomlfile import parse_toml
 
 _PREFIX = "CODERUNTIME_"
 _VARIABLES = {_PREFIX + "_".join(key).upper(): key for key in OPTIONS}

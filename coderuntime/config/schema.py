@@ -9,9 +9,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from coderuntime.errors import ConfigError
-from coderuntime.limits import Limits
-from coderuntime.spelling import unknown
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.limits import Limits
+from coderuntime.core.spelling import unknown
 
 Key = tuple[str, ...]
 Kind = Literal["text", "path", "whole", "number", "switch", "texts", "paths", "specs", "table", "any"]

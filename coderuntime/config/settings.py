@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from coderuntime.config.schema import Key, checked, dotted, is_file_spec, option
 from coderuntime.config.trust import FILE_NAME
-from coderuntime.errors import ConfigError
-from coderuntime.limits import Limits
-from coderuntime.policy import Policy
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.limits import Limits
+from coderuntime.core.policy import Policy
 
 if TYPE_CHECKING:
-    from coderuntime.capability import Capability
-    from coderuntime.runtime.runtime import Runtime
+    from coderuntime.api.runtime import Runtime
+    from coderuntime.authoring import Capability
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ class Settings:
         """The folder of the logs."""
         if chosen := self._path("audit"):
             return chosen
-        from coderuntime.runtime.runtime import default_audit_dir
+        from coderuntime.api.runtime import default_audit_dir
 
         return default_audit_dir()
 
@@ -143,7 +143,7 @@ class Settings:
         return [spec for spec in specs if self.get("capabilities", _table_name(spec), "enabled") is not False]
 
     def load(self, spec: str) -> list["Capability"]:
-        from coderuntime.capability.loading import load
+        from coderuntime.authoring.loading import load
 
         settings = self.table("capabilities", _table_name(spec))
         settings.pop("enabled", None)
@@ -153,7 +153,7 @@ class Settings:
 
     def make_runtime(self, capabilities: Iterable["Capability"] | None = None, **options: Any) -> "Runtime":
         """`options` are Runtime's own and win, but `protect` and `hide` add to the configuration's."""
-        from coderuntime.runtime.runtime import Runtime
+        from coderuntime.api.runtime import Runtime
 
         chosen: dict[str, Any] = {
             "policy": self.policy(),

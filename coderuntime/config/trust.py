@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 FILE_NAME = "coderuntime.toml"
 

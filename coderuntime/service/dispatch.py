@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-from coderuntime import logs
+from coderuntime.core import logs
 from coderuntime.service.attempts import Attempts, Job
 from coderuntime.service.refusals import try_later
 from coderuntime.service.store import FINAL, TaskRow, now

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from coderuntime.capability import Capability
-from coderuntime.limits import Limits
-from coderuntime.policy import Policy
-from coderuntime.results import Approval, Changes, Event, Result
+from coderuntime.authoring import Capability
+from coderuntime.core.limits import Limits
+from coderuntime.core.policy import Policy
+from coderuntime.core.results import Approval, Changes, Event, Result
 
 OnEvent = Callable[[Event], Any]
 

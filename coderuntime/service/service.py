@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from coderuntime import logs
-from coderuntime.audit.chain import is_live
 from coderuntime.audit.prune import PRUNE_LOG
-from coderuntime.errors import AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
-from coderuntime.results import Approval
+from coderuntime.core import logs
+from coderuntime.core.errors import AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
+from coderuntime.core.journal.chain import is_live
+from coderuntime.core.results import Approval
 from coderuntime.service import terms, trail
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.dispatch import Dispatcher

@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from coderuntime.capability import Capability
-from coderuntime.errors import SessionError
-from coderuntime.policy import Policy
+from coderuntime.authoring import Capability
+from coderuntime.core.errors import SessionError
+from coderuntime.core.policy import Policy
 from coderuntime.service.seams import RuntimeLike, SessionLike
 from coderuntime.service.store import SessionRow
 from coderuntime.service.trail import log_path

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from coderuntime.errors import ConfigError
-from coderuntime.limits import Limits
-from coderuntime.policy import Policy
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.limits import Limits
+from coderuntime.core.policy import Policy
+from coderuntime.core.wire.values import TooLarge, encode
 from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal
-from coderuntime.wire.values import TooLarge, encode
 
 
 def session_terms(body: NewSession, ceiling: Limits, labels: Mapping[str, str]) -> str:

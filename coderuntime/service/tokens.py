@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from coderuntime.errors import ConfigError
-from coderuntime.text import read_text
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.text import read_text
 
 CLIENT_VARIABLE, APPROVERS_VARIABLE = "CODERUNTIME_TOKEN", "CODERUNTIME_APPROVERS"
 STRONG_LENGTH = 16

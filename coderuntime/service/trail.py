@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from coderuntime.audit.chain import Record, load_value, read_records
-from coderuntime.errors import AuditError
-from coderuntime.runtime.history import History
-from coderuntime.runtime.resume import past_result
+from coderuntime.core.errors import AuditError
+from coderuntime.core.journal.chain import Record, load_value, read_records
+from coderuntime.core.session.history import History
+from coderuntime.core.session.resume import past_result
+from coderuntime.core.wire.values import load_json
 from coderuntime.serialize import result_to_json
-from coderuntime.wire.values import load_json
 
 _AGENT_FIELDS = ("answer", "stop_reason", "error", "verified", "checks", "usage", "steps")
 

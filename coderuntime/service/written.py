@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coderuntime.audit.chain import load_value
 from coderuntime.audit.reader import SESSION_ID
 from coderuntime.capabilities.fs.changes import WITHHELD
+from coderuntime.core.journal.chain import load_value
 from coderuntime.service import trail
 
 MOST_BYTES = 16 << 20

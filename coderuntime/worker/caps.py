@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from coderuntime import errors
-from coderuntime.wire import frames, values
+from coderuntime.core import errors
+from coderuntime.core.wire import frames, values
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.tape import Tape
 

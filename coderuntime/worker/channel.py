@@ -4,8 +4,8 @@ import os
 import select
 from collections import deque
 
-from coderuntime.wire import frames
-from coderuntime.wire.spin import Spin
+from coderuntime.core.wire import frames
+from coderuntime.core.wire.spin import Spin
 from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
 FD = 3

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from coderuntime import errors
-from coderuntime.wire import frames, values
+from coderuntime.core import errors
+from coderuntime.core.wire import frames, values
 from coderuntime.worker import loop, modules, output
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped

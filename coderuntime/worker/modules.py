@@ -37,7 +37,7 @@ def preload(imports: Sequence[str], everything: bool) -> None:
         sys.modules["zoneinfo"].reset_tzpath()
     files.install()
     _keep_uname()
-    _load_present([*_NATIVE, *COMMON, "coderuntime.wire.tables"])
+    _load_present([*_NATIVE, *COMMON, "coderuntime.core.wire.tables"])
     names = roots(imports)
     packages.start(names)
     for name in imports:

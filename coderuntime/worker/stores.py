@@ -5,7 +5,7 @@ import os
 import posixpath
 from typing import Any, NamedTuple, Protocol
 
-from coderuntime.errors import PermissionDenied
+from coderuntime.core.errors import PermissionDenied
 
 _ERRNOS: dict[type, int] = {
     FileExistsError: errno.EEXIST,

@@ -10,7 +10,7 @@ import pytest
 from sessions import eventually, is_gone, records, server_pid
 
 from coderuntime import ConfigError, Limits, Policy
-from coderuntime.audit.chain import read_records
+from coderuntime.core.journal.chain import read_records
 
 ROOT = Path(__file__).parents[2]
 ANYTHING = Policy(allow=["tools.*"])

@@ -10,7 +10,7 @@ from sessions import kit
 
 from coderuntime import ConfigError, Limits, Policy
 from coderuntime.adapters.clients import aanswer, answer, tool_definition
-from coderuntime.runtime.runtime import default_audit_dir
+from coderuntime.api.runtime import default_audit_dir
 
 
 @pytest.fixture

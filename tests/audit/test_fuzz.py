@@ -21,7 +21,7 @@ from coderuntime.audit.report import render_report
 from coderuntime.audit.seal import Seal
 from coderuntime.audit.sessions import summarise
 from coderuntime.audit.verify import verify_log
-from coderuntime.errors import AuditError, ConfigError
+from coderuntime.core.errors import AuditError, ConfigError
 
 pytestmark = pytest.mark.stress
 

@@ -2,7 +2,7 @@ import pytest
 
 from coderuntime.audit.display import literal, shown
 from coderuntime.audit.masking import mask, mask_json
-from coderuntime.wire.values import to_json
+from coderuntime.core.wire.values import to_json
 
 BODY = "Zq7" * 12  # Made up, and joined at run time so that secret scanners leave this file alone.
 PREFIXES = [

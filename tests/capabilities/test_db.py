@@ -10,8 +10,8 @@ import pytest
 from workspaces import Caller, fill, snapshot
 
 from coderuntime import ConfigError, Policy, Runtime
+from coderuntime.authoring.loading import load
 from coderuntime.capabilities import Database, Files
-from coderuntime.capability.loading import load
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "
 

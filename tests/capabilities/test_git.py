@@ -6,8 +6,8 @@ import pytest
 from workspaces import Caller, fill
 
 from coderuntime import ConfigError, Policy, Runtime
+from coderuntime.authoring.loading import load
 from coderuntime.capabilities import Files, Git
-from coderuntime.capability.loading import load
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 POLICY = Policy(allow=["git.*", "fs.*"], deny=["fs.*:**/.env"])

@@ -7,7 +7,7 @@ import pytest
 from ray_shop import make_runtime, until
 
 from coderuntime import SessionError
-from coderuntime.audit.chain import read_records
+from coderuntime.core.journal.chain import read_records
 
 HOLD = "caps.shop.order(book, 'before'); caps.shop.hold(book, 'held'); caps.shop.order(book, 'after')"
 

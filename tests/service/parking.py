@@ -73,8 +73,8 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
     from service.serving import EchoModel
 
-    from coderuntime.audit.writer import Log
     from coderuntime.cli import main, model_options
+    from coderuntime.core.journal.writer import Log
     from coderuntime.service.attempts import Attempts
     from coderuntime.service.service import Service
 

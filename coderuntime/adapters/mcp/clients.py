@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from coderuntime.adapters._texts import UNRESUMABLE
-from coderuntime.errors import AuditError, ReplayError, SessionError
-from coderuntime.results import Approval, ApprovalRequest, Result
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.runtime.session import Session
+from coderuntime.api.runtime import Runtime
+from coderuntime.api.session import Session
+from coderuntime.core.errors import AuditError, ReplayError, SessionError
+from coderuntime.core.results import Approval, ApprovalRequest, Result
 
 _log = logging.getLogger("coderuntime")
 _REMEMBERED = 10_000

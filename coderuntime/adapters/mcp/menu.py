@@ -5,8 +5,8 @@ from typing import Any
 
 from mcp import types
 
-from coderuntime.capability import Action
-from coderuntime.runtime.runtime import Runtime
+from coderuntime.api.runtime import Runtime
+from coderuntime.authoring import Action
 
 RUN, SEARCH = "run_python", "search_actions"
 _SHOWN = 10

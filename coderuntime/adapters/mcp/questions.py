@@ -2,8 +2,8 @@
 
 from mcp import types
 
-from coderuntime.results import Approval, ApprovalRequest
-from coderuntime.text import visible
+from coderuntime.core.results import Approval, ApprovalRequest
+from coderuntime.core.text import visible
 
 _CHANNEL = "mcp elicitation"
 _SCHEMA = {

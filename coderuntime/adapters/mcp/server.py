@@ -14,10 +14,10 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from coderuntime import __version__
 from coderuntime.adapters.mcp import menu, questions
 from coderuntime.adapters.mcp.clients import Client, Clients, Run, Waiting
-from coderuntime.errors import CodeRuntimeError, SessionError
-from coderuntime.results import ApprovalRequest
-from coderuntime.runtime.runtime import Runtime
-from coderuntime.text import visible
+from coderuntime.api.runtime import Runtime
+from coderuntime.core.errors import CodeRuntimeError, SessionError
+from coderuntime.core.results import ApprovalRequest
+from coderuntime.core.text import visible
 
 Request = ServerRequestContext[Any, Any]
 Answer = types.CallToolResult | types.InputRequiredResult

@@ -22,8 +22,8 @@ from starlette.types import Receive, Scope, Send
 
 from coderuntime.adapters.mcp.clients import Clients
 from coderuntime.adapters.mcp.server import CodeServer, transport_key
-from coderuntime.errors import ConfigError
-from coderuntime.runtime.runtime import Runtime
+from coderuntime.api.runtime import Runtime
+from coderuntime.core.errors import ConfigError
 
 _LOCAL_PAGES = [f"http://{host}:*" for host in ("localhost", "127.0.0.1", "[::1]")]
 

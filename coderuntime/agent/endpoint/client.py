@@ -18,7 +18,7 @@ from coderuntime.agent.endpoint.transport import Exchange, proxy_from_environmen
 from coderuntime.agent.endpoint.wire import Options
 from coderuntime.agent.model import ModelError, Reply, Request
 from coderuntime.agent.validation import one_of, positive
-from coderuntime.errors import ConfigError
+from coderuntime.core.errors import ConfigError
 
 _WIRES = {"chat": chat.WIRE, "responses": responses.WIRE, "messages": messages.WIRE}
 _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")

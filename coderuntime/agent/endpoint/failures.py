@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from coderuntime.agent.model import ModelError
-from coderuntime.text import visible
+from coderuntime.core.text import visible
 
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|maximum context|prompt is too long|exceeds? the max.{0,30}tokens", re.I

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from coderuntime.agent.model import ModelError
 from coderuntime.agent.threads import call
-from coderuntime.errors import ConfigError
-from coderuntime.text import read_text
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.text import read_text
 
 Key = str | Callable[[], str | Awaitable[str]]
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coderuntime.config import Settings
-from coderuntime.errors import CodeRuntimeError
-from coderuntime.policy import Policy
-from coderuntime.policy.rules import Rule, from_table
+from coderuntime.core.errors import CodeRuntimeError
+from coderuntime.core.policy import Policy
+from coderuntime.core.policy.rules import Rule, from_table
 
 if TYPE_CHECKING:
-    from coderuntime.capability.action import Action
+    from coderuntime.authoring.action import Action
 
 _BUILT_IN = frozenset({"fs", "http", "shell", "git", "db"})
 
@@ -22,7 +22,7 @@ def rules_of(policy: Policy) -> list[list[Rule]]:
 
 def catalog(settings: Settings, calls: Iterable[str]) -> dict[str, "Action"]:
     """The actions of the configured capabilities, and of the built-in ones that `calls` might mean."""
-    from coderuntime.capability.loading import load
+    from coderuntime.authoring.loading import load
 
     capabilities = settings.capabilities()
     wanted = {call.partition(".")[0] for call in calls}

@@ -10,16 +10,16 @@ import typer
 from coderuntime.cli.options import AsJson, Settings
 from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.terminal import print_json, say
-from coderuntime.errors import ConfigError
-from coderuntime.policy.globs import Matcher, compile_glob, is_literal
-from coderuntime.policy.layer import same_capability
-from coderuntime.policy.rules import VERDICTS, Rule
-from coderuntime.policy.urls import has_scheme
-from coderuntime.spelling import unknown
-from coderuntime.text import visible
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.globs import Matcher, compile_glob, is_literal
+from coderuntime.core.policy.layer import same_capability
+from coderuntime.core.policy.rules import VERDICTS, Rule
+from coderuntime.core.policy.urls import has_scheme
+from coderuntime.core.spelling import unknown
+from coderuntime.core.text import visible
 
 if TYPE_CHECKING:
-    from coderuntime.capability.action import Action
+    from coderuntime.authoring.action import Action
 
 Actions = Mapping[str, "Action"]
 _RANGES = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))

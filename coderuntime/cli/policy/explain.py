@@ -12,17 +12,17 @@ from coderuntime.cli.options import AsJson, Settings, split_pair
 from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
-from coderuntime.errors import ConfigError, InvalidCall
-from coderuntime.policy import Need
-from coderuntime.policy.layer import same_capability
-from coderuntime.policy.ledger import triggers
-from coderuntime.policy.rules import EFFECTS, Rule, some
-from coderuntime.spelling import unknown
-from coderuntime.text import visible
+from coderuntime.core.errors import ConfigError, InvalidCall
+from coderuntime.core.policy import Need
+from coderuntime.core.policy.layer import same_capability
+from coderuntime.core.policy.ledger import triggers
+from coderuntime.core.policy.rules import EFFECTS, Rule, some
+from coderuntime.core.spelling import unknown
+from coderuntime.core.text import visible
 
 if TYPE_CHECKING:
-    from coderuntime.capability.action import Action
-    from coderuntime.capability.context import Context
+    from coderuntime.authoring.action import Action
+    from coderuntime.core.binding.context import Context
 
 Earlier = Sequence[tuple[str, Sequence[Need]]]
 

@@ -8,9 +8,9 @@ from typing import Any
 from coderuntime.audit.calls import Call, walk
 from coderuntime.audit.display import as_dict, as_dicts, as_text
 from coderuntime.audit.display import field as logged
-from coderuntime.policy import Need, Policy
-from coderuntime.policy.layer import same_capability
-from coderuntime.wire.values import from_json
+from coderuntime.core.policy import Need, Policy
+from coderuntime.core.policy.layer import same_capability
+from coderuntime.core.wire.values import from_json
 
 _LONGEST_TEXT = 200
 

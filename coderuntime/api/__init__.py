@@ -1,0 +1,1 @@
+"""What an application calls: `Runtime`, `Session`, their async forms and conversations."""

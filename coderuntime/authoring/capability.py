@@ -1,0 +1,279 @@
+"""A named group of actions: what an author writes, and a snippet reaches as `caps.<name>`."""
+
+import inspect
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Protocol, TypeVar, Unpack, overload
+
+from coderuntime.authoring.action import Action, Options
+from coderuntime.authoring.functions import function_action
+from coderuntime.authoring.names import check_name, python_name, suggest
+from coderuntime.authoring.scope import underlying
+from coderuntime.authoring.tools import ToolList, read_tools, tool_action
+from coderuntime.core.binding.context import Context
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.results import Effect, FileChange
+
+F = TypeVar("F", bound=Callable[..., Any])
+Effects = Effect | Mapping[str, Effect] | None
+
+
+class Stage(Protocol):
+    """Changes that a capability holds back until the application commits them."""
+
+    def changes(self, ctx: Context) -> Sequence[FileChange]: ...
+
+    def commit(self, ctx: Context) -> Sequence[FileChange]: ...
+
+    def discard(self, ctx: Context) -> None: ...
+
+
+class Capability:
+    """Register functions with `action`, or start from `from_object` or `from_tools`.
+
+    `settings` are defaults, which configuration may replace before the start hooks run.
+    `concurrency` bounds how many of its handlers run at once, across all sessions.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str = "",
+        *,
+        settings: Mapping[str, Any] | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        self.name = check_name(name, "capability")
+        if not isinstance(description, str):
+            raise ConfigError(f"Capability {name}: the description must be a str.")
+        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+            raise ConfigError(f"Capability {name}: concurrency must be 1 or more, not {concurrency!r}.")
+        self.description = description
+        self.settings: dict[str, Any] = dict(settings or {})
+        self.slots = threading.Semaphore(concurrency) if concurrency else None
+        self.stage: Stage | None = None
+        self.root: Path | None = None
+        self.sources: list[Path] = []
+        self.start_hooks: list[Callable[..., Any]] = []
+        self.close_hooks: list[Callable[..., Any]] = []
+        self.restore_hooks: list[Callable[..., Any]] = []
+        self.join_hooks: list[Callable[..., Any]] = []
+        self._actions: dict[str, Action] = {}
+        self._seen_files: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<Capability {self.name}: {', '.join(self._actions) or 'no actions'}>"
+
+    @property
+    def actions(self) -> Mapping[str, Action]:
+        return MappingProxyType(self._actions)
+
+    @overload
+    def action(self, function: F, /, **options: Unpack[Options]) -> F: ...
+
+    @overload
+    def action(self, /, **options: Unpack[Options]) -> Callable[[F], F]: ...
+
+    def action(self, function: Any = None, /, **options: Unpack[Options]) -> Any:
+        """Register a function, `def` or `async def`, and give it back unchanged.
+
+        Args:
+            name: What snippets call it, if not the function's own name.
+            effect: "read", "write" or "external", the default.
+            resource: The argument that rules match, or a function of the arguments that resolves it.
+            timeout: Seconds after which a call is abandoned.
+            retries: Further attempts, for an action that is a read or idempotent.
+            idempotent: Whether repeating a call is harmless.
+            sensitive: What stays out of the log: True, or argument names and "return".
+            errors: Built-in exception types that reach the snippet with their text.
+            operations: Other action names that its resources carry.
+            preview: A function of the arguments that gives an approver the text to judge by.
+        """
+
+        def register(function: F) -> F:
+            self._add_function(function, options, lenient=False)
+            return function
+
+        return register if function is None else register(function)
+
+    def on_start(self, hook: F) -> F:
+        """Run `hook()` before the first call: the place to open connections."""
+        return self._add_hook(self.start_hooks, hook, "on_start", ())
+
+    def on_close(self, hook: F) -> F:
+        """Run `hook()` when the capability is closed or replaced."""
+        return self._add_hook(self.close_hooks, hook, "on_close", ())
+
+    def on_restore(self, hook: F) -> F:
+        """Run `hook(ctx, calls)` when a session resumes, to rebuild `ctx.state` from its earlier calls."""
+        return self._add_hook(self.restore_hooks, hook, "on_restore", ("ctx", "calls"))
+
+    def on_join(self, hook: F) -> F:
+        """Run `hook(others)` with the capabilities beside this one. It raises ConfigError to refuse them."""
+        return self._add_hook(self.join_hooks, hook, "on_join", ("others",))
+
+    @staticmethod
+    def from_object(
+        name: str,
+        client: object,
+        *,
+        include: Iterable[str],
+        effects: Effects = None,
+        concurrency: int | None = None,
+        description: str = "",
+        options: Mapping[str, Options] | None = None,
+    ) -> "Capability":
+        """Offer the methods named in `include`, and no others, so that an upgrade of the SDK grants nothing.
+
+        A dotted name, `"orders.get"`, becomes `orders_get`. `effects` is one effect or one per method, and
+        `options` holds the other keywords of `action` per method.
+        """
+        capability = Capability(name, description, concurrency=concurrency)
+        with _blaming(f"Capability {name}"):
+            names = _names(include)
+            if not names:
+                raise ConfigError("include is empty. List the methods that snippets may call.")
+            chosen = _per_action(names, effects, options)
+        for path, given in chosen.items():
+            with _blaming(f"Capability {name}, method {path}"):
+                method = _attribute(client, path)
+            capability._add_function(method, {"name": python_name(path, "action"), **given}, lenient=True)
+        return capability
+
+    @staticmethod
+    def from_tools(
+        name: str,
+        tools: ToolList,
+        handler: Callable[..., Any],
+        *,
+        include: Iterable[str] | None = None,
+        effects: Effects = None,
+        concurrency: int | None = None,
+        description: str = "",
+        options: Mapping[str, Options] | None = None,
+    ) -> "Capability":
+        """Offer a tool list, or a JSON file of one, in OpenAI Chat, Responses, Anthropic or MCP shape.
+
+        `handler(tool_name, args)`, sync or async, gets the names as the list has them. So do `include`,
+        `effects` and `options`, which work as in `from_object`.
+        """
+        capability = Capability(name, description, concurrency=concurrency)
+        capability.add_tools(tools, handler, include=include, effects=effects, options=options)
+        return capability
+
+    def add_tools(
+        self,
+        tools: ToolList,
+        handler: Callable[..., Any],
+        *,
+        include: Iterable[str] | None = None,
+        effects: Effects = None,
+        options: Mapping[str, Options] | None = None,
+    ) -> None:
+        """As `from_tools`, on a capability that exists already."""
+        with _blaming(f"Capability {self.name}"):
+            listed = read_tools(tools)
+            names = list(listed) if include is None else _names(include)
+            _refuse_unknown("include", names, listed)
+            chosen = _per_action(names, effects, options)
+        for original, given in chosen.items():
+            with _blaming(f"Capability {self.name}, tool {original!r}"):
+                short = self._free_name(given.get("name") or python_name(original, "tool"), original)
+                self._actions[short] = tool_action(f"{self.name}.{short}", listed[original], handler, given)
+        self._note_source(handler)
+
+    def _add_function(self, function: Any, options: Options, *, lenient: bool) -> None:
+        own = getattr(function, "__name__", None) or getattr(
+            getattr(function, "func", None), "__name__", None
+        )
+        with _blaming(f"Capability {self.name}, function {own or options.get('name') or function!r}"):
+            if not callable(function):
+                raise ConfigError(
+                    "that is not a function. Options go by keyword: action(name=..., effect=...)."
+                )
+            if not options.get("name") and own in (None, "<lambda>"):
+                raise ConfigError("it has no name of its own. Pass name=.")
+            short = self._free_name(options.get("name") or own, None)
+            self._actions[short] = function_action(f"{self.name}.{short}", function, options, lenient=lenient)
+        self._note_source(function)
+
+    def _free_name(self, name: object, tool: str | None) -> str:
+        short = check_name(name, "action")
+        if short in self._actions:
+            other = self._actions[short].tool_name
+            fix = "name=" if tool is None else f'options={{"{tool}": {{"name": ...}}}}'
+            raise ConfigError(
+                f"caps.{self.name}.{short} is taken{f' by the tool {other!r}' if other else ''}. "
+                f"Give this one another name with {fix}."
+            )
+        return short
+
+    def _add_hook(self, hooks: list[Callable[..., Any]], hook: F, kind: str, takes: tuple[str, ...]) -> F:
+        try:
+            inspect.signature(hook).bind(*takes)
+        except ValueError:
+            pass  # Some built-in methods have no signature to read.
+        except TypeError:
+            raise ConfigError(
+                f"Capability {self.name}, function {getattr(hook, '__name__', hook)!r}: "
+                f"an {kind} hook must be callable as hook({', '.join(takes)})."
+            ) from None
+        hooks.append(hook)
+        self._note_source(hook)
+        return hook
+
+    def _note_source(self, function: Any) -> None:
+        file = getattr(getattr(underlying(function), "__code__", None), "co_filename", None)
+        if file is not None and file not in self._seen_files:
+            self._seen_files.add(file)
+            if Path(file).is_file():
+                self.sources.append(Path(file).resolve())
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{culprit}: {error}") from None
+
+
+def _names(include: Any) -> list[str]:
+    names = list(include) if isinstance(include, Iterable) and not isinstance(include, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"include must be a list of names, not {include!r}.")
+    return sorted(names) if isinstance(include, (set, frozenset)) else names
+
+
+def _per_action(
+    names: list[str], effects: Effects, options: Mapping[str, Options] | None
+) -> dict[str, Options]:
+    if effects is not None and not isinstance(effects, Mapping):
+        effects = dict.fromkeys(names, effects)
+    effects, options = effects or {}, options or {}
+    _refuse_unknown("effects", effects, set(names))
+    _refuse_unknown("options", options, set(names))
+    return {name: {"effect": effects.get(name, "external"), **options.get(name, {})} for name in names}
+
+
+def _refuse_unknown(option: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{option} names {name!r}, which is not offered.{suggest(name, sorted(known))}")
+
+
+def _attribute(client: object, path: str) -> Any:
+    found = client
+    for step in path.split("."):
+        if step.startswith("_"):
+            raise ConfigError("it is private. Wrap it in a function of your own.")
+        if not hasattr(found, step):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise ConfigError(f"{type(found).__name__} has no {step!r}.{suggest(step, public)}")
+        found = getattr(found, step)
+    if not callable(found):
+        raise ConfigError(f"it is a value of type {type(found).__name__}, not a method.")
+    return found

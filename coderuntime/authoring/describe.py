@@ -1,0 +1,78 @@
+"""The text that tells a model how to act, and what it may call."""
+
+from collections.abc import Mapping, Sequence
+
+from coderuntime.authoring.action import Action
+from coderuntime.core.text import visible
+
+Menu = Mapping[str, tuple[str, Sequence[Action]]]
+
+_INTRODUCTION = (
+    "Your Python runs in a sandbox. Variables last between runs. You see what you print and the last "
+    "expression. The standard library works, but only `caps` reaches outside. Do all the steps you can in "
+    "one snippet, and print only what you need.\n"
+    "`caps.x.y(...)` returns plain data: records are dicts, and `?` marks an optional key. "
+    "`caps.x.y.map(items)` makes many calls at once. A call may raise PermissionDenied, InvalidCall or "
+    "CapabilityError."
+)
+_SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or help(caps.x) for signatures.'
+# A menu too long to show is searched, not read, so filling the space would cost tokens on every turn for
+# nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
+_OVERVIEW_SHARE = 0.23
+_OVERVIEW_LEAST = 1400
+
+
+def describe(menu: Menu, *, imports: Sequence[str] = (), max_chars: int = 6000) -> str:
+    """Whole stubs if they fit in `max_chars`, else their first lines, else a short overview."""
+    offered = {
+        name: (visible(" ".join(about.split())), sorted(actions, key=lambda action: action.name))
+        for name, (about, actions) in sorted(menu.items())
+        if actions
+    }
+    head = _INTRODUCTION
+    if "fs" in offered:
+        head += " open() and pathlib go through caps.fs."
+    if imports:
+        head += f" You can also import {', '.join(sorted(set(imports)))}."
+    if not offered:
+        return f"{head}\n\nNo capabilities are available."[:max_chars]
+    for lines, foot in ((None, []), (2, [_SEARCH])):
+        sections = [
+            "\n".join([_title(name, about), *("\n".join(a.stub.split("\n")[:lines]) for a in actions)])
+            for name, (about, actions) in offered.items()
+        ]
+        if len(text := "\n\n".join([head, *sections, *foot])) <= max_chars:
+            return text
+    limit = min(max_chars, max(_OVERVIEW_LEAST, int(max_chars * _OVERVIEW_SHARE)))
+    overview = _overview(offered, limit - len(head) - len(_SEARCH) - 4)
+    text = "\n\n".join(filter(None, [head, overview, _SEARCH]))
+    return text if len(text) <= max_chars else _SEARCH[:max_chars]
+
+
+def _title(name: str, about: str) -> str:
+    return f"# caps.{name}: {about}" if about else f"# caps.{name}"
+
+
+def _overview(offered: Menu, room: int) -> str:
+    """A line for each capability. The room that is left goes to the smallest: names, then signatures."""
+    titles = {name: _title(name, _cut(about, 80)) for name, (about, _) in offered.items()}
+    shown = {name: f"{titles[name]} ({len(actions)} actions)" for name, (_, actions) in offered.items()}
+    spare = room - len("\n".join(shown.values()))
+    if spare < 0:
+        return _cut(f"{len(offered)} capabilities: {', '.join(offered)}", room)
+    for signatures in (False, True):
+        for name in sorted(offered, key=lambda name: len(offered[name][1])):
+            actions = offered[name][1]
+            if signatures:
+                fuller = "\n".join([titles[name], *(action.signature for action in actions)])
+            else:
+                fuller = f"{titles[name]}\n{', '.join(action.name.partition('.')[2] for action in actions)}"
+            if (growth := len(fuller) - len(shown[name])) <= spare:
+                shown[name], spare = fuller, spare - growth
+    return "\n".join(shown.values())
+
+
+def _cut(text: str, room: int) -> str:
+    if len(text) <= room:
+        return text
+    return f"{text[: room - 4].rpartition(' ')[0]} ..." if room > 20 else ""

@@ -1,0 +1,272 @@
+"""From a type hint to its schema, and to the function that builds the handler's value from plain data."""
+
+import collections.abc as abc
+import sys
+import types
+import typing
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, NamedTuple
+
+from coderuntime.authoring.constraints import constrained
+from coderuntime.authoring.plain import plain
+from coderuntime.authoring.records import ABSENT, Field, Record, is_model, record_of
+from coderuntime.authoring.scope import Scope
+from coderuntime.core.binding.checks import Checker
+from coderuntime.core.binding.coercion import coerce
+from coderuntime.core.binding.schemas import Schema
+from coderuntime.core.errors import ConfigError
+
+Build = Callable[[Any], Any]
+
+_SCALARS: dict[Any, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    bytes: "bytes",
+    date: "date",
+    datetime: "datetime",
+    Decimal: "Decimal",
+}
+_LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
+_SETS = {set: set, frozenset: frozenset, abc.Set: frozenset, abc.MutableSet: set}
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+
+
+class _CannotCross(ConfigError):
+    """No caller could pass a value of this class."""
+
+
+class Shape(NamedTuple):
+    schema: Schema
+    build: Build | None = None
+
+
+class Shapes:
+    """Reads the hints of one function's parameters, or with `returned`, of its result.
+
+    With `lenient`, for code that the author can't change, a hint that can't be read means any value.
+    """
+
+    def __init__(self, scope: Scope, *, returned: bool = False, lenient: bool = False) -> None:
+        self.root: Schema = {}
+        self.defaults: list[tuple[str, Schema]] = []
+        self._checker = Checker(self.root)
+        self._scope, self._returned, self._lenient = scope, returned, lenient
+        self._open: dict[Any, str] = {}
+        self._builds: dict[str, Build | None] = {}
+
+    def field(self, field: Field) -> Shape:
+        """The shape of a parameter or a record's field, with its default."""
+        schema, build = self.of(field.hint)
+        if field.default is None and schema and {"type": "null"} not in schema.get("anyOf", [schema]):
+            schema, build = self._union([Shape(schema, build), Shape({"type": "null"})])
+        if field.default is not ABSENT and (default := plain(field.default)) is not ABSENT:
+            schema = {**schema, "default": default}
+            self.defaults.append((field.key, schema))
+        return Shape(schema, build)
+
+    def settle_defaults(self) -> None:
+        """Coerce and check the defaults, which must wait until every definition is known."""
+        for key, schema in self.defaults:
+            schema["default"] = coerce(self._checker, schema, schema["default"])
+            if not self._checker.fits(schema, schema["default"]):
+                if not self._lenient:
+                    raise ConfigError(f"the default of {key!r} does not fit its type hint.")
+                del schema["default"]
+
+    def of(self, hint: Any) -> Shape:
+        try:
+            return self._of(self._scope.resolve(hint))
+        except ConfigError:
+            if self._lenient:
+                return Shape({})
+            raise
+
+    def _of(self, hint: Any) -> Shape:
+        origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+        if hint is Any or hint is object or isinstance(hint, typing.TypeVar):
+            return Shape({})
+        if hint is None or hint is typing.NoReturn or hint is typing.Never:
+            return Shape({"type": "null"})
+        if origin is Annotated:
+            schema, build = self.of(parts[0])
+            return Shape(constrained(schema, parts[1:]), build)
+        if getattr(origin, "_name", None) in ("Required", "NotRequired", "ReadOnly", "Final"):
+            return self.of(parts[0])
+        if origin is Literal:
+            return _choice(parts)
+        if origin is typing.Union or origin is types.UnionType:
+            return self._union(self._branches(parts))
+        if hasattr(hint, "__supertype__"):
+            return self.of(hint.__supertype__)
+        if type(origin).__name__ == "TypeAliasType":
+            return self._defined(origin, lambda: self.of(origin.__value__))
+        if not isinstance(origin, type):
+            raise ConfigError(f"{hint!r} is not a type.")
+        if origin in _SCALARS:
+            return Shape({"type": _SCALARS[origin]})
+        return self._container(origin, parts, hint) or self._class(origin)
+
+    def _container(self, origin: type, parts: tuple[Any, ...], hint: Any) -> Shape | None:
+        if origin is tuple and (parts[-1:] not in ((), (...,)) or hint == tuple[()]):
+            return self._tuple([self.of(part) for part in parts], tuple)
+        if origin in _LISTS or origin in _SETS or origin is tuple:
+            inner, each = self.of(parts[0]) if parts else Shape({})
+            schema: Schema = {"type": "array", "items": inner} if inner else {"type": "array"}
+            if origin in _SETS and not self._returned:
+                schema["uniqueItems"] = True
+            make: Any = tuple if origin is tuple else _SETS.get(origin, list)
+            if each is None:
+                return Shape(schema, None if make is list else make)
+            return Shape(schema, lambda items: make(map(each, items)))
+        if origin in (dict, abc.Mapping, abc.MutableMapping) or (
+            self._returned and origin.__module__ == "collections" and issubclass(origin, dict)
+        ):
+            keys, values = (self.of(part) for part in (*parts, Any, Any)[:2])
+            schema = {"type": "object"}
+            schema |= {"propertyNames": keys.schema} if keys.schema else {}
+            schema |= {"additionalProperties": values.schema} if values.schema else {}
+            if keys.schema.get("type") in ("array", "object") and not self._returned:
+                raise ConfigError("a dict's keys must be scalars, such as str or int.")
+            if keys.build is None and values.build is None:
+                return Shape(schema)
+            key, value = keys.build or _same, values.build or _same
+            return Shape(schema, lambda pairs: {key(k): value(v) for k, v in pairs.items()})
+        return None
+
+    def _class(self, kind: type) -> Shape:
+        cls: Any = kind
+        package = kind.__module__.partition(".")[0]
+        if package in ("numpy", "pandas") and kind.__name__ in ("DataFrame", "Series", "ndarray"):
+            return Shape({"type": kind.__name__})
+        if issubclass(kind, Enum):
+            return _choice(tuple(kind))
+        if issubclass(kind, PurePath):
+            return Shape({"type": "string"}, kind)
+        if kind is getattr(sys.modules.get("uuid"), "UUID", None):
+            return Shape({"type": "string", "format": "uuid", "pattern": _UUID}, kind)
+        if kind is bytearray:
+            return Shape({"type": "bytes"}, kind)
+        if kind is time and not self._returned:
+            return Shape({"type": "string", "format": "time"}, time.fromisoformat)
+        if kind is timedelta and not self._returned:
+            return Shape({"type": "number", "description": "seconds"}, lambda n: timedelta(seconds=n))
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            hints = self._scope.hints_of(kind)
+            return self._tuple([self.of(hints.get(key, Any)) for key in cls._fields], cls._make)
+        if is_model(kind) and cls.__pydantic_root_model__:
+            info = cls.model_fields["root"]
+            schema, build = self._defined(kind, lambda: self.of(Annotated[info.annotation, info]))
+            return Shape(schema, lambda value: cls.model_validate((build or _same)(value)))
+        if (record := record_of(kind, self._scope.hints_of, self._returned)) is not None:
+            return self._defined(kind, lambda: self._record(record))
+        if (
+            hasattr(kind, "__get_pydantic_core_schema__") and "pydantic" in sys.modules
+        ):  # HttpUrl and its kin.
+            adapter = sys.modules["pydantic"].TypeAdapter(kind)
+            if "$defs" not in (schema := adapter.json_schema()):
+                return Shape(schema, adapter.validate_python)
+        for base, name in _SCALARS.items():
+            if issubclass(kind, base) and (self._returned or base in (str, int, float)):
+                return Shape({"type": name}, kind)
+        raise _CannotCross(
+            f"{kind.__name__} can't cross the sandbox. Use str, int, float, bool, bytes, date, datetime, "
+            "Decimal, a list, tuple, set or dict, a Literal, Enum, dataclass, TypedDict or pydantic model."
+        )
+
+    def _defined(self, source: Any, read: Callable[[], Shape]) -> Shape:
+        """A named type. It is written in place, unless it contains itself and so needs a `$ref`."""
+        if source in self._open:
+            name = self._open[source]
+            self._builds.setdefault(name, None)
+            return Shape({"$ref": f"#/$defs/{name}"}, lambda value: (self._builds[name] or _same)(value))
+        name = "".join(filter(str.isalnum, source.__name__))
+        while name in self._builds or name in self._open.values():
+            name += "_"
+        self._open[source] = name
+        try:
+            shape = read()
+        except ConfigError:
+            del self._open[source]
+            if name in self._builds:
+                self.root.setdefault("$defs", {})[name] = {}
+            raise
+        if name not in self._builds:
+            del self._open[source]
+            return shape
+        self.root.setdefault("$defs", {})[name], self._builds[name] = shape
+        return Shape({"$ref": f"#/$defs/{name}"}, shape.build)
+
+    def _record(self, record: Record) -> Shape:
+        shapes = {}
+        for field in record.fields:
+            try:
+                shapes[field.key] = self.field(field)
+            except ConfigError as error:
+                raise ConfigError(f"field {field.key!r}: {error}") from None
+        schema = {
+            "type": "object",
+            "properties": {key: shape.schema for key, shape in shapes.items()},
+            "required": [field.key for field in record.fields if field.required],
+            "additionalProperties": record.open_ended,
+        }
+        builds = {key: shape.build for key, shape in shapes.items() if shape.build}
+        if not (builds or record.make):
+            return Shape(schema)
+        make = record.make or _same
+        return Shape(schema, lambda given: make({k: builds.get(k, _same)(v) for k, v in given.items()}))
+
+    def _tuple(self, shapes: list[Shape], make: Build) -> Shape:
+        schema: Schema = {"type": "array", "minItems": len(shapes), "maxItems": len(shapes)}
+        schema |= {"prefixItems": [shape.schema for shape in shapes]} if shapes else {}
+        builds = [shape.build or _same for shape in shapes]
+        return Shape(
+            schema, lambda items: make(build(item) for build, item in zip(builds, items, strict=True))
+        )
+
+    def _branches(self, parts: tuple[Any, ...]) -> list[Shape]:
+        """An SDK's `str | NotGiven` is a str to whoever can pass only data."""
+        shapes = []
+        for part in parts:
+            try:
+                shapes.append(self._of(self._scope.resolve(part)))
+            except _CannotCross:
+                if not self._lenient:
+                    raise
+        return shapes if any(shape.schema != {"type": "null"} for shape in shapes) else [Shape({})]
+
+    def _union(self, shapes: list[Shape]) -> Shape:
+        if Shape({}) in shapes:
+            return Shape({})
+        if len(shapes) == 1:
+            return shapes[0]
+        schema = {"anyOf": [shape.schema for shape in shapes]}
+        if not any(shape.build for shape in shapes):
+            return Shape(schema)
+
+        def build(value: Any) -> Any:
+            chosen = next(shape for shape in shapes if self._checker.fits(shape.schema, value))
+            return (chosen.build or _same)(value)
+
+        return Shape(schema, build)
+
+
+def _choice(members: tuple[Any, ...]) -> Shape:
+    values = [each.value if isinstance(each, Enum) else each for each in members]
+    if not values or not all(type(value) in (str, int, float, bool, type(None)) for value in values):
+        raise ConfigError("the values of a Literal or Enum must be str, int, float, bool or None.")
+    names = list(dict.fromkeys(_SCALARS[type(value)] for value in values))
+    schema = {"type": names[0] if len(names) == 1 else names, "enum": values}
+    if not any(isinstance(each, Enum) for each in members):
+        return Shape(schema)
+    return Shape(schema, lambda value: members[values.index(value)])
+
+
+def _same(value: Any) -> Any:
+    return value

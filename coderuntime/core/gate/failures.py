@@ -1,0 +1,98 @@
+"""What a snippet is told when a call fails, and what only the log is."""
+
+import builtins
+import contextlib
+import traceback
+from collections import deque
+from collections.abc import Mapping
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+from coderuntime.core.errors import CapabilityError, InvalidCall, OutcomeUnknown, PermissionDenied
+from coderuntime.core.gate.state import Invocation, Tenant
+from coderuntime.core.journal.secrets import Secrets
+from coderuntime.core.wire import frames
+from coderuntime.core.wire.values import dump_json, encode
+
+_MESSAGE_CHARS = 8_000
+_CONTEXT_NODES = 2_000
+_OURS: tuple[tuple[type[Exception], str], ...] = (
+    (PermissionDenied, "denied"),
+    (InvalidCall, "invalid"),
+    (OutcomeUnknown, "unknown"),
+    (CapabilityError, "error"),
+)
+
+
+def fail(tenant: Tenant, call: Invocation, error: BaseException, status: str | None = None) -> None:
+    """Make `error` the call's outcome and reply."""
+    fields = {}
+    ours = next(((kind, status) for kind, status in _OURS if isinstance(error, kind)), None)
+    if ours is not None:
+        failure = frames.Failure(ours[0].__name__, _text(error), getattr(error, "retryable", False) is True)
+    elif call.known and isinstance(error, call.action.errors):
+        failure = _declared(error)
+    else:  # Its text may hold secrets.
+        failure = frames.Failure("CapabilityError", f"{call.name} failed with {type(error).__name__}.")
+    if call.started and (ours is None or error.__cause__ is not None):
+        with contextlib.suppress(Exception):  # Better no traceback than one that was not searched.
+            fields["traceback"] = encode(_traceback(error, tenant.context))
+    failure.message = tenant.log.secrets.scrub_text(failure.message)
+    fields["error"] = dump_json(failure)
+    call.outcome = status or (ours[1] if ours else "error"), fields
+    call.reply = frames.REFUSED + fields["error"]
+
+
+def is_transient(call: Invocation, error: BaseException) -> bool:
+    """Whether trying again might help. An answer for the model, such as "no such city", won't change."""
+    if isinstance(error, CapabilityError):
+        return error.retryable and not isinstance(error, OutcomeUnknown)
+    if isinstance(error, (ConnectionError, TimeoutError)):
+        return True
+    return isinstance(error, Exception) and not isinstance(
+        error, (PermissionDenied, InvalidCall, *call.action.errors)
+    )
+
+
+def _declared(error: BaseException) -> frames.Failure:
+    base = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
+    if base is Exception or not issubclass(base, Exception) or base is ExceptionGroup:
+        return frames.Failure("CapabilityError", f"{type(error).__name__}: {_text(error)}")
+    if isinstance(error, OSError) and type(error.errno) is int:
+        filename = None if error.filename is None else _text(error.filename)
+        return frames.Failure(
+            base.__name__, _text(error.strerror or ""), errno=error.errno, filename=filename
+        )
+    return frames.Failure(base.__name__, _text(error.args[0] if base is KeyError and error.args else error))
+
+
+def _text(value: object) -> str:
+    try:
+        return str(value)[:_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+    except Exception:
+        return type(value).__name__
+
+
+def _traceback(error: BaseException, context: Any) -> str:
+    """A library's exception may quote a credential that came from the session's context."""
+    private = Secrets()
+    todo, left = deque([context]), _CONTEXT_NODES
+    while todo and (left := left - 1):
+        item = todo.popleft()
+        if isinstance(item, (str, bytes)):
+            private.add(item)
+        else:
+            todo.extend(islice(_parts(item), left))
+    return private.scrub_text("".join(traceback.format_exception(error)))
+
+
+def _parts(item: Any) -> list[Any]:
+    if isinstance(item, Mapping):
+        return list(item.values())
+    if isinstance(item, (list, tuple, set, frozenset)):
+        return list(item)
+    if isinstance(item, (type, ModuleType)) or callable(item):
+        return []
+    slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
+    return [*(getattr(item, name, None) for name in slots), *getattr(item, "__dict__", {}).values()]

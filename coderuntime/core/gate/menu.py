@@ -1,0 +1,57 @@
+"""The actions that a set of capabilities offers under a policy."""
+
+from collections.abc import Iterable
+
+from coderuntime.authoring import Capability
+from coderuntime.authoring.action import Action
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy import Policy
+from coderuntime.core.wire.values import encode
+
+
+class Menu:
+    """Immutable, so that a reload is a swap and a run never sees half of one."""
+
+    def __init__(self, capabilities: Iterable[Capability], policy: Policy) -> None:
+        self.capabilities: dict[str, Capability] = {}
+        for capability in capabilities:
+            if not isinstance(capability, Capability):
+                raise ConfigError(
+                    f"{capability!r} is no Capability. Wrap objects with Capability.from_object."
+                )
+            if self.capabilities.setdefault(capability.name, capability) is not capability:
+                raise ConfigError(f"Two capabilities are named {capability.name!r}. Rename one.")
+        self.entries: dict[str, tuple[Action, Capability]] = {}
+        self.offered: dict[str, tuple[str, list[Action]]] = {}
+        """Without the actions that the policy can never allow. Calls to those still reach the gate."""
+        for name, capability in sorted(self.capabilities.items()):
+            for join in capability.join_hooks:
+                join([other for other in self.capabilities.values() if other is not capability])
+            actions = [action for _, action in sorted(capability.actions.items())]
+            self.entries |= {action.name: (action, capability) for action in actions}
+            possible = [
+                each for each in actions if policy.might_allow(each.name, each.effect, each.operations)
+            ]
+            self.offered[name] = capability.description, possible
+        policy.validate(
+            {name: None if a.open_ended else a.parameters for name, (a, _) in self.entries.items()}
+        )
+        self.hooked = [each for each in self.capabilities.values() if each.start_hooks or each.close_hooks]
+        self.sources = [path for each in self.capabilities.values() for path in each.sources]
+        self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
+        """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
+        self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
+        self.encoded = encode(
+            {
+                name: {"doc": doc, "actions": {each.name.partition(".")[2]: each.stub for each in actions}}
+                for name, (doc, actions) in self.offered.items()
+            }
+        )
+
+    def replacing(self, capabilities: Iterable[Capability], policy: Policy) -> "Menu":
+        added = list(capabilities)
+        names = {getattr(each, "name", None) for each in added}
+        return Menu([*(c for name, c in self.capabilities.items() if name not in names), *added], policy)
+
+    def actions(self) -> dict[str, Action]:
+        return {action.name: action for _, actions in self.offered.values() for action in actions}

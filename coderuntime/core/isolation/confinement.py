@@ -1,0 +1,77 @@
+"""The kernel layer: prepared once in the fork server, applied in each worker before any snippet."""
+
+import errno
+import fcntl
+import os
+import resource
+import sys
+from collections.abc import Collection, Iterable
+
+from coderuntime.core.isolation import kernel
+
+_OPEN_FILES = 64
+# Everything else fails with EPERM: sockets, fork, threads, exec, ptrace, prctl, ioctl and all signalling.
+_ALWAYS = """
+    read write readv writev pread64 lseek close fstat poll ppoll select pselect6 futex sched_yield
+    brk mmap munmap mremap mprotect madvise getrandom getrusage getcwd getpid gettid
+    rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group
+    clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time
+""".split()  # noqa: SIM905
+_WITH_LANDLOCK = ("stat", "lstat", "newfstatat", "statx", "getdents64")
+
+
+class Confinement:
+    def __init__(self, layers: Collection[str], readable: Iterable[str]) -> None:
+        self._rlimits = "rlimits" in layers
+        self._ruleset = kernel.landlock_ruleset(read=readable) if "landlock" in layers else None
+        self._filter = compile_filter(may_open="landlock" in layers) if "seccomp" in layers else None
+        # What children inherit anyway is done here, once.
+        if self._rlimits:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        if self._ruleset is not None or self._filter is not None:
+            kernel.drop_privileges()
+
+    def apply(self, channel: int, keep_as: int, server: int) -> None:
+        """Confine this process. Any failure raises, and the worker then never takes a run."""
+        if sys.platform == "linux":
+            kernel.die_with_parent()
+        if os.getppid() != server:
+            raise OSError("the fork server is gone")
+        if self._ruleset is not None:
+            kernel.landlock_restrict(self._ruleset)
+        os.dup2(channel, keep_as)
+        os.closerange(keep_as + 1, 1 << 16)
+        if self._rlimits:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+            resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
+        if self._filter is not None:
+            self._filter.load()
+
+
+def compile_filter(*, may_open: bool) -> kernel.SyscallFilter:
+    """The allowlist. Files may be opened, for reading, only where Landlock says which."""
+    import pyseccomp as seccomp
+
+    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
+
+    def allow(name: str, *conditions: object) -> None:
+        if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Arm has no `open`, `stat` or `poll`.
+            rules.add_rule(seccomp.ALLOW, name, *conditions)
+
+    for name in _ALWAYS:
+        allow(name)
+    for name in ("prlimit64", "sched_getaffinity"):  # On itself alone; with no capability, limits only fall.
+        allow(name, seccomp.Arg(0, seccomp.EQ, 0))
+    for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL):  # Not F_SETOWN, which sends signals.
+        allow("fcntl", seccomp.Arg(1, seccomp.EQ, command))
+    if may_open:
+        for name in _WITH_LANDLOCK:
+            allow(name)
+        forbidden = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
+        allow("open", seccomp.Arg(1, seccomp.MASKED_EQ, forbidden, 0))
+        allow("openat", seccomp.Arg(2, seccomp.MASKED_EQ, forbidden, 0))
+    with open(os.memfd_create("filter"), "w+b") as file:
+        rules.export_bpf(file)
+        file.seek(0)
+        return kernel.SyscallFilter(file.read())

@@ -1,0 +1,145 @@
+"""The host's handle on one worker."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from coderuntime.core.wire import frames
+from coderuntime.core.wire.spin import Spin
+
+TICK = 0.05
+"""No read or write waits longer than this before the limits are looked at again."""
+_TIMEOUT = struct.pack("ll", 0, int(TICK * 1e6))
+_CHUNK = 1 << 16
+_HUNG_UP = select.POLLHUP | select.POLLERR
+
+
+class Parent(Protocol):
+    def alive(self) -> bool: ...
+    def release(self, pid: int) -> None: ...
+
+
+class Gone(Exception):
+    """The worker closed its end, which it does only by dying."""
+
+
+class WorkerProcess:
+    def __init__(self, channel: socket.socket, parent: Parent) -> None:
+        self.pid = 0
+        self.parent = parent
+        self.killed = False
+        self.reader = frames.Reader(frames.HEAD_BYTES)
+        self.idle_since_cpu: float | None = None
+        """The worker's CPU time when its last run ended, or None during a run."""
+        self._channel = channel
+        self._sending = threading.Lock()
+        # One thread may close while another signals. A released pid may be reused, and 0 is our own group.
+        self._signalling = threading.RLock()
+        self._spin = Spin(channel.fileno(), time.monotonic_ns)
+        channel.setblocking(True)  # The application may have set a default timeout.
+        # The kernel's own timeouts take one syscall per frame, where Python's take two.
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEOUT)
+
+    def read(self) -> list[tuple[int, bytes]]:
+        """The frames that arrive within a tick."""
+        self._spin.ready()
+        try:
+            data = self._channel.recv(_CHUNK)
+        except BlockingIOError:
+            return []
+        except OSError:
+            raise Gone from None
+        if not data:
+            raise Gone
+        return self.reader.feed(data)
+
+    def send(self, kind: int, payload: bytes, wanted: Callable[[], bool]) -> None:
+        """Send a whole frame if `wanted()`, which is asked again, and ignored, after each tick of waiting.
+
+        A worker that never reads holds the sender until it is killed. A dead one shows in `read`.
+        """
+        data: bytes | memoryview = frames.pack(kind, payload)
+        while not self._sending.acquire(True, TICK):
+            wanted()
+        try:
+            if not wanted():
+                return
+            while True:
+                try:
+                    sent = self._channel.send(data)
+                except BlockingIOError:
+                    sent = 0
+                except OSError:
+                    return
+                if sent == len(data):
+                    return
+                data = memoryview(data)[sent:]
+                wanted()
+        finally:
+            self._sending.release()
+
+    def hung_up(self) -> bool:
+        poll = select.poll()
+        poll.register(self._channel, _HUNG_UP)
+        return bool(poll.poll(0))
+
+    def cpu_seconds(self) -> float:
+        """CPU time as the kernel counts it, or 0 once the worker is gone."""
+        if sys.platform == "linux":
+            try:
+                return time.clock_gettime((~self.pid << 3) | 2)  # What clock_getcpuclockid(3) gives.
+            except OSError:
+                return 0.0
+        import psutil
+
+        try:
+            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
+        except psutil.Error:
+            return 0.0
+
+    def resident_bytes(self) -> int:
+        import psutil
+
+        try:
+            return int(psutil.Process(self.pid).memory_info().rss)
+        except psutil.Error:
+            return 0
+
+    def interrupt(self) -> None:
+        self._signal(signal.SIGUSR1)
+
+    def kill(self) -> None:
+        """What the worker sent before can still be read."""
+        self._signal(signal.SIGKILL)
+        self.killed = True
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.kill()
+        with self._sending:
+            self._channel.close()
+        with self._signalling:
+            pid, self.pid = self.pid, 0
+        if pid:
+            self.parent.release(pid)
+
+    def forked(self) -> None:
+        self.pid, self.killed, self._sending = 0, True, threading.Lock()
+        self._signalling = threading.RLock()
+        self._channel.close()
+
+    def _signal(self, number: int) -> None:
+        # Only a living server holds the pid for us. Without one the worker is dead or about to be.
+        with self._signalling, contextlib.suppress(ProcessLookupError):
+            if (pid := self.pid) > 0 and not self.killed and self.parent.alive():
+                os.kill(pid, number)

@@ -1,0 +1,128 @@
+"""Matching a call's resource, a path-like name, a URL or a command line, against a rule's patterns.
+
+A rule that permits reads its patterns narrowly. One that restricts reads them *broadly*, taking in other
+spellings of the same thing, so that a doubt never works in the snippet's favour.
+"""
+
+import posixpath
+import re
+import shlex
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.commands import CommandPattern
+from coderuntime.core.policy.globs import Matcher, compile_glob, is_literal
+from coderuntime.core.policy.urls import Url, UrlPattern, has_scheme, parse_url
+
+_BRACES = re.compile(r"(?<!\[)\{[^{},]*,[^{}]*\}")
+_LONGEST_CACHED = 2048
+_cached_url = lru_cache(maxsize=256)(parse_url)
+
+
+class Resources:
+    """A rule's resource patterns, compiled."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = tuple(patterns)
+        self.everything = "**" in patterns
+        self._urls: list[UrlPattern] = []
+        names: set[str] = set()
+        for pattern in patterns:
+            if _BRACES.search(pattern):
+                raise ConfigError(
+                    f"{pattern!r} has braces, which globs lack. Give one pattern for each alternative, "
+                    "or write [{] for a literal brace"
+                )
+            if has_scheme(pattern):
+                self._urls.append(UrlPattern(pattern))
+            else:
+                names |= {pattern, _tidy(pattern + "**" if pattern.endswith("/") else pattern)}
+        self._names = names
+        self._literals = frozenset(filter(is_literal, names))
+        self._globs = [compile_glob(each) for each in names - self._literals]
+        # Whoever denies `app/[id]/**` may well mean a folder of that very name.
+        bracketed = {each.replace("[", "[[]") for each in names}
+        self._variants = [compile_glob(each) for each in {*bracketed, *map(_composed, bracketed)} - names]
+
+    def matches(self, operation: str, resource: str | None, broadly: bool) -> bool:
+        """Raises ValueError for a malformed URL."""
+        if resource is None:
+            return False
+        if self.everything:
+            return True
+        if operation == "shell.run":
+            argv = shlex.split(resource)
+            return any(pattern.matches(argv, broadly) for pattern in self._command_patterns)
+        if "://" in resource and has_scheme(resource):
+            url = _parse(resource)
+            return any(pattern.matches(url, broadly) for pattern in self._url_patterns)
+        if broadly:
+            tidy = _tidy(resource)
+            if tidy == resource and tidy.isascii() and not self._variants:
+                return self._has(tidy)
+            names = {tidy, _composed(tidy), resource if tidy else ""}
+            return any(self._has(name) or any(glob(name) for glob in self._variants) for name in names)
+        if resource == ".":
+            return self._has("")
+        if resource[-1:] == "/" and operation == "fs.read":
+            # A folder may be opened on the way to what is allowed. Each entry is then checked.
+            folder = _tidy(resource)
+            return self._has(folder) or any(glob(folder) for glob in self._folders)
+        return self._has(resource) and (".." not in resource or self._has(_tidy(resource)))
+
+    def names_host(self, resource: str) -> bool:
+        """Whether a pattern with no wildcard in its host matches this URL."""
+        url = _parse(resource)
+        return any(each.names_host and each.matches(url, False) for each in self._url_patterns)
+
+    def _has(self, name: str) -> bool:
+        if name in self._literals:
+            return True
+        for glob in self._globs:  # noqa: SIM110  On every call's path, and twice as fast as any().
+            if glob(name):
+                return True
+        return False
+
+    @cached_property
+    def _folders(self) -> list[Matcher]:
+        """Matchers for the folders in which something might match."""
+        folders = {""} if self._names - {"", "."} else set()
+        for name in self._names:
+            head, deep, _ = name.partition("**")
+            folders.update(head[: slash.start()] for slash in re.finditer("/", head))
+            if deep:
+                folders.add(head + deep)
+        return [compile_glob(each) for each in folders]
+
+    @cached_property
+    def _command_patterns(self) -> list[CommandPattern]:
+        return [CommandPattern(pattern) for pattern in self.patterns]
+
+    @cached_property
+    def _url_patterns(self) -> list[UrlPattern]:
+        """Against a URL, a pattern with no scheme is read as `host[:port][/path]`, if it can be."""
+        found = list(self._urls)
+        for pattern in self.patterns:
+            if not has_scheme(pattern):
+                try:
+                    found.append(UrlPattern(pattern))
+                except ConfigError:
+                    continue
+        return found
+
+
+def _tidy(name: str) -> str:
+    """The root, `.`, has no segments, so that a rule on dotfiles leaves it alone."""
+    name = posixpath.normpath(name)
+    return "" if name == "." else name
+
+
+def _composed(name: str) -> str:
+    """An accent may be part of its letter or follow it, and the two look alike."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _parse(resource: str) -> Url:
+    return _cached_url(resource) if len(resource) <= _LONGEST_CACHED else parse_url(resource)

@@ -1,0 +1,209 @@
+"""One rule: checked when it is read, and compiled once."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.globs import Matcher, compile_glob
+from coderuntime.core.policy.resources import Resources
+from coderuntime.core.spelling import unknown
+
+if TYPE_CHECKING:
+    from coderuntime.core.policy.conditions import Condition
+
+Verdict = Literal["allow", "ask", "deny"]
+VERDICTS: tuple[Verdict, ...] = ("allow", "ask", "deny")
+EFFECTS = ("read", "write", "external")
+
+_KEYS = ("id", "decision", "calls", "resources", "effects", "args", "max_calls", "after", "reason")
+_CALL = re.compile(r"[\w*?[\]!^.-]+")
+_MOST_SHOWN = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    """An entry of `after`."""
+
+    call: Matcher
+    resources: Resources | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    id: str
+    decision: Verdict
+    calls: Mapping[str, Matcher]
+    resources: Resources | None
+    effects: tuple[str, ...]
+    args: Mapping[str, "Condition"]
+    max_calls: int | None
+    after: Mapping[str, Trigger]
+    reason: str
+
+    def names(self, name: str) -> bool:
+        return any(matches(name) for matches in self.calls.values())
+
+    def covers(self, operation: str, resource: str | None, broadly: bool) -> bool:
+        return self.resources is None or self.resources.matches(operation, resource, broadly)
+
+    def accepts(self, args: Mapping[str, Any]) -> bool:
+        """A doubtful argument fails an allow, and matches a deny or an ask."""
+        for name, condition in self.args.items():
+            holds = condition.holds(args.get(name))
+            if holds is False or (holds is None and self.decision == "allow"):
+                return False
+        return True
+
+    @property
+    def unconditional(self) -> bool:
+        """Whether it applies to every call that it names."""
+        return self.resources is None and not self.args and not self.after
+
+    def to_data(self) -> dict[str, Any]:
+        data = {
+            "id": self.id,
+            "decision": self.decision,
+            "calls": list(self.calls),
+            "resources": self.resources and list(self.resources.patterns),
+            "effects": list(self.effects),
+            "args": {name: copy.deepcopy(each.schema) for name, each in self.args.items()},
+            "max_calls": self.max_calls,
+            "after": list(self.after),
+            "reason": self.reason,
+        }
+        return {key: value for key, value in data.items() if value or value == 0}
+
+    def scope(self) -> str:
+        """What the rule is about, in words for a model."""
+        words = some(self.calls)
+        if self.resources:
+            words += f" on {some(self.resources.patterns)}"
+        if self.effects:
+            words += f" with effect {' or '.join(self.effects)}"
+        if self.args:
+            conditions = (f"{name} fits {json.dumps(each.schema)}" for name, each in self.args.items())
+            words += f" where {' and '.join(conditions)}"
+        if self.after:
+            words += f" after {some(self.after)}"
+        if self.max_calls is not None:
+            words += f" (max_calls {self.max_calls})"
+        return words
+
+
+def some(items: Iterable[str], separator: str = ", ") -> str:
+    """The first few, and a count of the rest."""
+    listed = list(items)
+    rest = len(listed) - _MOST_SHOWN
+    return separator.join(listed[:_MOST_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def from_shorthand(decision: Verdict, text: str) -> Rule:
+    """`capability.action` or `capability.action:resource`."""
+    call, resources = _split(text)
+    data = {"id": f"{decision} {text}", "decision": decision, "calls": call}
+    return from_table({**data, "resources": resources} if resources else data)
+
+
+def from_table(data: object) -> Rule:
+    if not isinstance(data, Mapping):
+        raise ConfigError(f"a rule is a table with decision and calls, not {data!r}")
+    for key in data:
+        if key not in _KEYS:
+            raise ConfigError(unknown("key", key, _KEYS))
+    for key in ("decision", "calls"):
+        if key not in data:
+            raise ConfigError(
+                f'{key} is missing. A rule needs, say, decision = "allow" and calls = ["fs.read"]'
+            )
+    if data["decision"] not in VERDICTS:
+        raise ConfigError(unknown("decision", data["decision"], VERDICTS))
+    for key in ("id", "reason"):
+        if not isinstance(data.get(key, ""), str):
+            raise ConfigError(f"{key} must be text, not {data[key]!r}")
+    calls, resources, effects, after = (
+        _listed(data, key) for key in ("calls", "resources", "effects", "after")
+    )
+    for effect in effects:
+        if effect not in EFFECTS:
+            raise ConfigError(unknown("effect", effect, EFFECTS))
+    max_calls = data.get("max_calls")
+    if max_calls is not None and (type(max_calls) is not int or max_calls < 0):
+        raise ConfigError(f"max_calls must be a whole number, zero or more, not {max_calls!r}")
+    if max_calls is not None and data["decision"] == "deny":
+        raise ConfigError("max_calls belongs on an allow or ask rule, which denies once it is spent")
+    return Rule(
+        id=data.get("id")
+        or f"{data['decision']} {some(calls)}" + (f":{some(resources)}" if resources else ""),
+        decision=cast(Verdict, data["decision"]),
+        calls={call: _call_matcher(call) for call in calls},
+        resources=Resources(resources) if resources else None,
+        effects=effects,
+        args=_conditions(data["args"]) if "args" in data else {},
+        max_calls=max_calls,
+        after={text: _trigger(text) for text in after},
+        reason=data.get("reason", ""),
+    )
+
+
+def texts(value: object, key: str) -> tuple[str, ...]:
+    """A list of strings. A bare string is a list of one."""
+    if isinstance(value, str) or not isinstance(value, Iterable) or isinstance(value, (Mapping, bytes)):
+        value = [value]
+    items: tuple[Any, ...] = tuple(value)
+    for item in items:
+        if not isinstance(item, str) or not item.strip():
+            raise ConfigError(f"{key} must be a list of patterns, and {item!r} is not one")
+    return items
+
+
+def _listed(data: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    items = texts(data.get(key, ()), key)
+    if key in data and not items:
+        raise ConfigError(f"{key} is empty, so the rule could never apply. Fill it in or leave it out")
+    return items
+
+
+def _split(text: str) -> tuple[str, tuple[str, ...]]:
+    call, colon, resource = (part.strip() for part in text.partition(":"))
+    if colon and not resource:
+        raise ConfigError(f"no resource follows the colon in {text!r}. Give one, or drop the colon")
+    return call, (resource,) if colon else ()
+
+
+def _trigger(text: str) -> Trigger:
+    call, resources = _split(text)
+    return Trigger(_call_matcher(call), Resources(resources) if resources else None)
+
+
+def _call_matcher(call: str) -> Matcher:
+    if ":" in call:
+        raise ConfigError(f"{call!r} has a resource in it. Put the part after the colon under resources")
+    if not _CALL.fullmatch(call) or "" in call.split("."):
+        raise ConfigError(f"{call!r} is not one capability.action, such as fs.read or fs.*")
+    if "." not in call and "*" not in call:
+        raise ConfigError(f"{call!r} names no action. Write {call}.* for all of a capability's actions")
+    if call.startswith("caps.") and call.count(".") > 1:
+        raise ConfigError(f"rules leave out the `caps.`. Write {call.removeprefix('caps.')}")
+    return compile_glob(call)
+
+
+def _conditions(table: object) -> dict[str, "Condition"]:
+    if not isinstance(table, Mapping) or not all(isinstance(name, str) for name in table):
+        raise ConfigError(
+            "args must give a JSON Schema for each argument, as in { amount = { maximum = 100 } }"
+        )
+    from coderuntime.core.policy.conditions import Condition  # jsonschema is slow to import.
+
+    conditions = {}
+    for name, schema in table.items():
+        try:
+            conditions[name] = Condition(schema)
+        except ConfigError as error:
+            raise ConfigError(f"args.{name}: {error}") from None
+        except (RecursionError, OverflowError):
+            raise ConfigError(f"args.{name} is too deep or too large to check") from None
+    return conditions

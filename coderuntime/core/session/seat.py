@@ -1,0 +1,56 @@
+"""A session's place in the pool: the worker that it has now, if any."""
+
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.isolation.pool import Pool
+from coderuntime.core.isolation.process import WorkerProcess
+from coderuntime.core.limits import Limits
+from coderuntime.core.session.driver import Driver
+from coderuntime.core.wire import frames
+from coderuntime.core.wire.values import dump_json
+
+
+def layers_for(isolation: str) -> tuple[str, ...] | None:
+    if isolation not in ("kernel", "process"):
+        raise ConfigError(f'isolation must be "kernel" or "process", not {isolation!r}.')
+    return None if isolation == "kernel" else ("rlimits",)
+
+
+class Seat:
+    def __init__(self, pool: Pool, limits: Limits) -> None:
+        self.limits = limits
+        self.worker: WorkerProcess | None = None
+        self.seed: bytes | None = None
+        """Set while the worker has run nothing."""
+        self._pool = pool
+        self._menu: bytes | None = None
+        self._ceiling: int | None = None
+
+    def occupy(self, seed: bytes) -> None:
+        self.worker = worker = self._pool.take()
+        worker.reader.max_bytes = self.limits.value_bytes + frames.HEAD_BYTES
+        self.seed, self._menu = seed, None
+        if "rlimits" not in self._pool.facts["layers"]:
+            self._ceiling = worker.resident_bytes() + (self.limits.memory_mb << 20)
+
+    def vacate(self) -> None:
+        worker, self.worker = self.worker, None
+        if worker is not None:
+            self._pool.discard(worker)
+
+    def frame(self, head: frames.Run, code: bytes, inputs: bytes, menu: bytes) -> bytes:
+        """The payload for a run, with whatever this worker has not been told yet."""
+        if self.seed is not None:
+            most = self.limits
+            sizes = (most.output_chars, most.observation_chars, most.value_bytes, most.depth)
+            head.setup, self.seed = frames.Setup(self.seed, most.memory_mb, most.concurrency, *sizes), None
+        news, self._menu = b"" if menu is self._menu else menu, menu
+        return b"\n".join((dump_json(head), code, inputs, news))
+
+    def drive(self, driver: Driver, payload: bytes) -> None:
+        """Run, and give the worker up if it did not come through whole."""
+        assert self.worker is not None
+        try:
+            driver.run(self.worker, payload, self._ceiling)
+        finally:
+            if driver.done is None or driver.done.spent or self.worker.killed:
+                self.vacate()

@@ -1,0 +1,42 @@
+"""Review, apply or drop a session's staged writes. As for a call, the record comes first."""
+
+from dataclasses import asdict
+from typing import Literal
+
+from coderuntime.core.gate.context import standalone_context
+from coderuntime.core.gate.state import Tenant
+from coderuntime.core.results import Changes, FileChange
+from coderuntime.core.wire.values import encode
+
+
+def changes(tenant: Tenant) -> Changes:
+    found: list[FileChange] = []
+    for capability in tenant.menu.capabilities.values():
+        if capability.stage is not None:
+            found += capability.stage.changes(standalone_context(tenant, capability, "changes"))
+    return Changes(tuple(found))
+
+
+def settle(tenant: Tenant, operation: Literal["commit", "discard"]) -> Changes:
+    log = tenant.log
+    settled: list[FileChange] = []
+    for name, capability in tenant.menu.capabilities.items():
+        if capability.stage is None:
+            continue
+        ctx = standalone_context(tenant, capability, operation)
+        files = capability.stage.changes(ctx)
+        which = {"capability": name, "operation": operation}
+        log.append({"event": "stage.start", **which}, {"files": encode([asdict(each) for each in files])})
+        try:
+            log.sync()
+            getattr(capability.stage, operation)(ctx)
+        except BaseException as error:
+            problem = encode({"type": type(error).__name__, "message": str(error)})
+            log.append({"event": "stage.end", **which, "status": "error"}, {"error": problem})
+            raise
+        else:
+            log.append({"event": "stage.end", **which, "status": "ok"})
+        finally:
+            log.flush()
+        settled += files
+    return Changes(tuple(settled))

@@ -1,0 +1,173 @@
+import json
+import sys
+from collections import Counter, OrderedDict, namedtuple
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coderuntime.core.wire import frames
+from coderuntime.core.wire.values import Malformed, TooLarge, Unsupported, decode, dump_json, encode, to_json
+
+pytestmark = pytest.mark.stress
+
+texts = st.text(st.characters()) | st.sampled_from(["$type", "$sha256", "value", '"$type"'])
+keys = texts | st.integers() | st.none() | st.booleans() | st.binary() | st.tuples(st.integers(), texts)
+moments = st.datetimes(timezones=st.none() | st.just(UTC)).map(lambda each: each.replace(fold=0))
+scalars = keys | st.floats() | st.dates() | moments | st.decimals()
+anything = st.recursive(
+    scalars,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(keys, inner),
+    max_leaves=12,
+)
+
+
+@given(anything)
+def test_a_value_arrives_as_it_left(value):
+    assert repr(decode(encode(value))) == repr(value)
+
+
+@given(anything)
+def test_the_quick_encoding_is_the_careful_one_and_is_strict_json(value):
+    assert encode(value) == dump_json(to_json(value))
+    assert b"\n" not in encode(value)
+    json.loads(encode(value), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {1, "a", (2, 3)},
+        frozenset({1}),
+        [10**5000, -(2**63) - 1, 2**64],
+        [1e308, 1e308],
+        datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo")),
+        datetime(2026, 1, 1, tzinfo=timezone(timedelta(hours=-3.5))),
+        {"$type": "bytes", "value": "AA=="},
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_awkward_values_survive(value):
+    back = decode(encode(value))
+    assert (back, type(back)) == (value, type(value))
+    if isinstance(value, datetime):
+        assert (back.tzinfo, back.utcoffset()) == (value.tzinfo, value.utcoffset())
+
+
+def test_a_subclass_arrives_as_its_base():
+    sent = [Counter("aa"), OrderedDict(a=1), namedtuple("P", "x")(1), type("S", (str,), {})("s")]
+    assert repr(decode(encode(sent))) == "[{'a': 2}, {'a': 1}, (1,), 's']"
+
+
+def test_what_handlers_return_becomes_plain_data():
+    @dataclass
+    class Order:
+        day: date
+        total: Decimal
+
+    class Model(pydantic.BaseModel):
+        id: UUID
+
+    sent = [
+        Order(date(2026, 1, 2), Decimal("1.10")),
+        Model(id=UUID(int=1)),
+        Enum("E", {"A": "a"}).A,
+        Path("a"),
+    ]
+    plain = [{"day": date(2026, 1, 2), "total": Decimal("1.10")}, {"id": str(UUID(int=1))}, "a", "a"]
+    assert decode(encode(sent, rich=True)) == plain
+    with pytest.raises(Unsupported, match="Order"):
+        encode(sent)
+
+
+@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: (v,), lambda v: {"k": v}])
+def test_depth_is_counted_alike_on_both_paths(wrap):
+    value = 1
+    for _ in range(5):
+        value = wrap(value)
+    assert decode(encode(value, max_depth=5)) == value
+    with pytest.raises(TooLarge):
+        encode(wrap(value), max_depth=5)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_small_value_that_unfolds_into_a_huge_one_is_refused(kind):
+    doubling = kind()
+    for _ in range(80):
+        doubling = kind([doubling, doubling])
+    with pytest.raises(TooLarge):
+        encode(doubling, 1 << 20)
+
+
+@pytest.mark.parametrize("limit", [4300, 0])
+def test_ints_of_any_size_cross_whatever_the_limit_on_digits(limit):
+    sent = [
+        sign * (10**digits + step) for digits in (4298, 4299, 4300) for step in (-1, 0) for sign in (1, -1)
+    ]
+    sys.set_int_max_str_digits(limit)
+    try:
+        encoded = [encode([each]) for each in sent]
+    finally:
+        sys.set_int_max_str_digits(4300)
+    assert [decode(each)[0] for each in encoded] == sent
+
+
+def test_elements_are_counted_before_decoding_and_text_is_not_counted():
+    with pytest.raises(TooLarge):
+        decode(b"[" + b"[]," * 300_000 + b"[]]", 1 << 20)
+    text = '\\",[{' * 100_000
+    assert decode(encode(text), 1 << 20) == text
+
+
+def test_keys_picked_to_collide_are_refused():
+    colliding = [n * (2**61 - 1) for n in range(2000)] + list(range(1, 1000))
+    with pytest.raises(TooLarge):
+        decode(dump_json({"$type": "set", "value": colliding}))
+
+
+tags = st.sampled_from("bytes int float str set dict tuple date datetime Decimal ndarray DataFrame x".split())  # noqa: SIM905
+trees = st.recursive(
+    st.none() | st.integers() | st.text(),
+    lambda inner: st.lists(inner) | st.fixed_dictionaries({"$type": tags | inner, "value": inner}),
+    max_leaves=8,
+)
+
+
+@given(st.binary() | trees.map(dump_json))
+def test_any_bytes_decode_or_give_a_typed_error(data):
+    try:
+        value = decode(data)
+    except (Malformed, TooLarge):
+        return
+    assert encode(decode(encode(value))) is not None
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.binary(max_size=30))), st.integers(1, 40))
+def test_frames_come_out_whole_however_the_stream_is_cut(sent, step):
+    stream, reader = b"".join(frames.pack(*frame) for frame in sent), frames.Reader()
+    assert [f for at in range(0, len(stream), step) for f in reader.feed(stream[at : at + step])] == sent
+
+
+@given(st.binary(min_size=7) | st.binary(min_size=5).map(b"\xde\xc0".__add__))
+def test_a_reader_holds_no_more_than_its_limit(data):
+    try:
+        received = frames.Reader(64).feed(data)
+    except frames.BadFrame:
+        return
+    assert all(len(payload) <= 64 for _, payload in received)
+    assert int.from_bytes(data[3:7], "little") <= 64
+
+
+def test_very_many_small_arrays_are_refused():
+    one = encode(pytest.importorskip("numpy").zeros(1))
+    assert len(decode(b"[%b]" % b",".join([one] * 2000), 1 << 26)) == 2000
+    with pytest.raises(TooLarge, match="arrays"):
+        decode(b"[%b]" % b",".join([one] * 30_000), 1 << 26)
