@@ -1,24 +1,18 @@
-"""One thing that a snippet can call, as the broker sees it."""
+"""An author's options, checked and made into an Action."""
 
 import builtins
-import hashlib
-import json
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypedDict
 
 from coderuntime.authoring.names import suggest
+from coderuntime.authoring.refusals import write_refusal
 from coderuntime.authoring.stubs import write_stub
-from coderuntime.core.binding.arguments import Arguments, Mismatch
-from coderuntime.core.binding.context import Context, Resource
-from coderuntime.core.binding.schemas import Schema, export, rewrite
-from coderuntime.core.errors import ConfigError, InvalidCall
+from coderuntime.core.binding.action import Action as Action
+from coderuntime.core.binding.arguments import Arguments
+from coderuntime.core.binding.schemas import walk
+from coderuntime.core.errors import ConfigError
 from coderuntime.core.results import Effect
-from coderuntime.core.spelling import sentence
 
-Bound = Callable[[Mapping[str, Any], Context], Any]
-_MOST_SHOWN = 1500
 _EFFECTS = ("read", "write", "external")
 
 
@@ -35,93 +29,27 @@ class Options(TypedDict, total=False):
     errors: type[Exception] | Iterable[type[Exception]]
     operations: str | Iterable[str]
     preview: Callable[..., str] | None
+    added: str | Iterable[str]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Action:
-    """`invoke`, `resolve` and `preview` take what `bind` returned, and the call's Context."""
-
-    name: str
-    description: str
-    arguments: Arguments
-    returns: Schema | None
-    invoke: Bound
-    is_async: bool
-    needs_context: bool
-    resolve: Callable[[Mapping[str, Any], Context], tuple[Resource, ...]] | None
-    preview: Callable[[Mapping[str, Any], Context], str] | None
-    effect: Effect
-    timeout: float | None
-    retries: int
-    idempotent: bool
-    errors: tuple[type[Exception], ...]
-    operations: tuple[str, ...]
-    sensitive_args: frozenset[str]
-    sensitive_result: bool
-    tool_name: str | None = None
-    """The name that it had in a tool list."""
-
-    def __repr__(self) -> str:
-        return f"<Action {self.name}>"
-
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments by name, with defaults and lossless coercions. Raises InvalidCall."""
-        try:
-            return self.arguments.bind(args, kwargs)
-        except Mismatch as error:
-            problem, signature = sentence(self._cut(str(error))), self._cut(self.signature)
-            raise InvalidCall(f"{self.name}: {problem} Signature: {signature}") from None
-
-    def _cut(self, text: str) -> str:
-        """An SDK's types can run to many pages."""
-        return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]} ... (see help(caps.{self.name}))"
-
-    @cached_property
-    def parameters(self) -> tuple[str, ...]:
-        return tuple(self.arguments.spellings)
-
-    @property
-    def open_ended(self) -> bool:
-        return self.arguments.open_ended
-
-    @cached_property
-    def schema(self) -> Schema:
-        """Standard JSON Schema of the arguments."""
-        return self._shown if self.arguments.json_only else export(self._shown)
-
-    @cached_property
-    def stub(self) -> str:
-        """The signature, then the description and notes on the arguments, indented."""
-        given = self.arguments
-        return write_stub(
-            self.name,
-            self.description,
-            self._shown,
-            given.spellings,
-            given.positional,
-            given.open_ended,
-            self.returns,
+def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> Action:
+    """An Action that words its own stub and refusals."""
+    names, schema = list(arguments.spellings), arguments.schema
+    for name in added:
+        if name not in names:
+            raise ConfigError(f"added names no argument {name!r}.{suggest(name, names)}")
+        if name in schema.get("required", ()):
+            raise ConfigError(f"added names {name!r}, which earlier calls did not pass. Give it a default.")
+        if any("$ref" in node for node in walk(schema["properties"][name])):
+            raise ConfigError(f"added names {name!r}, whose type refers to a definition. Use a plain type.")
+    ages = [added.index(name) if name in added else -1 for name in names[: arguments.positional]]
+    if ages != sorted(ages):
+        raise ConfigError(
+            "an added parameter would take the place of an older one. Put it last, or make it keyword-only."
         )
-
-    @property
-    def signature(self) -> str:
-        return self.stub.partition("\n")[0]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Changes when a recorded call might mean something else. Rewording a docstring does not."""
-        bare = rewrite(self.schema, lambda node: {key: node[key] for key in node if key != "description"})
-        text = json.dumps([self.effect, self.parameters, bare], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-    @cached_property
-    def _shown(self) -> Schema:
-        """The schema without the defaults of sensitive arguments."""
-        fields = dict(self.arguments.schema["properties"])
-        for name in self.sensitive_args:
-            if isinstance(fields[name], dict):
-                fields[name] = {key: rule for key, rule in fields[name].items() if key != "default"}
-        return {**self.arguments.schema, "properties": fields}
+    return Action(
+        arguments=arguments, added=added, write_stub=write_stub, write_refusal=write_refusal, **fields
+    )
 
 
 def checked_options(options: Options, parameters: Collection[str], open_ended: bool) -> dict[str, Any]:
@@ -168,6 +96,7 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
         "idempotent": idempotent,
         "errors": errors,
         "operations": operations,
+        "added": _several(options.get("added", ())),
         "sensitive_args": frozenset(hidden & set(parameters)),
         "sensitive_result": "return" in hidden,
     }

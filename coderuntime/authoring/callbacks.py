@@ -7,9 +7,10 @@ from inspect import Parameter
 from pathlib import PurePath
 from typing import Any
 
-from coderuntime.authoring.action import Bound, Options
+from coderuntime.authoring.action import Options
 from coderuntime.authoring.names import suggest
 from coderuntime.authoring.scope import Scope, underlying
+from coderuntime.core.binding.action import Bound
 from coderuntime.core.binding.context import Context, Resource
 from coderuntime.core.binding.schemas import Schema, as_list, walk
 from coderuntime.core.errors import ConfigError, InvalidCall

@@ -2,33 +2,23 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
-from coderuntime.authoring.action import Action, Options
+from coderuntime.authoring.action import Options
 from coderuntime.authoring.functions import function_action
 from coderuntime.authoring.names import check_name, python_name, suggest
 from coderuntime.authoring.scope import underlying
 from coderuntime.authoring.tools import ToolList, read_tools, tool_action
-from coderuntime.core.binding.context import Context
+from coderuntime.core.binding.action import Action, Stage
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.results import Effect, FileChange
+from coderuntime.core.results import Effect
 
 F = TypeVar("F", bound=Callable[..., Any])
 Effects = Effect | Mapping[str, Effect] | None
-
-
-class Stage(Protocol):
-    """Changes that a capability holds back until the application commits them."""
-
-    def changes(self, ctx: Context) -> Sequence[FileChange]: ...
-
-    def commit(self, ctx: Context) -> Sequence[FileChange]: ...
-
-    def discard(self, ctx: Context) -> None: ...
 
 
 class Capability:
@@ -91,6 +81,7 @@ class Capability:
             errors: Built-in exception types that reach the snippet with their text.
             operations: Other action names that its resources carry.
             preview: A function of the arguments that gives an approver the text to judge by.
+            added: Optional parameters that came after a release, so that earlier sessions still resume.
         """
 
         def register(function: F) -> F:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from coderuntime.authoring.action import Action
+from coderuntime.core.binding.action import Action
 from coderuntime.core.text import visible
 
 Menu = Mapping[str, tuple[str, Sequence[Action]]]

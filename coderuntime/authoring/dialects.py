@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from coderuntime.authoring.action import Action
+from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.coercion import own_copy
 from coderuntime.core.binding.schemas import BRANCHES, Schema, rewrite, type_names
 from coderuntime.core.errors import ConfigError

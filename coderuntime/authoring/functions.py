@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from coderuntime.authoring.action import Action, Bound, Options, checked_options
+from coderuntime.authoring.action import Options, checked_options, make_action
 from coderuntime.authoring.callbacks import Prepare, awaiting, callbacks, is_async, parameters_of
 from coderuntime.authoring.docstrings import split_docstring
 from coderuntime.authoring.hints import Build, Shape, Shapes
 from coderuntime.authoring.records import ABSENT, Field, model_field
 from coderuntime.authoring.scope import Scope
+from coderuntime.core.binding.action import Action, Bound
 from coderuntime.core.binding.arguments import Arguments, Mismatch
 from coderuntime.core.binding.coercion import own_copy
 from coderuntime.core.binding.context import Context
@@ -52,7 +53,7 @@ def function_action(name: str, function: Callable[..., Any], options: Options, *
             raise Mismatch(f"there is no argument {key!r}")
         prepare(args)
 
-    return Action(
+    return make_action(
         name=name,
         description=description,
         arguments=Arguments(

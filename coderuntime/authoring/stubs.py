@@ -1,9 +1,9 @@
 """Schemas written as a model reads them best: like Python annotations, with records as dict displays."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
+from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.checks import Checker
 from coderuntime.core.binding.coercion import has_default
 from coderuntime.core.binding.schemas import BRANCHES, Schema, as_list, follow, type_names, walk
@@ -119,29 +119,22 @@ def literal(value: Any) -> str:
     return repr(value).removeprefix("datetime.")
 
 
-def write_stub(
-    name: str,
-    description: str,
-    schema: Schema,
-    parameters: Mapping[str, str],
-    positional: int,
-    open_ended: bool,
-    returns: Schema | None,
-) -> str:
-    """The signature on the first line, and the rest indented. `parameters` maps names to their spelling."""
+def write_stub(action: Action) -> str:
+    """The signature on the first line, and the rest indented."""
+    schema, returns = action.shown, action.returns
     writer = Writer(schema)
     parts = []
-    for at, (key, spelling) in enumerate(parameters.items()):
+    for at, (key, spelling) in enumerate(action.arguments.spellings.items()):
         inner = schema["properties"][key]
         text = writer.annotation(inner, spelling)
         part = spelling if text == "Any" else f"{spelling}: {text}"
         if key not in schema.get("required", ()):
             part += f" = {writer.default(inner) or '...'}"
-        parts += ["*", part] if at == positional else [part]
-    if open_ended:
+        parts += ["*", part] if at == action.arguments.positional else [part]
+    if action.open_ended:
         text = writer.annotation(schema.get("additionalProperties", True))
         parts.append("**more" if text == "Any" else f"**more: {text}")
-    signature = f"caps.{name}({', '.join(parts)})"
+    signature = f"caps.{action.name}({', '.join(parts)})"
     notes = writer.notes
     if returns is not None:
         taken, writer = writer.definitions, Writer(returns)
@@ -154,6 +147,6 @@ def write_stub(
         notes += [note for note in writer.notes if note not in notes]
     lines = [
         signature,
-        *(f"  {line.rstrip()}" for line in [*description.splitlines(), *notes] if line.strip()),
+        *(f"  {line.rstrip()}" for line in [*action.description.splitlines(), *notes] if line.strip()),
     ]
     return "\n".join(visible(line.expandtabs(2), one_line=True) for line in lines)

@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from coderuntime.authoring.action import Action, Options, checked_options
+from coderuntime.authoring.action import Options, checked_options, make_action
 from coderuntime.authoring.callbacks import awaiting, callbacks, is_async, parameters_of
 from coderuntime.authoring.foreign import adopt
 from coderuntime.authoring.names import python_name
+from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.coercion import own_copy
 from coderuntime.core.binding.context import Context
@@ -79,7 +80,7 @@ def tool_action(name: str, tool: Mapping[str, Any], handler: Callable[..., Any],
     def invoke(args: Mapping[str, Any], ctx: Context) -> Any:
         return handler(original, own_copy(dict(args)), **dict.fromkeys(contexts, ctx))
 
-    return Action(
+    return make_action(
         name=name,
         tool_name=original,
         description=str(tool.get("description") or "").strip(),

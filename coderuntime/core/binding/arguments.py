@@ -1,10 +1,9 @@
 """From what a caller passed to the arguments that policy, the log and the handler see."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from coderuntime.authoring.names import suggest
-from coderuntime.authoring.stubs import LIMITS, Writer, literal
 from coderuntime.core.binding.checks import Checker, exact_types
 from coderuntime.core.binding.coercion import coerce, has_default, own_copy
 from coderuntime.core.binding.schemas import Schema, as_json
@@ -18,6 +17,27 @@ _NO_TYPES: frozenset[type] = frozenset()
 
 class Mismatch(Exception):
     """The arguments don't fit. The text says how, and the action adds its signature."""
+
+
+@dataclass
+class UnknownArgument(Mismatch):
+    name: Any
+
+
+@dataclass
+class Misfit(Mismatch):
+    """The value at `path`, or one of its keys, fails `keyword` of `schema`.
+
+    `found` is that value, or the key that it lacks. Of a secret, neither the value nor its keys are given.
+    """
+
+    path: list[Any]
+    of_key: bool
+    keyword: str | None
+    schema: Any
+    kind: type
+    found: Any
+    secret: bool
 
 
 class Arguments:
@@ -65,8 +85,7 @@ class Arguments:
             if name in given:
                 raise Mismatch(f"argument {name!r} was given twice")
             if name not in self._fields and not (self.open_ended and type(name) is str):
-                hint = suggest(name, self.spellings.values()).rstrip(".")
-                raise Mismatch(f"there is no argument {_brief(name)}{'.' * bool(hint)}{hint}")
+                raise UnknownArgument(name)
             given[name] = value
         bound = {}
         for name, ready in self._ready.items():
@@ -115,38 +134,24 @@ class Arguments:
             value = coerce(self.checker, schema, value)
             if self.checker.fits(schema, value):
                 return value
-            raise Mismatch(self._explain(name, schema, value))
+            raise self._misfit(name, schema, value)
         except RecursionError:
             raise Mismatch(f"argument {name!r} is nested too deep") from None
 
-    def _explain(self, name: str, schema: Any, value: Any) -> str:
+    def _misfit(self, name: str, schema: Any, value: Any) -> Misfit:
         try:
             error = _telling(next(self.checker.errors(schema, value)))
         except (ValueError, StopIteration):
-            return f"argument {name!r} must be {Writer(self.schema).annotation(schema)}"
+            return Misfit([name], False, None, schema, type(value), None, True)
         path = [name, *error.absolute_path] if name else list(error.absolute_path)
         secret = path[0] in self.sensitive if path else bool(self.sensitive)
-        where = f"argument {self.spellings.get(path[0], path[0])!r}" if path else "the call"
-        if path[1:]:  # The keys inside a secret are part of it.
-            where = f"part of {where}" if secret else where + "".join(f"[{_brief(key)}]" for key in path[1:])
-        key, rule, found = error.validator, error.validator_value, error.instance
-        if "propertyNames" in error.absolute_schema_path:
-            where = f"each key of {where}"
-        if key == "required":
-            return f"{where} lacks the key {next(each for each in rule if each not in found)!r}"
-        if key == "additionalProperties" and not secret:
-            known = error.schema.get("properties", {})
-            extra = next(each for each in found if each not in known)
-            return f"{where} has the unknown key {_brief(extra)}.{suggest(extra, known)}".rstrip(".")
-        if key in LIMITS:
-            wanted = LIMITS[key].format(rule)
-        elif key in ("type", "enum", "const", "anyOf", "$ref", "additionalProperties", None) and path:
-            wanted = Writer(self.schema).annotation(error.schema)
-        else:
-            return f"{where} must satisfy the schema's {key}: {str(rule)[:300]}"
-        kind = "None" if found is None else type(found).__name__
-        shown = "" if secret or type(found) not in (str, int, float, bool) else f" {_brief(found)}"
-        return f"{where} must be {wanted}, got {kind}{shown}"
+        found = None if secret else error.instance
+        if secret:  # The keys inside a secret are part of it.
+            path[1:] = [None] * len(path[1:])
+        if error.validator == "required":
+            found = next(key for key in error.validator_value if key not in error.instance)
+        of_key = "propertyNames" in error.absolute_schema_path
+        return Misfit(path, of_key, error.validator, error.schema, type(error.instance), found, secret)
 
 
 def _telling(error: Any) -> Any:
@@ -161,11 +166,3 @@ def _telling(error: Any) -> Any:
             break
         error = near[0]
     return error
-
-
-def _brief(value: Any) -> str:
-    if type(value) is str:
-        return repr(value[:60]) + "..." * (len(value) > 60)
-    if type(value) is int and value.bit_length() > 200:
-        return "(huge)"
-    return literal(value) if type(value) in (int, float, bool) else f"of type {type(value).__name__}"

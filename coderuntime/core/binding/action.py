@@ -1,0 +1,141 @@
+"""What the core knows of an action, and of the capability that offers it."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from coderuntime.core.binding.arguments import Arguments, Mismatch
+from coderuntime.core.binding.context import Context, Resource
+from coderuntime.core.binding.schemas import Schema, export, rewrite
+from coderuntime.core.errors import InvalidCall
+from coderuntime.core.results import Effect, FileChange
+
+Bound = Callable[[Mapping[str, Any], Context], Any]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Action:
+    """`invoke`, `resolve` and `preview` take what `bind` returned, and the call's Context.
+
+    `write_stub` and `write_refusal` word the text for the model, on which no decision rests.
+    """
+
+    name: str
+    description: str
+    arguments: Arguments
+    returns: Schema | None
+    invoke: Bound
+    is_async: bool
+    needs_context: bool
+    resolve: Callable[[Mapping[str, Any], Context], tuple[Resource, ...]] | None
+    preview: Callable[[Mapping[str, Any], Context], str] | None
+    effect: Effect
+    timeout: float | None
+    retries: int
+    idempotent: bool
+    errors: tuple[type[Exception], ...]
+    operations: tuple[str, ...]
+    sensitive_args: frozenset[str]
+    sensitive_result: bool
+    added: tuple[str, ...]
+    """Optional parameters that came after a release, the oldest first."""
+    write_stub: Callable[["Action"], str]
+    write_refusal: Callable[["Action", Mismatch], str]
+    tool_name: str | None = None
+    """The name that it had in a tool list."""
+
+    def __repr__(self) -> str:
+        return f"<Action {self.name}>"
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by name, with defaults and lossless coercions. Raises InvalidCall."""
+        try:
+            return self.arguments.bind(args, kwargs)
+        except Mismatch as mismatch:
+            raise InvalidCall(self.write_refusal(self, mismatch)) from None
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(self.arguments.spellings)
+
+    @property
+    def open_ended(self) -> bool:
+        return self.arguments.open_ended
+
+    @cached_property
+    def shown(self) -> Schema:
+        """The schema of the arguments, without the defaults of the sensitive ones."""
+        fields = dict(self.arguments.schema["properties"])
+        for name in self.sensitive_args:
+            if isinstance(fields[name], dict):
+                fields[name] = _without(fields[name], ["default"])
+        return {**self.arguments.schema, "properties": fields}
+
+    @cached_property
+    def schema(self) -> Schema:
+        """Standard JSON Schema of the arguments."""
+        return self.shown if self.arguments.json_only else export(self.shown)
+
+    @cached_property
+    def stub(self) -> str:
+        """The signature, then the description and notes on the arguments, indented."""
+        return self.write_stub(self)
+
+    @property
+    def signature(self) -> str:
+        return self.stub.partition("\n")[0]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when a recorded call might mean something else. Rewording a docstring does not."""
+        return self._fingerprint(())
+
+    def accepts(self, fingerprint: str) -> bool:
+        """Whether a call that was recorded under `fingerprint` still means the same."""
+        earlier = (self._fingerprint(self.added[at:]) for at in range(len(self.added)))
+        return fingerprint == self.fingerprint or fingerprint in earlier
+
+    def _fingerprint(self, absent: Collection[str]) -> str:
+        schema = {**self.schema, "properties": _without(self.schema["properties"], absent)}
+        bare = rewrite(schema, lambda node: _without(node, ["description"]))
+        parameters = [name for name in self.parameters if name not in absent]
+        text = json.dumps([self.effect, parameters, bare], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _without(fields: Schema, keys: Collection[str]) -> Schema:
+    return {key: rule for key, rule in fields.items() if key not in keys}
+
+
+class Stage(Protocol):
+    """Changes that a capability holds back until the application commits them."""
+
+    def changes(self, ctx: Context) -> Sequence[FileChange]: ...
+
+    def commit(self, ctx: Context) -> Sequence[FileChange]: ...
+
+    def discard(self, ctx: Context) -> None: ...
+
+
+class Provider(Protocol):
+    """What the core needs of a `Capability`."""
+
+    name: str
+    description: str
+    settings: dict[str, Any]
+    slots: threading.Semaphore | None
+    stage: Stage | None
+    root: Path | None
+    sources: list[Path]
+    start_hooks: list[Callable[..., Any]]
+    close_hooks: list[Callable[..., Any]]
+    restore_hooks: list[Callable[..., Any]]
+    join_hooks: list[Callable[..., Any]]
+
+    @property
+    def actions(self) -> Mapping[str, Action]: ...
