@@ -13,6 +13,7 @@ from pathlib import Path
 import typer.main
 
 import coderuntime
+from coderuntime.api import forms
 from coderuntime.cli.main import COMMANDS
 
 PINNED = Path(__file__).parent / "fixtures" / "public-surface.txt"
@@ -41,7 +42,8 @@ def parameters(function):
 
 def members(path, kind):
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    for name in sorted(fields | {name for name in vars(kind) if not name.startswith("_")}):
+    ours = [kind, *(base for base in kind.__mro__ if base.__module__ == forms.__name__)]
+    for name in sorted(fields | {name for each in ours for name in vars(each) if not name.startswith("_")}):
         member = getattr(kind, name, None)
         yield f"{path}.{name}{parameters(member) if inspect.isroutine(member) and name not in fields else ''}"
 
@@ -56,6 +58,16 @@ def imported():
         yield path + parameters(value)
         if inspect.isclass(value):
             yield from members(path, value)
+
+
+def methods(kind):
+    """A class's own, and then those that it inherits from the shared forms."""
+    shared = {getattr(each, "name", None): each for each in ast.parse(inspect.getsource(forms)).body}
+    found = {each.name: each for each in kind.body if hasattr(each, "args")}
+    for base in (ast.unparse(each).partition("[")[0] for each in kind.bases):
+        if base in shared:
+            found |= {name: each for name, each in methods(shared[base]).items() if name not in found}
+    return found
 
 
 def unimported():
@@ -78,7 +90,7 @@ def unimported():
             ]
             for name in ast.literal_eval(listed[0]) if listed else ():
                 node = next(n for each in near for n in each.body if getattr(n, "name", None) == name)
-                for function in node.body if isinstance(node, ast.ClassDef) else [node]:
+                for function in methods(node).values() if isinstance(node, ast.ClassDef) else [node]:
                     if hasattr(function, "args") and not re.match("_(?!_init__)", function.name):
                         names = [each.arg for each in [*function.args.args, *function.args.kwonlyargs]]
                         names = [each for each in names if each != "self" and each[0] != "_"]

@@ -1,7 +1,6 @@
 """OpenAI Agents SDK: `Agent(name=..., tools=[CodeTool(tools, policy=...)])`."""
 
 import copy
-import inspect
 import json
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -12,6 +11,7 @@ from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
 from coderuntime.adapters._tools import Tool, crossing
+from coderuntime.api.awaiting import settled
 from coderuntime.core.errors import CapabilityError, ConfigError, PermissionDenied
 
 with needs("openai-agents"):
@@ -111,24 +111,20 @@ def _adopted(tool: object) -> FunctionTool:
         explain = resolve_function_tool_failure_error_function(tool, ctx)
         if explain is None:
             raise error
-        raise CapabilityError(str(await _settled(explain(ctx, error)))) from error
+        raise CapabilityError(str(await settled(explain(ctx, error)))) from error
 
     return set_function_tool_failure_error_function(copy.copy(tool), fail)
 
 
 async def _invoke(tool: FunctionTool, outer: ToolContext[Any], args: dict[str, Any]) -> Any:
     enabled: Any = tool.is_enabled
-    if not await _settled(enabled(outer, outer.agent) if callable(enabled) else enabled):
+    if not await settled(enabled(outer, outer.agent) if callable(enabled) else enabled):
         raise PermissionDenied(f"the tool {tool.name} is not enabled in this run.")
     arguments = json.dumps(args)
     ctx = ToolContext.from_agent_context(
         outer, f"code_{uuid.uuid4().hex}", tool_name=tool.name, tool_arguments=arguments
     )
     return crossing(await tool.on_invoke_tool(ctx, arguments), str)
-
-
-async def _settled(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
 
 
 def _relaxed(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Doing what a model asked for, in a session. All three modes meet the gate here."""
 
-import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from coderuntime.agent import markup, threads
+from coderuntime.agent import markup
 from coderuntime.agent.model import Reply
 from coderuntime.agent.modes import Act, Mode
+from coderuntime.api.awaiting import offload
 from coderuntime.api.session import Session
 from coderuntime.authoring import Capability
 from coderuntime.authoring.action import Action
@@ -16,7 +17,7 @@ from coderuntime.core.results import Event, Result
 from coderuntime.core.session.literals import sensitive_values
 
 
-class Hands:
+class Performer:
     """A session, as the loop uses it.
 
     With `blocking` it uses the blocking methods, so that async handlers stay on the runtime's event loop,
@@ -60,6 +61,6 @@ class Hands:
         else:
             name = self._tools[act.tool].name if act.tool in self._tools else act.tool
             method = functools.partial(session.call if blocking else session.acall, name, dict(act.args))
-        work = asyncio.ensure_future(threads.call(functools.partial(method, on_event=on_event)))
-        result: Result = await threads.finish(work, session.cancel)
+        step: Callable[[], Any] = functools.partial(method, on_event=on_event)
+        result: Result = await (offload(None, step, session.cancel) if blocking else step())
         return result

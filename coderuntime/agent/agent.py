@@ -7,8 +7,8 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypedDict, Unpack
 
-from coderuntime.agent import delegation, prompts, threads
-from coderuntime.agent.acting import Hands
+from coderuntime.agent import delegation, prompts
+from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, Checks, named
 from coderuntime.agent.loop import Bounds, Loop
 from coderuntime.agent.meter import Meter
@@ -18,6 +18,7 @@ from coderuntime.agent.outcome import AgentEvent, AgentResult
 from coderuntime.agent.restore import restore
 from coderuntime.agent.transcript import Transcript
 from coderuntime.agent.validation import one_of, positive
+from coderuntime.api import awaiting
 from coderuntime.api.runtime import Runtime
 from coderuntime.api.session import Session
 from coderuntime.authoring import Capability
@@ -95,7 +96,7 @@ class Agent:
         `on_event` may be called from any thread. Setting `cancel` stops the task.
         """
         cancel = options["cancel"] = options.get("cancel") or threading.Event()
-        return threads.block(self._start(task, options, blocking=True), cancel.set)
+        return awaiting.block(lambda: self._start(task, options, blocking=True), cancel.set)
 
     async def arun(self, task: str, **options: Unpack[RunOptions]) -> AgentResult:
         return await self._start(task, options, blocking=False)
@@ -103,7 +104,7 @@ class Agent:
     def resume(self, session: str | Session, **options: Unpack[ResumeOptions]) -> AgentResult:
         """Go on with the last task of a session that paused, crashed or stopped. No effect is repeated."""
         cancel = options["cancel"] = options.get("cancel") or threading.Event()
-        return threads.block(self._resume(session, options, blocking=True), cancel.set)
+        return awaiting.block(lambda: self._resume(session, options, blocking=True), cancel.set)
 
     async def aresume(self, session: str | Session, **options: Unpack[ResumeOptions]) -> AgentResult:
         return await self._resume(session, options, blocking=False)
@@ -113,7 +114,7 @@ class Agent:
         events: queue.SimpleQueue[AgentEvent | None] = queue.SimpleQueue()
         cancel = options["cancel"] = options.get("cancel") or threading.Event()
         options["on_event"] = _also(events.put, options.get("on_event"))
-        work = threads.start(lambda: self.run(task, **options))
+        work = awaiting.spawn(lambda: self.run(task, **options))
         work.add_done_callback(lambda _: events.put(None))
         try:
             yield from iter(events.get, None)
@@ -135,7 +136,7 @@ class Agent:
             work.result()
         finally:
             work.cancel()
-            await asyncio.wait([work])
+            await awaiting.finish(work)
 
     def cancel(self, session_id: str | None = None) -> None:
         """Stop the task in one session, or all of this agent's. Safe from any thread."""
@@ -167,7 +168,7 @@ class Agent:
                 )
                 await stack.enter_async_context(session)
             self._refuse_if_busy(session)
-            transcript = await threads.call(restore, session.log, self._budget)
+            transcript = await awaiting.call(restore, session.log, self._budget)
             if not transcript.finished:
                 transcript.check_names += [
                     name for name in self._checks if name not in transcript.check_names
@@ -209,10 +210,10 @@ class Agent:
     async def _work(
         self, session: Session, transcript: Transcript, options: ResumeOptions, blocking: bool
     ) -> AgentResult:
-        hands = Hands(session, (*self.runtime.capabilities, *self.capabilities), blocking=blocking)
+        performer = Performer(session, (*self.runtime.capabilities, *self.capabilities), blocking=blocking)
         cancel = options.get("cancel") or threading.Event()
         loop = Loop(
-            self.model, hands, transcript, self._bounds, self._checks, cancel, options.get("on_event")
+            self.model, performer, transcript, self._bounds, self._checks, cancel, options.get("on_event")
         )
         if self._working.setdefault(session.id, loop) is not loop:
             self._refuse_if_busy(session)
@@ -239,7 +240,7 @@ class Agent:
 
     async def _delegate(self, ctx: Context, task: str, inputs: dict[str, Any]) -> AgentResult:
         parent = self._caller(ctx)
-        if parent.hands.session.depth >= self._max_depth:
+        if parent.performer.session.depth >= self._max_depth:
             raise PermissionDenied(f"Sub-agents may nest {self._max_depth} deep. Do this task yourself.")
         if not task.strip() or not all(name.isidentifier() for name in inputs):
             raise CapabilityError("Give a task, and inputs whose keys are Python names.")

@@ -1,14 +1,14 @@
 """Checks of a task's goal: the evidence behind `verified`."""
 
-import asyncio
 import os
 import shlex
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from coderuntime.agent import threads
 from coderuntime.agent.outcome import CheckResult
+from coderuntime.api.awaiting import call, offload
 from coderuntime.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ async def make_check(name: str, check: Check | None, answer: str) -> CheckResult
     if check is None:
         return CheckResult(name, "unchecked", "The task was resumed without this check.")
     try:
-        verdict = await threads.call(check, answer)
+        verdict = await call(check, answer)
     except AssertionError as error:
         verdict = (False, str(error))
     except Exception as error:
@@ -78,19 +78,13 @@ def command_check(
 
     async def check(answer: str) -> Verdict:
         cancelled = threading.Event()
-        running = asyncio.wrap_future(
-            threads.start(
-                lambda: run_confined(
-                    ["sh", "-c", command],
-                    folder,
-                    protected=runtime.protected,
-                    stdin=answer.encode(errors="replace"),
-                    timeout=timeout,
-                    cancelled=cancelled,
-                )
-            )
-        )
-        done = await threads.finish(running, cancelled.set)
+        given: dict[str, Any] = {
+            "stdin": answer.encode(errors="replace"),
+            "timeout": timeout,
+            "cancelled": cancelled,
+        }
+        run = partial(run_confined, ["sh", "-c", command], folder, protected=runtime.protected, **given)
+        done = await offload(None, run, cancelled.set)
         output = f"{done['stdout']}\n{done['stderr']}".strip()
         if done["timed_out"]:
             raise TimeoutError(f"the command took over {timeout:g} s.")

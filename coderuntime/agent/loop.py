@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from coderuntime.agent import compaction, prompts, replies
-from coderuntime.agent.acting import Hands
+from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, make_check
 from coderuntime.agent.meter import request_chars
 from coderuntime.agent.model import Model, ModelError
 from coderuntime.agent.outcome import AgentEvent, AgentResult, CheckResult, EventKind, StopReason
 from coderuntime.agent.transcript import Transcript, message_fields, reply_fields
+from coderuntime.api.awaiting import finish
 from coderuntime.core.results import ApprovalRequest, CallRecord
 
 _POLL_SECONDS = 0.05
@@ -42,7 +43,7 @@ class Loop:
     """One task in one session. All of its state is in `transcript`, so a resumed task starts here too."""
 
     model: Model
-    hands: Hands
+    performer: Performer
     transcript: Transcript
     bounds: Bounds
     checks: Mapping[str, Check]
@@ -68,7 +69,10 @@ class Loop:
         except asyncio.CancelledError as error:
             interrupted = error
         work.cancel()
-        await asyncio.wait([work])
+        try:
+            await finish(work)
+        except asyncio.CancelledError as error:
+            interrupted = error
         result = self._end(stop if work.cancelled() else work.result())
         if interrupted:
             raise interrupted
@@ -107,7 +111,7 @@ class Loop:
             self._record("model.request", messages=new, **({"compacted": compacted} if compacted else {}))
             self._emit("request")
             request = dataclasses.replace(
-                transcript.request(), on_delta=self._delta, conceal=self.hands.conceal
+                transcript.request(), on_delta=self._delta, conceal=self.performer.conceal
             )
             try:
                 reply = await replies.ask(self.model, request)
@@ -117,7 +121,7 @@ class Loop:
                 if not (error.overflow and (compacted := self._make_room(overflowed=True))):
                     return Stop("model_error", str(error))
         problem = replies.problem(reply, transcript)
-        self.hands.conceal_arguments(reply, transcript.mode)
+        self.performer.conceal_arguments(reply, transcript.mode)
         self._record("model.response", **reply_fields(reply), **({"problem": problem} if problem else {}))
         if reply.stop == "refusal":
             return Stop("model_error", "The model refused the task, or a content filter stopped its reply.")
@@ -142,8 +146,10 @@ class Loop:
             self._record("agent.resume")
         if act.code is not None and not begun:
             self._emit("code", act.code)
-        recalled = begun and not self.hands.session.open_run
-        result = await self.hands.do(act, begun, lambda event: self._emit(event.kind, event.text, event.call))
+        recalled = begun and not self.performer.session.open_run
+        result = await self.performer.do(
+            act, begun, lambda event: self._emit(event.kind, event.text, event.call)
+        )
         if result.status == "paused":
             return Stop("paused", "A call is waiting for approval.", tuple(result.pending))
         answer = {"answer": prompts.answer_text(result.value)} if result.finished else {}
@@ -165,7 +171,7 @@ class Loop:
         return Stop("finished")
 
     def _end(self, stop: Stop) -> AgentResult:
-        transcript, session = self.transcript, self.hands.session
+        transcript, session = self.transcript, self.performer.session
         unmade = "The agent stopped before this could be checked."
         checks = [
             transcript.checks.get(n, CheckResult(n, "unchecked", unmade)) for n in transcript.check_names
@@ -185,7 +191,7 @@ class Loop:
         return result
 
     def _record(self, event: str, **fields: Any) -> None:
-        self.hands.session.record(event, step=self._step, **fields)
+        self.performer.session.record(event, step=self._step, **fields)
         self.transcript.apply(event, {"step": self._step, **fields})
 
     def _delta(self, kind: EventKind, text: str) -> None:

@@ -1,9 +1,13 @@
-"""The asyncio driver: the blocking one on a thread, with handlers and events sent back to the loop."""
+"""Crossing between blocking and asynchronous code. Every async form is the blocking one on a thread.
+
+asyncio is imported where it is used, since a program that only blocks should not pay for loading it.
+"""
 
 import contextlib
 import contextvars
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,10 +16,14 @@ from coderuntime.core.results import Event
 from coderuntime.core.threads import Threads
 
 if TYPE_CHECKING:
+    import asyncio
     from asyncio import AbstractEventLoop
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 OnEvent = Callable[[Event], Any]
+Stop = Callable[[], object]
+_STOP_AGAIN_SECONDS = 0.05
 
 
 def running_loop() -> "AbstractEventLoop":
@@ -24,34 +32,92 @@ def running_loop() -> "AbstractEventLoop":
     return asyncio.get_running_loop()
 
 
-async def offload(threads: Threads, job: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
-    """If the awaiting task is cancelled, it still waits for the job, so that nothing happens after it."""
+def spawn(job: Callable[[], T]) -> "Future[T]":
+    """Run `job` on a thread of its own. Unlike a pool's, one that hangs holds up nothing else."""
+    from concurrent.futures import Future
+
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    _start(None, job, future.set_result, future.set_exception)
+    return future
+
+
+async def offload(
+    threads: Threads | None,
+    job: Callable[[], T],
+    on_cancel: Stop | None = None,
+    *,
+    undo: Callable[[T], object] | None = None,
+) -> T:
+    """Await `job` on one of `threads`, or on a new thread.
+
+    A task that is cancelled still waits for the job, so that nothing happens after it. Nobody then gets
+    what the job opened, so `undo` is called to close it.
+    """
+    work = _begin(threads, job)
+    try:
+        await finish(work, on_cancel)
+    except BaseException:
+        if work.done() and work.exception() is None and undo is not None:
+            await clean_up(threads, partial(undo, work.result()))
+        raise
+    return work.result()
+
+
+async def clean_up(threads: Threads | None, job: Callable[[], object]) -> None:
+    """`offload`, for a job that frees something. Where no thread can start, it blocks the loop instead."""
+    try:
+        work = _begin(threads, job)
+    except RuntimeError:
+        job()
+    else:
+        await finish(work)
+        work.result()
+
+
+async def finish(work: "asyncio.Future[Any]", stop: Stop | None = None) -> None:
+    """Wait until `work` is done, however often this task is cancelled. Only then raise the cancellation."""
     import asyncio
 
-    loop = asyncio.get_running_loop()
-    ended = asyncio.Event()
-    outcome: list[Any] = []
-
-    def work() -> None:
-        try:
-            outcome.extend((job(), None))
-        except BaseException as error:
-            outcome.extend((None, error))
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(ended.set)
-
-    threads.start(partial(contextvars.copy_context().run, work))
     cancelled = None
-    while not ended.is_set():
+    while not work.done():
         try:
-            await ended.wait()
+            if cancelled and stop is not None:
+                stop()  # Again and again, as the work may not have begun.
+            await asyncio.wait([work], timeout=_STOP_AGAIN_SECONDS if cancelled else None)
         except asyncio.CancelledError as error:
             cancelled = error
-            if on_cancel is not None:
-                on_cancel()
-    if cancelled is not None or outcome[1] is not None:
-        raise cancelled or outcome[1]
-    return outcome[0]  # type: ignore[no-any-return]
+    if cancelled:
+        if not work.cancelled():
+            work.exception()  # Seen, or asyncio would log it.
+        raise cancelled
+
+
+async def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Await the application's function, `def` or `async def`. It may hang, so a cancel does not wait."""
+    import asyncio
+
+    if inspect.iscoroutinefunction(function):
+        return await function(*args)
+    return await settled(await asyncio.wrap_future(spawn(partial(function, *args))))
+
+
+async def settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def block(start: Callable[[], Coroutine[Any, Any, T]], stop: Stop) -> T:
+    """Run a coroutine to its end, also where a loop is already running, as in a notebook."""
+    import asyncio
+
+    work = spawn(lambda: asyncio.run(start()))
+    try:
+        return work.result()
+    except BaseException:
+        if not work.done():  # Ctrl-C: let the task write its last record first.
+            stop()
+            work.exception()
+        raise
 
 
 def listener(on_event: OnEvent | None, threads: Threads, loop: "AbstractEventLoop | None") -> OnEvent | None:
@@ -75,3 +141,38 @@ def listener(on_event: OnEvent | None, threads: Threads, loop: "AbstractEventLoo
             loop.call_soon_threadsafe(deliver, event)
 
     return deliver if loop is None else post
+
+
+def _begin(threads: Threads | None, job: Callable[[], T]) -> "asyncio.Future[T]":
+    loop = running_loop()
+    work: asyncio.Future[T] = loop.create_future()
+
+    def post(settle: Callable[[Any], None], outcome: object) -> None:
+        if isinstance(outcome, StopIteration):  # A future refuses it, and would never be done.
+            outcome = RuntimeError("A function raised StopIteration.")
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(settle, outcome)
+
+    _start(threads, job, partial(post, work.set_result), partial(post, work.set_exception))
+    return work
+
+
+def _start(
+    threads: Threads | None,
+    job: Callable[[], T],
+    succeeded: Callable[[T], object],
+    failed: Callable[[BaseException], object],
+) -> None:
+    def work() -> None:
+        try:
+            value = job()
+        except BaseException as error:
+            failed(error)
+        else:
+            succeeded(value)
+
+    in_context = partial(contextvars.copy_context().run, work)
+    if threads is None:
+        threading.Thread(target=in_context, name="coderuntime", daemon=True).start()
+    else:
+        threads.start(in_context)

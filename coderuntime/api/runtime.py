@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from coderuntime.api.awaiting import OnEvent, offload, running_loop
+from coderuntime.api.forms import RuntimeForms
 from coderuntime.api.session import Session
 from coderuntime.authoring import Capability
 from coderuntime.authoring.describe import describe
@@ -42,7 +43,7 @@ def default_audit_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "coderuntime", "audit")
 
 
-class Runtime:
+class Runtime(RuntimeForms[Session]):
     """With no policy it denies everything. docs/embedding.md describes each argument."""
 
     def __init__(
@@ -97,7 +98,7 @@ class Runtime:
             lifecycle=Lifecycle(threads),
             confinement={"isolation": isolation, **pool.facts},
         )
-        self._closed = False
+        self._threads, self._closed = threads, False
         self._held: list[Capability] | None = None
         self._loop: AbstractEventLoop | None = None
         self._sessions = _Sessions()
@@ -246,30 +247,13 @@ class Runtime:
         on_event: OnEvent | None = None,
         **session: Any,
     ) -> Result:
-        opened: list[Session] = []
         given_up = threading.Event()
-        try:
-            wait = partial(self._session_when_free, session, given_up)
-            await offload(self._host.threads, lambda: opened.append(wait()), given_up.set)
-            return await opened[0].arun(code, inputs=inputs, on_event=on_event)
-        finally:
-            if opened:
-                await opened[0].aclose()
+        wait = partial(self._session_when_free, session, given_up)
+        async with await offload(self._threads, wait, given_up.set, undo=Session.close) as opened:
+            return await opened.arun(code, inputs=inputs, on_event=on_event)
 
     async def areload(self, capability: Capability) -> None:
-        await offload(self._host.threads, lambda: self.reload(capability))
-
-    async def apending(self) -> list[ApprovalRequest]:
-        return await offload(self._host.threads, self.pending)
-
-    async def adecide(self, session_id: str, request_id: str, approval: Approval | bool) -> None:
-        await offload(self._host.threads, lambda: self.decide(session_id, request_id, approval))
-
-    async def aresume(self, session_id: str, **options: Any) -> Session:
-        return await offload(self._host.threads, lambda: self.resume(session_id, **options))
-
-    async def aclose(self, grace: float = 0) -> None:
-        await offload(self._host.threads, lambda: self.close(grace))
+        await offload(self._threads, lambda: self.reload(capability))
 
     def __enter__(self) -> Self:
         try:
@@ -279,20 +263,14 @@ class Runtime:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     async def __aenter__(self) -> Self:
         loop = running_loop()
         try:
-            await offload(self._host.threads, lambda: self._start(loop))
+            await offload(self._threads, lambda: self._start(loop))
         except BaseException:
             await self.aclose()
             raise
         return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
 
     def _terms(self, context: Any, capabilities: Iterable[Capability], approver: Any) -> Terms:
         own = approver is not _SAME

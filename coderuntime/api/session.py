@@ -5,9 +5,10 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
+from coderuntime.api.forms import SessionForms
 from coderuntime.authoring import Capability
 from coderuntime.authoring.action import Action
 from coderuntime.authoring.describe import describe
@@ -39,13 +40,14 @@ class Owner(Protocol):
     def _forget(self, session: "Session") -> None: ...
 
 
-class Session:
+class Session(SessionForms):
     """Made by `Runtime.session` and `Runtime.resume`. Runs take turns; any thread may start or cancel one."""
 
     _runner: Runner
 
     def __init__(self, owner: Owner, host: Host, terms: Terms) -> None:
         self._owner, self._host, self._terms = owner, host, terms
+        self._threads = host.threads
         self._turn = threading.Lock()
         self._turn_holder: int | None = None
         self._close_due = False
@@ -204,36 +206,6 @@ class Session:
     async def aproceed(self, *, on_event: OnEvent | None = None) -> Result:
         return await self._aperform(on_event, self._proceed)
 
-    async def aabandon(self) -> Result:
-        return await offload(self._host.threads, self.abandon)
-
-    async def areset(self) -> None:
-        await offload(self._host.threads, self.reset)
-
-    async def achanges(self) -> Changes:
-        return await offload(self._host.threads, self.changes)
-
-    async def acommit(self) -> Changes:
-        return await offload(self._host.threads, self.commit)
-
-    async def adiscard(self) -> None:
-        await offload(self._host.threads, self.discard)
-
-    async def aclose(self) -> None:
-        await offload(self._host.threads, self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
     def __repr__(self) -> str:
         return f"<Session {self.id}, {self._state}>"
 
@@ -250,9 +222,18 @@ class Session:
 
     async def _aperform(self, on_event: OnEvent | None, job: Callable[..., Result], *args: Any) -> Result:
         scope = self._scope(on_event, running_loop())
-        return await offload(
-            self._host.threads, lambda: self._perform(scope, job, *args), lambda: scope.stop(_CANCELLED)
-        )
+        try:
+            return await offload(
+                self._threads, lambda: self._perform(scope, job, *args), lambda: scope.stop(_CANCELLED)
+            )
+        finally:  # If no thread could start, `_perform` has not done this.
+            self._drop(scope)
+
+    def _drop(self, scope: Scope) -> None:
+        if scope in self._scopes:
+            self._scopes.discard(scope)
+            if scope.parent is not None:
+                scope.parent.children.remove(scope)
 
     def _perform(self, scope: Scope, job: Callable[..., Result], *args: Any) -> Result:
         host, held = self._host, []
@@ -289,9 +270,7 @@ class Session:
                 if self._close_due:
                     self.close()
         finally:
-            self._scopes.discard(scope)
-            if scope.parent is not None:
-                scope.parent.children.remove(scope)
+            self._drop(scope)
             if held:
                 host.lifecycle.release(held)
 

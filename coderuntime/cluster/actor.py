@@ -63,9 +63,12 @@ class Job:
     def work(self, request: bytes) -> None:
         try:
             function, *arguments = _load(request, "The request")
-            self._outcome = cloudpickle.dumps((function(self, *arguments), None))
+            self.end(function(self, *arguments), None)
         except BaseException as error:
-            self._outcome = cloudpickle.dumps((None, portable(error)))
+            self.end(None, portable(error))
+
+    def end(self, value: object, error: Exception | None) -> None:
+        self._outcome = cloudpickle.dumps((value, error))
         self._loop.call_soon_threadsafe(self._news.set)
 
     async def reply(self) -> Reply:
@@ -138,7 +141,10 @@ class RuntimeActor:
         job = self._jobs[ticket] = Job(self, listening)
         if cancelled or ticket in self._early_cancels:
             job.cancelled.set()
-        self._threads.start(lambda: job.work(request))
+        try:
+            self._threads.start(lambda: job.work(request))
+        except RuntimeError as error:  # A job without an outcome would hold up the next greeting for ever.
+            job.end(None, portable(error))
         return await self._reply(life, ticket)
 
     async def follow(self, message: bytes) -> bytes | None:
@@ -153,7 +159,7 @@ class RuntimeActor:
 
     async def close(self, grace: float) -> None:
         if hasattr(self, "runtime"):
-            await offload(self._threads, lambda: self.runtime.close(grace))
+            await self.runtime.aclose(grace)
 
     async def _reply(self, life: str, ticket: int) -> bytes | None:
         if life != self._life:

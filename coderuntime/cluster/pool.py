@@ -5,9 +5,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
+from coderuntime.api.forms import RuntimeForms
 from coderuntime.api.runtime import Runtime
 from coderuntime.cluster import jobs
 from coderuntime.cluster.batch import Batch, Outcome, SingleRun, Snippet, progress_bar, session_options
@@ -24,7 +25,7 @@ from coderuntime.core.threads import Threads
 _connection = Connection()
 
 
-class RayPool:
+class RayPool(RuntimeForms[RaySession]):
     """Runs sessions on a Ray cluster. A run is sent once, and never retried. See docs/ray.md.
 
     Args:
@@ -190,31 +191,7 @@ class RayPool:
         )
 
     async def asession(self, **options: Any) -> RaySession:
-        return await offload(self._threads, lambda: self.session(**options))
-
-    async def apending(self) -> list[ApprovalRequest]:
-        return await offload(self._threads, self.pending)
-
-    async def adecide(self, session_id: str, request_id: str, approval: Approval | bool) -> None:
-        await offload(self._threads, lambda: self.decide(session_id, request_id, approval))
-
-    async def aresume(self, session_id: str, **options: Any) -> RaySession:
-        return await offload(self._threads, lambda: self.resume(session_id, **options))
-
-    async def aclose(self, grace: float = 0) -> None:
-        await offload(self._threads, lambda: self.close(grace))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
+        return await offload(self._threads, lambda: self.session(**options), undo=RaySession.close)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         question, place = request(jobs.ask_runtime, method, *arguments), self._fleet.wait_for_place()

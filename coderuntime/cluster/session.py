@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
+from coderuntime.api.forms import SessionForms
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, Exchange
@@ -22,7 +23,7 @@ from coderuntime.core.threads import Threads
 _UNLOGGED = ("context", "capabilities", "approver")
 
 
-class RaySession:
+class RaySession(SessionForms):
     """Made by `RayPool.session` and `RayPool.resume`. Its methods are those of `Session`."""
 
     _standing: jobs.Standing
@@ -143,33 +144,6 @@ class RaySession:
 
     async def aproceed(self, *, on_event: OnEvent | None = None) -> Result:
         return await self._aperform(on_event, jobs.proceed)
-
-    async def areset(self) -> None:
-        await offload(self._threads, self.reset)
-
-    async def achanges(self) -> Changes:
-        return await offload(self._threads, self.changes)
-
-    async def acommit(self) -> Changes:
-        return await offload(self._threads, self.commit)
-
-    async def adiscard(self) -> None:
-        await offload(self._threads, self.discard)
-
-    async def aclose(self) -> None:
-        await offload(self._threads, self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
 
     def __repr__(self) -> str:
         return f"<RaySession {self.id}>"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from coderuntime.agent.model import ModelError
-from coderuntime.agent.threads import call
+from coderuntime.api.awaiting import call
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.text import read_text
 
