@@ -1,23 +1,26 @@
-"""Text to bytes and back, without a silent guess."""
+"""A file's bytes as text and back. Where the encoding is in doubt, the caller is asked for it."""
 
 import codecs
+from json import detect_encoding
 from typing import NamedTuple
 
-from coderuntime.core.text import byte_order_mark
+from coderuntime.text import bad_byte, marked_encoding, to_text
 
 # Not file encodings; punycode also takes quadratic time.
 _REFUSED = {"punycode", "idna", "unicode-escape", "raw-unicode-escape", "undefined"}
-_MARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+# The encodings in which a byte may be a later part of a character, as the A of Shift-JIS's 0x83 0x41 is.
+_MULTIBYTE = ("cp932", "gb18030", "big5hkscs", "cp949", "johab", "euc_jp", "utf-8")
+_ASK = "Pass the file's encoding, such as encoding='cp1252' or encoding='shift_jis'"
 
 
 class Form(NamedTuple):
-    """How a file spells its text."""
+    """How a file spells its text: `codec` is for what follows `mark`."""
 
     mark: bytes
     codec: str
 
 
-def _codec(encoding: str) -> str:
+def codec_named(encoding: str) -> str:
     try:
         "".encode(encoding)  # Refuses codecs that are not for text, such as zlib.
         name = codecs.lookup(encoding).name
@@ -28,44 +31,54 @@ def _codec(encoding: str) -> str:
     return name
 
 
-def unmarked_utf16(head: bytes) -> str | None:
-    """The codec, if this looks like mostly Latin text in UTF-16 that lacks its byte order mark."""
-    head = head[: min(len(head), 4096) & ~1]
-    even, odd, pairs = head[::2].count(0), head[1::2].count(0), len(head) // 2
-    if max(even, odd) <= pairs * 0.6 or min(even, odd) > pairs * 0.05:
-        return None
-    codec = "utf-16-le" if odd > even else "utf-16-be"
-    return codec if "".join(head.decode(codec, "replace").split()).isprintable() else None
+def _wide(data: bytes) -> str | None:
+    """The encoding that the NUL bytes of an unmarked file point to, or None if it is not Latin text in it."""
+    head = data[:4096]
+    codec = detect_encoding(head[head.find(0) & ~1 :])
+    text = to_text(head, codec, "replace")
+    latin = len(text.encode("latin-1", "ignore")) > 0.6 * len(text)
+    return codec if b"\0" in head and latin and "".join(text.split()).isprintable() else None
 
 
 def form_of(data: bytes, name: str, encoding: str | None) -> Form:
     """The form that the file's mark and the caller's `encoding` agree on."""
-    marked = byte_order_mark(data)
-    if encoding is None:
-        return Form(*marked) if marked else Form(b"", "utf-8")
-    codec = _codec(encoding)
+    marked = marked_encoding(data)
+    codec = (marked or "utf-8" if encoding is None else codec_named(encoding)).removesuffix("-sig")
     if marked is None:
-        return Form(b"", (codec == "utf-16" and unmarked_utf16(data)) or _MARKED.get(codec, codec))
-    if not marked[1].startswith(codec.removesuffix("-sig")):
-        raise ValueError(f"{name} starts with the byte order mark of {marked[1]}, so it is not {encoding}.")
-    return Form(*marked)
+        return Form(b"", _wide(data) or f"{codec}-le" if codec in ("utf-16", "utf-32") else codec)
+    # What is written must have the byte order that the file has.
+    actual = "utf-8" if marked == "utf-8-sig" else marked + ("-le" if data[0] == 0xFF else "-be")
+    if not actual.startswith(codec):
+        raise ValueError(f"{name} starts with the byte order mark of {actual}, so it is not {encoding}.")
+    return Form("\ufeff".encode(actual), actual)
+
+
+def searchable(head: bytes, encoding: str | None) -> str | None:
+    """The codec to search a file in, or None if it is binary. Its own mark outranks `encoding`."""
+    if marked := marked_encoding(head):
+        return marked
+    codec = form_of(head, "", encoding).codec
+    return _wide(head) if "\0" in to_text(head, codec, "replace") else codec
+
+
+def _require_text(data: bytes, name: str) -> None:
+    if b"\0" not in data or marked_encoding(data):
+        return
+    if codec := _wide(data):
+        raise ValueError(
+            f"{name} looks like {codec[:6].upper()} without a byte order mark. Pass encoding={codec!r}."
+        )
+    raise ValueError(f"{name} holds NUL bytes, so it is not text. Use read_bytes, or pass encoding=.")
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> tuple[str, Form]:
     form = form_of(data, name, encoding)
-    if encoding is None and not form.mark and b"\0" in data:
-        if codec := unmarked_utf16(data):
-            raise ValueError(f"{name} looks like UTF-16 without a byte order mark. Pass encoding={codec!r}.")
-        raise ValueError(f"{name} holds NUL bytes, so it is not text. Use read_bytes, or pass encoding=.")
-    body = data[len(form.mark) :]
+    if encoding is None:
+        _require_text(data, name)
     try:
-        return body.decode(form.codec), form
+        return to_text(data, form.codec), form
     except UnicodeDecodeError as error:
-        line = body[: error.start].decode(form.codec, "replace").count("\n") + 1
-        raise ValueError(
-            f"{name}, line {line}: byte 0x{body[error.start]:02x} is not valid {form.codec}. "
-            "Pass the file's encoding, such as encoding='cp1252', or use read_bytes."
-        ) from None
+        raise ValueError(f"{name}, {bad_byte(error, form.codec)}. {_ASK}, or use read_bytes.") from None
 
 
 def _encode(text: str, codec: str, name: str) -> bytes:
@@ -76,63 +89,84 @@ def _encode(text: str, codec: str, name: str) -> bytes:
 
 
 def encode(text: str, name: str, encoding: str | None) -> bytes:
-    return _encode(text, _codec(encoding or "utf-8"), name)
+    return _encode(text, codec_named(encoding or "utf-8"), name)
 
 
 def appended(data: bytes, text: str, name: str, encoding: str | None) -> bytes:
     """`data` with `text` added in the encoding that it already has."""
     if not data:
         return encode(text, name, encoding)
-    if encoding is None and (not text.isascii() or unmarked_utf16(data)):
+    if encoding is None and (not text.isascii() or _wide(data)):
         decode(data, name)  # Raises if UTF-8 would be the wrong thing to add.
     return data + _encode(text, form_of(data, name, encoding).codec, name)
 
 
 def edited(data: bytes, old: str, new: str, name: str, encoding: str | None) -> bytes:
     """`data` with its one `old` replaced. Every byte outside the match stays as it was."""
-    try:
-        text, form = decode(data, name, encoding)
-    except ValueError:
-        if encoding is not None or byte_order_mark(data) or b"\0" in data:
-            raise
-        # ASCII is the same in the legacy encodings, and finding other text as cp1252 confirms that guess.
-        if old.isascii() and not new.isascii():
-            raise
-        text, form = data.decode("cp1252", "surrogateescape"), Form(b"", "cp1252")
-        _encode(new, form.codec, name)
-        return _replaced(text, old, new, name).encode(form.codec, "surrogateescape")
-    if form.mark + _encode(text, form.codec, name) != data:
-        raise ValueError(f"Editing {name} as {form.codec} would change other parts of it. Use write.")
-    return form.mark + _encode(_replaced(text, old, new, name), form.codec, name)
-
-
-def _replaced(text: str, old: str, new: str, name: str) -> str:
-    """Line ends match whichever way they are spelled, and new ones are spelled like those at the match."""
     if not old:
         raise ValueError("old is empty. Give the text to replace, or use write.")
-    if "\r" in text and "\n" not in text:
-        text, old, new = (part.replace("\r\n", "\n").replace("\r", "\n") for part in (text, old, new))
-        return _replaced(text, old, new, name).replace("\n", "\r")
-    plain, old, new = (part.replace("\r\n", "\n") for part in (text, old, new))
+    mark, codec = form_of(data, name, encoding)
+    if encoding is None and not mark:
+        return _edited_undeclared(data, old, new, name)
+    # The work is done in UTF-8, where a match can't start or end inside a character.
+    body = _encode(decode(data, name, encoding)[0], "utf-8", name)
+
+    def restored(changed: bytes) -> bytes:
+        return mark + (changed if codec == "utf-8" else _encode(changed.decode(), codec, name))
+
+    if restored(body) != data:
+        raise ValueError(f"Editing {name} as {codec} would change other parts of it. Use write.")
+    start, end, put = _match(body, _encode(old, "utf-8", name), _encode(new, "utf-8", name), name)
+    return restored(body[:start] + put + body[end:])
+
+
+def _edited_undeclared(data: bytes, old: str, new: str, name: str) -> bytes:
+    """A file that declares no encoding is edited as bytes, where that is safe whatever its encoding is."""
+    _require_text(data, name)
+    legacy = to_text(data, errors="ignore").encode() != data
+    if legacy and old.isascii() and not new.isascii():
+        decode(data, name)  # Raises: nothing shows how `new` should be spelled.
+    try:
+        # Other text than ASCII is looked for as `search` shows it.
+        spelled = [_encode(part, "cp1252" if legacy else "utf-8", name) for part in (old, new)]
+        start, end, put = _match(data, spelled[0], spelled[1], name)
+    except ValueError as error:
+        raise ValueError(f"{error} The file is not UTF-8. {_ASK}." if legacy else str(error)) from None
+    # ISO-2022 passes for ASCII, but shifts into pairs of letters with this escape.
+    rivals = _MULTIBYTE * legacy + ("iso2022_jp_2",) * (b"\x1b$" in data)
+    if any(_splits(data, at, rival) for rival in rivals for at in (start, end)):
+        raise ValueError(f"{name} is not UTF-8, and the match could be part of another character. {_ASK}.")
+    return data[:start] + put + data[end:]
+
+
+def _splits(data: bytes, at: int, codec: str) -> bool:
+    """Whether offset `at` would lie inside a character, if `data` were in `codec`."""
+    left, right = data[data.rfind(b"\n", 0, at) + 1 : at], data[at : at + 3] + b"   "
+    apart = left.decode(codec, "ignore") + right.decode(codec, "ignore")
+    return apart != (left + right).decode(codec, "ignore")
+
+
+def _match(data: bytes, old: bytes, new: bytes, name: str) -> tuple[int, int, bytes]:
+    """Where `old` is, however its line ends are spelled, and `new` with the line ends that are used there."""
+    only_cr = b"\r" in data and b"\n" not in data
+    plain, old, new = (part.replace(b"\r\n", b"\n") for part in (data, old, new))
+    if only_cr:
+        old, new = old.replace(b"\n", b"\r"), new.replace(b"\n", b"\r")
     start = plain.find(old)
     if start < 0:
         raise ValueError(f"old does not occur in {name}. Read the file, and copy the text exactly.")
     if plain.find(old, start + 1) >= 0:
         times = max(plain.count(old), 2)
         raise ValueError(f"old occurs {times} times in {name}. Include more of the text around it.")
-    start, end = (_position(text, plain, at) for at in (start, start + len(old)))
-    nearest = text.find("\n", start)
-    nearest = nearest if nearest >= 0 else text.rfind("\n")
-    if nearest > 0 and text[nearest - 1] == "\r":
-        new = new.replace("\n", "\r\n")
-    return text[:start] + new + text[end:]
+    start, end = _position(data, start), _position(data, start + len(old))
+    nearest = data.find(b"\n", start)
+    nearest = nearest if nearest >= 0 else data.rfind(b"\n")
+    return start, end, new.replace(b"\n", b"\r\n") if data.endswith(b"\r\n", 0, nearest + 1) else new
 
 
-def _position(text: str, plain: str, at: int) -> int:
-    """Where offset `at` of `plain`, which is `text` with LF for CRLF, lies in `text`."""
-    if len(text) == len(plain):
-        return at
-    line_start = 0
-    for _ in range(plain.count("\n", 0, at)):
-        line_start = text.index("\n", line_start) + 1
-    return line_start + at - (plain.rfind("\n", 0, at) + 1)
+def _position(data: bytes, at: int) -> int:
+    """Where an offset that counts each CRLF as one byte lies in `data`."""
+    counted = 0
+    while counted < at:
+        counted, at = at, at + data.count(b"\r\n", counted, at + 1)
+    return at

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from difflib import Match, SequenceMatcher
 
-from coderuntime.core.text import byte_order_mark, visible
+from coderuntime.text import marked_encoding, to_text, visible
 
 LARGEST_INPUT = 4 << 20
 _SMALL_GAP = 24  # Lines on each side, up to which difflib's better matching is affordable.
@@ -45,10 +45,9 @@ def _header(name: str, existed: bool, exists: bool) -> str:
 
 
 def _lines(data: bytes) -> list[str] | None:
-    mark, codec = byte_order_mark(data) or (b"", "utf-8")
-    if not mark and b"\0" in data:
+    if b"\0" in data and not marked_encoding(data):
         return None
-    *lines, last = data[len(mark) :].decode(codec, "backslashreplace").split("\n")
+    *lines, last = to_text(data, errors="backslashreplace").split("\n")
     ending = [last + "\n\\ No newline at end of file\n"] if last else []
     return [line + "\n" for line in lines] + ending
 

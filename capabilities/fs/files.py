@@ -79,7 +79,7 @@ class Files(Capability):
         reads(name="read_bytes", resource=self._to_read)(self._read_bytes)
         reads(name="list", resource=self._to_list)(self._list)
         reads(name="glob", resource=self._to_glob)(self._glob)
-        reads(name="search", resource=self._to_search)(self._search)
+        reads(name="search", resource=self._to_search, added=("encoding",))(self._search)
         reads(name="stat", resource=self._to_stat)(self._stat)
         writes = partial(self.action, effect="write", errors=_ERRORS, operations=("fs.write",))
         writes(name="write", resource=self._to_write, preview=self._preview_write)(self._write)
@@ -111,7 +111,9 @@ class Files(Capability):
         found = walk(self._root, self._tree(ctx), ctx, _allowed(ctx), divide(pattern)[1])
         return sorted(name for name, kind in found if kind == "dir" or not pattern.endswith("/"))
 
-    def _search(self, ctx: Context, pattern: str, glob: str = "**/*") -> list[Hit]:
+    def _search(
+        self, ctx: Context, pattern: str, glob: str = "**/*", encoding: str | None = None
+    ) -> list[Hit]:
         """The lines that match a regular expression, in the text files that match `glob`."""
         start, tree = _allowed(ctx), self._tree(ctx)
         if ctx.resources[0].name.endswith("/"):
@@ -121,7 +123,7 @@ class Files(Capability):
         else:
             require_file(start, tree.info(start))
             names = [start]
-        return search(tree, names, pattern, self._match, ctx)
+        return search(tree, names, pattern, encoding and contents.codec_named(encoding), self._match, ctx)
 
     def _stat(self, ctx: Context, path: str) -> Stat:
         """A file's or folder's type, size in bytes and time of change in seconds since 1970."""

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import BinaryIO, TypedDict
 
 from coderuntime import CapabilityError, Context
-from coderuntime.capabilities.fs.content import unmarked_utf16
+from coderuntime.capabilities.fs.content import searchable
 from coderuntime.capabilities.fs.disk import Tree, heed
 from coderuntime.capabilities.offload import Offload, Stopped
-from coderuntime.core.text import byte_order_mark
 
 MATCHING = Path(__file__).with_name("matching.py")
 MOST_MATCHES = 100_000
@@ -29,9 +28,11 @@ class Hit(TypedDict):
     text: str
 
 
-def search(tree: Tree, names: Iterable[str], pattern: str, match: Offload, ctx: Context) -> list[Hit]:
+def search(
+    tree: Tree, names: Iterable[str], pattern: str, encoding: str | None, match: Offload, ctx: Context
+) -> list[Hit]:
     hits: list[Hit] = []
-    for batch in _batches(tree, names, ctx):
+    for batch in _batches(tree, names, encoding, ctx):
         texts, room = [text for _, _, text in batch], MOST_MATCHES + 1 - len(hits)
         deadline = min(ctx.deadline, time.monotonic() + _BATCH_SECONDS)
         try:
@@ -48,7 +49,9 @@ def search(tree: Tree, names: Iterable[str], pattern: str, match: Offload, ctx: 
     return hits
 
 
-def _batches(tree: Tree, names: Iterable[str], ctx: Context) -> Iterator[list[tuple[str, int, str]]]:
+def _batches(
+    tree: Tree, names: Iterable[str], encoding: str | None, ctx: Context
+) -> Iterator[list[tuple[str, int, str]]]:
     """Lists of (name, first line, text). There is always one, so that a bad pattern is always reported."""
     batch, size, unreadable = [], 0, []
     for name in names:
@@ -56,7 +59,7 @@ def _batches(tree: Tree, names: Iterable[str], ctx: Context) -> Iterator[list[tu
         try:
             with tree.open(name) as stream:
                 line = 1
-                for text in _blocks(stream):
+                for text in _blocks(stream, encoding):
                     batch.append((name, line, text))
                     line += text.count("\n")
                     size += len(text)
@@ -72,14 +75,15 @@ def _batches(tree: Tree, names: Iterable[str], ctx: Context) -> Iterator[list[tu
     yield batch
 
 
-def _blocks(stream: BinaryIO) -> Iterator[str]:
+def _blocks(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
     """Whole lines with LF ends, or nothing for a binary file. Bytes that are not UTF-8 are read as cp1252."""
-    head = stream.read(_SNIFF_BYTES)
-    mark, codec = byte_order_mark(head) or (b"", unmarked_utf16(head) if b"\0" in head else "utf-8")
+    codec = searchable(stream.read(_SNIFF_BYTES), encoding)
     if codec is None:
         return
-    stream.seek(len(mark))
-    with io.TextIOWrapper(stream, codec, "surrogateescape" if codec == "utf-8" else "replace") as reader:
+    stream.seek(0)
+    with io.TextIOWrapper(
+        stream, codec, "surrogateescape" if codec.startswith("utf-8") else "replace"
+    ) as reader:
         while text := reader.read(_BATCH_CHARS):
             if not text.endswith("\n"):
                 text += reader.readline(_LONGEST_LINE)

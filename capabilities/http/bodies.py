@@ -8,7 +8,7 @@ from typing import Any
 
 from coderuntime import CapabilityError
 from coderuntime.capabilities.http.credentials import Scrubber
-from coderuntime.core.text import byte_order_mark
+from coderuntime.text import marked_encoding, to_text
 
 
 async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int) -> bytes:
@@ -46,12 +46,12 @@ def interpret(body: bytes, content_type: str, scrub: Scrubber) -> tuple[str | No
     """The body as (text, JSON, bytes). What doesn't decode exactly is bytes, never garbled text."""
     header = Message()
     header["content-type"] = content_type
-    mark, encoding = byte_order_mark(body) or (b"", header.get_content_charset() or "utf-8")
+    encoding = marked_encoding(body) or header.get_content_charset("utf-8")
     try:
         # These codecs are not character sets, and some take quadratic time.
         if any(word in encoding for word in ("idna", "puny", "escape")):
             raise LookupError(encoding)
-        text = scrub(body[len(mark) :].decode(encoding))
+        text = scrub(to_text(body, encoding))
     except (LookupError, ValueError):
         return None, None, scrub(body)
     if "\0" in text:

@@ -11,7 +11,7 @@ from typing import Any
 
 from coderuntime import Capability, ConfigError
 from coderuntime.capabilities.mcp.server import McpServer
-from coderuntime.core.text import read_text
+from coderuntime.text import read_text
 
 _EXPANDED = ("command", "args", "env", "cwd", "url", "headers")
 _VERBATIM = ("include", "effects", "options", "description", "protocol")

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from coderuntime import Capability, CapabilityError, ConfigError, Context, OutcomeUnknown
 from coderuntime.capabilities.http.credentials import Scrubber, secrets_in
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 try:
     from mcp import Client, StdioServerParameters, types

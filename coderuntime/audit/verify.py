@@ -12,7 +12,7 @@ from coderuntime.audit.reader import MAX_LINE, NOT_JSON, could_be_torn, lines, o
 from coderuntime.audit.sessions import next_state, running
 from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.chain import GENESIS, is_signed
-from coderuntime.core.text import byte_order_mark
+from coderuntime.core.text import marked_encoding
 from coderuntime.core.wire.values import load_json
 
 __all__ = ["Head", "Verdict", "verify_log"]
@@ -97,7 +97,7 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
                 torn = raw
                 break
             line = raw[:-1]
-            if not count and (line.endswith(b"\r") or byte_order_mark(line)):
+            if not count and (line.endswith(b"\r") or marked_encoding(line)):
                 raise _Bad(
                     1, "it has CRLF line ends or a byte order mark, as an editor saves. Get the original"
                 )

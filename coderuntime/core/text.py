@@ -1,20 +1,12 @@
 """Text at the edges: decoding what users saved, and showing what snippets wrote."""
 
-import codecs
 import os
 import re
+from json import detect_encoding
 from pathlib import Path
 
 from coderuntime.core.errors import ConfigError
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 # Controls, bidi and zero-width marks, line separators, tag characters and lone surrogates.
 _UNSEEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f"
@@ -22,26 +14,33 @@ _UNSEEN = re.compile(
 )
 
 
-def byte_order_mark(data: bytes) -> tuple[bytes, str] | None:
-    """The mark that `data` starts with, and the encoding of what follows it."""
-    return next(((mark, name) for mark, name in _MARKS if data.startswith(mark)), None)
+def marked_encoding(data: bytes) -> str | None:
+    """The encoding that `data` declares by a byte order mark. Decoding with it drops the mark."""
+    found = detect_encoding(data)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else None
+
+
+def to_text(data: bytes, encoding: str | None = None, errors: str = "strict") -> str:
+    """Outside bytes as text, in the encoding that their mark declares, or `encoding`, or UTF-8."""
+    return data.decode(marked_encoding(data) or encoding or "utf-8", errors)
+
+
+def bad_byte(error: UnicodeDecodeError, encoding: str | None = None) -> str:
+    """Where `to_text` failed, in words."""
+    line = to_text(error.object[: error.start], encoding, "replace").count("\n") + 1
+    return (
+        f"line {line}: byte 0x{error.object[error.start]:02x} is not {(encoding or error.encoding).upper()}"
+    )
 
 
 def decode(data: bytes, source: str) -> str:
     """A snippet, policy or tool list as text with LF line ends, however an editor saved it."""
-    mark, encoding = byte_order_mark(data) or (b"", "utf-8")
     try:
-        text = data[len(mark) :].decode(encoding)
+        text = to_text(data)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start + len(mark)) + 1
-        raise ConfigError(
-            f"{source}, line {line}: byte 0x{error.object[error.start]:02x} is not {encoding.upper()}. "
-            "Save the file as UTF-8."
-        ) from None
+        raise ConfigError(f"{source}, {bad_byte(error)}. Save the file as UTF-8.") from None
     if "\0" in text:
-        raise ConfigError(
-            f"{source} holds NUL bytes: it is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
-        )
+        raise ConfigError(f"{source} holds NUL bytes: it is binary, or unmarked UTF-16. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

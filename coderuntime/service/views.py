@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from coderuntime.core.text import byte_order_mark
+from coderuntime.core.text import to_text
 from coderuntime.service.refusals import Refusal
 from coderuntime.service.service import Service
 from coderuntime.service.store import TaskRow
@@ -86,8 +86,7 @@ def preview(service: Service, task: TaskRow, path: str) -> Document:
         )
     if (image := _IMAGES.get(_suffix(path))) is not None:
         return Document(_PICTURE % (image, base64.b64encode(data).decode()), _PREVIEW_POLICY)
-    mark, encoding = byte_order_mark(data) or (b"", "utf-8")
-    return Document(disarmed(data[len(mark) :].decode(encoding, "replace")), _PREVIEW_POLICY)
+    return Document(disarmed(to_text(data, errors="replace")), _PREVIEW_POLICY)
 
 
 def disarmed(html: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.events import EventStream
 from coderuntime.agent.model import Reply
+from coderuntime.core.text import to_text
 
 _STREAM_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _LONGEST_START = 16
@@ -58,7 +59,7 @@ class Body:
     def reply(self) -> Reply:
         if self._events is None:
             try:
-                document = _load(self._held.decode("utf-8-sig", "replace"))
+                document = _load(to_text(bytes(self._held), errors="replace"))
             except ValueError:
                 raise (wire.Unfinished if bytes(self._held[:1]) in (b"{", b"") else NotJson) from None
             self._reader.whole(document)

@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from coderuntime.agent.model import ModelError
-from coderuntime.core.text import visible
+from coderuntime.core.text import to_text, visible
 
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|maximum context|prompt is too long|exceeds? the max.{0,30}tokens", re.I
@@ -70,7 +70,7 @@ class Attempt:
 
     def status(self, status: int, headers: Mapping[str, str], body: bytes) -> Failure:
         """The server answered with something other than 2xx."""
-        text = body.decode(errors="replace")
+        text = to_text(body, errors="replace")
         page = _page_title(text)
         said = _error_text(text) if page is None else f"an HTML page{page}"
         overflow = status == 413 or (400 <= status < 429 and bool(_OVERFLOW.search(said)))
@@ -121,7 +121,7 @@ class Attempt:
         )
 
     def not_json(self, body: bytes) -> Failure:
-        text = body.decode(errors="replace")
+        text = to_text(body, errors="replace")
         page = _page_title(text)
         what = self._quote(f"text ({text})" if page is None else f"an HTML page{page}")
         return Failure(f"{self.url} answered with {what}, not JSON: {_CHECK_ADDRESS}")
@@ -174,7 +174,7 @@ def _causes(error: BaseException | None) -> list[BaseException]:
 
 def _page_title(text: str) -> str | None:
     """None unless `text` is HTML."""
-    if not re.match(r"\s*<(!doctype|html|head|body|title|h1|center|\?xml)", text.lstrip("\ufeff"), re.I):
+    if not re.match(r"\s*<(!doctype|html|head|body|title|h1|center|\?xml)", text, re.I):
         return None
     title = re.search(r"<(?:title|h1)[^<>]{0,200}>([^<]{1,200})", text, re.I)
     return f' titled "{title[1].strip()}"' if title else ""

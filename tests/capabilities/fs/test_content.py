@@ -89,3 +89,52 @@ def test_appending_continues_the_files_encoding():
 def test_an_encoding_that_cannot_be_right_is_refused(encoding):
     with pytest.raises(ValueError, match=r"not a file encoding|byte order mark"):
         decode(MARKED["bom"], "f", encoding)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "old"),
+    [
+        ("アイス\n", "shift_jis", "A"),
+        ("表示\n", "shift_jis", "\\"),
+        ("x = 功\n", "big5", "\\"),
+        ("丂\n", "gbk", "@"),
+        ("a😀\n", "gb18030", "6"),
+        ("갂\n", "cp949", "A"),
+        ("日本\n", "iso2022_jp", "F"),
+        ("ア\n", "shift_jis", "ƒ"),
+    ],
+)
+def test_edit_never_changes_part_of_a_character(fs, root, text, encoding, old):
+    fill(root, {"f": text.encode(encoding)})
+    assert "encoding=" in fs.fails("edit", path="f", old=old, new="Z").message
+    assert "does not occur" in fs.fails("edit", path="f", old=old, new="Z", encoding=encoding).message
+    assert (root / "f").read_bytes() == text.encode(encoding)
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "big5", "euc_jp", "iso2022_jp"])
+def test_edit_changes_ascii_that_stands_apart_in_any_encoding(fs, root, encoding):
+    fill(root, {"f": "日本 = 10\r\n".encode(encoding)})
+    fs("edit", path="f", old="10", new="20")
+    fs("edit", path="f", old="本", new="中", encoding=encoding)
+    assert (root / "f").read_bytes() == "日中 = 20\r\n".encode(encoding)
+
+
+def test_search_takes_an_encoding_and_a_mark_outranks_it(fs, root):
+    line = "цена = 10"
+    fill(root, {"ru": line.encode("cp1251"), "marked": line.encode("utf-16"), "binary": b"\0\0\1= 10"})
+    assert fs("search", pattern="= 10", encoding="cp1251") == [
+        {"path": name, "line": 1, "text": line} for name in ("marked", "ru")
+    ]
+    assert "not a file encoding" in fs.fails("search", pattern="x", glob="*.none", encoding="zlib").message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf16_need_not_start_with_a_latin_letter(fs, root, encoding):
+    fill(root, {"f": "€ 5 a piece\n".encode(encoding), "names": b"a piece\0of this\0"})
+    assert fs("search", pattern=".", glob="{f,names}") == [{"path": "f", "line": 1, "text": "€ 5 a piece"}]
+    assert f"encoding={encoding!r}" in fs.fails("read", path="f").message
+
+
+def test_a_stray_byte_does_not_hide_the_utf8_around_it(fs, root):
+    fill(root, {"f": "café\n".encode() + b"\xa3 5\n"})
+    assert [hit["text"] for hit in fs("search", pattern="café|£")] == ["café", "£ 5"]
