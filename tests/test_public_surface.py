@@ -18,7 +18,16 @@ from coderuntime.cli.main import COMMANDS
 
 PINNED = Path(__file__).parent / "fixtures" / "public-surface.txt"
 PACKAGE = Path(coderuntime.__file__).parent
-MODULES = ["", ".agent", ".capabilities", ".capabilities.mcp", ".capabilities.shell", ".testing", ".text"]
+MODULES = [
+    "",
+    ".agent",
+    ".capabilities",
+    ".capabilities.mcp",
+    ".capabilities.shell",
+    ".kernel",
+    ".testing",
+    ".text",
+]
 MORE = [("coderuntime.config", "load_settings"), ("coderuntime.audit.report", "render_report")]
 # Reachable from public names, but only for the runtime's own use.
 INTERNAL = re.compile(

@@ -1,4 +1,4 @@
-"""Run one program confined. This is a script, started afresh because namespaces need a single thread.
+"""Run one program confined. This runs in a fresh Python, because namespaces need a single thread.
 
     warden      outside the new PID namespace; kills init when the host says so or dies
     └ init      PID 1: builds the view and reaps. The kernel ends every process in here along with it
@@ -7,43 +7,35 @@
 The plan comes from the host as marshal data. How things ended goes back as lines on a socket.
 """
 
-import ctypes
 import fcntl
 import marshal
 import os
-import resource
 import select
 import signal
 import socket
 import struct
-import sys
 from collections.abc import Callable
-from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any, NoReturn
+
+from coderuntime import kernel
 
 _NEW_MOUNTS, _NEW_UTS, _NEW_IPC, _NEW_USER, _NEW_PID, _NEW_NET = (1 << n for n in (17, 26, 27, 28, 29, 30))
 _NOSUID_NODEV, _BIND, _RECURSIVE, _PRIVATE = 6, 1 << 12, 1 << 14, 1 << 18
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _DETACH = 442, -100, 0x8000, 2
 _OPEN_TREE, _MOVE_MOUNT, _CLONE_TREE, _NO_FOLLOW, _FROM_DESCRIPTOR = 428, 429, 1, 0x100, 4
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_PIDFD_OPEN = 434  # Python has no os.pidfd_open where it was built for an old kernel, as conda's are.
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _DESCRIPTORS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _SCRATCH = ("/tmp", "/dev/shm")
 _HOST, _BLANK_FILE, _BLANK_FOLDER = "/.host", "/.file", "/.folder"
 
-_libc = ctypes.CDLL(None, use_errno=True)
 Plan = dict[str, Any]
-
-
-def _checked(result: int, what: str) -> None:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{what}: {os.strerror(code)}")
 
 
 def _mount(source: str, target: str, kind: bytes | None, flags: int, options: str = "") -> None:
     paths = os.fsencode(source), os.fsencode(target)
-    _checked(_libc.mount(*paths, kind, ctypes.c_ulong(flags), options.encode()), f"mount {target}")
+    kernel.call("mount", *paths, kind, flags, options.encode(), what=f"mount {target}")
 
 
 def _bind(source: str, target: str) -> None:
@@ -53,17 +45,16 @@ def _bind(source: str, target: str) -> None:
 def _pin_link(path: str) -> None:
     """Mount a link on itself. `mount` would follow it, and these two calls don't."""
     name = os.fsencode(path)
-    _checked(tree := _libc.syscall(_OPEN_TREE, _AT_FDCWD, name, _CLONE_TREE | _NO_FOLLOW), "open_tree")
-    _checked(_libc.syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, name, _FROM_DESCRIPTOR), "move_mount")
+    tree = kernel.call(_OPEN_TREE, _AT_FDCWD, name, _CLONE_TREE | _NO_FOLLOW, what="open_tree")
+    kernel.call(_MOVE_MOUNT, tree, b"", _AT_FDCWD, name, _FROM_DESCRIPTOR, what="move_mount")
     os.close(tree)
 
 
 def _freeze(path: str, flags: int = _AT_RECURSIVE) -> None:
     """Make a mount read-only. Landlock alone would leave chmod, utime and setxattr open."""
     change = struct.pack("QQQQ", 1, 0, 0, 0)
-    size = ctypes.c_size_t(len(change))
-    _checked(
-        _libc.syscall(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), flags, change, size), "mount_setattr"
+    kernel.call(
+        _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), flags, change, len(change), what="mount_setattr"
     )
 
 
@@ -87,7 +78,7 @@ def _build_view(plan: Plan) -> None:
     _mount("none", "/", None, _RECURSIVE | _PRIVATE)
     _tmpfs("/tmp")
     os.mkdir("/tmp" + _HOST)
-    _checked(_libc.syscall(plan["pivot_root"], b"/tmp", os.fsencode("/tmp" + _HOST)), "pivot_root")
+    kernel.call(plan["pivot_root"], b"/tmp", os.fsencode("/tmp" + _HOST), what="pivot_root")
     os.chdir("/")
     for path in _SCRATCH:
         _tmpfs(path, plan["scratch_mb"])
@@ -103,13 +94,17 @@ def _build_view(plan: Plan) -> None:
         os.symlink(f"/proc/self/fd{number}", f"/dev/{name}")
     os.mkdir("/proc")
     # A container that masks parts of /proc refuses a fresh one. Most programs do without.
-    if _libc.mount(b"proc", b"/proc", b"proc", ctypes.c_ulong(_NOSUID_NODEV | 8), None) == 0:
+    try:
+        _mount("proc", "/proc", b"proc", _NOSUID_NODEV | 8)
+    except OSError:
+        pass
+    else:
         _freeze("/proc")
     for path, real in sorted(plan["readable"].items()):
         _bring(real, path)
         _freeze(path)
     _bring(plan["root"], plan["root"])
-    _checked(_libc.umount2(_HOST.encode(), _DETACH), "umount")
+    kernel.call("umount2", _HOST.encode(), _DETACH)
     os.rmdir(_HOST)
     _cover(plan)
     for path in (*stems, "/"):
@@ -131,7 +126,7 @@ def _cover(plan: Plan) -> None:
         _freeze(path)
 
 
-def _program(plan: Plan, kernel: Any) -> None:
+def _program(plan: Plan) -> None:
     # Without `network` the namespace holds nothing but its own loopback, which test suites need.
     ruleset = kernel.landlock_ruleset(
         read=["/proc"], execute=plan["readable"], write=[plan["root"], *_SCRATCH, *_DEVICES], network=True
@@ -139,12 +134,11 @@ def _program(plan: Plan, kernel: Any) -> None:
     syscalls = kernel.SyscallFilter(plan["filter"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on.
         signal.signal(number, signal.SIG_DFL)
-    for name, wanted in plan["limits"].items():
-        most = resource.getrlimit(getattr(resource, name))[1]
-        limit = wanted if most == resource.RLIM_INFINITY else min(wanted, most)
-        resource.setrlimit(getattr(resource, name), (limit, limit))
+    for name, most in plan["limits"].items():
+        kernel.lower_limit(name, most)
     kernel.drop_privileges()
-    kernel.landlock_restrict(ruleset)
+    if plan["landlock"]:
+        kernel.landlock_restrict(ruleset)
     syscalls.load()
     try:
         os.chdir(plan["cwd"])
@@ -153,7 +147,7 @@ def _program(plan: Plan, kernel: Any) -> None:
         _report(plan, "errno", error.errno)
 
 
-def _init(plan: Plan, kernel: Any, warden: int) -> None:
+def _init(plan: Plan, warden: int) -> None:
     kernel.die_with_parent()
     if select.select([warden], [], [], 0)[0]:
         return
@@ -163,34 +157,35 @@ def _init(plan: Plan, kernel: Any, warden: int) -> None:
     if not plan["network"]:
         with socket.socket() as probe:
             fcntl.ioctl(probe, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    program = os.fork() or _finish(plan, lambda: _program(plan, kernel))
+    program = os.fork() or _finish(plan, lambda: _program(plan))
     while (ended := os.wait())[0] != program:
         pass
     _report(plan, "exit", os.waitstatus_to_exitcode(ended[1]))
 
 
 def _warden(plan: Plan) -> None:
-    host = os.pidfd_open(plan["host"])  # Not the socket's end of file: a fork of the host may hold it open.
+    host = _watch(plan["host"])  # Not the socket's end of file: a fork of the host may hold it open.
     if os.getppid() != plan["host"]:
         return
-    # By path: putting the package's parent on sys.path could let a file in the root shadow a module.
-    spec = spec_from_file_location("kernel", plan["kernel"])
-    assert spec and spec.loader
-    spec.loader.exec_module(kernel := module_from_spec(spec))
     uid, gid = os.geteuid(), os.getegid()
     spaces = _NEW_USER | _NEW_MOUNTS | _NEW_PID | _NEW_IPC | _NEW_UTS | (0 if plan["network"] else _NEW_NET)
-    _checked(_libc.unshare(spaces), "unshare")
+    kernel.call("unshare", spaces)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
-    warden = os.pidfd_open(os.getpid())
-    init = os.fork() or _finish(plan, lambda: _init(plan, kernel, warden))
+    warden = _watch(os.getpid())
+    init = os.fork() or _finish(plan, lambda: _init(plan, warden))
     watched = select.poll()
-    for descriptor in (host, plan["channel"], os.pidfd_open(init)):
+    for descriptor in (host, plan["channel"], _watch(init)):
         watched.register(descriptor, select.POLLIN)
     watched.poll()
     os.kill(init, signal.SIGKILL)
     os.waitpid(init, 0)  # Returns only once the namespace is empty.
+
+
+def _watch(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends."""
+    return kernel.call(_PIDFD_OPEN, pid, 0, what="pidfd_open")
 
 
 def _report(plan: Plan, kind: str, value: object) -> None:
@@ -206,14 +201,10 @@ def _finish(plan: Plan, role: Callable[[], None]) -> NoReturn:
         os._exit(0)
 
 
-def _main() -> None:
-    with open(int(sys.argv[1]), "rb") as file:
+def main(descriptor: int) -> None:
+    with open(descriptor, "rb") as file:
         plan = marshal.load(file)
     os.set_inheritable(plan["channel"], False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _finish(plan, lambda: _warden(plan))
-
-
-if __name__ == "__main__":
-    _main()

@@ -15,15 +15,27 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
-from coderuntime import ConfinementError, OutcomeUnknown, Protected
+from coderuntime import ConfinementError, OutcomeUnknown, Protected, kernel
 from coderuntime.capabilities.shell import syscalls
-from coderuntime.capabilities.shell.view import disarm_new_repositories, view
-from coderuntime.core.isolation import kernel
+from coderuntime.capabilities.shell.view import disarm_new_repositories, library_folders, view
 
-_JAIL = str(Path(__file__).with_name("jail.py"))
+# By location, since importing it by name would load the host's side too.
+_START_JAIL = f"""
+import sys
+from importlib.util import module_from_spec, spec_from_file_location
+spec = spec_from_file_location("jail", {str(Path(__file__).with_name("jail.py"))!r})
+spec.loader.exec_module(jail := module_from_spec(spec))
+jail.main(int(sys.argv[1]))
+"""
 _NOTHING = Protected()
 _POLL_SECONDS, _GRACE_SECONDS = 0.02, 5
 _PROCESSES, _SCRATCH_MB = 1024, 1024
+# Python lacks these where it was built for an old kernel, as conda's are.
+_CLOEXEC_SEALABLE, _ADD_SEALS, _NO_SHRINK_GROW_WRITE = 3, 1033, 14
+_LANDLOCK_1 = (
+    "Landlock version 1 (before Linux 5.19) refuses renames and links between folders while `readable` is "
+    "set. Copy instead, leave `readable` out, or use a newer kernel"
+)
 
 
 class Completed(TypedDict):
@@ -93,22 +105,27 @@ def run_confined(
     deadline = time.monotonic() + timeout
     if isinstance(argv, str) or not argv or any("\0" in word for word in argv):
         raise ValueError('argv must be a list of strings without NUL characters, such as ["ls", "-l"].')
-    if not kernel.landlock_abi():
-        raise ConfinementError("Programs can't be confined here: that takes Linux with Landlock.")
+    if not (abi := kernel.landlock_abi()):
+        raise ConfinementError("Programs can't be confined here: that takes Linux 5.13 with Landlock.")
     root = Path(root).resolve()
     folder = (root / cwd).resolve()
     if not folder.is_relative_to(root) or not folder.is_dir():
         raise NotADirectoryError(f"cwd must be a folder inside the root, and {os.fspath(cwd)!r} is not.")
-    variables = environment(env)
+    extra, libraries = [os.path.abspath(path) for path in readable], ":".join(library_folders(root))
+    # Version 1 refuses every rename between folders. The mounts hold by themselves, but for the pipes and
+    # devices in a read-only folder, which the system's software does not have and `readable` might.
+    landlock = abi > 1 or bool(extra)
+    variables = ({"LD_LIBRARY_PATH": libraries} if libraries else {}) | environment(env)
     program = locate(argv[0], folder, variables["PATH"])
     syscall_filter, pivot_root = syscalls.compiled(network)
     output = _Output(max_output), _Output(max_output)
-    with view(root, protected, [os.path.abspath(path) for path in readable]) as seen:
+    with view(root, protected, extra) as seen:
         plan = {
             "program": program, "argv": list(argv), "env": variables, "cwd": str(folder), "root": str(root),
             "readable": seen.readable, "pinned": seen.pinned, "readonly": seen.readonly,
-            "hidden": seen.hidden, "links": seen.links, "kernel": kernel.__file__, "host": os.getpid(),
+            "hidden": seen.hidden, "links": seen.links, "landlock": landlock, "host": os.getpid(),
             "network": network, "filter": syscall_filter, "pivot_root": pivot_root, "scratch_mb": _SCRATCH_MB,
+            "libraries": libraries,
             "limits": {"RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20},
         }  # fmt: skip
         try:
@@ -128,6 +145,8 @@ def run_confined(
     if "exit" not in report and not stopped:
         raise OutcomeUnknown(f"{argv[0]} was ended from outside, perhaps for lack of memory.")
     notes = [f"programs may not make a .git, so it is now {path.relative_to(root)}" for path in renamed]
+    if abi == 1 and landlock and report.get("exit", "0") != "0":
+        notes.append(_LANDLOCK_1)
     timed_out = "exit" not in report and stopped == "timed out"
     if "exit" not in report:
         notes.append(f"timed out after {timeout:.3g} s" if timed_out else "cancelled")
@@ -141,10 +160,10 @@ def run_confined(
 
 
 def _sealed(data: bytes) -> IO[bytes]:
-    file = open(os.memfd_create("input", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "w+b")  # noqa: SIM115
+    file = open(kernel.call("memfd_create", b"input", _CLOEXEC_SEALABLE), "w+b")  # noqa: SIM115
     file.write(data)
     file.seek(0)
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    fcntl.fcntl(file, _ADD_SEALS, _NO_SHRINK_GROW_WRITE)
     return file
 
 
@@ -152,6 +171,8 @@ def _supervise(
     plan: dict[str, Any], stdin: bytes, output: Sequence[_Output], deadline: float, cancelled: threading.Event
 ) -> tuple[dict[str, str], str]:
     """What the jail reported, and why we stopped it if we did."""
+    python, variables = kernel.fresh_python(_START_JAIL)
+    variables["LD_LIBRARY_PATH"] = plan["libraries"]
     ours, theirs = socket.socketpair()
     with ours, selectors.DefaultSelector() as streams:
         with (
@@ -160,12 +181,12 @@ def _supervise(
             _sealed(marshal.dumps({**plan, "channel": theirs.fileno()})) as file,
         ):
             warden = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", _JAIL, str(file.fileno())],
+                [*python, str(file.fileno())],
                 stdin=feed,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=(file.fileno(), theirs.fileno()),
-                env={},
+                env=variables,
                 cwd="/",
                 start_new_session=True,
             )

@@ -2,10 +2,9 @@
 
 import errno
 import functools
-import os
 import socket
 
-from coderuntime import ConfinementError
+from coderuntime import ConfinementError, kernel
 
 # io_uring makes sockets without the socket call, and the host's keyrings are inherited.
 _REFUSED = (
@@ -19,11 +18,9 @@ _NEW_USER, _NETLINK, _SOCKET_TYPE = 1 << 28, 16, 0xF
 def compiled(network: bool) -> tuple[bytes, int]:
     """The filter, and this architecture's number for `pivot_root`, which libc may not wrap."""
     try:
-        import pyseccomp as seccomp
-    except (ImportError, OSError, RuntimeError) as error:
-        raise ConfinementError(
-            f"Programs can't be confined without libseccomp ({error}). Install it."
-        ) from None
+        seccomp = kernel.libseccomp()
+    except OSError as error:
+        raise ConfinementError(f"Programs can't be confined: {error}") from None
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
     refuse = seccomp.ERRNO(errno.EPERM)
     for name in _REFUSED:
@@ -40,7 +37,4 @@ def compiled(network: bool) -> tuple[bytes, int]:
     if not network:
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):  # Half of such a pair can still send to any path.
             rules.add_rule(refuse, "socketpair", seccomp.Arg(1, seccomp.MASKED_EQ, _SOCKET_TYPE, kind))
-    with open(os.memfd_create("filter"), "w+b") as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read(), seccomp.resolve_syscall(seccomp.Arch.NATIVE, "pivot_root")
+    return kernel.export_filter(rules), seccomp.resolve_syscall(seccomp.Arch.NATIVE, "pivot_root")

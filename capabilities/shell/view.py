@@ -46,6 +46,14 @@ def check_root(root: Path) -> None:
         )
 
 
+def library_folders(root: Path) -> list[str]:
+    """LD_LIBRARY_PATH, less what a program can write to: the jail loads from it while still unconfined."""
+    entries = filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").replace(";", ":").split(":"))
+    fixed = [path.resolve() for path in _python_installation()]
+    folders = (Path(os.path.realpath(entry)) for entry in entries)
+    return [str(folder) for folder in folders if not folder.is_relative_to(root) or _under(folder, fixed)]
+
+
 @contextmanager
 def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[View]:
     """Survey the root for one run."""
@@ -55,6 +63,9 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
         raise ConfinementError(f"{root} lies inside a protected folder. Give programs another root.")
     python = _python_installation()
     system = [*_SYSTEM, *(path for name in _ETC for path in glob.glob(f"/etc/{name}"))]
+    for folder in library_folders(root):
+        if not _under(Path(folder), map(Path, _SYSTEM)):
+            system += map(str, Path(folder).glob("*.so*"))
     wanted = {path: path.resolve() for path in (*python, *map(Path, [*system, *readable])) if path.exists()}
     wanted |= {real: real for path, real in wanted.items() if path in python}
     shown = {path: wanted[path] for path in _outermost(wanted) if not path.is_relative_to(root)}

@@ -2,23 +2,37 @@
 
 import os
 import platform
+import sys
 import tempfile
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import typer
 
-from coderuntime import __version__
+from coderuntime import __version__, kernel
 from coderuntime.api.runtime import Runtime
 from coderuntime.cli.options import AsJson, Settings, log_flags, make_app
 from coderuntime.cli.terminal import print_json
 from coderuntime.core.errors import CodeRuntimeError
-from coderuntime.core.isolation.probe import Layer, layers
+from coderuntime.core.isolation.kernel import has_seccomp
 from coderuntime.core.text import visible
 
 app = make_app()
+_SHELL_FIX = (
+    "Only caps.shell needs this. In Docker, use a seccomp profile that allows unshare, mount and pivot_root. "
+    "On Ubuntu 24.04, give Python an AppArmor profile with `userns,`. See docs/deploying.md."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    name: str
+    works: bool
+    detail: str
+    fix: str = ""
 
 
 @app.command()
@@ -26,7 +40,7 @@ app = make_app()
 def doctor(settings: Settings, as_json: AsJson = False) -> None:
     """Show which confinement layers work here. Fails unless a confined snippet runs and can be logged."""
     needed = [_trial_run(), _log_folder(settings.audit)]
-    checks = [*layers(), *needed]
+    checks = [*_layers(), *needed, _trial_program()]
     ok = all(check.works for check in needed)
     machine = (
         f"coderuntime {__version__}, Python {platform.python_version()}, {platform.system()} "
@@ -43,20 +57,80 @@ def doctor(settings: Settings, as_json: AsJson = False) -> None:
     raise typer.Exit(0 if ok else 1)
 
 
-def _trial_run() -> Layer:
-    fix = "Get the missing layers. `--isolation process` runs without them, but does not hold hostile code."
+def _layers() -> list[Diagnosis]:
+    if sys.platform != "linux":
+        fix = (
+            f"Run on Linux, as in {'WSL 2' if sys.platform == 'win32' else 'a virtual machine or container'}."
+        )
+        names = ("rlimits", "landlock", "seccomp")
+        return [Diagnosis(name, False, f"not on {sys.platform}", fix) for name in names]
+    return [
+        Diagnosis("rlimits", True, "memory, open files, processes and file size"),
+        _landlock(),
+        _seccomp(),
+    ]
+
+
+def _landlock() -> Diagnosis:
+    if abi := kernel.landlock_abi():
+        detail = f"version {abi}: workers read only the library files that they need"
+        if abi == 1:
+            detail += ". Programs given `readable` can't rename between folders: that takes Linux 5.19"
+        return Diagnosis("landlock", True, detail)
+    detail = "missing, so workers open no files at all and start with every allowed module loaded"
+    fix = "Use Linux 5.13 or later, with `landlock` in the `lsm=` boot parameter. gVisor has no Landlock."
+    return Diagnosis("landlock", False, detail, fix)
+
+
+def _seccomp() -> Diagnosis:
+    if not has_seccomp():
+        fix = "Use a kernel with CONFIG_SECCOMP_FILTER, and a container profile that allows prctl."
+        return Diagnosis("seccomp", False, "the kernel takes no syscall filter", fix)
     try:
-        with tempfile.TemporaryDirectory() as folder, Runtime(audit=folder) as runtime:
+        kernel.libseccomp()
+    except OSError as error:
+        return Diagnosis("seccomp", False, "libseccomp is missing", str(error))
+    return Diagnosis("seccomp", True, "no network, processes, threads, signals or writes")
+
+
+def _trial_run() -> Diagnosis:
+    if not (problem := _run_fails("kernel")):
+        return Diagnosis("worker", True, "a trial snippet ran confined")
+    if _run_fails("process"):
+        return Diagnosis("worker", False, problem)
+    fix = "A trial snippet ran with `--isolation process`. Use that only for code that you trust."
+    return Diagnosis("worker", False, problem, fix)
+
+
+def _run_fails(isolation: Literal["kernel", "process"]) -> str:
+    try:
+        with tempfile.TemporaryDirectory() as folder, Runtime(audit=folder, isolation=isolation) as runtime:
             result = runtime.run("sum(range(4))")
     except (CodeRuntimeError, OSError) as error:
-        return Layer("worker", False, str(error), fix)
-    if result.value != 6:
-        return Layer("worker", False, f"a trial snippet failed: {result.observation}", fix)
-    return Layer("worker", True, "a trial snippet ran confined")
+        return str(error)
+    return "" if result.value == 6 else f"a trial snippet failed: {result.observation}"
 
 
-def _log_folder(folder: Path) -> Layer:
+def _trial_program() -> Diagnosis:
+    if not kernel.landlock_abi():
+        return Diagnosis(
+            "shell", False, "programs can't be confined without Landlock", "Only caps.shell needs this."
+        )
+    from coderuntime.capabilities.shell import run_confined
+
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            done = run_confined([sys.executable, "-S", "-c", ""], folder)
+    except (CodeRuntimeError, OSError) as error:
+        return Diagnosis("shell", False, str(error), _SHELL_FIX)
+    if done["exit_code"]:
+        fix = "Add the folders that this Python loads from to the shell's `readable`."
+        return Diagnosis("shell", False, f"Python failed as a confined program: {done['stderr']}", fix)
+    return Diagnosis("shell", True, "a trial program ran confined")
+
+
+def _log_folder(folder: Path) -> Diagnosis:
     nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return Layer("log", True, f"in {folder}")
-    return Layer("log", False, f"{folder} can't be written", "Choose another folder with --audit DIR.")
+        return Diagnosis("log", True, f"in {folder}")
+    return Diagnosis("log", False, f"{folder} can't be written", "Choose another folder with --audit DIR.")

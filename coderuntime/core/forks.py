@@ -22,4 +22,5 @@ def _in_child() -> None:
         holder.forked()
 
 
-os.register_at_fork(after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):  # Not on Windows.
+    os.register_at_fork(after_in_child=_in_child)

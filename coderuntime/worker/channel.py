@@ -4,11 +4,11 @@ import os
 import select
 from collections import deque
 
+from coderuntime.core.isolation.confinement import CHANNEL_FD as FD
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.spin import Spin
 from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
-FD = 3
 _CHUNK = 1 << 16
 
 

@@ -10,6 +10,7 @@ from inspect import CO_COROUTINE
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from coderuntime.core.isolation import grants
 from coderuntime.worker import filetools, modules, threads, tracebacks
 from coderuntime.worker.compiler import VALUE, Snippet, compile_snippet
 from coderuntime.worker.guards import fill_builtins
@@ -45,7 +46,7 @@ class Interpreter:
         threads.install()
         tracebacks.hide_own_frames()
         filetools.install()
-        router.attach(caps, modules.readable(imports))
+        router.attach(caps, grants.readable(modules.needed(imports)))
         self._finished = True
         # Made here, these are shared by all workers. Made in a worker, each copies dozens of pages.
         for name in (*modules.COMMON, *imports):

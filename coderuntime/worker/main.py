@@ -1,6 +1,7 @@
 """A worker's life: take a run, execute it, report how it ended."""
 
 import mmap
+import os
 import resource
 import signal
 import sys
@@ -43,8 +44,7 @@ class Worker:
     """Built once in the fork server. Each child serves one session with its own copy."""
 
     def __init__(self, tape: Tape, imports: Sequence[str], language: bool) -> None:
-        self.base_bytes = 0
-        """The address space in use at start, or 0 where the host meters memory instead of an rlimit."""
+        self.packages = modules.needed(imports)
         self._tape, self._language = tape, language
         self._channel = Channel()
         self._calls = Calls(self._channel, tape)
@@ -77,9 +77,9 @@ class Worker:
         self._interpreter.builtins.pop("_result", None)
         self._tape.stop()
 
-    def serve(self, pid: int) -> NoReturn:
+    def serve(self) -> NoReturn:
         channel = self._channel
-        channel.send(frames.READY, b"%d" % pid)
+        channel.send(frames.READY, b"%d" % os.getpid())
         while True:
             frame = channel.receive()
             if frame is not None and frame[0] == frames.RUN:  # Anything else is a late reply.
@@ -119,11 +119,6 @@ class Worker:
 
     def _set_up(self, setup: frames.Setup) -> None:
         self._calls.setup = setup
-        if self.base_bytes:
-            most = self.base_bytes + (setup.memory_mb << 20)
-            inherited = resource.getrlimit(resource.RLIMIT_AS)[1]
-            most = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
-            resource.setrlimit(resource.RLIMIT_AS, (most, most))
         self._tape.seed(setup.seed)
         modules.reseed(setup.seed[:16])
 

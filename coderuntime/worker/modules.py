@@ -1,15 +1,15 @@
-"""What the fork server loads before any fork, and which files a worker may load later."""
+"""What the fork server loads before any fork, and which packages a worker may load later."""
 
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 from importlib import import_module
 from importlib.machinery import FileFinder
 
-from coderuntime.worker import allowlist, files, library, packages
+from coderuntime.core.isolation import grants
+from coderuntime.worker import allowlist, files, packages
 from coderuntime.worker.routing import router
 
 # These link to shared libraries outside the standard library, which a confined worker can't open.
@@ -32,7 +32,7 @@ _NEVER_WALKED = frozenset(
 
 def preload(imports: Sequence[str], everything: bool) -> None:
     """Load modules while files can still be opened. With `everything`, none can be opened afterwards."""
-    os.environ["PYTHONTZPATH"] = library.zones()
+    os.environ["PYTHONTZPATH"] = packages.zones()
     if "zoneinfo" in sys.modules:
         sys.modules["zoneinfo"].reset_tzpath()
     files.install()
@@ -45,20 +45,15 @@ def preload(imports: Sequence[str], everything: bool) -> None:
     _load_present(each for name in sorted(names) for each in packages.LAZY.get(name, ()))
     if everything:
         _load_present([*allowlist.SINGLE, *_INDIRECT])
-        _load_trees({*allowlist.STANDARD, *_with_optional(names), *packages.plugins()})
+        _load_trees({*allowlist.STANDARD, *needed(imports), *packages.plugins()})
         router.hold(packages.data_files())
     packages.adjust()
     _freeze_listings()
 
 
-def readable(imports: Sequence[str]) -> list[str]:
-    """The files and folders that a worker may read."""
-    return list(_readable(roots(imports)))
-
-
-def hide_unreadable(imports: Sequence[str]) -> None:
+def hide_unreadable(wanted: frozenset[str]) -> None:
     """Make installed modules that a worker can't read look absent, as a package's optional import expects."""
-    granted = _readable(roots(imports))
+    granted = grants.readable(wanted)
     for entry in sys.path:
         if isinstance(finder := sys.path_importer_cache.get(entry), FileFinder) and entry not in granted:
             inside = [os.path.relpath(path, entry) for path in granted if path.startswith(f"{entry}/")]
@@ -77,14 +72,10 @@ def roots(imports: Sequence[str]) -> frozenset[str]:
     return frozenset(names.union(*(packages.IMPLIED.get(name, ()) for name in names)))
 
 
-def _with_optional(names: frozenset[str]) -> frozenset[str]:
+def needed(imports: Sequence[str]) -> frozenset[str]:
+    """Those, and the ones that they use where they are installed."""
+    names = roots(imports)
     return names.union(*(packages.OPTIONAL.get(name, ()) for name in names))
-
-
-@cache
-def _readable(names: frozenset[str]) -> tuple[str, ...]:
-    paths = {*library.standard(), *library.location("tzdata"), *library.installed(_with_optional(names))}
-    return tuple(sorted(path for path in paths if os.path.exists(path)))
 
 
 def _load_present(names: Iterable[str]) -> None:
@@ -114,7 +105,7 @@ def _keep_uname() -> None:
 
 def _freeze_listings() -> None:
     """A worker may not list the folders of sys.path, so keep today's listings even if a folder changes."""
-    library.location("a module that is nowhere")
+    grants.location("a module that is nowhere")
     for entry in sys.path:
         if isinstance(finder := sys.path_importer_cache.get(entry), FileFinder):
             vars(finder)["_fill_cache"] = lambda: None

@@ -9,7 +9,12 @@ from collections.abc import Collection, Iterable
 
 from coderuntime.core.isolation import kernel
 
+CHANNEL_FD = 3
 _OPEN_FILES = 64
+_UNCONFINED = (
+    'Or pass isolation="process" (--isolation process): limits hold, but hostile code could get round the '
+    "gate and the log"
+)
 # Everything else fails with EPERM: sockets, fork, threads, exec, ptrace, prctl, ioctl and all signalling.
 _ALWAYS = """
     read write readv writev pread64 lseek close fstat poll ppoll select pselect6 futex sched_yield
@@ -20,28 +25,50 @@ _ALWAYS = """
 _WITH_LANDLOCK = ("stat", "lstat", "newfstatat", "statx", "getdents64")
 
 
+def available_layers() -> list[str]:
+    """All that work here, of which seccomp must be one."""
+    if not kernel.has_seccomp():
+        raise OSError(
+            "seccomp is missing: that takes Linux with CONFIG_SECCOMP_FILTER, and a container that allows "
+            f"prctl, which AWS Lambda does not. Use a virtual machine or another container. {_UNCONFINED}"
+        )
+    try:
+        kernel.libseccomp()
+    except OSError as error:
+        raise OSError(f"seccomp is missing: {error} {_UNCONFINED}") from None
+    return ["rlimits", "landlock", "seccomp"] if kernel.landlock_abi() else ["rlimits", "seccomp"]
+
+
 class Confinement:
+    """The one limit that differs by session, on memory, is set from the host: see `Pool.take`."""
+
     def __init__(self, layers: Collection[str], readable: Iterable[str]) -> None:
         self._rlimits = "rlimits" in layers
         self._ruleset = kernel.landlock_ruleset(read=readable) if "landlock" in layers else None
         self._filter = compile_filter(may_open="landlock" in layers) if "seccomp" in layers else None
+        self._confined = self._ruleset is not None or self._filter is not None
+        self._server = os.getpid()
         # What children inherit anyway is done here, once.
         if self._rlimits:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-        if self._ruleset is not None or self._filter is not None:
+        if self._confined:
             kernel.drop_privileges()
 
-    def apply(self, channel: int, keep_as: int, server: int) -> None:
+    def apply(self, channel: int) -> None:
         """Confine this process. Any failure raises, and the worker then never takes a run."""
-        if sys.platform == "linux":
-            kernel.die_with_parent()
-        if os.getppid() != server:
+        try:
+            if sys.platform == "linux":
+                kernel.die_with_parent()
+        except OSError as error:  # The host ends a dead server's workers too, but only while it lives itself.
+            if self._confined:
+                raise OSError(f"{error.strerror}. Allow that call of prctl. {_UNCONFINED}") from None
+        if os.getppid() != self._server:
             raise OSError("the fork server is gone")
         if self._ruleset is not None:
             kernel.landlock_restrict(self._ruleset)
-        os.dup2(channel, keep_as)
-        os.closerange(keep_as + 1, 1 << 16)
+        os.dup2(channel, CHANNEL_FD)
+        os.closerange(CHANNEL_FD + 1, 1 << 16)
         if self._rlimits:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
             resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
@@ -51,8 +78,7 @@ class Confinement:
 
 def compile_filter(*, may_open: bool) -> kernel.SyscallFilter:
     """The allowlist. Files may be opened, for reading, only where Landlock says which."""
-    import pyseccomp as seccomp
-
+    seccomp = kernel.libseccomp()
     rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
 
     def allow(name: str, *conditions: object) -> None:
@@ -71,7 +97,4 @@ def compile_filter(*, may_open: bool) -> kernel.SyscallFilter:
         forbidden = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
         allow("open", seccomp.Arg(1, seccomp.MASKED_EQ, forbidden, 0))
         allow("openat", seccomp.Arg(2, seccomp.MASKED_EQ, forbidden, 0))
-    with open(os.memfd_create("filter"), "w+b") as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return kernel.SyscallFilter(file.read())
+    return kernel.SyscallFilter(kernel.export_filter(rules))

@@ -6,10 +6,9 @@ import os
 import struct
 import sys
 from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
-__all__ = ["die_with_parent", "drop_privileges", "landlock_abi", "landlock_restrict", "landlock_ruleset"]
-
-_libc = ctypes.CDLL(None, use_errno=True)
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE, _IOCTL_DEV = 1, 2, 4, 8, 1 << 14, 1 << 15
 _MAKE_DEVICES = 1 << 6 | 1 << 11
@@ -19,7 +18,8 @@ _SIGKILL = 9
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 
 if sys.platform == "linux":
-    _prctl, _syscall, _capset = _libc.prctl, _libc.syscall, _libc.capset
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _prctl, _syscall = _libc.prctl, _libc.syscall
     _fork = ctypes.PyDLL(None, use_errno=True).fork
     _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
@@ -29,6 +29,13 @@ def _checked(result: int, what: str) -> int:
         code = ctypes.get_errno()
         raise OSError(code, f"{what}: {os.strerror(code)}")
     return result
+
+
+def call(function: str | int, *arguments: object, what: str = "") -> int:
+    """Call the C library by name, or the kernel by number. A failure raises `OSError`, which says `what`."""
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result = getattr(_libc, function)(*words) if isinstance(function, str) else _syscall(function, *words)
+    return _checked(result, what or str(function))
 
 
 def landlock_abi() -> int:
@@ -48,7 +55,7 @@ def landlock_ruleset(
     handled = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(abi, 16)) - 1
     tcp = 3 if abi >= 4 and not network else 0
     attributes = struct.pack("QQQ", handled, tcp, 3 if abi >= 6 else 0)
-    ruleset = _checked(_syscall(_CREATE_RULESET, attributes, len(attributes), 0), "landlock_create_ruleset")
+    ruleset = call(_CREATE_RULESET, attributes, len(attributes), 0, what="landlock_create_ruleset")
     reading = _READ_FILE | _READ_DIR
     try:
         for paths, rights in ((read, reading), (execute, reading | _EXECUTE), (write, ~_MAKE_DEVICES)):
@@ -67,7 +74,7 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
         return
     try:
         rule = struct.pack("=Qi", rights if os.path.isdir(target) else rights & _FILE_RIGHTS, target)
-        _checked(_syscall(_ADD_RULE, ruleset, 1, rule, 0), f"landlock_add_rule {path}")
+        call(_ADD_RULE, ruleset, 1, rule, 0, what=f"landlock_add_rule {path}")
     finally:
         os.close(target)
 
@@ -80,12 +87,21 @@ def landlock_restrict(ruleset: int) -> None:
 def drop_privileges() -> None:
     """Give up every capability, and the means to gain any by `exec`. The uid stays."""
     _checked(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs")
-    _checked(_capset(_CAPABILITY_HEADER, bytes(24)), "capset")
+    call("capset", _CAPABILITY_HEADER, bytes(24))
 
 
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that made it ends."""
     _checked(_prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0), "PR_SET_PDEATHSIG")
+
+
+def lower_limit(name: str, most: int, pid: int = 0) -> None:
+    """Lower a limit such as "RLIMIT_AS" for good, in process `pid` or this one. One that is lower stays."""
+    import resource
+
+    held = resource.prlimit(pid, getattr(resource, name))[1]
+    most = most if held == resource.RLIM_INFINITY else min(most, held)
+    resource.prlimit(pid, getattr(resource, name), (most, most))
 
 
 def bare_fork() -> int:
@@ -96,6 +112,33 @@ def bare_fork() -> int:
 def has_seccomp() -> bool:
     """Whether the kernel takes filters: one that does faults on a null program before it refuses."""
     return _prctl(_PR_SET_SECCOMP, 2, 0, 0, 0) < 0 and ctypes.get_errno() == errno.EFAULT
+
+
+@cache
+def libseccomp() -> Any:
+    """The `pyseccomp` module. By itself it finds its libraries only through ldconfig or a compiler."""
+    import ctypes.util
+
+    find, known = ctypes.util.find_library, {"c": None, "seccomp": "libseccomp.so.2"}
+    ctypes.util.find_library = lambda name: known[name] if name in known else find(name)
+    try:
+        import pyseccomp
+    except (ImportError, OSError, RuntimeError) as error:
+        raise OSError(
+            f"libseccomp did not load ({error}). Install it (Debian: apt install libseccomp2; "
+            "Alpine: apk add libseccomp) and the pyseccomp package."
+        ) from None
+    finally:
+        ctypes.util.find_library = find
+    return pyseccomp
+
+
+def export_filter(rules: Any) -> bytes:
+    """The program for a `pyseccomp.SyscallFilter`. A pipe holds twice the longest that the kernel takes."""
+    reading, writing = os.pipe()
+    with open(reading, "rb", 0) as output, open(writing, "wb") as pipe:
+        rules.export_bpf(pipe)
+        return output.read(1 << 16)
 
 
 class SyscallFilter:

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from coderuntime.core.errors import ConfinementError
+
 REQUEST = struct.Struct("<q")
 # Fixed, so that sets iterate alike in a replay. A snippet that floods its own hash tables only times out.
 HASH_SEED = 1
@@ -22,15 +24,12 @@ _ENVIRONMENT = {
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "OPENBLAS_CORETYPE")  # Without these some Pythons don't run.
 # The package is loaded by location: in an editable install its parent folder is the user's checkout.
 _BOOT = """
-import gc, sys
-gc.disable()
+import sys
 from importlib.util import module_from_spec, spec_from_file_location
 sys.path += [entry for entry in {path!r} if entry not in sys.path]
 spec = spec_from_file_location("coderuntime", {package!r})
 sys.modules["coderuntime"] = module_from_spec(spec)
 spec.loader.exec_module(sys.modules["coderuntime"])
-from coderuntime.core.isolation.server import main
-main(*{arguments!r})
 """
 
 Launched = tuple["subprocess.Popen[bytes]", socket.socket]
@@ -42,27 +41,37 @@ def prestart(imports: Sequence[str] = ()) -> None:
     _prestarted[os.getpid(), tuple(imports), None, True] = launch(imports, None, True)
 
 
+def fresh_python(code: str, path: Sequence[str] = (), site: bool = False) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run `code` in a new Python, which can import this package."""
+    boot = _BOOT.format(path=[*path], package=sys.modules["coderuntime"].__file__)
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return [sys.executable, "-Ps" if site else "-PsS", "-c", boot + code], _ENVIRONMENT | inherited
+
+
 def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: bool) -> Launched:
+    if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
+        raise ConfinementError(
+            "Snippets can't run on Windows itself. Install WSL 2 (`wsl --install`) and run coderuntime "
+            "inside it. The `coderuntime audit` commands that only read logs work here."
+        )
     if ready := _prestarted.pop((os.getpid(), tuple(imports), layers, language), None):
         return ready
     ours, theirs = socket.socketpair()
     with theirs:
-        boot = _BOOT.format(
-            path=_search_path(),
-            package=sys.modules["coderuntime"].__file__,
-            arguments=(theirs.fileno(), os.getpid(), [*imports], layers and [*layers], language),
-        )
+        arguments = (theirs.fileno(), os.getpid(), [*imports], layers and [*layers], language)
+        code = f"import gc; gc.disable(); from {__package__}.server import main; main(*{arguments!r})"
+        # `site` is slow, and only extra imports can need its .pth files.
+        argv, environment = fresh_python(code, _search_path(), site=bool(imports))
         try:
             process = subprocess.Popen(
-                # `site` is slow, and only extra imports can need its .pth files.
-                [sys.executable, "-Ps" if imports else "-PsS", "-c", boot],
+                argv,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 cwd="/",
-                env=_ENVIRONMENT | {name: os.environ[name] for name in _INHERITED if name in os.environ},
-                start_new_session=True,  # Ctrl-C is for the application to handle.
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the application. The workers share this group.
             )
         except BaseException:
             ours.close()

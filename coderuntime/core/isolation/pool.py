@@ -1,57 +1,69 @@
 """Hand out fresh workers, keep a few ready, and watch those that should be idle."""
 
 import contextlib
+import os
+import signal
 import socket
 import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from coderuntime.core import forks
 from coderuntime.core.errors import ConfinementError
-from coderuntime.core.isolation.launch import REQUEST, launch, prestart
+from coderuntime.core.isolation import kernel
+from coderuntime.core.isolation.launch import REQUEST, launch
 from coderuntime.core.isolation.process import Gone, WorkerProcess
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import load_json
 
-__all__ = ["Pool", "prestart"]
-
 _SPARES = 3
 _START_SECONDS = 120
-_READY_SECONDS = 30
+_STUCK_SECONDS = 2  # A server that is only slow is replaced too, which costs its sessions nothing.
 _PATROL_SECONDS = 0.25
 _IDLE_CPU_SECONDS = 0.1  # An honest worker only frees its last run's values.
 
 
 class Server:
-    """The host's end of one fork server."""
+    """The host's end of one fork server. Only its start and its end wait for it."""
 
     def __init__(self, imports: Sequence[str], layers: tuple[str, ...] | None, language: bool) -> None:
         try:
             self._process, self._control = launch(imports, layers, language)
         except OSError as error:
             raise ConfinementError(f"Can't start the fork server: {error}.") from None
+        self.hello: dict[str, Any] = {}
+        self.stuck = False
+        self.silent_since: float | None = None
         self._lock = threading.Lock()
+        self._finished: list[int] = []
+
+    def has_started(self, patience: float = 0) -> bool:
         try:
-            self._control.settimeout(_START_SECONDS)
-            with self._control.makefile("rb") as stream:
-                self.facts: dict[str, Any] = load_json(stream.readline())
+            if not self.hello:
+                self._control.settimeout(patience)
+                self.hello = load_json(self._control.recv(1 << 16))
+                self._control.setblocking(False)
+                self.silent_since = None
+        except BlockingIOError:
+            return False
         except (OSError, ValueError):
-            self.facts = {
-                "error": "the fork server died or hung. Check the install with `coderuntime doctor`"
-            }
-        except BaseException:
+            self.hello = {"error": "the fork server died or hung. Check that this Python starts by itself"}
+        if "error" in self.hello:
             self.close()
-            raise
-        if "error" in self.facts:
-            self.close()
-            raise ConfinementError(f"Can't start workers: {self.facts['error'].rstrip('.')}.")
-        self._control.settimeout(_READY_SECONDS)
+            raise ConfinementError(f"Can't start workers: {self.hello['error'].rstrip('.')}.")
+        return True
+
+    def note_silence(self) -> None:
+        self.silent_since = since = self.silent_since or time.monotonic()
+        self.stuck |= time.monotonic() - since > (_STUCK_SECONDS if self.hello else _START_SECONDS)
 
     def alive(self) -> bool:
-        return self._control.fileno() >= 0 and self._process.poll() is None
+        if self.hello and self._process.poll() is not None:
+            self.close()
+        return self._control.fileno() >= 0
 
     def fork(self) -> WorkerProcess:
         """Ask for a worker, without waiting for it."""
@@ -66,15 +78,21 @@ class Server:
 
     def release(self, pid: int) -> None:
         with self._lock, contextlib.suppress(OSError):
-            self._control.sendall(REQUEST.pack(pid))
+            self._finished.append(pid)
+            while self._finished:  # What a full queue does not take goes with the next one.
+                self._control.send(REQUEST.pack(self._finished[-1]))
+                self._finished.pop()
 
     def close(self) -> None:
         with self._lock:
+            if self._control.fileno() < 0:
+                return
             self._control.close()
-        try:
-            self._process.wait(2)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STUCK_SECONDS if self.hello and not self.stuck else 0)
+        if self._process.returncode != 0:  # So it has not ended its workers.
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
     def forked(self) -> None:
@@ -87,38 +105,41 @@ class Pool:
     def __init__(self, imports: Sequence[str], layers: tuple[str, ...] | None, language: bool = True) -> None:
         self._settings = (imports, layers, language)
         self._server = Server(*self._settings)
-        self.facts = self._server.facts
+        try:
+            self._server.has_started(_START_SECONDS)
+        except BaseException:
+            self._server.close()
+            raise
+        self.facts: dict[str, Any] = self._server.hello["facts"]
         """The confinement that every worker gets. One that can't apply it never takes a run."""
         self._lock = threading.Lock()
         self._spares: deque[WorkerProcess] = deque()
         self._taken: set[WorkerProcess] = set()
+        self._replaced: list[Server] = []  # Each stays while a session has one of its workers.
         self._closed = threading.Event()
         self._patrol: threading.Thread | None = None
         forks.watch(self)
         with contextlib.suppress(OSError):
             self._spares.append(self._server.fork())
 
-    def take(self) -> WorkerProcess:
-        """A worker that has run nothing."""
-        problem = ""
-        for _ in range(_SPARES + 2):  # Spares may have died while they waited, and so may the server.
-            worker = None
+    def take(self, give_up: Callable[[], bool], memory_mb: int) -> WorkerProcess:
+        """A worker that has run nothing, and may grow by `memory_mb` where there are rlimits.
+
+        Raises `ConfinementError` if there is none, or once `give_up()`, which is asked each tick of waiting.
+        """
+        failures = 0
+        while True:
             try:
-                worker = self._next()
-                _await_ready(worker)
-                return worker
-            except (OSError, Gone, frames.BadFrame) as error:
-                problem = str(error) or "it died at once"
-            except BaseException:
-                if worker is not None:
-                    self.discard(worker)
-                raise
-            if worker is not None:
-                self.discard(worker)
-            time.sleep(0.01)
-        raise ConfinementError(
-            f"Can't start a worker: {problem}. Check the limits on processes and open files."
-        )
+                if worker := self._poll(memory_mb):
+                    return worker
+            except (OSError, RuntimeError, Gone, frames.BadFrame) as error:
+                if (failures := failures + 1) > _SPARES + 1:  # Spares may have died, and so may the server.
+                    problem = str(error) or "it died at once"
+                    hint = "" if ". " in problem else ". Check the limits on processes and open files"
+                    raise ConfinementError(f"Can't start a worker: {problem}{hint}.") from None
+                time.sleep(0.01)
+            if give_up():
+                raise ConfinementError("No worker was ready before the run was stopped or out of time.")
 
     def discard(self, worker: WorkerProcess) -> None:
         with self._lock:
@@ -131,51 +152,71 @@ class Pool:
             spares, self._spares = self._spares, deque()
         for worker in spares:
             worker.close()
-        self._server.close()
         if self._patrol is not None:
             self._patrol.join()
+        for server in (self._server, *self._replaced):
+            server.close()
 
     def forked(self) -> None:
         """The child starts a server of its own when it first needs a worker."""
-        for worker in (*self._spares, *self._taken):
-            worker.forked()
-        self._server.forked()
+        for each in (*self._spares, *self._taken, *self._replaced, self._server):
+            each.forked()
         self._lock, self._spares, self._taken, self._patrol = threading.Lock(), deque(), set(), None
         self._closed = threading.Event()
 
-    def _next(self) -> WorkerProcess:
+    def _poll(self, memory_mb: int) -> WorkerProcess | None:
+        """The oldest spare, if it is ready within a tick."""
         with self._lock:
-            if self._closed.is_set():
-                raise ConfinementError("The runtime is closed.")
-            if not self._server.alive():
-                self._restart()
-            if self._patrol is None:
-                patrol = threading.Thread(target=self._watch_idle, name="coderuntime-patrol", daemon=True)
-                patrol.start()
-                self._patrol, wanted = patrol, 1  # A program that runs one snippet needs no spares.
-            else:
-                wanted = _SPARES + 1
+            worker, server = self._next(), self._server
+        if worker is None:
+            time.sleep(0.01)
+        else:
             try:
-                while len(self._spares) < wanted:
-                    self._spares.append(self._server.fork())
-            except OSError:
-                if not self._spares:
-                    raise
-            worker = self._spares.popleft()
-            self._taken.add(worker)
-            return worker
+                if _is_ready(worker):
+                    server.silent_since = None
+                    if base := server.hello["bytes"]:
+                        kernel.lower_limit("RLIMIT_AS", base + (memory_mb << 20), worker.pid)
+                    return worker
+            except BaseException:
+                self.discard(worker)
+                raise
+            with self._lock:
+                self._taken.discard(worker)
+                self._spares.appendleft(worker)
+                if server is not self._server or self._closed.is_set():
+                    self._spares.popleft().close()
+        server.note_silence()
+        return None
 
-    def _restart(self) -> None:
-        while self._spares:
-            self._spares.pop().close()
-        self._server.close()
-        server = Server(*self._settings)
-        if server.facts != self.facts:
-            server.close()
-            raise ConfinementError(f"The confinement changed from {self.facts} to {server.facts}. Restart.")
-        self._server = server
+    def _next(self) -> WorkerProcess | None:
+        if self._closed.is_set():
+            raise ConfinementError("The runtime is closed.")
+        wanted = _SPARES + 1
+        if self._patrol is None:
+            patrol = threading.Thread(target=self._watch, name="coderuntime-patrol", daemon=True)
+            patrol.start()
+            self._patrol, wanted = patrol, 1  # A program that runs one snippet needs no spares.
+        if self._server.stuck or not self._server.alive():
+            while self._spares:
+                self._spares.pop().close()
+            old, self._server = self._server, Server(*self._settings)
+            self._replaced.append(old)
+        if not self._server.has_started():
+            return None
+        if (facts := self._server.hello["facts"]) != self.facts:
+            raise ConfinementError(f"The confinement changed from {self.facts} to {facts}. Restart.")
+        try:
+            while len(self._spares) < wanted:
+                self._spares.append(self._server.fork())
+        except OSError as error:
+            if not self._spares:
+                if isinstance(error, BlockingIOError):  # The server's queue is full.
+                    return None
+                raise
+        self._taken.add(worker := self._spares.popleft())
+        return worker
 
-    def _watch_idle(self) -> None:
+    def _watch(self) -> None:
         while not self._closed.wait(_PATROL_SECONDS):
             with self._lock:
                 for worker in self._taken:
@@ -183,16 +224,19 @@ class Pool:
                     busy = since is not None and worker.cpu_seconds() - since > _IDLE_CPU_SECONDS
                     if busy and worker.idle_since_cpu is since:
                         worker.kill()
+                for server in {*self._replaced} - {worker.parent for worker in self._taken}:
+                    server.close()
+                self._replaced = [server for server in self._replaced if server.alive()]
+                self._server.alive()  # Which ends the workers of a dead one.
 
 
-def _await_ready(worker: WorkerProcess) -> None:
-    give_up = time.monotonic() + _READY_SECONDS
-    while not (received := worker.read()):
-        if time.monotonic() > give_up:
-            raise TimeoutError("the fork server does not answer")
+def _is_ready(worker: WorkerProcess) -> bool:
+    if not (received := worker.read()):
+        return False
     kind, payload = received[0]
     if kind != frames.READY:
         raise OSError(payload.decode(errors="replace"))
     worker.pid = int(payload)  # No snippet has run in it yet, so this is our own code's word.
     if worker.hung_up():
         raise Gone
+    return True

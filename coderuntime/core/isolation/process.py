@@ -19,7 +19,6 @@ TICK = 0.05
 """No read or write waits longer than this before the limits are looked at again."""
 _TIMEOUT = struct.pack("ll", 0, int(TICK * 1e6))
 _CHUNK = 1 << 16
-_HUNG_UP = select.POLLHUP | select.POLLERR
 
 
 class Parent(Protocol):
@@ -89,7 +88,7 @@ class WorkerProcess:
 
     def hung_up(self) -> bool:
         poll = select.poll()
-        poll.register(self._channel, _HUNG_UP)
+        poll.register(self._channel, select.POLLHUP | select.POLLERR)
         return bool(poll.poll(0))
 
     def cpu_seconds(self) -> float:

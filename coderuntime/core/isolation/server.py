@@ -4,7 +4,6 @@ Each request is one signed integer. Zero comes with a socket and asks for a work
 the host is done with that worker: only then is it reaped, so the host never signals a reused pid.
 """
 
-import gc
 import os
 import select
 import signal
@@ -12,22 +11,17 @@ import socket
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from importlib import import_module
+from typing import NoReturn
 
-from coderuntime.core.isolation import kernel, probe
-from coderuntime.core.isolation.confinement import Confinement
+from coderuntime.core.isolation import grants, kernel
+from coderuntime.core.isolation.confinement import Confinement, available_layers
 from coderuntime.core.isolation.launch import REQUEST
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json
-from coderuntime.worker import tape
-from coderuntime.worker.channel import FD
 
-if TYPE_CHECKING:
-    from coderuntime.worker.main import Worker
-
+_WORKER = "coderuntime.worker.boot"
 _CHECK_MS = 500
-_FILLING: list[object] = []
-_MOST_FILLING = 50_000
 
 
 def main(
@@ -38,16 +32,21 @@ def main(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
-        worker, confinement, facts = _prepare(imports, wanted, language)
+        layers = available_layers() if wanted is None else wanted if sys.platform == "linux" else []
+        boot = import_module(_WORKER)
+        worker = boot.load(imports, layers, language)
+        confinement = Confinement(layers, grants.readable(worker.packages))
+        boot.settle(worker, layers)
+        facts = {"layers": layers, "landlock_abi": kernel.landlock_abi() if "landlock" in layers else 0}
+        control.sendall(dump_json({"facts": facts, "bytes": _address_space() if "rlimits" in layers else 0}))
     except Exception as error:
-        control.sendall(dump_json({"error": str(error) or type(error).__name__}) + b"\n")
+        control.sendall(dump_json({"error": str(error)[:2000] or type(error).__name__}))
         os._exit(1)
-    control.sendall(dump_json(facts) + b"\n")
     children: set[int] = set()
     try:
         # Our own modules need none of Python's after-fork work, which copies some 150 pages. Others' may.
         fork = os.fork if imports or sys.platform != "linux" else kernel.bare_fork
-        _serve(control, host, children, partial(_start_worker, fork, os.getpid(), worker, confinement))
+        _serve(control, host, children, partial(_start_worker, fork, confinement, worker.serve))
     finally:
         for pid in children:
             os.kill(pid, signal.SIGKILL)
@@ -56,58 +55,9 @@ def main(
         os._exit(0)
 
 
-def _prepare(
-    imports: list[str], wanted: list[str] | None, language: bool
-) -> tuple["Worker", Confinement, dict[str, Any]]:
-    layers = _choose_layers(wanted)
-    recorder = tape.Tape()
-    tape.install(recorder)  # Before the imports below, which bind the clocks by name.
-    from coderuntime.worker import modules
-    from coderuntime.worker.main import Worker
-
-    modules.preload(imports, "seccomp" in layers and "landlock" not in layers)
-    worker = Worker(recorder, imports, language)
-    sys.dont_write_bytecode = True
-    confinement = Confinement(layers, modules.readable(imports))
-    if "landlock" in layers:
-        modules.hide_unreadable(imports)
-    worker.rehearse()
-    gc.collect()
-    _fill_holes()
-    gc.freeze()  # Or each child's collector would touch, and so copy, every inherited page.
-    gc.enable()
-    if "rlimits" in layers:
-        with open("/proc/self/statm") as sizes:
-            worker.base_bytes = int(sizes.read().split()[0]) * os.sysconf("SC_PAGESIZE")
-    abi = kernel.landlock_abi() if "landlock" in layers else 0
-    return worker, confinement, {"layers": layers, "landlock_abi": abi}
-
-
-def _fill_holes() -> None:
-    """Use up the free blocks that lie scattered over the heap, for good.
-
-    A child would take its first objects from them, and so copy a whole page for each.
-    """
-    for size in range(48, 513, 16):
-        adjacent = last = 0
-        while adjacent < 16384 // size - 4 and len(_FILLING) < _MOST_FILLING:
-            _FILLING.append(block := bytes(size - 33))
-            adjacent, last = adjacent + 1 if id(block) - last == size else 0, id(block)
-    _FILLING.extend([n + 0.5 for n in range(2000)])
-
-
-def _choose_layers(wanted: list[str] | None) -> list[str]:
-    """By default, all that work, of which seccomp must be one."""
-    if wanted is not None:
-        return wanted if sys.platform == "linux" else []
-    found = probe.layers()
-    for layer in found:
-        if layer.name == "seccomp" and not layer.works:
-            raise OSError(
-                f'seccomp is missing ({layer.detail}). {layer.fix} Or pass isolation="process" '
-                "(--isolation process): limits hold, but hostile code could get round the gate and the log"
-            )
-    return [layer.name for layer in found if layer.works]
+def _address_space() -> int:
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[0]) * os.sysconf("SC_PAGESIZE")
 
 
 def _serve(control: socket.socket, host: int, children: set[int], start: Callable[[int], int]) -> None:
@@ -137,18 +87,16 @@ def _serve(control: socket.socket, host: int, children: set[int], start: Callabl
             os.close(fd)
 
 
-def _start_worker(
-    fork: Callable[[], int], server: int, worker: "Worker", confinement: Confinement, fd: int
-) -> int:
+def _start_worker(fork: Callable[[], int], confinement: Confinement, run: Callable[[], None], fd: int) -> int:
     if pid := fork():
         return pid
     try:
         try:
-            confinement.apply(fd, FD, server)
+            confinement.apply(fd)
         except Exception as error:
             _refuse(fd, error)
         else:
-            worker.serve(os.getpid())
+            run()
     finally:
         os._exit(1)
 

@@ -41,10 +41,11 @@ class Runner:
         tenant, seat, limits = self.tenant, self.seat, self.tenant.limits
         fields, start = self._encode(scope, code, inputs), {}
         if seat.worker is None and not scope.stopped:
+            deadline = time.monotonic() + limits.wall_seconds
             try:
-                seat.occupy(os.urandom(32))
+                seat.occupy(os.urandom(32), lambda: bool(scope.stopped) or time.monotonic() > deadline)
             except ConfinementError as error:
-                scope.fail("crashed", str(error))
+                scope.fail("timeout" if time.monotonic() > deadline else "crashed", str(error))
         if seat.seed is not None and not scope.stopped:
             start["seed"], tenant.interrupted = seat.seed.hex(), None
         if not self._start(scope, start, fields):

@@ -1,5 +1,7 @@
 """A session's place in the pool: the worker that it has now, if any."""
 
+from collections.abc import Callable
+
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.process import WorkerProcess
@@ -25,8 +27,8 @@ class Seat:
         self._menu: bytes | None = None
         self._ceiling: int | None = None
 
-    def occupy(self, seed: bytes) -> None:
-        self.worker = worker = self._pool.take()
+    def occupy(self, seed: bytes, give_up: Callable[[], bool] = lambda: False) -> None:
+        self.worker = worker = self._pool.take(give_up, self.limits.memory_mb)
         worker.reader.max_bytes = self.limits.value_bytes + frames.HEAD_BYTES
         self.seed, self._menu = seed, None
         if "rlimits" not in self._pool.facts["layers"]:

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from coderuntime import ConfinementError, Protected
+from coderuntime import ConfinementError, Protected, kernel
 from coderuntime.capabilities.shell import run_confined
-from coderuntime.core.isolation import kernel
 
 # Takes a lock, leaves it with a daemon in a session of its own, and says when that is running.
 DAEMON = """

@@ -12,7 +12,7 @@ from sessions import records
 
 import coderuntime
 from coderuntime import ConfinementError, Limits, Runtime
-from coderuntime.core.isolation import kernel, probe, server
+from coderuntime.core.isolation import confinement, kernel
 
 MODES = {
     "all": None,
@@ -217,16 +217,16 @@ def test_without_rlimits_the_host_meters_memory(plain):
 def test_the_log_names_the_confinement_that_was_applied(make_runtime, isolation):
     with make_runtime(isolation=isolation).session() as session:
         applied = records(session.log)[0]["confinement"]
-    layers = [each.name for each in probe.layers() if each.works] if isolation == "kernel" else ["rlimits"]
+    layers = confinement.available_layers() if isolation == "kernel" else ["rlimits"]
     assert (applied["isolation"], applied["layers"]) == (isolation, layers)
 
 
 def test_without_seccomp_there_is_no_start_and_without_landlock_there_is(monkeypatch):
     monkeypatch.setattr(kernel, "landlock_abi", lambda: 0)
-    assert server._choose_layers(None) == ["rlimits", "seccomp"]
+    assert confinement.available_layers() == ["rlimits", "seccomp"]
     monkeypatch.setattr(kernel, "has_seccomp", lambda: False)
     with pytest.raises(OSError, match=r'seccomp is missing.*isolation="process"'):
-        server._choose_layers(None)
+        confinement.available_layers()
 
 
 def test_a_runtime_refuses_to_start_where_libseccomp_does_not_load(make_runtime, tmp_path, monkeypatch):

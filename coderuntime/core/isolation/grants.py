@@ -1,9 +1,10 @@
-"""The installed files that a worker reads directly: the standard library and the allowed packages."""
+"""The installed files that Landlock lets a worker read: the standard library and the allowed packages."""
 
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from importlib.util import find_spec
 
 # Of the standard library's folder, these hold other people's code or build settings.
@@ -11,11 +12,14 @@ _NOT_STANDARD = ("site-packages", "dist-packages", "sitecustomize", "config-", "
 _REQUIREMENT = re.compile(r"[\w.-]+")
 
 
-def standard() -> Iterator[str]:
-    """The standard library, entry by entry."""
+@cache
+def readable(packages: frozenset[str]) -> tuple[str, ...]:
+    """The files and folders of the standard library, of these top-level modules and of what they need."""
     folder = os.path.dirname(os.__file__)
-    yield from (f"{folder}/{name}" for name in os.listdir(folder) if not name.startswith(_NOT_STANDARD))
-    yield from (entry for entry in sys.path if entry.endswith("lib-dynload"))
+    paths = {f"{folder}/{name}" for name in os.listdir(folder) if not name.startswith(_NOT_STANDARD)}
+    paths.update(entry for entry in sys.path if entry.endswith("lib-dynload"))
+    paths.update(location("tzdata"), _installed(packages))
+    return tuple(sorted(path for path in paths if os.path.exists(path)))
 
 
 def location(name: str) -> list[str]:
@@ -31,13 +35,7 @@ def location(name: str) -> list[str]:
     return [spec.origin] if spec.has_location and spec.origin else []
 
 
-def zones() -> str:
-    """The folder of time zones."""
-    return os.path.join(location("tzdata")[0], "zoneinfo")
-
-
-def installed(names: Iterable[str]) -> Iterator[str]:
-    """The files and folders of these top-level modules, and of the distributions that they need."""
+def _installed(names: Iterable[str]) -> Iterator[str]:
     names = [name for name in names if name not in sys.stdlib_module_names]
     if not names:
         return

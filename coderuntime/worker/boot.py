@@ -1,0 +1,53 @@
+"""What the fork server calls, by name, to get a worker ready for forking."""
+
+import gc
+import sys
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from coderuntime.worker import tape
+
+if TYPE_CHECKING:
+    from coderuntime.worker.main import Worker
+
+_FILLING: list[object] = []
+_MOST_FILLING = 50_000
+
+
+def load(imports: Sequence[str], layers: Collection[str], language: bool) -> "Worker":
+    """Import all that a worker needs, before anything is confined."""
+    recorder = tape.Tape()
+    tape.install(recorder)  # Before the imports below, which bind the clocks by name.
+    from coderuntime.worker import modules
+    from coderuntime.worker.main import Worker
+
+    modules.preload(imports, "seccomp" in layers and "landlock" not in layers)
+    worker = Worker(recorder, imports, language)
+    sys.dont_write_bytecode = True
+    return worker
+
+
+def settle(worker: "Worker", layers: Collection[str]) -> None:
+    """The last step before the first fork: leave memory so that a child copies as little of it as can be."""
+    from coderuntime.worker import modules
+
+    if "landlock" in layers:
+        modules.hide_unreadable(worker.packages)
+    worker.rehearse()
+    gc.collect()
+    _fill_holes()
+    gc.freeze()  # Or each child's collector would touch, and so copy, every inherited page.
+    gc.enable()
+
+
+def _fill_holes() -> None:
+    """Use up the free blocks that lie scattered over the heap, for good.
+
+    A child would take its first objects from them, and so copy a whole page for each.
+    """
+    for size in range(48, 513, 16):
+        adjacent = last = 0
+        while adjacent < 16384 // size - 4 and len(_FILLING) < _MOST_FILLING:
+            _FILLING.append(block := bytes(size - 33))
+            adjacent, last = adjacent + 1 if id(block) - last == size else 0, id(block)
+    _FILLING.extend([n + 0.5 for n in range(2000)])
