@@ -20,6 +20,7 @@ def install() -> None:
     vars(shutil).update(copy=_copy, copy2=_copy)
     if sys.version_info >= (3, 13):
         vars(shutil)["_rmtree_impl"] = vars(shutil)["_rmtree_unsafe"]
+    if sys.version_info[:2] == (3, 13):  # Only there does pathlib keep its own references to these.
         globber = vars(sys.modules["glob"])["_StringGlobber"]
         globber.scandir, globber.lstat = os.scandir, os.lstat
     for module, name in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):

@@ -83,7 +83,10 @@ def install(calls: Calls, channel: Channel) -> None:
         def default_exception_handler(self, context: dict[str, Any]) -> None:
             """Say nothing: these reports come when the garbage collector runs, and show our frames."""
 
-    class Policy(asyncio.events.BaseDefaultEventLoopPolicy):
+    events = vars(asyncio.events)  # From 3.14, policies are private and their public functions warn.
+    base: Any = events.get("_BaseDefaultEventLoopPolicy") or events["BaseDefaultEventLoopPolicy"]
+
+    class Policy(base):  # type: ignore[misc]
         _loop_factory = Loop
 
         def get_child_watcher(self) -> Any:
@@ -93,4 +96,4 @@ def install(calls: Calls, channel: Channel) -> None:
             self.get_child_watcher()
 
     asyncio.as_completed = _in_order(asyncio.as_completed)
-    asyncio.set_event_loop_policy(Policy())
+    events["_event_loop_policy"] = Policy()

@@ -24,7 +24,7 @@ _ADMITTED = """
     SetComp DictComp GeneratorExp Await Yield YieldFrom Compare Call FormattedValue JoinedStr Constant
     Attribute Subscript Starred Name List Tuple Slice comprehension ExceptHandler arguments arg keyword alias
     withitem match_case MatchValue MatchSingleton MatchSequence MatchMapping MatchClass MatchStar MatchAs
-    MatchOr TypeVar ParamSpec TypeVarTuple
+    MatchOr TypeVar ParamSpec TypeVarTuple TemplateStr Interpolation
 """
 _LEAF_FIELDS = frozenset({"ctx", "op", "ops", "type_comment", "type_ignores", "kind", "id", "attr"})
 _CHILDREN: dict[type, tuple[str, ...]] = {

@@ -76,9 +76,12 @@ def _submit(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: An
     future: futures.Future[Any] = futures.Future()
     _inline.append(future)
     try:
-        if initializer := pool._initializer:
-            pool._initializer = None
-            initializer(*pool._initargs)
+        if "_initialized" not in vars(pool):
+            pool._initialized = True
+            if sys.version_info >= (3, 14):
+                pool._create_worker_context().initialize()
+            elif pool._initializer:
+                pool._initializer(*pool._initargs)
         future.set_result(function(*args, **kwargs))
     except Restricted:
         raise
