@@ -19,7 +19,7 @@ from typing import Any
 from coderuntime import Agent, Capability, Limits, Policy, Runtime
 from coderuntime.agent import Request, ScriptedModel, ToolCall
 from coderuntime.agent.endpoint import chat
-from coderuntime.agent.endpoint.wire import Options
+from coderuntime.agent.endpoint.wire import RequestOptions
 from coderuntime.capabilities import Files
 
 TASK = "Find every timeout under src, group the hits by file, and write them to reports/timeouts.md."
@@ -130,7 +130,8 @@ def bill(requests: Sequence[Request]) -> Bill:
         return len(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
     bodies = [
-        chat.body(request, Options("scripted", "openai", True, None, None, None)) for request in requests
+        chat.body(request, RequestOptions("scripted", "openai", True, None, None, None))
+        for request in requests
     ]
     prompts = [size(body["messages"][0]) + size(body["tools"]) for body in bodies]
     messages = sum(size(body["messages"][1:]) for body in bodies)

@@ -20,7 +20,7 @@ from coderuntime.service.tokens import APPROVERS_VARIABLE, CLIENT_VARIABLE, STRO
 
 if TYPE_CHECKING:
     from coderuntime.service.guard import Site
-    from coderuntime.service.seams import AgentLike, RuntimeLike
+    from coderuntime.service.protocols import AgentLike, RuntimeLike
 
 app = make_app()
 
@@ -70,15 +70,15 @@ def serve(
     if ray is None and ray_actors:
         raise ConfigError("--ray-actors needs a cluster. Give --ray ADDRESS too.")
     from coderuntime.service.app import make_app as make_web_app
-    from coderuntime.service.server import Server, listen, url_of
-    from coderuntime.service.service import Options, Service
+    from coderuntime.service.server import WebServer, listen, url_of
+    from coderuntime.service.service import Service, ServiceOptions
 
     settings = with_review(settings, review)
     tokens, generated = load_tokens(os.environ, approvers, generate or ())
     for name in (CLIENT_VARIABLE, APPROVERS_VARIABLE):
         os.environ.pop(name, None)  # So that no program which a capability starts inherits them.
     site = _site(host, names or [], tokens)
-    options = Options(
+    options = ServiceOptions(
         workers=workers,
         max_queue=max_queue,
         idle_sessions=idle_sessions,
@@ -93,7 +93,7 @@ def serve(
         # uvicorn raises the signal again once it has stopped serving, and tasks need their grace after that.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
-            server = Server(make_web_app(service, tokens, site, max_body_mb << 20), service.feeds)
+            server = WebServer(make_web_app(service, tokens, site, max_body_mb << 20), service.feeds)
             _announce(url_of(listener), runtime.audit, tokens, generated)
             server.run([listener])
         for each in (signal.SIGINT, signal.SIGTERM):

@@ -11,9 +11,9 @@ from typing import Any
 from coderuntime.api.awaiting import OnEvent
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
-from coderuntime.cluster.exchange import CRASHED, Exchange, never_placed
+from coderuntime.cluster.exchange import CRASHED, ActorCall, never_placed
 from coderuntime.cluster.fleet import Fleet, Unavailable
-from coderuntime.cluster.parcels import request
+from coderuntime.cluster.pickling import request
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.results import Result, RunError
 
@@ -38,7 +38,7 @@ class SingleRun:
         options = session_options(options)
         self._fleet, self._id = fleet, options["id"]
         self._request = request(jobs.run_once, code, inputs, options)
-        self.exchange: Exchange | None = None
+        self.exchange: ActorCall | None = None
 
     def perform(self, hear: OnEvent | None, cancelled: threading.Event) -> Result:
         try:
@@ -54,7 +54,7 @@ class SingleRun:
             return False
         self.place = place
         try:
-            self.exchange = Exchange(self._fleet, place, self._request, hear, cancelled)
+            self.exchange = ActorCall(self._fleet, place, self._request, hear, cancelled)
         except BaseException:
             self._fleet.release(place)
             raise

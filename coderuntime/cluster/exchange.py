@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.fleet import Fleet, Place
-from coderuntime.cluster.parcels import unpack
+from coderuntime.cluster.pickling import unpack
 from coderuntime.core.gate.state import failure
 from coderuntime.core.results import RunError
 
@@ -27,7 +27,7 @@ def never_placed(error: Exception) -> RunError:
     return failure("crashed", f"the run did not start. {error}")
 
 
-class Exchange:
+class ActorCall:
     def __init__(
         self,
         fleet: Fleet,

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from coderuntime.cluster.actor import Greeting, RuntimeActor
-from coderuntime.cluster.parcels import unpack
+from coderuntime.cluster.pickling import unpack
 from coderuntime.core import logs
 from coderuntime.core.errors import SessionError
 

@@ -13,9 +13,9 @@ from coderuntime.api.runtime import Runtime
 from coderuntime.cluster import jobs
 from coderuntime.cluster.batch import Batch, Outcome, SingleRun, Snippet, progress_bar, session_options
 from coderuntime.cluster.connection import Connection
-from coderuntime.cluster.exchange import Exchange
+from coderuntime.cluster.exchange import ActorCall
 from coderuntime.cluster.fleet import FIXED_OPTIONS, Fleet
-from coderuntime.cluster.parcels import pack, request
+from coderuntime.cluster.pickling import pack, request
 from coderuntime.cluster.session import RaySession
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.limits import Limits
@@ -196,7 +196,7 @@ class RayPool(RuntimeForms[RaySession]):
     def _ask(self, method: str, *arguments: Any) -> Any:
         question, place = request(jobs.ask_runtime, method, *arguments), self._fleet.wait_for_place()
         try:
-            return Exchange(self._fleet, place, question).finish()
+            return ActorCall(self._fleet, place, question).finish()
         finally:
             self._fleet.release(place)
 

@@ -12,9 +12,9 @@ from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.api.forms import SessionForms
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
-from coderuntime.cluster.exchange import CRASHED, Exchange
+from coderuntime.cluster.exchange import CRASHED, ActorCall
 from coderuntime.cluster.fleet import Fleet, Place
-from coderuntime.cluster.parcels import request
+from coderuntime.cluster.pickling import request
 from coderuntime.core.errors import AuditError, SessionBusy, SessionError
 from coderuntime.core.limits import Limits
 from coderuntime.core.results import Changes, Result
@@ -247,7 +247,7 @@ class RaySession(SessionForms):
         hear: Callable[[Any], object] | None = None,
         cancelled: threading.Event | None = None,
     ) -> Any:
-        return Exchange(self._fleet, place, request(*job), hear, cancelled).finish()
+        return ActorCall(self._fleet, place, request(*job), hear, cancelled).finish()
 
     @contextlib.contextmanager
     def _cancellable(self, cancelled: threading.Event) -> Iterator[threading.Event]:

@@ -146,7 +146,7 @@ def decide(
 @router.get("/tasks/{task_id}/files", response_model=models.WrittenFiles)
 def list_files(service: Served, task_id: str) -> Response:
     """The files that the task wrote."""
-    found = views.written(service, service.task(task_id))
+    found = views.files_of(service, service.task(task_id))
     files = sorted(found.digests.items()) if found else []
     return reply(
         {"files": [{"path": p, "sha256": d, "previewable": views.is_previewable(p)} for p, d in files]}

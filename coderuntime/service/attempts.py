@@ -13,17 +13,17 @@ from typing import Any
 from coderuntime.core import logs
 from coderuntime.core.errors import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy
 from coderuntime.serialize import result_to_json
-from coderuntime.service import trail
+from coderuntime.service import task_log
 from coderuntime.service.feeds import Feed, Feeds
-from coderuntime.service.seams import AgentLike, RuntimeLike, SessionLike
+from coderuntime.service.protocols import AgentLike, RuntimeLike, SessionLike
 from coderuntime.service.sessions import Sessions, staged
-from coderuntime.service.store import SessionRow, Status, Store, TaskRow, now
+from coderuntime.service.store import SessionRow, Status, TaskRow, TaskStore, now
 
 MOST_CRASHES = 5
 
 
 @dataclass(slots=True)
-class Job:
+class RunningTask:
     """A task that some thread is working on."""
 
     task_id: str
@@ -45,12 +45,12 @@ class Job:
 class Attempts:
     runtime: RuntimeLike
     agent: AgentLike | None
-    store: Store
+    store: TaskStore
     sessions: Sessions
     feeds: Feeds
     key: bytes | None
 
-    def make(self, job: Job) -> None:
+    def make(self, job: RunningTask) -> None:
         """Raises only for trouble that may pass, and then the task is tried again."""
         task, row = self.store.task(job.task_id), self.store.session(job.session_id)
         assert task is not None and row is not None
@@ -77,12 +77,12 @@ class Attempts:
             self.feeds.wake(task.id)
             self._let_go(job, keep=False)
 
-    def _advance(self, job: Job, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
+    def _advance(self, job: RunningTask, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
         """The task's result, or None if it was cancelled before it began."""
         log = self._log(task)
         begun = ended = False
         if task.log_start is not None:
-            begun, ended = trail.progress(log, task.log_start, task.kind)
+            begun, ended = task_log.progress(log, task.log_start, task.kind)
         if not begun and job.cancelled.is_set():
             return None
         if task.crashes >= MOST_CRASHES and not ended:
@@ -95,7 +95,7 @@ class Attempts:
             if not ended:
                 raise
         if ended:
-            return trail.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
+            return task_log.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
         if not begun and session.open_run:  # An earlier task's, which failed and must not go on now.
             session.abandon()
         feed = self._begin(task, row, task.log_start if begun else log.stat().st_size)
@@ -132,7 +132,7 @@ class Attempts:
         self.feeds.wake(task.id)
         return feed
 
-    def _let_go(self, job: Job, *, keep: bool) -> None:
+    def _let_go(self, job: RunningTask, *, keep: bool) -> None:
         with job.lock:
             session, job.session = job.session, None
         if session is not None:
@@ -151,7 +151,7 @@ class Attempts:
                 self.store.update(row, **changes, review=None)
 
     def _log(self, task: TaskRow) -> Path:
-        return trail.log_path(self.runtime.audit, task.session_id)
+        return task_log.log_path(self.runtime.audit, task.session_id)
 
 
 def _status(result: dict[str, Any] | None) -> Status:

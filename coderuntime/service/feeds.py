@@ -16,7 +16,7 @@ _TEXT_CHARS, _ARGUMENT_BYTES = 16_000, 2000
 _IDS_PER_ATTEMPT = 10**9  # So that a task resumed after a crash never gives out an id again.
 
 
-class Entry(NamedTuple):
+class FeedEntry(NamedTuple):
     id: int
     kind: str
     data: str
@@ -27,7 +27,7 @@ class Feed:
         state = json.loads(saved) if saved else {}
         self.preview = preview
         self._lock = threading.Lock()
-        self._entries = deque(Entry(*each) for each in state.get("entries", ()))
+        self._entries = deque(FeedEntry(*each) for each in state.get("entries", ()))
         self._size = sum(len(each.data) for each in self._entries)
         self._attempt: int = state.get("attempt", 0)
         self._dropped: int = state.get("dropped", 0)
@@ -79,10 +79,10 @@ class Feed:
         if event.kind != "end":
             self.add(event.kind, event.text, **fields)
 
-    def after(self, id: int) -> tuple[list[Entry], int | None]:
+    def after(self, id: int) -> tuple[list[FeedEntry], int | None]:
         """What followed `id`. If it is unknown, all that is kept, with the count of events dropped before."""
         with self._lock:
-            newer: list[Entry] = []
+            newer: list[FeedEntry] = []
             for entry in reversed(self._entries):
                 if entry.id == id:
                     return newer[::-1], None
@@ -96,7 +96,7 @@ class Feed:
 
     def _append(self, kind: str, fields: dict[str, Any]) -> None:
         self._id += 1
-        self._entries.append(entry := Entry(self._id, kind, json.dumps(fields)))
+        self._entries.append(entry := FeedEntry(self._id, kind, json.dumps(fields)))
         self._size += len(entry.data)
         while len(self._entries) > MOST_EVENTS or (self._size > MOST_BYTES and len(self._entries) > 1):
             oldest = self._entries.popleft()

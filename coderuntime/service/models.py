@@ -29,11 +29,11 @@ def _spelled(pattern: str) -> BeforeValidator:
 WHOLE, DECIMAL = _spelled("[0-9]+"), _spelled(r"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
-class Body(BaseModel):
+class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class Narrowing(Body):
+class Narrowing(RequestBody):
     """Rules in shorthand, which a call must pass as well as the server's. Without `allow`, it is `*`."""
 
     allow: Rules | None = None
@@ -44,10 +44,12 @@ class Narrowing(Body):
 _LIMITS: dict[str, Any] = {
     name: (kind | None, Field(default=None, ge=0)) for name, kind in get_type_hints(Limits).items()
 }
-LowerLimits = create_model("LowerLimits", __base__=Body, __doc__="None may pass the server's.", **_LIMITS)
+LowerLimits = create_model(
+    "LowerLimits", __base__=RequestBody, __doc__="None may pass the server's.", **_LIMITS
+)
 
 
-class NewSession(Body):
+class NewSession(RequestBody):
     labels: Annotated[
         dict[Name, Annotated[str, StringConstraints(max_length=1000)]], Field(max_length=50)
     ] = {}
@@ -67,16 +69,16 @@ class NewTask(NewSession):
     session_id: Name | None = None
 
 
-class Decision(Body):
+class Decision(RequestBody):
     approved: bool
     reason: Annotated[str, StringConstraints(max_length=2000)] = ""
 
 
-class Commit(Body):
+class Commit(RequestBody):
     digest: Name = Field(description="That of the changes as they were reviewed.")
 
 
-class NewView(Body):
+class NewView(RequestBody):
     path: Text | None = Field(
         default=None, description="A file that the task wrote. Without it, the audit report."
     )

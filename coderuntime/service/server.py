@@ -27,7 +27,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class Server(uvicorn.Server):
+class WebServer(uvicorn.Server):
     def __init__(self, app: Guard, feeds: Feeds) -> None:
         super().__init__(
             uvicorn.Config(

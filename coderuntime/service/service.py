@@ -15,19 +15,19 @@ from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
 from coderuntime.core.journal.chain import is_live
 from coderuntime.core.results import Approval
-from coderuntime.service import terms, trail
+from coderuntime.service import task_log, terms
 from coderuntime.service.attempts import Attempts
-from coderuntime.service.dispatch import Dispatcher
 from coderuntime.service.feeds import Feeds
-from coderuntime.service.models import Body, Decision, NewSession, NewTask
+from coderuntime.service.models import Decision, NewSession, NewTask, RequestBody
+from coderuntime.service.protocols import AgentLike, RuntimeLike, SessionLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
-from coderuntime.service.seams import AgentLike, RuntimeLike, SessionLike
+from coderuntime.service.scheduler import Scheduler
 from coderuntime.service.sessions import Sessions, digest, staged
-from coderuntime.service.store import FINAL, SessionRow, Store, TaskRow, new_id, now
+from coderuntime.service.store import FINAL, SessionRow, TaskRow, TaskStore, new_id, now
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class ServiceOptions:
     """`key` is that of the logs, and `root` the folder of caps.fs. Every session gets `labels`."""
 
     workers: int = 8
@@ -42,15 +42,15 @@ class Options:
 class Service:
     """Starts on the tasks in its store at once. Any thread may call it."""
 
-    def __init__(self, runtime: RuntimeLike, agent: AgentLike | None, options: Options) -> None:
+    def __init__(self, runtime: RuntimeLike, agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
-        self.store, self.feeds = Store(runtime.audit), Feeds()
+        self.store, self.feeds = TaskStore(runtime.audit), Feeds()
         self._sessions = Sessions(runtime, agent.capabilities if agent else (), options.idle_sessions)
         attempts = Attempts(runtime, agent, self.store, self._sessions, self.feeds, options.key)
-        self._dispatcher = Dispatcher(attempts, options.workers)
+        self._scheduler = Scheduler(attempts, options.workers)
         self._pruned_size = 0
         self._closing = threading.Event()
-        self._dispatcher.mend()
+        self._scheduler.mend()
         self._keeper = threading.Thread(target=self._keep_up, name="coderuntime-upkeep", daemon=True)
         self._keeper.start()
 
@@ -65,7 +65,7 @@ class Service:
         return row
 
     def log(self, session_id: str) -> Path:
-        return trail.log_path(self.runtime.audit, session_id)
+        return task_log.log_path(self.runtime.audit, session_id)
 
     def submit(self, body: NewTask, key: str | None) -> str:
         """The task's id. The task is on the disk by then, with the id of the session that it will have."""
@@ -98,19 +98,19 @@ class Service:
             if self.store.count("queued") >= self.options.max_queue:
                 raise try_later(429, f"The queue is full: {self.options.max_queue} tasks are waiting.")
             self.store.add(task)
-        self._dispatcher.pump()
+        self._scheduler.pump()
         return id
 
     def cancel(self, task_id: str, by: str) -> None:
         task = self.task(task_id)
         if task.status not in FINAL:
-            self._dispatcher.cancel(task, by)
+            self._scheduler.cancel(task, by)
         elif task.status != "cancelled":
             raise Refusal(409, f"The task has already ended, as {task.status}.")
 
     def decide(self, task_id: str, request_id: str, decision: Decision, by: str) -> None:
         """The task goes on once all of its requests have an answer."""
-        with self._dispatcher.holding(self._paused(task_id).session_id):
+        with self._scheduler.holding(self._paused(task_id).session_id):
             task = self._paused(task_id)
             approval = Approval(decision.approved, by, decision.reason, "http")
             try:
@@ -173,7 +173,7 @@ class Service:
         self._closing.set()
         self.feeds.close()
         self._keeper.join()
-        left = self._dispatcher.close(grace)
+        left = self._scheduler.close(grace)
         self._sessions.close()
         if not left:
             self.store.close()
@@ -195,7 +195,7 @@ class Service:
     @contextlib.contextmanager
     def _at_rest(self, session_id: str) -> Iterator[SessionRow]:
         self._require_no_tasks(self.session(session_id).id)
-        with self._dispatcher.holding(session_id):
+        with self._scheduler.holding(session_id):
             self._require_no_tasks(session_id)
             yield self.session(session_id)
 
@@ -216,7 +216,7 @@ class Service:
         """Bring a paused task up to date with its log, where `coderuntime approve` may have answered too."""
         log, result = self.log(task.session_id), json.loads(task.result or "{}")
         try:
-            size, answered = log.stat().st_size, trail.answered(log, task.log_start or 0)
+            size, answered = log.stat().st_size, task_log.answered(log, task.log_start or 0)
             waiting = [each for each in result["pending"] if each["id"] not in answered]
         except (AuditError, OSError):  # The next attempt fails, and says why.
             size, waiting = None, []
@@ -229,7 +229,7 @@ class Service:
     def _keep_up(self) -> None:
         while not self._closing.wait(self.options.upkeep_seconds):
             try:
-                self._dispatcher.mend()
+                self._scheduler.mend()
                 self._wake_paused()
                 self._forget_pruned()
             except Exception:
@@ -239,7 +239,7 @@ class Service:
         for each in self.store.paused():
             changed = _size(self.log(each["session_id"])) != each["log_end"]
             if changed or each["cancelled_by"] or _past(each["expires_at"]):
-                with contextlib.suppress(Refusal), self._dispatcher.holding(each["session_id"], patience=0):
+                with contextlib.suppress(Refusal), self._scheduler.holding(each["session_id"], patience=0):
                     if (task := self.task(each["id"])).status == "paused":
                         self._catch_up(task)
 
@@ -252,7 +252,7 @@ class Service:
             self._pruned_size = size
 
 
-def _fingerprint(body: Body) -> str:
+def _fingerprint(body: RequestBody) -> str:
     return hashlib.sha256(
         json.dumps(body.model_dump(exclude_defaults=True), sort_keys=True).encode()
     ).hexdigest()

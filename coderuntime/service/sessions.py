@@ -10,9 +10,9 @@ from typing import Any
 from coderuntime.authoring import Capability
 from coderuntime.core.errors import SessionError
 from coderuntime.core.policy import Policy
-from coderuntime.service.seams import RuntimeLike, SessionLike
+from coderuntime.service.protocols import RuntimeLike, SessionLike
 from coderuntime.service.store import SessionRow
-from coderuntime.service.trail import log_path
+from coderuntime.service.task_log import log_path
 
 
 class Sessions:

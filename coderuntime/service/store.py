@@ -99,7 +99,7 @@ _TABLES = {TaskRow: "tasks", SessionRow: "sessions"}
 _COLUMNS = {kind: [each.name for each in fields(kind)] for kind in _TABLES}
 
 
-class Store:
+class TaskStore:
     """One process at a time has it. Reads have their own connection, so that none waits for a sync."""
 
     def __init__(self, folder: Path) -> None:

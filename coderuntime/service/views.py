@@ -15,7 +15,7 @@ from coderuntime.core.text import to_text
 from coderuntime.service.refusals import Refusal
 from coderuntime.service.service import Service
 from coderuntime.service.store import TaskRow
-from coderuntime.service.written import MOST_BYTES, Written
+from coderuntime.service.task_files import MOST_BYTES, TaskFiles
 
 _PAGES = (".html", ".htm")
 _IMAGES = {".svg": "svg+xml", ".jpg": "jpeg"} | {f".{x}": x for x in ("png", "jpeg", "gif", "webp", "avif")}
@@ -66,16 +66,16 @@ def is_previewable(path: str) -> bool:
     return _suffix(path) in (*_PAGES, *_IMAGES)
 
 
-def written(service: Service, task: TaskRow) -> Written | None:
+def files_of(service: Service, task: TaskRow) -> TaskFiles | None:
     return (
         None
         if task.log_start is None
-        else Written(service.log(task.session_id), task.log_start, task.log_end)
+        else TaskFiles(service.log(task.session_id), task.log_start, task.log_end)
     )
 
 
 def preview(service: Service, task: TaskRow, path: str) -> Document:
-    files = written(service, task)
+    files = files_of(service, task)
     if files is None or path not in files.digests or not is_previewable(path):
         raise Refusal(404, "The task wrote no HTML, SVG or image file of that name.")
     if (data := files.content(path, service.options.root)) is None:

@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from coderuntime.agent import Agent, Message, Reply, Request, ScriptedModel, ToolCall
 from coderuntime.agent.arguments import Unreadable, read_arguments, replayable
 from coderuntime.agent.endpoint import chat, messages, responses, wire
-from coderuntime.agent.endpoint.body import Body, NotJson
+from coderuntime.agent.endpoint.body import NotJson, ResponseBody
 from coderuntime.agent.endpoint.events import EventStream
-from coderuntime.agent.endpoint.failures import Attempt
+from coderuntime.agent.endpoint.failures import Diagnosis
 from coderuntime.agent.markup import CutOff
 from coderuntime.agent.modes import Mode
 
 pytestmark = pytest.mark.stress
 
 WIRES = {"chat": chat.WIRE, "responses": responses.WIRE, "messages": messages.WIRE}
-TYPED = (wire.Malformed, wire.Unfinished, wire.Reported, NotJson)
+TYPED = (wire.MalformedReply, wire.Unfinished, wire.Reported, NotJson)
 TURN = Turn("Let me é.", (("run_python", '{"code": "a()\\nb()"}'), ("f", "{}")), reasoning="hm")
 MODES = [Mode("code"), Mode("code", fenced=True), Mode("json"), Mode("tags")]
 PIECES = [
@@ -40,7 +40,7 @@ protocols = st.sampled_from(PROTOCOLS)
 
 
 def read(protocol, *chunks):
-    body = Body(WIRES[protocol].reader(lambda *_: None))
+    body = ResponseBody(WIRES[protocol].reader(lambda *_: None))
     for chunk in chunks:
         body.feed(chunk)
     return body.reply()
@@ -80,7 +80,7 @@ def test_any_value_in_any_field_gives_a_reply_that_can_go_back_or_a_typed_error(
         return
     calls = tuple(ToolCall(call.name, replayable(call.arguments), call.id) for call in reply.calls)
     said = Message("assistant", reply.text, calls, reasoning=reply.reasoning, native=reply.native)
-    options = wire.Options("m", "openai", True, None, None, None)
+    options = wire.RequestOptions("m", "openai", True, None, None, None)
     assert all(json.dumps(each.body(Request("", [said]), options)) for each in WIRES.values())
 
 
@@ -102,7 +102,7 @@ def test_event_data_arrives_as_it_was_sent(texts):
     st.text(),
 )
 def test_any_error_response_gives_one_printable_line(status, body, header):
-    attempt = Attempt("http://127.0.0.1/v1", "m", "chat", None, "", "KEY")
+    attempt = Diagnosis("http://127.0.0.1/v1", "m", "chat", None, "", "KEY")
     message = str(attempt.status(status, {"retry-after": header, "location": header}, body))
     assert len(message.splitlines()) == 1
     assert "\x1b" not in message

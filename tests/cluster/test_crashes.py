@@ -104,14 +104,14 @@ def test_without_its_log_a_session_refuses_to_go_on(make_pool, folder, book, mea
 
 def test_a_request_that_ray_sends_again_is_refused(make_pool, monkeypatch, book):
     """With Ray's retries forced on, the restarted actor itself turns the repeat away."""
-    from coderuntime.cluster import fleet, jobs, parcels
+    from coderuntime.cluster import fleet, jobs, pickling
 
     monkeypatch.setitem(fleet.FIXED_OPTIONS, "max_task_retries", -1)
     with make_pool() as pool:
         import ray
 
         [member] = pool._fleet.members
-        request = parcels.request(jobs.run_once, HOLD, book.inputs, {})
+        request = pickling.request(jobs.run_once, HOLD, book.inputs, {})
         call = member.handle.begin.remote(pickle.dumps((member.life, -1, request, False, False)))
         psutil.Process(book.wait_for("held")).kill()
         book.release()

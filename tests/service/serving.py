@@ -19,8 +19,8 @@ pytest.importorskip("fastapi", reason="the extra `serve` is not installed")
 
 from coderuntime.service.app import make_app
 from coderuntime.service.guard import Site
-from coderuntime.service.server import Server, listen, url_of
-from coderuntime.service.service import Options, Service
+from coderuntime.service.server import WebServer, listen, url_of
+from coderuntime.service.service import Service, ServiceOptions
 from coderuntime.service.tokens import Tokens
 
 CLIENT, ALICE = "client-0123456789abcdef", "alice-0123456789abcdef"
@@ -122,11 +122,11 @@ class Served(Api):
             capabilities, policy=POLICY, audit=self.logs, approver="pause", **dict(runtime)
         )
         agent = Agent(self.runtime, EchoModel()) if model else None
-        options = Options(root=self.root, upkeep_seconds=0.05, **options)
+        options = ServiceOptions(root=self.root, upkeep_seconds=0.05, **options)
         self.service = Service(self.runtime, agent, options)
         listener = listen("127.0.0.1", 0)
         app = make_app(self.service, Tokens(CLIENT, [("alice", ALICE)]), Site())
-        self._server = Server(app, self.service.feeds)
+        self._server = WebServer(app, self.service.feeds)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         super().__init__(url_of(listener))
         self._thread.start()

@@ -8,7 +8,7 @@ from service.serving import Served
 
 from coderuntime import ConfigError
 from coderuntime.service.attempts import MOST_CRASHES
-from coderuntime.service.store import Store
+from coderuntime.service.store import TaskStore
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/tasks.sqlite"
 
@@ -48,17 +48,17 @@ def test_a_newer_format_is_refused_and_left_as_it_is(old):
     change(old, "PRAGMA user_version = 2")
     before = old.read_bytes()
     with pytest.raises(ConfigError, match="format 2"):
-        Store(old.parent)
+        TaskStore(old.parent)
     assert old.read_bytes() == before
 
 
 def test_a_file_that_is_no_store_is_named(old):
     old.write_text("not a database" * 100)
     with pytest.raises(ConfigError, match="Can't open the task store"):
-        Store(old.parent)
+        TaskStore(old.parent)
 
 
 def test_one_server_at_a_time_has_the_store(tmp_path):
-    with closing(Store(tmp_path)), pytest.raises(ConfigError, match="Another server"):
-        Store(tmp_path)
-    Store(tmp_path).close()
+    with closing(TaskStore(tmp_path)), pytest.raises(ConfigError, match="Another server"):
+        TaskStore(tmp_path)
+    TaskStore(tmp_path).close()

@@ -17,10 +17,10 @@ class NotJson(Exception):
     """The body is neither JSON nor an event stream."""
 
 
-class Body:
+class ResponseBody:
     """Tells a stream from a document by its first bytes, since servers mislabel and ignore `stream`."""
 
-    def __init__(self, reader: wire.Reader) -> None:
+    def __init__(self, reader: wire.ReplyReader) -> None:
         self._reader = reader
         self._held = bytearray()
         self._events: EventStream | None = None
@@ -52,7 +52,7 @@ class Body:
             event = _load(data)
         except ValueError:
             # Skipping it could drop a piece from the middle of the code.
-            raise wire.Malformed("an event in the stream is not JSON") from None
+            raise wire.MalformedReply("an event in the stream is not JSON") from None
         self._reader.event(event)
         return event.get("type") != "ping"
 
@@ -67,19 +67,19 @@ class Body:
             for data in self._events.close():
                 try:
                     self._event(data)
-                except wire.Malformed:
+                except wire.MalformedReply:
                     raise wire.Unfinished from None
         try:
             return self._reader.reply()
         except RecursionError:
-            raise wire.Malformed("it is nested too deep") from None
+            raise wire.MalformedReply("it is nested too deep") from None
 
 
 def _load(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text, strict=False)
     except RecursionError:
-        raise wire.Malformed("it is nested too deep") from None
+        raise wire.MalformedReply("it is nested too deep") from None
     if not isinstance(value, dict):
-        raise wire.Malformed("it is not a JSON object")
+        raise wire.MalformedReply("it is not a JSON object")
     return value

@@ -6,7 +6,7 @@ from typing import Any
 
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
-from coderuntime.agent.endpoint.wire import Json, Options, count, table, tables, text
+from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
 
 DIALECTS = ("openai", "deepseek", "vllm", "ollama", "llama.cpp")
@@ -16,7 +16,7 @@ _ABORTED = ("insufficient_system_resource", "abort", "error")
 _DEEPSEEK_EFFORTS = {"low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 
 
-def body(request: Request, options: Options) -> Json:
+def body(request: Request, options: RequestOptions) -> Json:
     always_reasoning = options.dialect == "deepseek" and options.effort != "none"
     # DeepSeek wants the field on every assistant turn, even empty, and may stand behind any address.
     everywhere = always_reasoning or any(
@@ -75,7 +75,7 @@ class _Call:
     arguments: list[str] = field(default_factory=list)
 
 
-class Reader:
+class ChatReader:
     def __init__(self, on_delta: Callable[[Delta, str], None]) -> None:
         self.done = False
         self._on_delta = on_delta
@@ -103,7 +103,7 @@ class Reader:
             self._chosen = True
             self._finish = text(choice, "finish_reason") or self._finish
             if not streamed and not isinstance(choice.get("message"), dict):
-                raise wire.Malformed("its choice has no `message`")
+                raise wire.MalformedReply("its choice has no `message`")
             self._add(table(choice, "delta" if streamed else "message"), streamed)
 
     def _add(self, part: Json, streamed: bool) -> None:
@@ -142,7 +142,7 @@ class Reader:
         if not (self.done or self._finish) or self._finish in _ABORTED:
             raise wire.Unfinished
         if not self._chosen:
-            raise wire.Malformed("it has no `choices`")
+            raise wire.MalformedReply("it has no `choices`")
         usage = self._usage
         return Reply(
             text=wire.joined(self._text),
@@ -160,4 +160,4 @@ class Reader:
         )
 
 
-WIRE = wire.Wire("/chat/completions", body, Reader)
+WIRE = wire.Wire("/chat/completions", body, ChatReader)

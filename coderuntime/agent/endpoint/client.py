@@ -12,10 +12,10 @@ import httpx
 
 from coderuntime import __version__
 from coderuntime.agent.endpoint import chat, messages, responses
-from coderuntime.agent.endpoint.failures import Attempt, Failure, is_secret
+from coderuntime.agent.endpoint.failures import Diagnosis, RequestFailed, is_secret
 from coderuntime.agent.endpoint.keys import Key, KeySource, key_variables
-from coderuntime.agent.endpoint.transport import Exchange, proxy_from_environment
-from coderuntime.agent.endpoint.wire import Options
+from coderuntime.agent.endpoint.transport import ModelExchange, proxy_from_environment
+from coderuntime.agent.endpoint.wire import RequestOptions
 from coderuntime.agent.model import ModelError, Reply, Request
 from coderuntime.agent.validation import one_of, positive
 from coderuntime.core.errors import ConfigError
@@ -73,7 +73,7 @@ class Endpoint:
         self._url = str(url)
         self._shown = str(url.copy_with(query=None))  # Some gateways take a key in the query.
         self._protocol = protocol
-        self._options = Options(model, dialect, stream, effort, max_tokens, temperature)
+        self._options = RequestOptions(model, dialect, stream, effort, max_tokens, temperature)
         self._timeout = timeout
         self._retries = retries
         variables = (key_env,) if key_env else key_variables(url.host, protocol, dialect)
@@ -96,7 +96,7 @@ class Endpoint:
         while True:
             try:
                 return await self._attempt(request, body, key)
-            except Failure as failure:
+            except RequestFailed as failure:
                 if failure.status == 401 and not refreshed and (fresh := await self._keys.read()) != key:
                     key, refreshed = fresh, True
                     continue
@@ -122,14 +122,14 @@ class Endpoint:
             **({"authorization": f"Bearer {key}"} if key else {}),
             **self._headers,
         }
-        attempt = Attempt(self._shown, self.name, self._protocol, self._proxy, key, str(self._keys))
-        exchange = Exchange(attempt, self._url, headers, body)
+        attempt = Diagnosis(self._shown, self.name, self._protocol, self._proxy, key, str(self._keys))
+        exchange = ModelExchange(attempt, self._url, headers, body)
         error = None
         try:
             # A server that has never answered is most likely a wrong address, which waiting won't mend.
             reader = wire.reader(request.on_delta)
             reply = await exchange.perform(reader, self._timeout, retry_connect=self._reached)
-        except Failure as failure:
+        except RequestFailed as failure:
             error = str(failure)
             raise
         finally:

@@ -29,7 +29,7 @@ _SHOWN_CHARS = 240
 _SHORTEST_SECRET = 8  # Shorter keys are placeholders, such as EMPTY, and would match ordinary words.
 
 
-class Failure(ModelError):
+class RequestFailed(ModelError):
     """One attempt failed. `wait` is how long the server asked us to hold off."""
 
     def __init__(
@@ -54,7 +54,7 @@ def scrub(text: str, key: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
+class Diagnosis:
     """What a message may name about a request."""
 
     url: str
@@ -68,7 +68,7 @@ class Attempt:
         line = " ".join(scrub(said, self.key).split())
         return visible(line[:_SHOWN_CHARS] + "…" * (len(line) > _SHOWN_CHARS))
 
-    def status(self, status: int, headers: Mapping[str, str], body: bytes) -> Failure:
+    def status(self, status: int, headers: Mapping[str, str], body: bytes) -> RequestFailed:
         """The server answered with something other than 2xx."""
         text = to_text(body, errors="replace")
         page = _page_title(text)
@@ -80,7 +80,7 @@ class Attempt:
         retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry)
         fix = self._fix(status, headers, said, page is not None, overflow)
         cause = f"{self.url} answered {status}" + (f" ({self._quote(said)})" if said.strip() else "")
-        failure = Failure(f"{cause}. {fix}", retry=retry, overflow=overflow, wait=retry_after(headers))
+        failure = RequestFailed(f"{cause}. {fix}", retry=retry, overflow=overflow, wait=retry_after(headers))
         failure.status = status
         return failure
 
@@ -110,38 +110,40 @@ class Attempt:
             return "The server failed: try again later, or see its log."
         return "The request was rejected: check --protocol, --dialect and --effort. --debug saves it."
 
-    def reported(self, error: Any) -> Failure:
+    def reported(self, error: Any) -> RequestFailed:
         """The server answered 200, and then an error."""
         said = _describe(error)
         overflow = bool(_OVERFLOW.search(said))
         retry = not overflow and not _PERMANENT.search(said) and not _NO_MODEL.search(said)
         fix = self._fix(500 if retry else 400, {}, said, False, overflow)
-        return Failure(
+        return RequestFailed(
             f"{self.url} sent an error ({self._quote(said)}). {fix}", retry=retry, overflow=overflow
         )
 
-    def not_json(self, body: bytes) -> Failure:
+    def not_json(self, body: bytes) -> RequestFailed:
         text = to_text(body, errors="replace")
         page = _page_title(text)
         what = self._quote(f"text ({text})" if page is None else f"an HTML page{page}")
-        return Failure(f"{self.url} answered with {what}, not JSON: {_CHECK_ADDRESS}")
+        return RequestFailed(f"{self.url} answered with {what}, not JSON: {_CHECK_ADDRESS}")
 
-    def malformed(self, why: str) -> Failure:
-        return Failure(f"{self.url} answered 200, but not as a {self.protocol} API: {why}. {_CHECK_PROTOCOL}")
+    def malformed(self, why: str) -> RequestFailed:
+        return RequestFailed(
+            f"{self.url} answered 200, but not as a {self.protocol} API: {why}. {_CHECK_PROTOCOL}"
+        )
 
-    def dropped(self) -> Failure:
-        return Failure(
+    def dropped(self) -> RequestFailed:
+        return RequestFailed(
             f"{self.url} dropped the connection before the reply was whole. Try again, or pass --no-stream.",
             retry=True,
         )
 
-    def idle(self, seconds: float) -> Failure:
-        return Failure(
+    def idle(self, seconds: float) -> RequestFailed:
+        return RequestFailed(
             f"{self.url} timed out: no output for {seconds:g} s. Check its load, or raise --timeout.",
             retry=True,
         )
 
-    def unreachable(self, error: Exception, *, retry: bool) -> Failure:
+    def unreachable(self, error: Exception, *, retry: bool) -> RequestFailed:
         """No connection was made."""
         causes = _causes(error)
         why = self._quote(str(error)) or "no answer"
@@ -157,8 +159,10 @@ class Attempt:
         if self.proxy:
             proxy = httpx.URL(self.proxy).copy_with(userinfo=b"")
             fix = "Check --proxy, HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY."
-            return Failure(f"Can't reach {self.url} through the proxy {proxy}: {why}. {fix}", retry=retry)
-        return Failure(f"Can't connect to {self.url}: {why}. {fix}", retry=retry)
+            return RequestFailed(
+                f"Can't reach {self.url} through the proxy {proxy}: {why}. {fix}", retry=retry
+            )
+        return RequestFailed(f"Can't connect to {self.url}: {why}. {fix}", retry=retry)
 
 
 _CHECK_ADDRESS = "check --base-url (it usually ends in /v1) and --protocol."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
-from coderuntime.agent.endpoint.wire import Json, Options, count, table, tables, text
+from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
 
 DEFAULT_MAX_TOKENS = 16_000  # The API has no default of its own.
@@ -26,7 +26,7 @@ _FRAGMENTS = {
 }
 
 
-def body(request: Request, options: Options) -> Json:
+def body(request: Request, options: RequestOptions) -> Json:
     turns: list[Json] = []
     for index, message in enumerate(request.messages):
         role = "assistant" if message.role == "assistant" else "user"
@@ -71,7 +71,7 @@ def _blocks(message: Message, stale: bool) -> list[Json]:
     return blocks or [{"type": "text", "text": "(empty)"}]
 
 
-class Reader:
+class MessagesReader:
     def __init__(self, on_delta: Callable[[Delta, str], None]) -> None:
         self.done = False
         self._on_delta = on_delta
@@ -84,7 +84,7 @@ class Reader:
         if body.get("error"):
             raise wire.Reported(body["error"])
         if "content" not in body:
-            raise wire.Malformed("it has no `content`")
+            raise wire.MalformedReply("it has no `content`")
         for index, block in enumerate(tables(body, "content")):
             self._start(index, block)
         self._stop, self._usage, self.done = text(body, "stop_reason"), table(body, "usage"), True
@@ -100,7 +100,7 @@ class Reader:
         elif kind == "content_block_delta":
             delta = table(event, "delta")
             if index not in self._blocks:
-                raise wire.Malformed("a delta came before its block")
+                raise wire.MalformedReply("a delta came before its block")
             if name := _FRAGMENTS.get(text(delta, "type")):
                 self._fragments[index, name].append(text(delta, name))
                 self._show(delta)
@@ -150,4 +150,4 @@ class Reader:
         )
 
 
-WIRE = wire.Wire("/messages", body, Reader, {"anthropic-version": "2026-10-21"})
+WIRE = wire.Wire("/messages", body, MessagesReader, {"anthropic-version": "2026-10-21"})

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
-from coderuntime.agent.endpoint.wire import Json, Options, count, table, tables, text
+from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
 
 _DELTAS: dict[str, Delta] = {
@@ -15,7 +15,7 @@ _DELTAS: dict[str, Delta] = {
 }
 
 
-def body(request: Request, options: Options) -> Json:
+def body(request: Request, options: RequestOptions) -> Json:
     return wire.without_none(
         model=options.model,
         instructions=request.system or None,
@@ -44,7 +44,7 @@ def _items(message: Message) -> list[Json]:
     return [*said, *calls]
 
 
-class Reader:
+class ResponsesReader:
     def __init__(self, on_delta: Callable[[Delta, str], None]) -> None:
         self.done = False
         self._on_delta = on_delta
@@ -54,7 +54,7 @@ class Reader:
     def whole(self, body: Json) -> None:
         self._finish(body)
         if "output" not in body:
-            raise wire.Malformed("it has no `output`")
+            raise wire.MalformedReply("it has no `output`")
         reply = self.reply()
         self._on_delta("reasoning", reply.reasoning)
         self._on_delta("text", reply.text)
@@ -113,4 +113,4 @@ class Reader:
         )
 
 
-WIRE = wire.Wire("/responses", body, Reader)
+WIRE = wire.Wire("/responses", body, ResponsesReader)

@@ -15,8 +15,8 @@ from typing import Any
 import httpx
 
 from coderuntime.agent.endpoint import wire
-from coderuntime.agent.endpoint.body import Body, NotJson
-from coderuntime.agent.endpoint.failures import Attempt, Failure, scrub
+from coderuntime.agent.endpoint.body import NotJson, ResponseBody
+from coderuntime.agent.endpoint.failures import Diagnosis, RequestFailed, scrub
 from coderuntime.agent.model import ModelError, Reply
 
 # Streams spend some 300 bytes on each token, so this holds the longest reply that any API gives.
@@ -26,10 +26,10 @@ _CONNECT_SECONDS = 15
 
 
 @dataclass(slots=True)
-class Exchange:
+class ModelExchange:
     """A request, and as much of its response as has come."""
 
-    attempt: Attempt
+    attempt: Diagnosis
     url: str
     headers: dict[str, str]
     body: dict[str, Any]
@@ -37,12 +37,12 @@ class Exchange:
     response_headers: dict[str, str] = field(default_factory=dict)
     received: bytearray = field(default_factory=bytearray)
 
-    async def perform(self, reader: wire.Reader, idle_seconds: float, *, retry_connect: bool) -> Reply:
+    async def perform(self, reader: wire.ReplyReader, idle_seconds: float, *, retry_connect: bool) -> Reply:
         attempt = self.attempt
         try:
             # httpx times each read, which keep-alives satisfy for ever. This clock moves only on progress.
             async with asyncio.timeout(idle_seconds) as clock:
-                return await self._send(Body(reader), clock, idle_seconds)
+                return await self._send(ResponseBody(reader), clock, idle_seconds)
         except TimeoutError:
             raise attempt.idle(idle_seconds) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, ssl.SSLError) as error:
@@ -51,14 +51,14 @@ class Exchange:
             raise attempt.dropped() from None
         except wire.Reported as error:
             raise attempt.reported(error.error) from None
-        except (wire.Malformed, zlib.error) as error:
+        except (wire.MalformedReply, zlib.error) as error:
             raise attempt.malformed(str(error)) from None
         except RecursionError:
             raise attempt.malformed("it is nested too deep") from None
         except NotJson:
             raise attempt.not_json(bytes(self.received[:_ERROR_BYTES])) from None
 
-    async def _send(self, body: Body, clock: asyncio.Timeout, idle_seconds: float) -> Reply:
+    async def _send(self, body: ResponseBody, clock: asyncio.Timeout, idle_seconds: float) -> Reply:
         # A connection per request: llama.cpp breaks one that is reused after a stream, and a handshake is
         # small beside a model's latency.
         client = httpx.AsyncClient(
@@ -79,7 +79,9 @@ class Exchange:
                 chunk = inflater.decompress(raw, MAX_BYTES + 1 - len(self.received)) if packed else raw
                 self.received += chunk
                 if len(self.received) > MAX_BYTES:
-                    raise Failure(f"{self.attempt.url} sent over {MAX_BYTES >> 20} MiB. Set --max-tokens.")
+                    raise RequestFailed(
+                        f"{self.attempt.url} sent over {MAX_BYTES >> 20} MiB. Set --max-tokens."
+                    )
                 if got.is_success and body.feed(chunk):
                     clock.reschedule(asyncio.get_running_loop().time() + idle_seconds)
                 if body.done or (not got.is_success and len(self.received) > _ERROR_BYTES):

@@ -1,4 +1,4 @@
-"""What the three protocols share: their options, their seam, and checked reading of a server's JSON."""
+"""What the three protocols share: their options, their interface, and checked reading of a server's JSON."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class RequestOptions:
     """The settings that shape a request's body."""
 
     model: str
@@ -22,7 +22,7 @@ class Options:
     temperature: float | None
 
 
-class Malformed(Exception):
+class MalformedReply(Exception):
     """The server's JSON is not what the protocol says."""
 
 
@@ -37,7 +37,7 @@ class Reported(Exception):
         self.error = error
 
 
-class Reader(Protocol):
+class ReplyReader(Protocol):
     """Builds one reply, from a whole body or from a stream's events."""
 
     done: bool
@@ -54,8 +54,8 @@ class Wire:
     """One protocol."""
 
     path: str
-    body: Callable[[Request, Options], Json]
-    reader: Callable[[Callable[[Delta, str], None]], Reader]
+    body: Callable[[Request, RequestOptions], Json]
+    reader: Callable[[Callable[[Delta, str], None]], ReplyReader]
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -76,14 +76,14 @@ def table(source: Json, key: str) -> Json:
 def tables(source: Json, key: str) -> list[Json]:
     items: list[Json] = _typed(source, key, list) or []
     if not all(isinstance(item, dict) for item in items):
-        raise Malformed(f"`{key}` holds something other than objects")
+        raise MalformedReply(f"`{key}` holds something other than objects")
     return items
 
 
 def _typed(source: Json, key: str, kind: type) -> Any:
     value = source.get(key)
     if value is not None and not isinstance(value, kind):
-        raise Malformed(f"`{key}` is {type(value).__name__}, not {kind.__name__}")
+        raise MalformedReply(f"`{key}` is {type(value).__name__}, not {kind.__name__}")
     return value
 
 

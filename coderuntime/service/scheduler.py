@@ -7,21 +7,21 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 
 from coderuntime.core import logs
-from coderuntime.service.attempts import Attempts, Job
+from coderuntime.service.attempts import Attempts, RunningTask
 from coderuntime.service.refusals import try_later
 from coderuntime.service.store import FINAL, TaskRow, now
 
 _PATIENCE_SECONDS = 5
 
 
-class Dispatcher:
+class Scheduler:
     def __init__(self, attempts: Attempts, workers: int) -> None:
         self._attempts, self._store, self._workers = attempts, attempts.store, workers
         self._changed = threading.Condition()
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, RunningTask] = {}
         self._held: set[str] = set()
         self._closing = threading.Event()
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[RunningTask | None] = SimpleQueue()
         for _ in range(workers):
             # Daemons, unlike an executor's: a task that outlasts a shutdown is resumed at the next start.
             threading.Thread(target=self._serve, name="coderuntime-task", daemon=True).start()
@@ -84,7 +84,7 @@ class Dispatcher:
                 self._inbox.put(None)
             return len(self._jobs)
 
-    def _try_cancel(self, task_id: str, by: str) -> tuple[Job | None, Job | None]:
+    def _try_cancel(self, task_id: str, by: str) -> tuple[RunningTask | None, RunningTask | None]:
         """The job that another thread has, or else one that the caller must now do."""
         with self._changed:
             task = self._store.task(task_id)
@@ -99,8 +99,8 @@ class Dispatcher:
                 return self._jobs.get(task.id), None
             return None, self._claim(task.id, task.session_id)
 
-    def _claim(self, task_id: str, session_id: str) -> Job:
-        job = self._jobs[task_id] = Job(task_id, session_id)
+    def _claim(self, task_id: str, session_id: str) -> RunningTask:
+        job = self._jobs[task_id] = RunningTask(task_id, session_id)
         self._held.add(session_id)
         return job
 
@@ -118,7 +118,7 @@ class Dispatcher:
         for job in iter(self._inbox.get, None):
             self._work(job)
 
-    def _work(self, job: Job) -> None:
+    def _work(self, job: RunningTask) -> None:
         try:
             self._attempts.make(job)
         except Exception as error:

@@ -13,7 +13,7 @@ from typing import Any
 from coderuntime.audit.reader import SESSION_ID
 from coderuntime.capabilities.fs.changes import WITHHELD
 from coderuntime.core.journal.chain import load_value
-from coderuntime.service import trail
+from coderuntime.service import task_log
 
 MOST_BYTES = 16 << 20
 
@@ -27,7 +27,7 @@ class _Step:
     before: str | None
 
 
-class Written:
+class TaskFiles:
     def __init__(self, log: Path, start: int, end: int | None) -> None:
         self.digests: dict[str, str] = {}
         """By path, for the files that the task left in place."""
@@ -44,7 +44,7 @@ class Written:
 
     def _read(self, log: Path, start: int, end: int | None) -> None:
         arguments = {}
-        for record in trail.records(log, start, end):
+        for record in task_log.records(log, start, end):
             if record["event"] == "session.child" and SESSION_ID.fullmatch(record["child"]):
                 if (child := log.with_stem(record["child"])).exists():
                     self._read(child, 0, None)
