@@ -9,22 +9,25 @@ def _words(text: str) -> frozenset[str]:
 
 # With their public submodules.
 STANDARD = _words("""
-    __future__ abc argparse array ast asyncio audioop base64 binascii bisect builtins bz2 calendar cmath cmd
-    codecs collections colorsys concurrent configparser contextlib contextvars copy copyreg cProfile csv
-    dataclasses datetime decimal difflib dis doctest email encodings enum errno filecmp fileinput fnmatch
-    fractions functools gc genericpath getopt gettext glob graphlib gzip hashlib heapq hmac html imghdr
-    inspect io ipaddress itertools json keyword locale logging lzma marshal math mimetypes ntpath numbers
-    opcode operator optparse os pathlib pickle pickletools platform plistlib posixpath pprint pstats queue
-    quopri random re reprlib sched secrets shlex shutil sqlite3 stat statistics string stringprep struct
-    symtable sys tarfile tempfile textwrap threading time timeit token tokenize tomllib traceback tracemalloc
-    types typing unicodedata unittest uuid warnings wave weakref xml zipfile zlib zoneinfo
+    __future__ abc annotationlib argparse array ast asyncio audioop base64 binascii bisect builtins bz2
+    calendar cmath cmd codecs collections colorsys compression concurrent configparser contextlib contextvars
+    copy copyreg cProfile csv dataclasses datetime decimal difflib dis doctest email encodings enum errno
+    filecmp fileinput fnmatch fractions functools gc genericpath getopt gettext glob graphlib gzip hashlib
+    heapq hmac html imghdr inspect io ipaddress itertools json keyword locale logging lzma marshal math
+    mimetypes ntpath numbers opcode operator optparse os pathlib pickle pickletools platform plistlib
+    posixpath pprint pstats queue quopri random re reprlib sched secrets shlex shutil sqlite3 stat statistics
+    string stringprep struct symtable sys tarfile tempfile textwrap threading time timeit token tokenize
+    tomllib traceback tracemalloc types typing unicodedata unittest uuid warnings wave weakref xml zipfile
+    zlib zoneinfo
 """)
 # Without them: their siblings do I/O.
 SINGLE = _words("""
     http http.cookies importlib urllib urllib.error urllib.parse urllib.robotparser wsgiref wsgiref.headers
     wsgiref.util
 """)
-_EXCEPTED = _words("asyncio.subprocess concurrent.futures.process")
+_EXCEPTED = _words("""
+    asyncio.subprocess concurrent.futures.interpreter concurrent.futures.process concurrent.interpreters
+""")
 
 # Modules that show only these names.
 ONLY = {

@@ -127,8 +127,8 @@ def access(store: Store, path: str, given: Any, mode: int, **options: Any) -> bo
         return False
 
 
-def realpath(store: Store, path: str, given: Any, *, strict: bool = False) -> Any:
-    if strict:
+def realpath(store: Store, path: str, given: Any, *, strict: object = False) -> Any:
+    if strict and isinstance(strict, int):  # Not os.path.ALLOW_MISSING, which tarfile passes.
         stat(store, path, given)
     return posixpath.abspath(given)
 

@@ -26,6 +26,8 @@ def install() -> None:
     for module, name in (("bz2", "_builtin_open"), ("tarfile", "bltn_open")):
         if module in sys.modules:
             setattr(sys.modules[module], name, open)
+    if sys.version_info >= (3, 14):
+        vars(pathlib)["_copy_info" if "_copy_info" in vars(pathlib) else "copy_info"] = _nothing
     pathlib.Path.touch = _touch  # type: ignore[method-assign,assignment]
     vars(tempfile).update(
         tempdir=TEMPORARY, NamedTemporaryFile=TemporaryFile, TemporaryFile=TemporaryFile, mkdtemp=_mkdtemp

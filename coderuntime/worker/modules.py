@@ -13,7 +13,7 @@ from coderuntime.worker import allowlist, files, packages
 from coderuntime.worker.routing import router
 
 # These link to shared libraries outside the standard library, which a confined worker can't open.
-_NATIVE = ("_bz2", "_decimal", "_lzma", "_sqlite3", "binascii", "hashlib", "pyexpat", "zlib")
+_NATIVE = ("_bz2", "_decimal", "_lzma", "_sqlite3", "_zstd", "binascii", "hashlib", "pyexpat", "zlib")
 # An import after the fork costs each session milliseconds.
 COMMON = (
     "asyncio", "collections", "csv", "dataclasses", "datetime", "decimal", "itertools", "json", "math",
@@ -24,6 +24,7 @@ COMMON = (
 _INDIRECT = (
     "_strptime", "_threading_local", "_pylong", "_pydecimal", "_elementtree", "_suggestions", "_colorize",
     "importlib.resources", "importlib.readers", "importlib.resources._adapters", "pkgutil", "pydoc", "tzdata",
+    "_ast_unparse",
 )  # fmt: skip
 _NEVER_WALKED = frozenset(
     {"__main__", "_pyinstaller", "conftest", "distutils", "f2py", "setup", "sphinxext", "test", "tests"}

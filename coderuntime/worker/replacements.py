@@ -18,8 +18,8 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
         case "asyncio":
             return awaiting.REPLACEMENTS
         case "concurrent.futures":
-            pool = futures.ThreadPoolExecutor
-            return {"ProcessPoolExecutor": pool, "as_completed": threads.as_completed}
+            pools = {name: futures.ThreadPoolExecutor for name in futures.__all__ if "PoolExecutor" in name}
+            return {**pools, "as_completed": threads.as_completed}
         case "importlib":
             return {"import_module": lambda name, package=None: load(name), "invalidate_caches": lambda: None}
         case "io":

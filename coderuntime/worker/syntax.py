@@ -73,7 +73,7 @@ class LanguagePolicy(RestrictingNodeTransformer):
         return _RULES.get(type(node), LanguagePolicy.generic_visit)(self, node)
 
     def generic_visit(self, node: ast.AST) -> NoReturn:
-        self.error(node, f"{type(node).__name__} syntax is not supported. Write it as in Python 3.13.")
+        self.error(node, f"{type(node).__name__} syntax is not supported. Write it as in Python 3.15.")
 
     def node_contents_visit(self, node: Any) -> Any:
         for field in _CHILDREN[type(node)]:

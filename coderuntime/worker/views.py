@@ -1,6 +1,7 @@
 """Imports. A snippet gets a view of each module: a copy without private names or the modules it imported."""
 
 import sys
+import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
@@ -10,6 +11,7 @@ from coderuntime.worker import allowlist
 from coderuntime.worker.refusals import RefusedImport, RestrictedAttribute
 
 _KEPT_DUNDERS = frozenset({"__all__", "__doc__", "__version__"})
+_LAZY = getattr(types, "LazyImportType", None)  # What `lazy import` binds, from Python 3.15.
 _STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
 
 
@@ -96,20 +98,23 @@ class Importer:
     def _view(self, name: str, module: ModuleType) -> ModuleType:
         view = _SysView(name) if name == "sys" else ModuleType(name)
         only, hidden = allowlist.ONLY.get(name), allowlist.HIDDEN.get(name, ())
-        names = vars(view)
-        for key, value in vars(module).items():
+        names, replaced = vars(view), self._replacements(name)
+        for key, value in list(vars(module).items()):
+            if type(value) is _LAZY:  # It may stand for a module, and loading them all would be slow.
+                if key in replaced or key not in vars(module).get("__all__", ()):
+                    continue
+                value = getattr(module, key)
             if key[:1] == "_":
                 if key in _KEPT_DUNDERS or (name == "operator" and key.strip("_") in module.__all__):
                     names[key] = value
             elif (only is None or key in only) and key not in hidden and not isinstance(value, ModuleType):
                 names[key] = value
-        names.update(self._replacements(name))
+        names.update(replaced)
         if only or hidden:
             names["__all__"] = [key for key in names if key[0] != "_"]
         # CPython speeds up `math.sqrt` only on a plain module without __getattr__, so most get none.
-        has_submodules = ("__path__" in vars(module) and name != "re") or name.partition(".")[
-            0
-        ] in self._extra
+        is_extra = name.partition(".")[0] in self._extra
+        has_submodules = ("__path__" in vars(module) and name != "re") or is_extra
         if only or hidden or has_submodules or "__getattr__" in vars(module):
             names["__getattr__"] = lambda key: self._missing(name, module, key)
         return view

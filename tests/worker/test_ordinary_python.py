@@ -1,6 +1,7 @@
 """Ordinary Python gives CPython's answer, whether or not the worker may open library files."""
 
 import json
+import sys
 
 import pytest
 from worker.cpython import PROGRAMS, WITHOUT_LANDLOCK, CPython, outcome, programs
@@ -50,3 +51,16 @@ for name in {sorted((allowlist.STANDARD | allowlist.SINGLE) - {"__future__"})}:
 """
     with CPython() as cpython:
         assert outcome(runtime.run(source)) == [cpython.run(source)[0], None]
+
+
+def test_no_module_hands_on_another_that_it_imports_lazily(runtime):
+    source = "import dataclasses, inspect, pathlib\n"
+    source += "[hasattr(pathlib, 'shutil'), hasattr(dataclasses, 'copy'), hasattr(inspect, 'tokenize')]"
+    assert runtime.run(source).value == [False] * 3
+    if sys.version_info >= (3, 15):
+        for code in (
+            "lazy import socket\nsocket.socket",
+            "__lazy_modules__ = ['ssl']\nimport ssl\nssl.SSLError",
+        ):
+            assert runtime.run(code).error.kind == "restricted"
+        assert runtime.run("lazy import os\nos.system").error.kind == "restricted"

@@ -8,6 +8,7 @@ from worker.cpython import WITHOUT_LANDLOCK
 
 from coderuntime import Capability, ConfinementError, Policy, Runtime
 from coderuntime.capabilities import Files
+from coderuntime.core.isolation import grants
 from coderuntime.worker import modules
 
 pd = pytest.importorskip("pandas")
@@ -159,7 +160,7 @@ def test_a_missing_package_fails_at_start_by_name(make_runtime):
 
 
 def test_only_the_allowed_packages_and_their_dependencies_are_readable():
-    plain, with_pandas = set(modules.readable([])), set(modules.readable(["pandas"]))
+    plain, with_pandas = (set(grants.readable(modules.needed(names))) for names in ([], ["pandas"]))
     assert {"pandas", "numpy", "dateutil", "openpyxl"} <= {Path(path).name for path in with_pandas - plain}
     assert not any(Path(pytest.__file__).is_relative_to(path) for path in with_pandas)
     assert not with_pandas & {sys.prefix, sys.base_prefix, str(Path(pd.__file__).parents[1])}
