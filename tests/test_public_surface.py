@@ -27,6 +27,7 @@ MODULES = [
     ".kernel",
     ".testing",
     ".text",
+    ".matching",
 ]
 MORE = [("coderuntime.config", "load_settings"), ("coderuntime.audit.report", "render_report")]
 # Reachable from public names, but only for the runtime's own use.

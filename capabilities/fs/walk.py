@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
-from fnmatch import translate
 
-from coderuntime import Context
+from coderuntime import ConfigError, Context
 from coderuntime.capabilities.fs.disk import Kind, Tree, heed
 from coderuntime.capabilities.fs.paths import Root, join
+from coderuntime.matching import compile_glob
 
 _LONGEST_PATTERN = 1000
 _MOST_CHOICES = 64
@@ -40,7 +40,11 @@ def _matcher(segment: str) -> Callable[[str], object] | None:
         choices = [start + end for start in choices for end in (part.split(",") if position % 2 else [part])]
         if len(choices) > _MOST_CHOICES:
             raise ValueError(f"A glob can have at most {_MOST_CHOICES} choices in braces.")
-    return re.compile("|".join(map(translate, choices))).match
+    try:
+        globs = [compile_glob(choice) for choice in choices]
+    except ConfigError as error:
+        raise ValueError(f"In the glob, {error}.") from None
+    return globs[0] if len(globs) == 1 else lambda leaf: any(glob(leaf) for glob in globs)
 
 
 def visible_kind(root: Root, tree: Tree, ctx: Context, name: str, kind: Kind) -> Kind | None:

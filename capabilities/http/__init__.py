@@ -12,7 +12,7 @@ from coderuntime import Capability, ConfigError, Context, InvalidCall
 from coderuntime.capabilities.http.addresses import PrivateHosts
 from coderuntime.capabilities.http.credentials import HEADER_NAME, Credentials, Source
 from coderuntime.capabilities.http.exchange import SAFE_METHODS, Exchange, Request, Response, Settings
-from coderuntime.capabilities.http.urls import parse
+from coderuntime.capabilities.http.urls import parse, with_query
 
 __all__ = ["Http", "Response"]
 
@@ -92,7 +92,7 @@ class Http(Capability):
 
 def _resource(url: str, params: _Fields) -> str:
     try:
-        return str(parse(str(parse(url).with_query(_form(params or {})))))
+        return str(with_query(parse(url), _form(params or {})))
     except ValueError as error:
         raise InvalidCall(f"The URL can't be used: {error}.") from None
 

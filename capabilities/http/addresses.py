@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 from coderuntime import ConfigError
-from coderuntime.capabilities.http.urls import Url, normal_host
+from coderuntime.capabilities.http.urls import Url, valid_host
 
 Address = IPv4Address | IPv6Address
 
@@ -44,7 +44,7 @@ class PrivateHosts:
         self._ranges: list[IPv4Network | IPv6Network] = []
         for entry in entries:
             try:
-                host = entry if "/" in entry or literal(entry) else normal_host(entry)
+                host = entry if "/" in entry or literal(entry) else valid_host(entry)
                 if "/" in host or literal(host):
                     self._ranges.append(ip_network(host))
                 else:

@@ -47,6 +47,7 @@ def test_each_url_has_one_spelling(text, normal):
         "example.com", "file:///x", "ftp://example.com", "http://", "http:/example.com", "http://a.example@b.example",
         "http://a.example\\.b.example", "http://a.example:0", "http://a.example:65536", "http://a%2eb.example",
         "http://a.example/\r\nX: y", "http://[fe80::1%25eth0]", "http://1.2.3.256", "http://a..example",
+        "http://\uff3b\uff1a\uff1a1\uff3d/", "http://a.example:8*",
         "http://a.example\uff0f.b.example", "http://a.example/" + "x" * 40_000,
     ],
     ids=lambda text: ascii(text[:30]),

@@ -1,6 +1,7 @@
 import pytest
 
 from coderuntime import ConfigError, Policy
+from coderuntime.capabilities.http.urls import parse
 from coderuntime.core.policy.globs import compile_glob, escape
 
 
@@ -152,3 +153,43 @@ def test_only_folders_on_the_way_to_allowed_files_can_be_opened():
     assert [each for each in folders if denies("src/a/**", each, "fs.read")] == ["src/a/", "src/a/deeper/"]
     assert not allows("src/a/*.py", "src/", "fs.write")
     assert not denies("**/.*", "./", "fs.read")
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["http://192.0.2.1/x", "http://[::ffff:192.0.2.1]/x", "http://[::FFFF:c000:201]:80/%78"],
+        ["http://a.test/x%5B1%5D", "http://a.test/x%5b1]", "http://A.test./y/../x%5B1%5d"],
+        ["http://a.test/100%", "http://a.test/100%25"],
+        ["http://a.test/a\\b c", "http://a.test/a%5Cb%20c"],
+        ["http://a.test/?f%5Bé%5D=1", "http://a.test?f%5b%C3%A9]=%31"],
+    ],
+)
+def test_a_rule_on_any_spelling_of_a_url_matches_every_other_and_what_is_fetched(spellings):
+    fetched = {str(parse(each)) for each in spellings}
+    assert len(fetched) == 1
+    for pattern in spellings:
+        assert all(allows(pattern, url) and denies(pattern, url) for url in [*spellings, *fetched])
+
+
+def test_brackets_in_a_url_pattern_are_a_class_unless_escaped():
+    assert allows("https://a.test/v[12]", "https://a.test/v2")
+    assert not allows("https://a.test/v%5B12%5D", "https://a.test/v2")
+    assert all(allows("https://a.test/x[[]1]", f"https://a.test/{each}") for each in ("x[1]", "x%5B1%5D"))
+
+
+def test_a_host_that_maps_to_a_delimiter_gains_no_allow():
+    assert not allows("https://*.example.com/**", "https://evil.test\uff0f.example.com/")
+
+
+def test_urls_of_other_schemes_are_matched_too():
+    assert allows("s3://bucket/reports/**", "s3://bucket/reports/a b.csv")
+    assert allows("postgres://db:5432/shop", "postgres://me@db:5432/shop")
+    assert not allows("postgres://db/shop", "postgres://db:5432/shop")
+    assert allows("file:///srv/**", "file:///srv/a") and not allows("file:///srv/**", "file:///srv/../etc")
+
+
+def test_a_url_past_the_limit_is_refused_by_name():
+    ledger = Policy(allow=["x.y:https://a.test"]).ledger()
+    decision = ledger.decide("x.y", "read", {}, [("x.y", "https://a.test/" + "%41" * 20_000)])
+    assert decision.verdict == "deny" and "32,768" in decision.reason
