@@ -11,21 +11,27 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from coderuntime import (
+    AuditError,
+    Capability,
+    ConfigError,
+    Limits,
+    Policy,
+    ReplayError,
+    Result,
+    RunError,
+    Runtime,
+    Session,
+    SessionError,
+)
 from coderuntime.adapters import _tools
 from coderuntime.adapters._conversations import Busy, Conversation, Conversations
 from coderuntime.adapters._texts import UNRESUMABLE
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.awaiting import offload
-from coderuntime.api.runtime import Runtime
-from coderuntime.api.session import Session
-from coderuntime.authoring import Capability
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.describe import describe
-from coderuntime.core.errors import AuditError, ConfigError, ReplayError, SessionError
 from coderuntime.core.gate.menu import Menu
-from coderuntime.core.limits import Limits
-from coderuntime.core.policy import Policy
-from coderuntime.core.results import Result, RunError
 from coderuntime.core.session.observation import observe
 from coderuntime.core.threads import Threads
 

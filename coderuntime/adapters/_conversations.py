@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from coderuntime.api.session import Session
-from coderuntime.authoring import Capability
+from coderuntime import Capability, Session
 
 _MOST_REMEMBERED = 100_000
 

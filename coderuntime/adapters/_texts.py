@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from coderuntime.core.results import Result
+from coderuntime import Result
 from coderuntime.core.session.observation import observe
 
 NAME = "run_python"

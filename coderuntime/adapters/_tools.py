@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
-from coderuntime.authoring import Capability
+from coderuntime import Capability, ConfigError, InvalidCall
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.foreign import adopt
 from coderuntime.authoring.names import python_name, suggest
-from coderuntime.core.errors import ConfigError, InvalidCall
 from coderuntime.core.wire import values
 
 Invoke = Callable[[dict[str, Any]], Any]

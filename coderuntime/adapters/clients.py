@@ -3,11 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from coderuntime import ConfigError, Result, Runtime, Session
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
-from coderuntime.api.runtime import Runtime
-from coderuntime.api.session import Session
-from coderuntime.core.errors import ConfigError
-from coderuntime.core.results import Result
 
 __all__ = ["aanswer", "answer", "tool_definition"]
 

@@ -6,15 +6,13 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, Self
 
+from coderuntime import Capability, CodeRuntimeError, Result
 from coderuntime.adapters import _dspy_guest
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, function_tool, parameter, read_parameters
-from coderuntime.authoring import Capability
 from coderuntime.authoring.action import Options
-from coderuntime.core.errors import CodeRuntimeError
-from coderuntime.core.results import Result
 
 with needs("dspy"):
     from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError, FinalOutput

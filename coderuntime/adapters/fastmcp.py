@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from coderuntime import Capability, CapabilityError, ConfigError, Result
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._tools import Tool, function_tool
-from coderuntime.authoring import Capability
-from coderuntime.core.errors import CapabilityError, ConfigError
-from coderuntime.core.results import Result
 from coderuntime.core.session.observation import observe
 
 with needs("fastmcp"):

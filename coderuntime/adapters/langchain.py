@@ -4,12 +4,11 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
+from coderuntime import CapabilityError, ConfigError, InvalidCall, PermissionDenied, Result
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME
 from coderuntime.adapters._tools import Tool, crossing
-from coderuntime.core.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
-from coderuntime.core.results import Result
 
 with needs("langchain"):
     from langchain.tools import ToolRuntime

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from coderuntime import CapabilityError, ConfigError, PermissionDenied
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
 from coderuntime.adapters._tools import Tool, crossing
 from coderuntime.api.awaiting import settled
-from coderuntime.core.errors import CapabilityError, ConfigError, PermissionDenied
 
 with needs("openai-agents"):
     from agents import FunctionTool

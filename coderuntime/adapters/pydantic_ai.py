@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from coderuntime import Capability, CapabilityError, ConfigError, InvalidCall, PermissionDenied
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import NAME, code_schema
 from coderuntime.adapters._tools import Tool, crossing
-from coderuntime.authoring import Capability
-from coderuntime.core.errors import CapabilityError, ConfigError, InvalidCall, PermissionDenied
 
 with needs("pydantic-ai"):
     from pydantic import TypeAdapter, ValidationError

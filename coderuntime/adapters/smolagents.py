@@ -10,14 +10,13 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
+from coderuntime import Capability, CapabilityError, ConfigError
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._smolagents_code import erased, uncatchable
 from coderuntime.adapters._texts import ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
-from coderuntime.authoring import Capability
-from coderuntime.core.errors import CapabilityError, ConfigError
 from coderuntime.core.session.observation import shorten
 
 with needs("smolagents"):

@@ -5,15 +5,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from coderuntime import Capability, Event, Result, Session
 from coderuntime.agent import markup
 from coderuntime.agent.model import Reply
 from coderuntime.agent.modes import Act, Mode
 from coderuntime.api.awaiting import offload
-from coderuntime.api.session import Session
-from coderuntime.authoring import Capability
 from coderuntime.authoring.action import Action
 from coderuntime.authoring.dialects import tool_names
-from coderuntime.core.results import Event, Result
 from coderuntime.core.session.literals import sensitive_values
 
 

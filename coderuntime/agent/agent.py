@@ -7,6 +7,17 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypedDict, Unpack
 
+from coderuntime import (
+    Capability,
+    CapabilityError,
+    ConfigError,
+    Context,
+    PermissionDenied,
+    Runtime,
+    Session,
+    SessionBusy,
+    SessionError,
+)
 from coderuntime.agent import delegation, prompts
 from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, Checks, named
@@ -19,11 +30,6 @@ from coderuntime.agent.restore import restore
 from coderuntime.agent.transcript import Transcript
 from coderuntime.agent.validation import one_of, positive
 from coderuntime.api import awaiting
-from coderuntime.api.runtime import Runtime
-from coderuntime.api.session import Session
-from coderuntime.authoring import Capability
-from coderuntime.core.binding.context import Context
-from coderuntime.core.errors import CapabilityError, ConfigError, PermissionDenied, SessionBusy, SessionError
 
 
 class ResumeOptions(TypedDict, total=False):

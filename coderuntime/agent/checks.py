@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from coderuntime import ConfigError
 from coderuntime.agent.outcome import CheckResult
 from coderuntime.api.awaiting import call, offload
-from coderuntime.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from coderuntime.api.runtime import Runtime

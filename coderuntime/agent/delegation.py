@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from coderuntime import Capability, CapabilityError, Context
 from coderuntime.agent import replies
 from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Message, Model, ModelError, Request
 from coderuntime.agent.outcome import AgentResult
-from coderuntime.authoring import Capability
-from coderuntime.core.binding.context import Context
-from coderuntime.core.errors import CapabilityError
 
 # Each question checks the budget before it is sent, so this also bounds how far `.map` can overshoot it.
 _QUESTIONS_AT_ONCE = 8

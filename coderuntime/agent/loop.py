@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from coderuntime import ApprovalRequest, CallRecord
 from coderuntime.agent import compaction, prompts, replies
 from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, make_check
@@ -16,7 +17,6 @@ from coderuntime.agent.model import Model, ModelError
 from coderuntime.agent.outcome import AgentEvent, AgentResult, CheckResult, EventKind, StopReason
 from coderuntime.agent.transcript import Transcript, message_fields, reply_fields
 from coderuntime.api.awaiting import finish
-from coderuntime.core.results import ApprovalRequest, CallRecord
 
 _POLL_SECONDS = 0.05
 

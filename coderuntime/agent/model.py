@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from coderuntime.core.errors import CodeRuntimeError
+from coderuntime import CodeRuntimeError
 
 Stop = Literal["end", "length", "refusal", "pause"]
 Delta = Literal["text", "reasoning", "retry"]

@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from coderuntime import ApprovalRequest, CallRecord
 from coderuntime.agent.model import Usage
-from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.serialize import request_to_json
 
 StopReason = Literal[

@@ -2,13 +2,13 @@
 
 import dataclasses
 
+from coderuntime import AuditError
 from coderuntime.agent import markup, prompts
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.meter import measured
 from coderuntime.agent.model import Model, ModelError, Reply, Request, ToolCall
 from coderuntime.agent.transcript import Transcript
 from coderuntime.api.awaiting import call
-from coderuntime.core.errors import AuditError
 from coderuntime.core.text import visible
 
 

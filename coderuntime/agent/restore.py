@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
+from coderuntime import ReplayError, SessionError
 from coderuntime.agent import prompts
 from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Usage
 from coderuntime.agent.modes import Act
 from coderuntime.agent.transcript import Transcript
-from coderuntime.core.errors import ReplayError, SessionError
 from coderuntime.core.journal import chain
 
 DELEGATIONS = ("llm.ask", "agent.run")

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
 from coderuntime.agent.restore import fields_of
 from coderuntime.agent.transcript import reply_from
-from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal import chain
 
 Line = str | ToolCall | Reply

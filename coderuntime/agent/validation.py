@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 
 
 def one_of(name: str, value: str | None, choices: Sequence[str | None]) -> None:

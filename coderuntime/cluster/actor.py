@@ -16,11 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from ray import cloudpickle
 
+from coderuntime import CodeRuntimeError, ConfigError, Limits, Runtime, Session, SessionError
 from coderuntime.api.awaiting import offload
-from coderuntime.api.runtime import Runtime
-from coderuntime.api.session import Session
-from coderuntime.core.errors import CodeRuntimeError, ConfigError, SessionError
-from coderuntime.core.limits import Limits
 from coderuntime.core.threads import Threads
 
 if TYPE_CHECKING:

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from coderuntime import ConfigError, Result, RunError
 from coderuntime.api.awaiting import OnEvent
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, ActorCall, never_placed
 from coderuntime.cluster.fleet import Fleet, Unavailable
 from coderuntime.cluster.pickling import request
-from coderuntime.core.errors import ConfigError
-from coderuntime.core.results import Result, RunError
 
 Snippet = str | Mapping[str, Any]
 Outcome = Result | Exception

@@ -7,7 +7,7 @@ import threading
 
 import ray
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 
 _CONNECT_SECONDS = 10
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from ray.exceptions import RayError
 
+from coderuntime import RunError
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import unpack
 from coderuntime.core.gate.state import failure
-from coderuntime.core.results import RunError
 
 CRASHED = failure(
     "crashed", "the actor that held the run was lost. Its calls may have taken effect: check before retrying."

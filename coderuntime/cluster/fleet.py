@@ -10,10 +10,10 @@ from typing import Any
 
 import ray
 
+from coderuntime import SessionError
 from coderuntime.cluster.actor import Greeting, RuntimeActor
 from coderuntime.cluster.pickling import unpack
 from coderuntime.core import logs
-from coderuntime.core.errors import SessionError
 
 # With no task retries, Ray neither sends a call again nor reruns one to rebuild a result that was lost.
 FIXED_OPTIONS = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": 10_000, "lifetime": None}

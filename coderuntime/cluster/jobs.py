@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coderuntime.api.session import Session
+from coderuntime import Limits, Result, RunError, Session
 from coderuntime.cluster.actor import Job, portable
 from coderuntime.core.gate.state import failure
-from coderuntime.core.limits import Limits
-from coderuntime.core.results import Result, RunError
 from coderuntime.core.session.observation import observe
 
 NEVER_STARTED = failure("cancelled", "the run was cancelled before it started.")

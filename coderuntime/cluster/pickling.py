@@ -6,7 +6,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 
 
 def pack(value: object, advice: str) -> bytes:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from coderuntime import Approval, ApprovalRequest, ConfigError, Limits, Result, Runtime
 from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.api.forms import RuntimeForms
-from coderuntime.api.runtime import Runtime
 from coderuntime.cluster import jobs
 from coderuntime.cluster.batch import Batch, Outcome, SingleRun, Snippet, progress_bar, session_options
 from coderuntime.cluster.connection import Connection
@@ -17,9 +17,6 @@ from coderuntime.cluster.exchange import ActorCall
 from coderuntime.cluster.fleet import FIXED_OPTIONS, Fleet
 from coderuntime.cluster.pickling import pack, request
 from coderuntime.cluster.session import RaySession
-from coderuntime.core.errors import ConfigError
-from coderuntime.core.limits import Limits
-from coderuntime.core.results import Approval, ApprovalRequest, Result
 from coderuntime.core.threads import Threads
 
 _connection = Connection()

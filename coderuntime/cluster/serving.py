@@ -8,12 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from coderuntime.api.runtime import Runtime
-from coderuntime.api.session import Session
-from coderuntime.authoring import Capability
+from coderuntime import AuditError, Capability, ConfigError, Runtime, Session
 from coderuntime.cluster.actor import Job
 from coderuntime.cluster.session import RaySession
-from coderuntime.core.errors import AuditError, ConfigError
 
 if TYPE_CHECKING:
     from coderuntime.agent import AgentResult

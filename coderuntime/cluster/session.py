@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from coderuntime import AuditError, Changes, Limits, Result, SessionBusy, SessionError
 from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.api.forms import SessionForms
 from coderuntime.cluster import jobs
@@ -15,9 +16,6 @@ from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, ActorCall
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import request
-from coderuntime.core.errors import AuditError, SessionBusy, SessionError
-from coderuntime.core.limits import Limits
-from coderuntime.core.results import Changes, Result
 from coderuntime.core.threads import Threads
 
 _UNLOGGED = ("context", "capabilities", "approver")

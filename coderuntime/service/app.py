@@ -9,8 +9,8 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 import coderuntime
+from coderuntime import CodeRuntimeError
 from coderuntime.core import logs
-from coderuntime.core.errors import CodeRuntimeError
 from coderuntime.service import api, views
 from coderuntime.service.guard import Guard, Site
 from coderuntime.service.refusals import BadField, Refusal, try_later

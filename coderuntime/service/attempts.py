@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy
 from coderuntime.core import logs
-from coderuntime.core.errors import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy
 from coderuntime.serialize import result_to_json
 from coderuntime.service import task_log
 from coderuntime.service.feeds import Feed, Feeds

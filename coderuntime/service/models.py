@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, create_model
 
-from coderuntime.core.limits import Limits
+from coderuntime import Limits
 from coderuntime.service.store import Status
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200)]

@@ -5,10 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from coderuntime.authoring import Capability
-from coderuntime.core.limits import Limits
-from coderuntime.core.policy import Policy
-from coderuntime.core.results import Approval, Changes, Event, Result
+from coderuntime import Approval, Capability, Changes, Event, Limits, Policy, Result
 
 OnEvent = Callable[[Event], Any]
 

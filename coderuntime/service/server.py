@@ -4,7 +4,7 @@ import socket
 
 import uvicorn
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 from coderuntime.service.feeds import Feeds
 from coderuntime.service.guard import Guard
 

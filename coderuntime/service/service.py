@@ -10,11 +10,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
 from coderuntime.audit.prune import PRUNE_LOG
 from coderuntime.core import logs
-from coderuntime.core.errors import AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
 from coderuntime.core.journal.chain import is_live
-from coderuntime.core.results import Approval
 from coderuntime.service import task_log, terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.feeds import Feeds

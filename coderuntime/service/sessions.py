@@ -7,9 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from coderuntime.authoring import Capability
-from coderuntime.core.errors import SessionError
-from coderuntime.core.policy import Policy
+from coderuntime import Capability, Policy, SessionError
 from coderuntime.service.protocols import RuntimeLike, SessionLike
 from coderuntime.service.store import SessionRow
 from coderuntime.service.task_log import log_path

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 
 FILE_NAME = "tasks.sqlite"
 VERSION = 1

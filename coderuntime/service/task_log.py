@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from coderuntime.core.errors import AuditError
+from coderuntime import AuditError
 from coderuntime.core.journal.chain import Record, load_value, read_records
 from coderuntime.core.session.history import History
 from coderuntime.core.session.resume import past_result

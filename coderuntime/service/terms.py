@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from coderuntime.core.errors import ConfigError
-from coderuntime.core.limits import Limits
-from coderuntime.core.policy import Policy
+from coderuntime import ConfigError, Limits, Policy
 from coderuntime.core.wire.values import TooLarge, encode
 from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal

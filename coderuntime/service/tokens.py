@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 from coderuntime.core.text import read_text
 
 CLIENT_VARIABLE, APPROVERS_VARIABLE = "CODERUNTIME_TOKEN", "CODERUNTIME_APPROVERS"

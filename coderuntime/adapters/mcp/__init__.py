@@ -1,6 +1,6 @@
 """Serve a runtime to any MCP client, as one `run_python` tool."""
 
-from coderuntime.core.errors import ConfigError
+from coderuntime import ConfigError
 
 try:
     from coderuntime.adapters.mcp.transports import http_app, serve_stdio

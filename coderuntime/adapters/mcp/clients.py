@@ -9,11 +9,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from coderuntime import (
+    Approval,
+    ApprovalRequest,
+    AuditError,
+    ReplayError,
+    Result,
+    Runtime,
+    Session,
+    SessionError,
+)
 from coderuntime.adapters._texts import UNRESUMABLE
-from coderuntime.api.runtime import Runtime
-from coderuntime.api.session import Session
-from coderuntime.core.errors import AuditError, ReplayError, SessionError
-from coderuntime.core.results import Approval, ApprovalRequest, Result
 
 _log = logging.getLogger("coderuntime")
 _REMEMBERED = 10_000

@@ -5,7 +5,7 @@ from typing import Any
 
 from mcp import types
 
-from coderuntime.api.runtime import Runtime
+from coderuntime import Runtime
 from coderuntime.authoring import Action
 
 RUN, SEARCH = "run_python", "search_actions"

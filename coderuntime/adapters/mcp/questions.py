@@ -2,7 +2,7 @@
 
 from mcp import types
 
-from coderuntime.core.results import Approval, ApprovalRequest
+from coderuntime import Approval, ApprovalRequest
 from coderuntime.core.text import visible
 
 _CHANNEL = "mcp elicitation"

@@ -11,12 +11,9 @@ from mcp.server import Server, ServerRequestContext
 from mcp.shared.exceptions import MCPError
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from coderuntime import __version__
+from coderuntime import ApprovalRequest, CodeRuntimeError, Runtime, SessionError, __version__
 from coderuntime.adapters.mcp import menu, questions
 from coderuntime.adapters.mcp.clients import Client, Clients, Run, Waiting
-from coderuntime.api.runtime import Runtime
-from coderuntime.core.errors import CodeRuntimeError, SessionError
-from coderuntime.core.results import ApprovalRequest
 from coderuntime.core.text import visible
 
 Request = ServerRequestContext[Any, Any]

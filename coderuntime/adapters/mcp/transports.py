@@ -20,10 +20,9 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from coderuntime import ConfigError, Runtime
 from coderuntime.adapters.mcp.clients import Clients
 from coderuntime.adapters.mcp.server import CodeServer, transport_key
-from coderuntime.api.runtime import Runtime
-from coderuntime.core.errors import ConfigError
 
 _LOCAL_PAGES = [f"http://{host}:*" for host in ("localhost", "127.0.0.1", "[::1]")]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from coderuntime import __version__
+from coderuntime import ConfigError, __version__
 from coderuntime.agent.endpoint import chat, messages, responses
 from coderuntime.agent.endpoint.failures import Diagnosis, RequestFailed, is_secret
 from coderuntime.agent.endpoint.keys import Key, KeySource, key_variables
@@ -18,7 +18,6 @@ from coderuntime.agent.endpoint.transport import ModelExchange, proxy_from_envir
 from coderuntime.agent.endpoint.wire import RequestOptions
 from coderuntime.agent.model import ModelError, Reply, Request
 from coderuntime.agent.validation import one_of, positive
-from coderuntime.core.errors import ConfigError
 
 _WIRES = {"chat": chat.WIRE, "responses": responses.WIRE, "messages": messages.WIRE}
 _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError
 from coderuntime.api.awaiting import call
-from coderuntime.core.errors import ConfigError
 from coderuntime.core.text import read_text
 
 Key = str | Callable[[], str | Awaitable[str]]
