@@ -53,7 +53,7 @@ class Case:
 
     rules: list[dict]
     steps: list[Step]
-    narrowing: list[dict] | None = None
+    narrowing: list[dict] = field(default_factory=list)
     open: bool = True
 
 
@@ -263,7 +263,7 @@ def cases(*, effects, children):
         Case,
         st.lists(any_rule(effects), min_size=3, max_size=5),
         st.lists(steps, min_size=5, max_size=8),
-        st.none() | st.lists(any_rule(effects), min_size=1, max_size=2),
+        st.lists(any_rule(effects), max_size=3),
         some(*[True] * 7, False),
     )
 
@@ -344,6 +344,11 @@ await asyncio.gather(caps.slow.work.aio(), meanwhile())
     with make_runtime(Case([rule("allow", "crm.lookup", max_calls=1)], []), tmp_path) as runtime:
         assert runtime.run(code, capabilities=[slow]).value == [None, "denied"]
     assert changes_on_replay(tmp_path) == []
+
+
+def test_a_sessions_own_policy_is_decided_alike():
+    narrowing = [rule("allow", "crm.lookup", max_calls=1), rule("deny", "mail.send", after=["crm.lookup"])]
+    assert_decided_alike(Case([], [step("mail.send", "crm.lookup"), step("crm.lookup")], narrowing))
 
 
 def test_a_case_has_the_decisions_that_its_rules_call_for_and_another_policy_changes_them(tmp_path):
