@@ -25,6 +25,7 @@ from coderuntime.capabilities.fs.changes import refuse_forged_journal
 from coderuntime.capabilities.fs.disk import Disk, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, refuse_staged
 from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.turns import working
 
 __all__ = ["Database"]
 
@@ -78,7 +79,7 @@ class Database(Capability):
                 raise ConfigError(f"The {name} setting {setting} must be a number above zero, not {value!r}.")
         self._limits = {"max_rows": max_rows, "max_bytes": max_bytes}
         self._timeout = timeout
-        self._engine = Offload(_ENGINE)
+        self._engine = Offload(_ENGINE.stem)
         if path is not None:
             self._place = Path(root or "", path).resolve()
             if self._place.is_dir():
@@ -179,12 +180,12 @@ class Database(Capability):
             if isinstance(params, dict)
             else [_bindable(value) for value in params or ()]
         )
-        seconds = max(min(self._timeout, ctx.deadline - time.monotonic()), 0)
-        job = {"action": action, "sql": sql, "params": bound, "seconds": seconds, **self._limits}
-        path, identity = os.fspath(self._disk.root.path / file), self._identity(ctx, file)
-        deadline = min(time.monotonic() + seconds + _GRACE_SECONDS, ctx.deadline)
         try:
-            outcome, value = self._engine(path, identity, job, deadline=deadline, cancelled=ctx.cancelled)
+            with working(ctx):
+                seconds = max(min(self._timeout, ctx.deadline - time.monotonic()), 0)
+                job = {"action": action, "sql": sql, "params": bound, "seconds": seconds, **self._limits}
+                file_is = os.fspath(self._disk.root.path / file), self._identity(ctx, file)
+                outcome, value = self._engine(ctx, seconds + _GRACE_SECONDS, _ENGINE, "handle", *file_is, job)
         except Stopped:
             message = (
                 f"The statement was stopped: it passed {seconds:.3g} s, or its memory, or was cancelled."

@@ -1,6 +1,7 @@
 """The part of `caps.db` that runs the model's SQL, in a child process (see `offload`)."""
 
 import os
+import resource
 import signal
 import sqlite3
 import time
@@ -17,6 +18,7 @@ _DESCRIBING_PRAGMAS = {
 _PLAIN_PRAGMAS = {"data_version", "user_version", "schema_version", "page_size", "page_count", "encoding"}
 _REFUSED_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
 _CELL_BYTES = 8  # What a value costs at the least, so that many small ones count too.
+_SPARE_DISK = 256 << 20
 _stopping: list[int] = []
 
 
@@ -29,6 +31,7 @@ def handle(path: str, identity: tuple[int, int], job: dict[str, Any]) -> tuple[s
     signal.signal(signal.SIGTERM, lambda number, frame: _stopping.append(number))
     deadline = time.monotonic() + job["seconds"]
     reasons: list[str] = []
+    most_disk = _limit_files(path)
     try:
         with closing(_connect(path, identity, job)) as connection:
             connection.set_progress_handler(lambda: bool(_stopping) or time.monotonic() > deadline, 1000)
@@ -45,9 +48,24 @@ def handle(path: str, identity: tuple[int, int], job: dict[str, Any]) -> tuple[s
             return "denied", reasons[0]
         if code == sqlite3.SQLITE_INTERRUPT:
             return "error", f"The statement was stopped after {job['seconds']:.3g} s, and changed nothing."
+        if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_WRITE:
+            limit = f"A statement may grow a file to {most_disk:,} bytes. Do less in one."
+            return "error", f"SQLite could not write, and changed nothing. {limit}"
         if code == sqlite3.SQLITE_READONLY and job["action"] != "execute":
             return "denied", "query only reads. Use execute to change the database."
         return "busy" if code == sqlite3.SQLITE_BUSY else "error", f"SQLite: {error}"
+
+
+def _limit_files(path: str) -> int:
+    """Bound the database, its journal and each temporary file, with room to copy all that it holds."""
+    most = _SPARE_DISK
+    for file in (path, path + "-wal"):
+        with suppress(OSError):
+            most += 2 * os.path.getsize(file)
+    ceiling = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    most = most if ceiling < 0 else min(most, ceiling)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, ceiling))
+    return most
 
 
 def _connect(path: str, identity: tuple[int, int], job: dict[str, Any]) -> sqlite3.Connection:

@@ -1,15 +1,17 @@
 """`caps.git`: status, diffs, history and commits, limited to the files that `fs.read` allows."""
 
+import hashlib
 import os
 import re
 import shutil
 import stat
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypedDict
 
 from coderuntime import Capability, CapabilityError, ConfigError, Context, OutcomeUnknown
-from coderuntime.capabilities.fs.disk import Disk
+from coderuntime.capabilities import previews
+from coderuntime.capabilities.fs.disk import Disk, digest
 from coderuntime.capabilities.fs.paths import Root, ancestors, refuse_staged
 from coderuntime.capabilities.git_plumbing import (
     Commit,
@@ -20,19 +22,20 @@ from coderuntime.capabilities.git_plumbing import (
     head_of,
     joined,
     resolved,
+    sections,
     span_of,
     subject,
     tree_with,
 )
 from coderuntime.capabilities.git_repository import Repository, opened
+from coderuntime.capabilities.turns import holding, working
 
 __all__ = ["Git"]
 
-_SECTION = re.compile(rb"^(?=diff --|\* Unmerged path )", re.MULTILINE)
 # Without rename detection each section is about one file, and so can be kept or left out whole.
 _DIFF = ("--patch", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules=all", "--no-color")
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
-_MOST_COMMITS = 10_000
+_MOST_COMMITS = _MOST_PATHS = 10_000
 _FALLBACK_AUTHOR = ("coderuntime", "coderuntimelocalhost")
 
 Paths = list[str] | str | None
@@ -92,13 +95,13 @@ class Git(Capability):
         with self._open(ctx) as repository:
             branch = as_text(repository.run("branch", "--show-current")).strip()
             changed = changed_files(repository)
-        files = [Change(path=name, status=changed[name]) for name in changed if self._readable(ctx, name)]
+            files = [Change(path=name, status=changed[name]) for name in changed if self._readable(ctx, name)]
         return Status(branch=branch or None, files=files, left_out=len(changed) - len(files))
 
     def _diff(self, ctx: Context, ref: str = "HEAD", paths: Paths = None, staged: bool = False) -> str:
         """The diff of tracked files from `ref` to the working tree (the index if `staged`), or of "a..b"."""
         names = self._names(paths)
-        with self._root.lock, self._open(ctx) as repository:
+        with self._open(ctx) as repository, holding(ctx, [self._root.links], shared=True):
             unborn = ref == "HEAD" and head_of(repository) is None
             span = empty_tree(repository) if unborn else span_of(repository, ref)
             patch = repository.run("diff", *_DIFF, *["--cached"] * staged, span, "--", *names)
@@ -127,21 +130,28 @@ class Git(Capability):
             ]
             base = parents[0] if parents else empty_tree(repository)
             patch = repository.run("diff", *_DIFF, base, commit["commit"], "--", *names)
-        message = "".join(f"    {line}\n" for line in commit["message"].split("\n"))
+            shown = self._filtered(ctx, patch, working=False)
+        message = commit["message"].replace("\n", "\n    ")
         heading = f"commit {commit['commit']}\nAuthor: {commit['author']}\nDate:   {commit['date']}\n"
-        return f"{heading}\n{message}\n{self._filtered(ctx, patch, working=False)}"
+        return f"{heading}\n    {message}\n\n{shown}"
 
     def _commit(self, ctx: Context, message: str, paths: Paths = None) -> Committed:
         """Commit every changed and untracked file as it is now, or only those under `paths`."""
         if not message.strip() or "\0" in message:
             raise ValueError("Give a commit message, without NUL characters.")
-        with self._root.lock, self._open(ctx) as repository:
+        with (
+            self._open(ctx) as repository,
+            holding(ctx, [os.fspath(self._git_dir / "index")]),
+            holding(ctx, [self._root.links], shared=True),
+        ):
             if any((self._git_dir / marker).exists() for marker in _UNFINISHED):
                 raise CapabilityError("A merge, rebase or cherry-pick is under way. A person must finish it.")
             head = head_of(repository)
             chosen = self._chosen(ctx, repository, paths)
             kept = {n: chosen[n] for n in chosen if self._committable(ctx, n) and ctx.check("fs.read", n)}
             tree, names = tree_with(repository, head, kept)
+            # After git has read the files, so that it can't have read anything newer.
+            previews.confirm(ctx, "The repository", lambda: self._listing(ctx, repository, chosen))
             left_out = len(chosen) - len(kept)
             if not names:
                 raise CapabilityError(f"There is nothing to commit. {_left_out(left_out)}".strip())
@@ -154,7 +164,7 @@ class Git(Capability):
             repository.run(*reset, stdin=joined(names), env=real_index)
             try:
                 repository.update_head(
-                    commit, head or "", "commit: " + message.strip().split("\n")[0][:200], identity
+                    commit, head or "", "commit: " + message.strip()[:200].split("\n")[0], identity
                 )
             except CapabilityError as error:
                 raise OutcomeUnknown(
@@ -168,18 +178,45 @@ class Git(Capability):
 
     def _preview(self, ctx: Context, paths: Paths) -> str:
         with self._open(ctx) as repository:
-            chosen = self._chosen(ctx, repository, paths)
-        listed = [f"{status}: {name!r}\n" for name, status in chosen.items() if self._may_commit(ctx, name)]
-        return "".join(listed) + _left_out(len(chosen) - len(listed))
+            return previews.shown(ctx, self._listing(ctx, repository, self._chosen(ctx, repository, paths)))
 
-    def _open(self, ctx: Context) -> AbstractContextManager[Repository]:
-        return opened(self._program, self._root.path, self._git_dir, ctx)
+    def _listing(self, ctx: Context, repository: Repository, chosen: dict[str, str]) -> str:
+        names = [name for name in chosen if self._may_commit(ctx, name)]
+        facts = [(repository.scratch / "HEAD").read_bytes(), *(self._content(ctx, name) for name in names)]
+        pinned = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        listed = "".join(f"{chosen[name]}: {name!r}\n" for name in names) + _left_out(
+            len(chosen) - len(names)
+        )
+        # The list shows no content, so it has to say when that is no longer what was first asked about.
+        first = ctx.state_dir / hashlib.sha256(ctx.call_id.encode()).hexdigest()[:16]
+        if not first.exists():
+            first.parent.mkdir(0o700, parents=True, exist_ok=True)
+            first.write_bytes(pinned.encode())
+        if first.read_bytes() == pinned.encode():
+            return listed
+        return f"{listed}(the branch or these files have changed since the first request; digest: {pinned})\n"
+
+    def _content(self, ctx: Context, name: str) -> object:
+        """What git would store for a file."""
+        disk = Disk(self._root, hard_links=True)
+        info = disk.info(name)
+        if info is not None and info.kind == "link":
+            return os.readlink(self._root.path / name)
+        if info is None or info.kind != "file":
+            return None
+        with disk.open(name) as stream:
+            return (info.mode or 0) & stat.S_IXUSR, digest(stream, ctx.cancelled)
+
+    @contextmanager
+    def _open(self, ctx: Context) -> Iterator[Repository]:
+        with working(ctx), opened(self._program, self._root.path, self._git_dir, ctx) as repository:
+            yield repository
 
     def _names(self, paths: Paths) -> list[str]:
-        return [
-            self._root.resolve(path, follow=False)
-            for path in ([paths] if isinstance(paths, str) else paths or ())
-        ]
+        paths = [paths] if isinstance(paths, str) else paths or []
+        if len(paths) > _MOST_PATHS:
+            raise ValueError(f"paths can name at most {_MOST_PATHS:,} files. Name their folders instead.")
+        return [self._root.resolve(path, follow=False) for path in paths]
 
     def _chosen(self, ctx: Context, repository: Repository, paths: Paths) -> dict[str, str]:
         chosen = changed_files(repository)
@@ -224,7 +261,7 @@ class Git(Capability):
 
     def _filtered(self, ctx: Context, patch: bytes, *, working: bool) -> str:
         kept, dropped = [], set()
-        for section in filter(None, _SECTION.split(patch)):
+        for section in sections(patch):
             header = section.partition(b"\n")[0]
             name = subject(header)
             if name is not None and self._readable(ctx, name) and (not working or self._sole(name)):

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import TypedDict
 
 from coderuntime.capabilities.git_repository import Repository
@@ -24,6 +25,16 @@ def as_text(output: bytes) -> str:
 
 def joined(names: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(name) + b"\0" for name in names)
+
+
+def sections(patch: bytes) -> Iterator[bytes]:
+    """A patch, file by file. A regular expression would hold the GIL for all of a large one."""
+    starts = {0, len(patch)}
+    for opening in (b"\ndiff --", b"\n* Unmerged path "):
+        at = 0
+        while at := patch.find(opening, at) + 1:
+            starts.add(at)
+    return (patch[start:end] for start, end in pairwise(sorted(starts)))
 
 
 def subject(header: bytes) -> str | None:

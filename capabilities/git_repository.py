@@ -18,6 +18,7 @@ from pathlib import Path
 
 from coderuntime import CapabilityError, Context
 from coderuntime.capabilities.fs.paths import SCRATCH_PREFIX
+from coderuntime.capabilities.offload import STARTING
 
 _MOST_OUTPUT = 32 << 20
 _SHARED = ("objects", "refs", "packed-refs", "shallow", "reftable", "info")
@@ -99,15 +100,17 @@ class Repository:
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as complaints:
             given.write(stdin)
             given.seek(0)
-            with subprocess.Popen(
-                [self._program, "--no-pager", *arguments],
-                stdin=given,
-                stdout=subprocess.PIPE,
-                stderr=complaints,
-                cwd=self.root,
-                env=env,
-                start_new_session=True,
-            ) as process:
+            with STARTING:
+                process = subprocess.Popen(
+                    [self._program, "--no-pager", *arguments],
+                    stdin=given,
+                    stdout=subprocess.PIPE,
+                    stderr=complaints,
+                    cwd=self.root,
+                    env=env,
+                    start_new_session=True,
+                )
+            with process:
                 try:
                     assert process.stdout is not None
                     output = self._collect(process.stdout.fileno())

@@ -1,94 +1,140 @@
-"""Run a model's regular expressions and SQL in a child process, which can be stopped and has little memory.
+"""Run patterns, SQL, large diffs and large edits in a child process, which can be stopped.
 
-Neither can be bounded inside the host: `re` holds the GIL while it backtracks, compiling a short pattern
-can take a gigabyte, and SQLite looks at its clock only between operations.
+None can be bounded inside the host: `re` holds the GIL while it backtracks, compiling a short pattern can
+take a gigabyte, and SQLite looks at its clock only between operations. Callers take a turn first (see
+`turns`), which bounds the number of processes.
 """
 
-import marshal
 import os
+import pickle
 import select
-import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from weakref import WeakSet
 
-from coderuntime import CapabilityError
+from coderuntime import CapabilityError, Context
 
-_MOST_AT_ONCE = 8
+_LOOP = Path(__file__).with_name("offload_loop.py")
+_MOST_IDLE = 8
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.3
+
+STARTING = threading.RLock()
+"""Held to start a process. A fork just then would keep its pipes open, and the start would hang."""
+_children: "WeakSet[_Helper]" = WeakSet()
 
 
 class Stopped(Exception):
     """The job ran out of time, was cancelled or died, and its process is gone."""
 
 
-class _Child:
-    def __init__(self, job: Path) -> None:
+class _PlainData(pickle.Unpickler):
+    """Pickle, unlike marshal, reads a large reply in pieces and lets other threads run between them."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(name)
+
+
+class _Helper:
+    def __init__(self, purpose: str) -> None:
         import subprocess
 
-        self.owner = os.getpid()
-        self.process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-X", "utf8", Path(__file__).with_name("offload_loop.py"), job],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TMPDIR") if name in os.environ},
-            start_new_session=True,
-        )
+        from coderuntime.kernel import fresh_python
+
+        argv, env = fresh_python(f"exec(open({os.fspath(_LOOP)!r}, 'rb').read())")
+        del env["TZ"]  # SQL's 'localtime' is the machine's.
+        with STARTING:
+            self._process = subprocess.Popen(
+                [*argv, purpose],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env=env | {name: value for name, value in os.environ.items() if name == "TMPDIR"},
+                process_group=0,  # Not a session: Linux can give each of those equal time, however nice.
+            )
+            assert self._process.stdin is not None and self._process.stdout is not None
+            self._requests, self._replies = self._process.stdin, self._process.stdout
+            _children.add(self)
+        os.set_blocking(self._requests.fileno(), False)
 
     def ask(self, request: tuple[Any, ...], deadline: float, cancelled: threading.Event) -> Any:
-        requests, replies = self.process.stdin, self.process.stdout
-        assert requests is not None and replies is not None
-        body = marshal.dumps((max(deadline - time.monotonic(), 0), request))
+        unsent = memoryview(pickle.dumps(request))
         try:
-            requests.write(len(body).to_bytes(8, "big") + body)
-            requests.flush()
-            ready = select.poll()
-            ready.register(replies, select.POLLIN)
-            while not ready.poll(_POLL_SECONDS * 1000):
-                if cancelled.is_set() or time.monotonic() > deadline:
-                    self.process.terminate()  # A job that can stop cleanly, and roll back, does so now.
-                    if not ready.poll(_GRACE_SECONDS * 1000):
-                        raise Stopped
-            return marshal.loads(replies.read(int.from_bytes(replies.read(8), "big")))
-        except (OSError, EOFError):
+            while unsent:
+                self._wait(self._requests.fileno(), select.POLLOUT, deadline, cancelled)
+                unsent = unsent[self._requests.write(unsent) or 0 :]
+            self._wait(self._replies.fileno(), select.POLLIN, deadline, cancelled)
+            with open(self._replies.fileno(), "rb", closefd=False) as reply:
+                return _PlainData(reply).load()
+        except (OSError, EOFError, pickle.UnpicklingError):
             raise Stopped from None
 
+    def usable(self) -> bool:
+        return not self._requests.closed and self._process.poll() is None
+
     def end(self) -> None:
-        if self.owner == os.getpid():
-            self.process.kill()
-            with suppress(OSError):
-                self.process.communicate()
+        if not self._requests.closed:
+            self._process.kill()
+            self._process.wait()
+            self.disown()
+
+    def disown(self) -> None:
+        self._requests.close()
+        self._replies.close()
+
+    def _wait(self, pipe: int, event: int, deadline: float, cancelled: threading.Event) -> None:
+        ready = select.poll()
+        ready.register(pipe, event)
+        while not ready.poll(_POLL_SECONDS * 1000):
+            if cancelled.is_set() or time.monotonic() > deadline:
+                self._process.terminate()  # A job that can stop cleanly, and roll back, does so now.
+                if not ready.poll(_GRACE_SECONDS * 1000):
+                    raise Stopped
+
+
+def _forked() -> None:
+    """The pipes are still the parent's, and two users would mix up their replies."""
+    STARTING.release()
+    for child in _children:
+        child.disown()
+
+
+os.register_at_fork(before=STARTING.acquire, after_in_parent=STARTING.release, after_in_child=_forked)
 
 
 class Offload:
-    """Calls `handle` in the file `job`, which may import the standard library only. Starts on first use."""
+    """Helper processes, started on first use and kept for the next. `ps` shows their `purpose`."""
 
-    def __init__(self, job: Path) -> None:
-        self._job = job
-        self._idle: list[_Child] = []
-        self._slots = threading.Semaphore(_MOST_AT_ONCE)
+    def __init__(self, purpose: str) -> None:
+        self._purpose = purpose
+        self._idle: list[_Helper] = []
         self._closings = 0
 
-    def __call__(self, *request: Any, deadline: float, cancelled: threading.Event) -> Any:
-        with self._slot(deadline, cancelled):
-            closings = self._closings
-            child = self._take()
-            try:
-                reply = child.ask(request, deadline, cancelled)
-            except BaseException:
-                child.end()
-                raise
-            if closings != self._closings or cancelled.is_set() or time.monotonic() > deadline:
-                child.end()  # It may have been told to stop, and must not stop the next job instead.
-            else:
+    def __call__(self, ctx: Context, seconds: float, job: str | Path, function: str, *args: Any) -> Any:
+        """Call a function in the file `job`, which may import the standard library and `coderuntime.text`.
+
+        Arguments and results are plain data. A ValueError comes back as one.
+        """
+        closings, deadline = self._closings, min(ctx.deadline, time.monotonic() + seconds)
+        child, keep = self._take(), False
+        try:
+            request = (max(deadline - time.monotonic(), 0), os.fspath(job), function, args)
+            value, problem, fresh = child.ask(request, deadline, ctx.cancelled)
+            # One that may have been told to stop must not stop the next job instead.
+            keep = fresh and not ctx.cancelled.is_set() and time.monotonic() <= deadline
+        finally:
+            if keep and closings == self._closings and len(self._idle) < _MOST_IDLE:
                 self._idle.append(child)
-            return reply
+            else:
+                child.end()
+        if problem is not None:
+            raise ValueError(problem)
+        return value
 
     def close(self) -> None:
         self._closings += 1
@@ -96,27 +142,12 @@ class Offload:
             while True:
                 self._idle.pop().end()
 
-    @contextmanager
-    def _slot(self, deadline: float, cancelled: threading.Event) -> Iterator[None]:
-        while not self._slots.acquire(timeout=_POLL_SECONDS):
-            if cancelled.is_set() or time.monotonic() > deadline:
-                raise CapabilityError("Too many calls like this one are running. Try again.", retryable=True)
-        try:
-            if cancelled.is_set():
-                raise CapabilityError("The call was cancelled before it began.", retryable=True)
-            yield
-        finally:
-            self._slots.release()
-
-    def _take(self) -> _Child:
+    def _take(self) -> _Helper:
         with suppress(IndexError):
-            while True:
-                child = self._idle.pop()
-                # After a fork the pipes are still the parent's, and two users would mix up their replies.
-                if child.owner == os.getpid() and child.process.poll() is None:
-                    return child
+            while not (child := self._idle.pop()).usable():
                 child.end()
+            return child
         try:
-            return _Child(self._job)
+            return _Helper(self._purpose)
         except OSError as error:
             raise CapabilityError(f"Can't start a process: {error.strerror}.", retryable=True) from None

@@ -1,35 +1,57 @@
 """The child's side of `offload`: answer requests until the host closes the pipe."""
 
-import marshal
+import os
+import pickle
 import resource
 import signal
 import sys
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import SourceFileLoader
 
 _MEMORY_BYTES = 768 << 20
+_QUICK_SECONDS = 0.1
+_NICENESS = 10
 
 
-def _serve(job: str) -> None:
+@cache
+def _load(job: str) -> dict[str, object]:
     names: dict[str, object] = {"__name__": "job"}
-    with open(job, "rb") as source:
-        exec(compile(source.read(), job, "exec"), names)
-    handle = names["handle"]
+    exec(SourceFileLoader("job", job).get_code("job") or "", names)
+    return names
+
+
+def _answer(seconds: float, job: str, function: str, args: tuple[object, ...]) -> bytes:
+    """(the result, what was wrong, whether this process is fit for another job)."""
+    signal.alarm(int(seconds) + 2)  # Ends a runaway job even if the host was killed meanwhile.
+    handle, priority = _load(job)[function], os.nice(0)
     assert callable(handle)
+    # A long job gives way to everyone's quick ones. Only root could take that back afterwards.
+    signal.setitimer(signal.ITIMER_PROF, _QUICK_SECONDS)
+    value = problem = None
+    try:
+        value = handle(*args)
+    except ValueError as error:
+        problem = str(error)
+    except MemoryError:
+        problem = "This takes too much memory. Work on less at a time."
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.alarm(0)
+    return pickle.dumps((value, problem, os.nice(0) == priority))
+
+
+def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
     if sys.platform == "linux" and not 0 <= ceiling <= _MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    requests, replies = sys.stdin.buffer, sys.stdout.buffer
-    while header := requests.read(8):
-        seconds, request = marshal.loads(requests.read(int.from_bytes(header, "big")))
-        signal.alarm(int(seconds) + 2)  # Ends a runaway job even if the host was killed meanwhile.
-        body = marshal.dumps(handle(*request))
-        signal.alarm(0)
-        replies.write(len(body).to_bytes(8, "big"))
-        replies.write(body)
-        replies.flush()
-        del request, body
+    signal.signal(signal.SIGPROF, lambda number, frame: os.nice(_NICENESS))
+    with suppress(EOFError):
+        while True:
+            sys.stdout.buffer.write(_answer(*pickle.load(sys.stdin.buffer)))
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve()

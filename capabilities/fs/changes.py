@@ -3,18 +3,35 @@
 import errno
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 from coderuntime import CapabilityError, Context, PermissionDenied, Resource
+from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import diff
-from coderuntime.capabilities.fs.disk import HardLinked, Kind, Tree, digest, heed, require_file
+from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, Lost, Tree, digest, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, join, within
+from coderuntime.capabilities.fs.summary import Summary
+from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.turns import heed, holding
+from coderuntime.text import marked_encoding
 
 MOST_MOVED = 10_000
 WITHHELD = "not shown: the policy does not let this file be read"
-_LOGGED_CHARS = 20_000
-_PREVIEW_CHARS = 200_000
+LOST = "not shown: the staged content held a secret, and was lost when its session closed"
+_DIFF_SECONDS = 10
 _JOURNAL_MAGIC = bytes.fromhex("d9d505f920a163d7")
+
+
+class _Reader(NamedTuple):
+    """Who a diff is for: how much they get, and under which rulings on `fs.read` they see old content."""
+
+    chars: int
+    rulings: tuple[str, ...]
+
+
+_LOGGED = _Reader(20_000, ("allow",))
+_PREVIEWED = _Reader(200_000, ("allow", "ask"))  # An approver who could allow the read may see the content.
 
 
 def read_all(tree: Tree, name: str, most: int) -> bytes:
@@ -79,17 +96,32 @@ def _one_move(source: str, target: str) -> list[Resource]:
 
 
 class Changer:
-    """One call's changes to a tree."""
+    """One call's changes to a tree. `staged` says that the tree is an overlay."""
 
-    def __init__(self, root: Root, tree: Tree, ctx: Context, *, staged: bool) -> None:
-        self._root, self._tree, self._ctx, self._staged = root, tree, ctx, staged
+    def __init__(self, root: Root, tree: Tree, ctx: Context, offload: Offload, *, staged: bool) -> None:
+        self._root, self._tree, self._ctx, self._offload, self._staged = root, tree, ctx, offload, staged
+        self._rests_on: dict[str, Info | None] = {}
+
+    def rest_on(self, found: dict[str, Info | None]) -> None:
+        """Change nothing unless these files are still as found. Other programs heed no lock of ours."""
+        self._rests_on = found
 
     def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
         if exclusive and self._tree.info(name) is not None:
             raise failure(errno.EEXIST, name)
         refuse_forged_journal(self._tree, name, data)
         record = self._record(name, data)
-        self._apply(lambda: self._tree.write(name, data, exclusive=exclusive), [record])
+        self._apply(lambda: self._tree.write(name, data, self._check, exclusive=exclusive), [record], name)
+
+    def append(self, name: str, old: Summary, data: bytes) -> Summary:
+        new = old.plus(data)
+        refuse_forged_journal(self._tree, name, new.tail)
+        before, after = old.sha256.hexdigest(), new.sha256.hexdigest()
+        record = {"path": name, "before": before, "after": after}
+        if self._ctx.keeps_values and data:
+            record["diff"] = self._append_diff(name, old, data, _LOGGED)
+        self._apply(lambda: self._tree.append(name, data, after, self._check), [record], name)
+        return new
 
     def delete(self, name: str) -> None:
         info = self._tree.info(name)
@@ -97,14 +129,13 @@ class Changer:
             raise failure(errno.ENOENT, name)
         if info.kind == "dir" and self._tree.children(name):
             raise OSError(errno.ENOTEMPTY, "Directory not empty; delete what is in it first", name)
-        self._apply(
-            lambda: self._tree.remove(name), [self._record(name, None)] if info.kind == "file" else []
-        )
+        records = [self._record(name, None)] if info.kind == "file" else []
+        self._apply(lambda: self._tree.remove(name), records, name)
 
     def mkdir(self, name: str) -> None:
         info = self._tree.info(name)
         if info is None:
-            self._apply(lambda: self._tree.mkdir(name), [])
+            self._apply(lambda: self._tree.mkdir(name), [], name)
         elif info.kind != "dir":
             raise failure(errno.EEXIST, name)
 
@@ -125,7 +156,29 @@ class Changer:
             raise CapabilityError(f"{source} changed after it was checked. Nothing moved.", retryable=True)
         if moving.kind == "file":
             refuse_forged_journal(tree, target, source)
-        records = []
+        links = any(kind == "link" for _, kind in entries(tree, source, ctx))
+        self._apply(lambda: tree.move(source, target), self._moves(source, target), target, links=links)
+
+    def preview(self, name: str, data: bytes | None) -> str:
+        before, old = self._before(name)
+        text = self._diff(name, old, data, _PREVIEWED)
+        return text + _pinned(before) if before and old and diff.is_partial(text) else text
+
+    def preview_append(self, name: str, old: Summary, data: bytes) -> str:
+        text = self._append_diff(name, old, data, _PREVIEWED)
+        hides = diff.is_partial(text) or (old.size > len(old.tail) and old.tail.count(b"\n") <= diff.CONTEXT)
+        return text + _pinned(old.sha256.hexdigest()) if hides else text
+
+    def preview_move(self, source: str, target: str) -> str:
+        records = self._moves(source, target)
+        text = "".join(record["diff"] for record in records)
+        if len(text) > _PREVIEWED.chars:
+            text = f"{text[: _PREVIEWED.chars]}\n(and so on, for {len(records) // 2:,} files in all)\n"
+        return text and text + _pinned(hashlib.sha256(ascii(records).encode()).hexdigest())
+
+    def _moves(self, source: str, target: str) -> list[dict[str, Any]]:
+        tree, ctx, records = self._tree, self._ctx, []
+        there = tree.info(target)
         for name, kind in entries(tree, source, ctx):
             if kind == "file":
                 moved = target + name[len(source) :]
@@ -136,16 +189,23 @@ class Changer:
                 come = diff.notice(moved, f"moved from {name}", existed=replaced is not None)
                 records.append({"path": name, "before": content, "after": None, "diff": gone})
                 records.append({"path": moved, "before": replaced, "after": content, "diff": come})
-        self._apply(lambda: tree.move(source, target), records)
+        return records
 
-    def preview(self, name: str, data: bytes | None) -> str:
-        # An approver who could allow the read may see the content.
-        readable = self._ctx.ruling("fs.read", name) in ("allow", "ask")
-        return self._diff(name, *self._before(name), data, readable, _PREVIEW_CHARS)
-
-    def _apply(self, effect: Callable[[], None], records: list[dict[str, Any]]) -> None:
+    def _check(self) -> None:
         heed(self._ctx.cancelled)
-        effect()
+        for name, found in self._rests_on.items():
+            if self._tree.info(name) != found:
+                raise previews.outdated(name)
+
+    def _apply(
+        self, effect: Callable[[], None], records: list[dict[str, Any]], name: str, *, links: bool = False
+    ) -> None:
+        # Git reads by path. A link that moved under it, or a hard link that went before git's output was
+        # checked for such, would show it a denied file.
+        swaps = not self._staged and (links or ((info := self._tree.info(name)) and info.hard_linked))
+        with holding(self._ctx, [self._root.links]) if swaps else nullcontext():
+            self._check()
+            effect()
         if records:
             self._ctx.note(
                 files=[record | {"staged": True} for record in records] if self._staged else records
@@ -156,8 +216,7 @@ class Changer:
         after = None if data is None else hashlib.sha256(data).hexdigest()
         record = {"path": name, "before": before, "after": after}
         if self._ctx.keeps_values and before != after:
-            readable = before is None or self._ctx.ruling("fs.read", name) == "allow"
-            record["diff"] = self._diff(name, before, old, data, readable, _LOGGED_CHARS)
+            record["diff"] = self._diff(name, old, data, _LOGGED)
         return record
 
     def _before(self, name: str) -> tuple[str | None, bytes | str | None]:
@@ -171,18 +230,55 @@ class Changer:
         except HardLinked:
             with self._tree.open(name, any_links=True) as stream:
                 return digest(stream, self._ctx.cancelled), "not shown: the file is a hard link"
+        except Lost:
+            return str(info.version), LOST
         with stream:
             if info.size > diff.LARGEST_INPUT:
                 return digest(stream, self._ctx.cancelled), f"too large to show: {info.size:,} bytes before"
             data = stream.read(info.size)
         return hashlib.sha256(data).hexdigest(), data
 
-    @staticmethod
+    def _append_diff(self, name: str, old: Summary, data: bytes, reader: _Reader) -> str:
+        ending, skipped_bytes, skipped_lines = old.ending()
+        if old.has_nul and not marked_encoding(old.head):
+            binary = f"binary: {old.size:,} bytes before, {old.size + len(data):,} after"
+            return self._diff(name, binary, data, reader)
+        return self._diff(name, ending, ending + data, reader, (skipped_bytes, skipped_lines))
+
     def _diff(
-        name: str, before: str | None, old: bytes | str | None, new: bytes | None, readable: bool, limit: int
+        self,
+        name: str,
+        old: bytes | str | None,
+        new: bytes | None,
+        reader: _Reader,
+        skipped: tuple[int, int] = (0, 0),
     ) -> str:
-        if before is not None and not readable:
+        if old is not None and self._ctx.ruling("fs.read", name) not in reader.rulings:
             old = WITHHELD
         if isinstance(old, str):
             return diff.notice(name, old, exists=new is not None)
-        return diff.unified(name, old, new, limit)
+        return diff_aside(self._offload, self._ctx, name, old, new, reader.chars, skipped)
+
+
+def diff_aside(
+    offload: Offload,
+    ctx: Context,
+    name: str,
+    old: bytes | None,
+    new: bytes | None,
+    limit: int,
+    skipped: tuple[int, int] = (0, 0),
+) -> str:
+    """`diff.unified`, in a helper process unless it is quick."""
+    if diff.is_quick(old or b"", new or b""):
+        return diff.unified(name, old, new, limit, skipped)
+    try:
+        return str(offload(ctx, _DIFF_SECONDS, diff.__file__, "unified", name, old, new, limit, skipped))
+    except (Stopped, CapabilityError, ValueError):
+        why = "not shown: the host had no time, memory or process to spare for it"
+        return diff.notice(name, why, existed=old is not None, exists=new is not None)
+
+
+def _pinned(sha256: str) -> str:
+    """Makes a preview that leaves content out change when that content does."""
+    return f"(digest of the present content: {sha256[:16]})\n"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from coderuntime import CapabilityError, OutcomeUnknown
 from coderuntime.capabilities.fs.disk import Disk, create, digest, rename_to_new
-from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal, save, sync
+from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal, loss, save, sync
 from coderuntime.capabilities.fs.paths import ancestors, join, scratch_name, split
 
 # The plan's file name says how far the commit got.
@@ -38,6 +38,8 @@ def on_disk(disk: Disk, name: str) -> str | None:
 
 
 def commit(disk: Disk, journal: Journal) -> None:
+    if lost := journal.lost():
+        raise CapabilityError(f"Nothing was committed. {loss(lost)}")
     if changed := [name for name in sorted(journal.entries) if _changed(disk, journal.entries, name)]:
         raise _conflict(changed)
     steps = _plan(disk, journal.entries)
@@ -137,7 +139,7 @@ def _prepare(disk: Disk, journal: Journal, step: Step) -> None:
         if step.content == FOLDER:
             os.mkdir(leaf, 0o777 if entry.mode is None else entry.mode | 0o700, dir_fd=folder)
             return
-        with journal.open(entry.blob) as stream:
+        with journal.open(step.name) as stream:
             if digest(stream) != step.content:
                 raise CapabilityError(f"Nothing was committed: the staged copy of {step.name} is damaged.")
             stream.seek(0)

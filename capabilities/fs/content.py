@@ -92,13 +92,16 @@ def encode(text: str, name: str, encoding: str | None) -> bytes:
     return _encode(text, codec_named(encoding or "utf-8"), name)
 
 
-def appended(data: bytes, text: str, name: str, encoding: str | None) -> bytes:
-    """`data` with `text` added in the encoding that it already has."""
-    if not data:
+def continuation(head: bytes, is_utf8: bool, text: str, name: str, encoding: str | None) -> bytes:
+    """`text` in the encoding of the file that starts with `head`."""
+    if not head:
         return encode(text, name, encoding)
-    if encoding is None and (not text.isascii() or _wide(data)):
-        decode(data, name)  # Raises if UTF-8 would be the wrong thing to add.
-    return data + _encode(text, form_of(data, name, encoding).codec, name)
+    mark, codec = form_of(head, name, encoding)
+    if encoding is None and not mark and (not text.isascii() or _wide(head)):
+        _require_text(head, name)
+        if not is_utf8:
+            raise ValueError(f"{name} is not UTF-8, so the text would not fit in with it. {_ASK}.")
+    return _encode(text, codec, name)
 
 
 def edited(data: bytes, old: str, new: str, name: str, encoding: str | None) -> bytes:

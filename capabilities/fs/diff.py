@@ -8,6 +8,8 @@ from difflib import Match, SequenceMatcher
 from coderuntime.text import marked_encoding, to_text, visible
 
 LARGEST_INPUT = 4 << 20
+CONTEXT = 3
+_QUICK_BYTES, _QUICK_LINES = 256 << 10, 1000
 _SMALL_GAP = 24  # Lines on each side, up to which difflib's better matching is affordable.
 
 
@@ -16,13 +18,31 @@ def notice(name: str, text: str, *, existed: bool = True, exists: bool = True) -
     return f"{_header(name, existed, exists)}({visible(text, one_line=True)})\n"
 
 
-def unified(name: str, before: bytes | None, after: bytes | None, limit: int) -> str:
-    """The diff between two contents, None meaning no file, cut after about `limit` characters."""
+def is_partial(text: str) -> bool:
+    """Whether a diff ends in words about what it does not show."""
+    return text[:-1].rpartition("\n")[2].startswith("(")
+
+
+def is_quick(before: bytes, after: bytes) -> bool:
+    """Whether `unified` takes a few milliseconds at most."""
+    size = max(len(before), len(after))
+    return size > LARGEST_INPUT or (
+        size <= _QUICK_BYTES and before.count(b"\n") + after.count(b"\n") <= _QUICK_LINES
+    )
+
+
+def unified(
+    name: str, before: bytes | None, after: bytes | None, limit: int, skipped: tuple[int, int] = (0, 0)
+) -> str:
+    """The diff between two contents, None meaning no file, cut after about `limit` characters.
+
+    `skipped` counts the bytes and the lines that were left off the start of both.
+    """
     if before == after:
         return ""
     existed, exists = before is not None, after is not None
     before, after = before or b"", after or b""
-    sizes = f"{len(before):,} bytes before, {len(after):,} after"
+    sizes = f"{skipped[0] + len(before):,} bytes before, {skipped[0] + len(after):,} after"
     if max(len(before), len(after)) > LARGEST_INPUT:
         return notice(name, f"too large to show: {sizes}", existed=existed, exists=exists)
     old, new = _lines(before), _lines(after)
@@ -30,7 +50,7 @@ def unified(name: str, before: bytes | None, after: bytes | None, limit: int) ->
         what = "binary" if old is None or new is None else "same text, other encoding" if old else "empty"
         return notice(name, f"{what}: {sizes}", existed=existed, exists=exists)
     pieces, size = [_header(name, existed, exists)], 0
-    for line in _hunks(old, new):
+    for line in _hunks(old, new, limit, skipped[1]):
         if size + len(line) > limit:
             pieces.append(f"{line[: limit - size]}\n(the rest of this diff is not shown: {sizes})\n")
             break
@@ -52,9 +72,10 @@ def _lines(data: bytes) -> list[str] | None:
     return [line + "\n" for line in lines] + ending
 
 
-def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    for group in _Matcher(old, new).get_grouped_opcodes():
-        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
+def _hunks(old: list[str], new: list[str], limit: int, skipped: int) -> Iterator[str]:
+    for group in _Matcher(old, new, limit).get_grouped_opcodes(CONTEXT):
+        (_, a, _, b, _), (_, _, a_end, _, b_end) = group[0], group[-1]
+        yield f"@@ -{_span(skipped + a, skipped + a_end)} +{_span(skipped + b, skipped + b_end)} @@\n"
         for tag, a, a_end, b, b_end in group:
             yield from ((" " if tag == "equal" else "-") + line for line in old[a:a_end])
             if tag != "equal":
@@ -68,15 +89,18 @@ def _span(start: int, end: int) -> str:
 class _Matcher(SequenceMatcher[str]):
     """Patience matching, one level deep, under difflib's grouping into hunks."""
 
-    def __init__(self, old: list[str], new: list[str]) -> None:
+    def __init__(self, old: list[str], new: list[str], limit: int) -> None:
         super().__init__(None, [], [])
-        self._old, self._new = old, new
+        self._old, self._new, self._limit = old, new, limit
 
     def get_matching_blocks(self) -> list[Match]:
         old, new = self._old, self._new
         blocks: list[list[int]] = []
+        matched = 0
 
         def add(a: int, b: int, size: int) -> None:
+            nonlocal matched
+            matched += size
             if blocks and blocks[-1][0] + blocks[-1][2] == a and blocks[-1][1] + blocks[-1][2] == b:
                 blocks[-1][2] += size
             elif size:
@@ -92,6 +116,8 @@ class _Matcher(SequenceMatcher[str]):
                     add(a + i, b + j, size)
             add(a_end, b_end, int(a_end < len(old)))
             a, b = a_end + 1, b_end + 1
+            if a + b - 2 * matched > self._limit:  # So many lines differ that the diff is cut before here.
+                break
         return [*(Match(*block) for block in blocks), Match(len(old), len(new), 0)]
 
 

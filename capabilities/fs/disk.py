@@ -5,14 +5,18 @@ import hashlib
 import os
 import stat
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO, Literal, NamedTuple, Protocol
 
 from coderuntime import CapabilityError, PermissionDenied
+from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs.paths import Root, failure, link_refused, scratch_name
+from coderuntime.capabilities.turns import heed
 
 Kind = Literal["file", "dir", "link", "other"]
-_BLOCK = 1 << 20
+Check = Callable[[], None]
+BLOCK = 1 << 20
 
 
 class Info(NamedTuple):
@@ -20,15 +24,22 @@ class Info(NamedTuple):
     size: int = 0
     modified: float = 0
     mode: int | None = None
+    version: object = None
+    """Differs whenever the content may."""
+    hard_linked: bool = False
 
 
 class Tree(Protocol):
-    """What the actions need of the disk, or of staged changes laid over it."""
+    """What the actions need of the disk, or of staged changes laid over it.
+
+    `check` is called at the last moment before a change, and may refuse it. `after` is the new SHA-256.
+    """
 
     def info(self, name: str) -> Info | None: ...
     def children(self, name: str) -> dict[str, Kind]: ...
     def open(self, name: str, *, any_links: bool = False) -> BinaryIO: ...
-    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None: ...
+    def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None: ...
+    def append(self, name: str, data: bytes, after: str, check: Check) -> None: ...
     def mkdir(self, name: str) -> None: ...
     def remove(self, name: str) -> None: ...
     def move(self, source: str, target: str) -> None: ...
@@ -38,14 +49,13 @@ class HardLinked(PermissionDenied):
     """The file has a second name, which may be denied or outside the root."""
 
 
-def heed(cancelled: threading.Event) -> None:
-    if cancelled.is_set():
-        raise CapabilityError("The call was cancelled.", retryable=True)
+class Lost(CapabilityError):
+    """Staged content that was kept only in the memory of an earlier session."""
 
 
 def digest(stream: BinaryIO, cancelled: threading.Event | None = None) -> str:
     total = hashlib.sha256()
-    while block := stream.read(_BLOCK):
+    while block := stream.read(BLOCK):
         total.update(block)
         if cancelled is not None:
             heed(cancelled)
@@ -67,7 +77,9 @@ def require_file(name: str, info: Info | None) -> Info:
 def _info(found: os.stat_result) -> Info:
     kinds: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
     kind = kinds.get(stat.S_IFMT(found.st_mode), "other")
-    return Info(kind, found.st_size, found.st_mtime, found.st_mode & 0o777)
+    version = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    hard_linked = kind == "file" and found.st_nlink > 1
+    return Info(kind, found.st_size, found.st_mtime, found.st_mode & 0o777, version, hard_linked)
 
 
 def _kind(entry: os.DirEntry[str]) -> Kind:
@@ -131,7 +143,7 @@ class Disk:
             if not os.access(leaf, os.W_OK, dir_fd=folder):
                 raise failure(errno.EACCES, name)
 
-    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+    def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None:
         """Readers see the old content or the new, never a part. Other hard links keep the old."""
         old = self.status(name)
         if old is not None:
@@ -141,6 +153,7 @@ class Disk:
             scratch = scratch_name()
             try:
                 create(folder, scratch, data, mode=old and old.st_mode & 0o777, owner=old)
+                check()
                 if exclusive:
                     rename_to_new(folder, scratch, folder, leaf)
                 else:
@@ -148,6 +161,28 @@ class Disk:
             except BaseException:
                 with suppress(OSError):
                     os.unlink(scratch, dir_fd=folder)
+                raise
+
+    def append(self, name: str, data: bytes, after: str, check: Check) -> None:
+        """In place, and taken back if it fails."""
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+        with (
+            self.root.parent(name) as (folder, leaf),
+            open(os.open(leaf, flags, dir_fd=folder), "wb", buffering=0) as stream,
+        ):
+            old = require_file(name, _info(os.fstat(stream.fileno())))
+            if old.hard_linked:  # Made since the caller looked, and its other name may be denied.
+                raise previews.outdated(name)
+            check()
+            unwritten = memoryview(data)
+            try:
+                while unwritten:
+                    unwritten = unwritten[stream.write(unwritten) :]
+                os.fsync(stream.fileno())
+            except BaseException:
+                with suppress(OSError):  # Unless another program has appended too.
+                    if os.fstat(stream.fileno()).st_size == old.size + len(data) - len(unwritten):
+                        stream.truncate(old.size)
                 raise
 
     def mkdir(self, name: str) -> None:

@@ -7,16 +7,21 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Literal, TypedDict
 
-from coderuntime import Capability, ConfigError, Context, Resource
+from coderuntime import Capability, CapabilityError, ConfigError, Context, Resource
+from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import content as contents
 from coderuntime.capabilities.fs.changes import Changer, move_needs, read_all
-from coderuntime.capabilities.fs.disk import Disk, Tree, require_file
-from coderuntime.capabilities.fs.paths import Root, failure
-from coderuntime.capabilities.fs.search import MATCHING, Hit, search
+from coderuntime.capabilities.fs.disk import Disk, Info, Tree, require_file
+from coderuntime.capabilities.fs.paths import Root, failure, join, scratch_name
+from coderuntime.capabilities.fs.search import Hit, search
+from coderuntime.capabilities.fs.summary import Summaries, Summary
 from coderuntime.capabilities.fs.walk import divide, is_literal, walk
-from coderuntime.capabilities.offload import Offload
+from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.turns import changing, holding, working
 
 _ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, OSError, ValueError)
+_QUICK_EDIT_BYTES = 256 << 10
+_EDIT_SECONDS = 30
 
 
 class Stat(TypedDict):
@@ -42,6 +47,7 @@ class Files(Capability):
 
     With `staged`, a session's writes stay in an overlay until `session.commit()`. `max_bytes` bounds a file
     that is read or written whole. `hard_links` allows reading files that have a second name.
+    `max_staged_bytes` bounds all the content that one session has staged.
     """
 
     def __init__(
@@ -51,25 +57,26 @@ class Files(Capability):
         *,
         max_bytes: int = 64 << 20,
         hard_links: bool = False,
+        max_staged_bytes: int = 1 << 30,
     ) -> None:
         super().__init__("fs", "Files in the workspace. Paths are relative to its root.")
         if type(staged) is not bool or type(hard_links) is not bool:
             raise ConfigError("The fs settings staged and hard_links must be true or false.")
-        if type(max_bytes) is not int or max_bytes <= 0:
-            raise ConfigError(
-                f"The fs setting max_bytes must be a whole number above zero, not {max_bytes!r}."
-            )
+        for name, value in (("max_bytes", max_bytes), ("max_staged_bytes", max_staged_bytes)):
+            if type(value) is not int or value <= 0:
+                raise ConfigError(f"The fs setting {name} must be a whole number above zero, not {value!r}.")
         self._root = Root(root)
         self._disk = Disk(self._root, hard_links=hard_links)
         self._max_bytes = max_bytes
-        self._match = Offload(MATCHING)
+        self._offload = Offload("fs")
+        self._summaries = Summaries()
         self._stage = None
         self.root = self._root.path
-        self.on_close(self._match.close)
+        self.on_close(self._offload.close)
         if staged:
             from coderuntime.capabilities.fs.stage import Stage
 
-            self.stage = self._stage = Stage(self._disk, max_bytes)
+            self.stage = self._stage = Stage(self._disk, self._offload, max_bytes, max_staged_bytes)
             self.on_restore(self._stage.restore)
         self._offer()
 
@@ -88,7 +95,7 @@ class Files(Capability):
         deletes = partial(writes, operations=("fs.delete",))
         deletes(name="delete", resource=self._to_delete, preview=self._preview_delete)(self._delete)
         moves = partial(writes, operations=("fs.read", "fs.delete", "fs.write"))
-        moves(name="move", resource=self._to_move)(self._move)
+        moves(name="move", resource=self._to_move, preview=self._preview_move)(self._move)
 
     def _read(self, ctx: Context, path: str, encoding: str | None = None) -> str:
         """A file's text. UTF-8 unless it has a byte order mark or you give `encoding`."""
@@ -104,26 +111,30 @@ class Files(Capability):
         info = tree.info(name)
         if info is None or info.kind != "dir":
             raise failure(errno.ENOTDIR if info and ctx.check("fs.read", name) else errno.ENOENT, name)
-        return sorted(found for found, _ in walk(self._root, tree, ctx, name, ["*"]))
+        with working(ctx):
+            return sorted(found for found, _ in walk(self._root, tree, ctx, name, ["*"]))
 
     def _glob(self, ctx: Context, pattern: str) -> list[str]:
         """The sorted paths that match, such as "src/**/*.py"."""
         found = walk(self._root, self._tree(ctx), ctx, _allowed(ctx), divide(pattern)[1])
-        return sorted(name for name, kind in found if kind == "dir" or not pattern.endswith("/"))
+        with working(ctx):
+            return sorted(name for name, kind in found if kind == "dir" or not pattern.endswith("/"))
 
     def _search(
         self, ctx: Context, pattern: str, glob: str = "**/*", encoding: str | None = None
     ) -> list[Hit]:
         """The lines that match a regular expression, in the text files that match `glob`."""
         start, tree = _allowed(ctx), self._tree(ctx)
-        if ctx.resources[0].name.endswith("/"):
-            segments = ["**"] if is_literal(glob) else divide(glob)[1]
-            found = walk(self._root, tree, ctx, start, segments, links=False)
-            names = sorted(name for name, kind in found if kind == "file")
-        else:
-            require_file(start, tree.info(start))
-            names = [start]
-        return search(tree, names, pattern, encoding and contents.codec_named(encoding), self._match, ctx)
+        codec = None if encoding is None else contents.codec_named(encoding)
+        with working(ctx):
+            if ctx.resources[0].name.endswith("/"):
+                segments = ["**"] if is_literal(glob) else divide(glob)[1]
+                found = walk(self._root, tree, ctx, start, segments, links=False)
+                names = sorted(name for name, kind in found if kind == "file")
+            else:
+                require_file(start, tree.info(start))
+                names = [start]
+            return search(tree, names, pattern, codec, self._offload, ctx)
 
     def _stat(self, ctx: Context, path: str) -> Stat:
         """A file's or folder's type, size in bytes and time of change in seconds since 1970."""
@@ -146,32 +157,46 @@ class Files(Capability):
         """Create or replace a file, and its folders. `exclusive` fails if it exists."""
         name = _allowed(ctx)
         _refuse_folder(path)
-        with self._changer(ctx) as changer:
-            changer.write(name, self._written(ctx, name, content, encoding, append), exclusive=exclusive)
+        preview = partial(self._write_diff, ctx, name, content, encoding, append)
+        with self._changing(ctx, preview, name) as changer:
+            tree = self._tree(ctx)
+            if not append or exclusive or (info := tree.info(name)) is None:
+                changer.write(name, self._whole(name, content, encoding), exclusive=exclusive)
+                return
+            old, data = self._addition(ctx, name, info, content, encoding)
+            if info.hard_linked:  # Its other names keep what they have.
+                changer.write(name, read_all(tree, name, self._max_bytes) + data)
+                return
+            new = changer.append(name, old, data)
+            self._summaries.keep(tree.info(name), new, instead_of=info)
 
     def _edit(self, ctx: Context, path: str, old: str, new: str, encoding: str | None = None) -> None:
         """Replace `old`, which must occur exactly once, with `new`."""
         name = _allowed(ctx)
-        with self._changer(ctx) as changer:
+        preview = partial(self._edit_diff, ctx, name, old, new, encoding)
+        with self._changing(ctx, preview, name, reads=True) as changer:
             changer.write(name, self._edited(ctx, name, old, new, encoding))
 
     def _mkdir(self, ctx: Context, path: str) -> None:
         """Make a folder and its parents, unless it exists."""
-        with self._changer(ctx) as changer:
+        # A claim on a name inside it, since the folder may be there already, and in use.
+        with self._changing(ctx, str, join(_allowed(ctx), scratch_name())) as changer:
             changer.mkdir(_allowed(ctx))
 
     def _delete(self, ctx: Context, path: str) -> None:
         """Delete a file or an empty folder."""
-        with self._changer(ctx) as changer:
-            self._root.require_removable(_allowed(ctx), ctx.protected)
-            changer.delete(_allowed(ctx))
+        name = _allowed(ctx)
+        with self._changing(ctx, partial(self._delete_diff, ctx, name), name) as changer:
+            self._root.require_removable(name, ctx.protected)
+            changer.delete(name)
 
     def _move(self, ctx: Context, source: str, target: str) -> None:
         """Move a file or folder to the path `target`, replacing a file there."""
-        with self._changer(ctx) as changer:
-            if target.endswith("/") and (info := self._tree(ctx).info(_allowed(ctx))) and info.kind == "file":
+        old, new = _allowed(ctx), next(each.name for each in ctx.resources if each.operation == "fs.write")
+        with self._changing(ctx, partial(self._changer(ctx).preview_move, old, new), old, new) as changer:
+            if target.endswith("/") and (info := self._tree(ctx).info(old)) and info.kind == "file":
                 _refuse_folder(target)
-            changer.move(_allowed(ctx), next(r.name for r in ctx.resources if r.operation == "fs.write"))
+            changer.move(old, new)
 
     def _name(self, ctx: Context, path: str, *, writing: bool = False) -> str:
         name = self._root.resolve(path)
@@ -217,49 +242,87 @@ class Files(Capability):
     def _preview_write(
         self, ctx: Context, path: str, content: str | bytes, encoding: str | None, append: bool
     ) -> str:
-        return self._preview(ctx, path, lambda name: self._written(ctx, name, content, encoding, append))
+        name = self._name(ctx, path, writing=True)
+        return _offered(ctx, partial(self._write_diff, ctx, name, content, encoding, append))
 
     def _preview_edit(self, ctx: Context, path: str, old: str, new: str, encoding: str | None) -> str:
-        return self._preview(ctx, path, lambda name: self._edited(ctx, name, old, new, encoding))
-
-    def _preview(self, ctx: Context, path: str, content_for: Callable[[str], bytes]) -> str:
         name = self._name(ctx, path, writing=True)
-        try:
-            with self._changer(ctx) as changer:
-                return changer.preview(name, content_for(name))
-        except (OSError, ValueError) as error:
-            return f"This call would fail: {error}"
+        return _offered(ctx, partial(self._edit_diff, ctx, name, old, new, encoding))
 
     def _preview_delete(self, ctx: Context, path: str) -> str:
-        name = self._to_delete(ctx, path).name
-        try:
-            with self._changer(ctx) as changer:
-                return changer.preview(name, None)
-        except OSError:  # A folder or a link has no content to show.
-            return ""
+        return _offered(ctx, partial(self._delete_diff, ctx, self._to_delete(ctx, path).name))
 
-    def _written(
+    def _preview_move(self, ctx: Context, source: str, target: str) -> str:
+        source, target = (self._root.resolve(path, follow=False) for path in (source, target))
+        return _offered(ctx, partial(self._changer(ctx).preview_move, source, target))
+
+    def _write_diff(
         self, ctx: Context, name: str, new: str | bytes, encoding: str | None, append: bool
-    ) -> bytes:
-        tree = self._tree(ctx)
-        old = read_all(tree, name, self._max_bytes) if append and tree.info(name) else b""
-        return self._bounded(
-            name, contents.appended(old, new, name, encoding) if isinstance(new, str) else old + new
-        )
+    ) -> str:
+        if append and (info := self._tree(ctx).info(name)):
+            return self._changer(ctx).preview_append(name, *self._addition(ctx, name, info, new, encoding))
+        return self._changer(ctx).preview(name, self._whole(name, new, encoding))
+
+    def _edit_diff(self, ctx: Context, name: str, old: str, new: str, encoding: str | None) -> str:
+        return self._changer(ctx).preview(name, self._edited(ctx, name, old, new, encoding))
+
+    def _delete_diff(self, ctx: Context, name: str) -> str:
+        info = self._tree(ctx).info(name)  # A folder or a link has no content to show.
+        return self._changer(ctx).preview(name, None) if info and info.kind == "file" else ""
+
+    def _whole(self, name: str, new: str | bytes, encoding: str | None) -> bytes:
+        data = contents.encode(new, name, encoding) if isinstance(new, str) else new
+        self._require_fits(name, len(data))
+        return data
+
+    def _addition(
+        self, ctx: Context, name: str, info: Info, new: str | bytes, encoding: str | None
+    ) -> tuple[Summary, bytes]:
+        self._require_fits(name, require_file(name, info).size)
+        old = self._summaries.of(self._tree(ctx), name, info, ctx)
+        if isinstance(new, str):
+            new = contents.continuation(old.head, old.unfinished == b"", new, name, encoding)
+        self._require_fits(name, old.size + len(new))
+        return old, new
 
     def _edited(self, ctx: Context, name: str, old: str, new: str, encoding: str | None) -> bytes:
         data = read_all(self._tree(ctx), name, self._max_bytes)
-        return self._bounded(name, contents.edited(data, old, new, name, encoding))
+        if len(data) + len(old) + len(new) <= _QUICK_EDIT_BYTES:
+            return self._whole(name, contents.edited(data, old, new, name, encoding), None)
+        try:
+            data = self._offload(
+                ctx, _EDIT_SECONDS, contents.__file__, "edited", data, old, new, name, encoding
+            )
+        except Stopped:
+            raise CapabilityError(f"Editing {name} took too long, and changed nothing. Use write.") from None
+        return self._whole(name, data, None)
 
-    def _bounded(self, name: str, data: bytes) -> bytes:
-        if len(data) > self._max_bytes:
-            raise ValueError(f"{name} would have {len(data):,} bytes, over the limit of {self._max_bytes:,}.")
-        return data
+    def _require_fits(self, name: str, size: int) -> None:
+        if size > self._max_bytes:
+            raise ValueError(f"{name} would have {size:,} bytes, over the limit of {self._max_bytes:,}.")
 
     def _tree(self, ctx: Context) -> Tree:
         return self._disk if self._stage is None else self._stage.overlay(ctx)
 
+    def _changer(self, ctx: Context) -> Changer:
+        return Changer(self._root, self._tree(ctx), ctx, self._offload, staged=self._stage is not None)
+
     @contextmanager
-    def _changer(self, ctx: Context) -> Iterator[Changer]:
-        with self._root.lock:
-            yield Changer(self._root, self._tree(ctx), ctx, staged=self._stage is not None)
+    def _changing(
+        self, ctx: Context, preview: Callable[[], str], *names: str, reads: bool = False
+    ) -> Iterator[Changer]:
+        """A change to `names`. If it was approved, or `reads` them, they must not change meanwhile."""
+        claims = self._root.claims(names) if self._stage is None else self._stage.claims(ctx, names)
+        with changing(ctx), holding(ctx, claims):
+            changer, found = self._changer(ctx), {name: self._tree(ctx).info(name) for name in names}
+            if previews.confirm(ctx, " or ".join(names), preview) or reads:
+                changer.rest_on(found)
+            yield changer
+
+
+def _offered(ctx: Context, preview: Callable[[], str]) -> str:
+    with changing(ctx):
+        try:
+            return previews.shown(ctx, preview())
+        except (OSError, ValueError) as error:
+            return previews.shown(ctx, f"This call would fail: {error}")

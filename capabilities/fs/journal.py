@@ -3,13 +3,17 @@
 import io
 import json
 import os
+import threading
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from coderuntime import CapabilityError
+from coderuntime.capabilities.fs.disk import Lost
 from coderuntime.capabilities.fs.paths import split
 
 FOLDER = "folder"
+_IN_MEMORY = "memory-"  # How the name of content that is not on the disk starts.
+_MOST_IN_MEMORY = 256 << 20
 
 
 class Entry(NamedTuple):
@@ -22,6 +26,13 @@ class Entry(NamedTuple):
     size: int = 0
     modified: float = 0
     mode: int | None = None
+
+
+def loss(names: list[str]) -> str:
+    return (
+        f"The staged content of {', '.join(names)} held a secret, so it was kept only in memory, and was "
+        "lost when the session closed. Write it again, or discard the staged changes."
+    )
 
 
 def sync(folder: Path) -> None:
@@ -43,20 +54,24 @@ def save(path: Path, data: bytes, *, at: int = 0) -> None:
 
 
 class Journal:
-    """Kept in `folder`, or only in memory when not `durable`."""
+    """Kept in `folder`, or only in memory when not `durable`. Content with a secret is never on the disk."""
 
-    def __init__(self, folder: Path, *, durable: bool) -> None:
+    def __init__(self, folder: Path, *, durable: bool, most_bytes: int = 1 << 30) -> None:
+        self.lock = threading.RLock()
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.children: dict[str, set[str]] = {}
         self.path = folder / "staged.jsonl"
-        self._memory: dict[str, bytes] | None = None if durable else {}
+        self._durable, self._most_bytes = durable, most_bytes
+        self._memory: dict[str, bytearray] = {}
+        self._unrecorded: dict[str, int] = {}
+        self._bytes = 0
         self._length = 0
         self._seen: tuple[int, ...] | None = None
 
     def refresh(self) -> None:
         """Catch up with the folder, which another process may have used while the session was paused."""
-        if self._memory is not None or (version := self._version()) == self._seen:
+        if not self._durable or (version := self._version()) == self._seen:
             return
         self._forget()
         # What follows the last newline was torn by a crash, so its call never returned.
@@ -70,23 +85,48 @@ class Journal:
             self._length += len(line) + 1
         self._seen = version
 
-    def keep(self, data: bytes) -> str:
-        blob = os.urandom(8).hex()
-        if self._memory is None:
+    def in_memory(self, entry: Entry) -> bool:
+        return entry.blob in self._memory
+
+    def lost(self) -> list[str]:
+        """The files whose content went with the memory of an earlier session."""
+        return sorted(name for name, entry in self.entries.items() if self._is_lost(entry))
+
+    def keep(self, data: bytes, *, replacing: str, secret: bool) -> str:
+        """Store content for an entry that is about to be recorded."""
+        in_memory = secret or not self._durable
+        self._require_room(len(data) - self._size(replacing), in_memory=in_memory)
+        blob = _IN_MEMORY * in_memory + os.urandom(8).hex()
+        self._unrecorded[blob] = len(data)
+        if in_memory:
+            self._memory[blob] = bytearray(data)
+        else:
             self.make_folder()
             save(self.folder / f"{blob}.blob", data)
-        else:
-            self._memory[blob] = data
         return blob
 
-    def open(self, blob: str) -> BinaryIO:
-        if self._memory is None:
-            return (self.folder / f"{blob}.blob").open("rb")
-        return io.BytesIO(self._memory[blob])
+    def extend(self, entry: Entry, data: bytes) -> None:
+        """Add to an entry's content. Until the new size is recorded, the addition does not count."""
+        self._require_room(len(data), in_memory=self.in_memory(entry))
+        if self.in_memory(entry):
+            self._memory[entry.blob][entry.size :] = data
+        else:
+            save(self.folder / f"{entry.blob}.blob", data, at=entry.size)
+
+    def open(self, name: str) -> BinaryIO:
+        entry = self.entries[name]
+        if self._is_lost(entry):
+            raise Lost(loss([name]))
+        if self.in_memory(entry):
+            return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
+        path = self.folder / f"{entry.blob}.blob"
+        if path.stat().st_size > entry.size:  # An append was cut short.
+            os.truncate(path, entry.size)
+        return path.open("rb")
 
     def record(self, changed: dict[str, Entry]) -> None:
         """Take several entries at once: after a crash there are all or none."""
-        if self._memory is None:
+        if self._durable:
             line = json.dumps(changed).encode() + b"\n"
             self.make_folder()
             save(self.path, line, at=self._length)
@@ -95,17 +135,18 @@ class Journal:
             self._seen = self._version()
         unused = {self.entries[name].blob for name in changed if name in self.entries}
         self._take(changed)
-        for blob in unused - {entry.blob for entry in changed.values()} - {""}:
-            if self._memory is None:
-                (self.folder / f"{blob}.blob").unlink(missing_ok=True)
-            else:
-                del self._memory[blob]
+        self._unrecorded.clear()
+        for blob in unused - {self.entries[name].blob for name in changed if name in self.entries} - {""}:
+            self._drop(blob)
+
+    def drop_unrecorded(self) -> None:
+        while self._unrecorded:
+            self._drop(self._unrecorded.popitem()[0])
 
     def clear(self) -> None:
         self.path.unlink(missing_ok=True)
         self._forget()
-        if self._memory is not None:
-            self._memory.clear()
+        self._memory.clear()
         for blob in self.folder.glob("*.blob"):
             blob.unlink(missing_ok=True)
 
@@ -115,15 +156,36 @@ class Journal:
     def _take(self, changed: dict[str, Entry]) -> None:
         for name, entry in changed.items():
             folder, leaf = split(name)
+            self._bytes -= self._size(name)
             if entry.before == entry.after:
                 self.entries.pop(name, None)
                 self.children.get(folder, set()).discard(leaf)
             else:
                 self.entries[name] = entry
+                self._bytes += entry.size
                 self.children.setdefault(folder, set()).add(leaf)
 
+    def _is_lost(self, entry: Entry) -> bool:
+        return entry.blob.startswith(_IN_MEMORY) and not self.in_memory(entry)
+
+    def _size(self, name: str) -> int:
+        return self.entries[name].size if name in self.entries else 0
+
+    def _require_room(self, more: int, *, in_memory: bool) -> None:
+        if self._bytes + sum(self._unrecorded.values()) + more > self._most_bytes:
+            limit = f"{self._most_bytes:,} bytes (max_staged_bytes)"
+        elif in_memory and sum(map(len, self._memory.values())) + more > _MOST_IN_MEMORY:
+            limit = f"{_MOST_IN_MEMORY:,} bytes in memory"
+        else:
+            return
+        raise OSError(f"The staged files would pass their limit of {limit}. Write less, or delete some.")
+
+    def _drop(self, blob: str) -> None:
+        self._memory.pop(blob, None)
+        (self.folder / f"{blob}.blob").unlink(missing_ok=True)
+
     def _forget(self) -> None:
-        self.entries, self.children, self._length, self._seen = {}, {}, 0, None
+        self.entries, self.children, self._length, self._bytes, self._seen = {}, {}, 0, 0, None
 
     def _version(self) -> tuple[int, ...]:
         try:

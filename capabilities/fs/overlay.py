@@ -9,17 +9,19 @@ from typing import BinaryIO
 
 from coderuntime import Context
 from coderuntime.capabilities.fs.changes import entries, read_all
-from coderuntime.capabilities.fs.disk import Disk, Info, Kind, digest, heed, require_file
+from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, digest, require_file
 from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal
 from coderuntime.capabilities.fs.paths import ancestors, failure, join
+from coderuntime.capabilities.turns import heed
 
 _LONGEST_LEAF = 255
+_LONGEST_SECRET = 16 << 10
 
 
 class Overlay:
     def __init__(self, disk: Disk, journal: Journal, ctx: Context, max_bytes: int) -> None:
         self._disk, self._journal, self._ctx, self._max_bytes = disk, journal, ctx, max_bytes
-        self._lock = disk.root.lock
+        self._lock = journal.lock
 
     def info(self, name: str) -> Info | None:
         staged = self._journal.entries
@@ -29,7 +31,8 @@ class Overlay:
             return None if any(folder in staged for folder in ancestors(name)) else self._disk.info(name)
         if entry.after is None:
             return None
-        return Info("dir" if entry.after == FOLDER else "file", entry.size, entry.modified, entry.mode)
+        kind: Kind = "dir" if entry.after == FOLDER else "file"
+        return Info(kind, entry.size, entry.modified, entry.mode, entry.after)
 
     def children(self, name: str) -> dict[str, Kind]:
         with self._lock:
@@ -58,26 +61,36 @@ class Overlay:
                 return self._disk.open(name, any_links=any_links)
             require_file(name, self.info(name))
             with _about(name):
-                return self._journal.open(entry.blob)
+                return self._journal.open(name)
 
-    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+    def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None:
         old = self.info(name)
         if old is not None and name not in self._journal.entries:
             self._disk.require_writable(name)
-        with _about(name):
-            self._journal.record(self._folders(ancestors(name)) | {name: self._file(name, data, old)})
+        with self._recording(name) as changed:
+            changed |= self._folders(ancestors(name)) | {name: self._file(name, data, old)}
+            check()
+
+    def append(self, name: str, data: bytes, after: str, check: Check) -> None:
+        entry = self._journal.entries.get(name)
+        if entry is None or not self._can_extend(name, entry, data):
+            self.write(name, read_all(self, name, self._max_bytes) + data, check)
+            return
+        with self._recording(name) as changed:
+            self._journal.extend(entry, data)
+            changed[name] = entry._replace(after=after, size=entry.size + len(data), modified=time.time())
 
     def mkdir(self, name: str) -> None:
-        with _about(name):
-            self._journal.record(self._folders([*ancestors(name), name]))
+        with self._recording(name) as changed:
+            changed |= self._folders([*ancestors(name), name])
 
     def remove(self, name: str) -> None:
-        with _about(name):
-            self._journal.record({name: self._entry(name, None)})
+        with self._recording(name) as changed:
+            changed[name] = self._entry(name, None)
 
     def move(self, source: str, target: str) -> None:
-        with _about(target):
-            changed = self._folders(ancestors(target))
+        with self._recording(target) as changed:
+            changed |= self._folders(ancestors(target))
             for name, kind in list(entries(self, source)):
                 heed(self._ctx.cancelled)
                 moved, info = target + name[len(source) :], self.info(name)
@@ -86,7 +99,29 @@ class Overlay:
                     changed[moved] = self._entry(moved, FOLDER)._replace(mode=info and info.mode)
                 else:
                     changed[moved] = self._file(moved, read_all(self, name, self._max_bytes), info)
-            self._journal.record(changed)
+
+    @contextmanager
+    def _recording(self, about: str) -> Iterator[dict[str, Entry]]:
+        changed: dict[str, Entry] = {}
+        with self._lock, _about(about):
+            try:
+                yield changed
+                if self._secret("\n".join(changed).encode(errors="replace")):
+                    raise ValueError("A file whose name holds a secret can't be staged. Choose another name.")
+                self._journal.record(changed)
+            finally:
+                self._journal.drop_unrecorded()
+
+    def _secret(self, data: bytes) -> bool:
+        return self._ctx.keeps_values and getattr(self._ctx, "holds_secret", lambda _: False)(data)
+
+    def _can_extend(self, name: str, entry: Entry, data: bytes) -> bool:
+        """False if the addition would put a secret on the disk, whole or by completing it."""
+        if self._journal.in_memory(entry):
+            return True
+        with self.open(name) as stream:
+            stream.seek(max(entry.size - _LONGEST_SECRET, 0))
+            return not self._secret(stream.read() + data)
 
     def _folders(self, names: list[str]) -> dict[str, Entry]:
         missing = {}
@@ -102,7 +137,8 @@ class Overlay:
         entry = self._entry(name, hashlib.sha256(data).hexdigest())
         if entry.before == entry.after:
             return entry
-        return entry._replace(blob=self._journal.keep(data), size=len(data), mode=like and like.mode)
+        blob = self._journal.keep(data, replacing=name, secret=self._secret(data))
+        return entry._replace(blob=blob, size=len(data), mode=like and like.mode)
 
     def _entry(self, name: str, after: str | None) -> Entry:
         """A change to `name`, tied to what the disk had when the session first changed it."""

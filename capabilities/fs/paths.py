@@ -6,12 +6,10 @@ A *name* is relative to the root and free of links, `.` and `..`. The root's own
 import errno
 import os
 import stat
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from coderuntime import Capability, ConfigError, PermissionDenied, Protected
 
@@ -20,8 +18,6 @@ SCRATCH_PREFIX = ".coderuntime-tmp-"
 _LONGEST_PATH = 4096
 _DEEPEST = 200
 _FOLDER_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-_locks: "WeakValueDictionary[Path, threading.RLock]" = WeakValueDictionary()
-_finding_lock = threading.Lock()
 
 
 def failure(code: int, name: str) -> OSError:
@@ -61,10 +57,11 @@ class Root:
             raise ConfigError(f"The root {os.fspath(folder)} is not a folder. Create it, or name another.")
         self._prefix = os.path.join(self.path, "")
         self.git_dir = _git_dir(self.path)
-        # Held while files change, and shared by all who work on this folder: two edits at once both take
-        # effect, and nothing is swapped while git reads by path.
-        with _finding_lock:
-            self.lock = _locks.setdefault(self.path, threading.RLock())
+        self.links = f"links in {self.path}".replace("/", " ")
+        """A claim (see `turns.holding`) that git shares while it reads, and a change to links takes alone."""
+
+    def claims(self, names: Iterable[str]) -> list[str]:
+        return [self._prefix + name for name in names]
 
     def resolve(self, path: str, *, follow: bool = True) -> str:
         """The name that `path` leads to now. With `follow` false, a final link stands for itself."""

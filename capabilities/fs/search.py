@@ -1,25 +1,23 @@
 """Find lines in files of any size and common encoding."""
 
 import io
-import re
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypedDict
 
 from coderuntime import CapabilityError, Context
 from coderuntime.capabilities.fs.content import searchable
-from coderuntime.capabilities.fs.disk import Tree, heed
+from coderuntime.capabilities.fs.disk import Lost, Tree
 from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.turns import heed
 
-MATCHING = Path(__file__).with_name("matching.py")
+_MATCHING = Path(__file__).with_name("matching.py")
 MOST_MATCHES = 100_000
+_MOST_CHARS = 64 << 20
 _BATCH_CHARS = 1 << 20
 _BATCH_SECONDS = 10.0
 _LONGEST_LINE = 16 << 20  # A longer one is searched in pieces.
 _SNIFF_BYTES = 8192
-_STRAY = re.compile("[\udc80-\udcff]")
-_AS_CP1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(0x80, 0x100)}
 
 
 class Hit(TypedDict):
@@ -29,23 +27,23 @@ class Hit(TypedDict):
 
 
 def search(
-    tree: Tree, names: Iterable[str], pattern: str, encoding: str | None, match: Offload, ctx: Context
+    tree: Tree, names: Iterable[str], pattern: str, encoding: str | None, offload: Offload, ctx: Context
 ) -> list[Hit]:
     hits: list[Hit] = []
+    chars = 0
     for batch in _batches(tree, names, encoding, ctx):
         texts, room = [text for _, _, text in batch], MOST_MATCHES + 1 - len(hits)
-        deadline = min(ctx.deadline, time.monotonic() + _BATCH_SECONDS)
         try:
-            found = match(pattern, texts, room, deadline=deadline, cancelled=ctx.cancelled)
+            found = offload(ctx, _BATCH_SECONDS, _MATCHING, "handle", pattern, texts, room)
         except Stopped:
             raise CapabilityError(
                 "The pattern takes too long to match. Avoid repeats inside repeats, such as (a+)+."
             ) from None
-        if isinstance(found, str):
-            raise ValueError(found)
         hits += (Hit(path=batch[i][0], line=batch[i][1] + n, text=text) for i, n, text in found)
-        if len(hits) > MOST_MATCHES:
-            raise ValueError(f"More than {MOST_MATCHES:,} lines match. Narrow the pattern or the glob.")
+        chars += sum(len(batch[i][0]) + len(text) for i, _, text in found)
+        if len(hits) > MOST_MATCHES or chars > _MOST_CHARS:
+            many = f"{_MOST_CHARS:,} characters of" if chars > _MOST_CHARS else f"{MOST_MATCHES:,}"
+            raise ValueError(f"More than {many} lines match. Narrow the pattern or the glob.")
     return hits
 
 
@@ -68,7 +66,7 @@ def _batches(
                         batch, size = [], 0
         except FileNotFoundError:
             continue
-        except PermissionError:  # A hard link, or closed to the host's user.
+        except (PermissionError, Lost):  # The first is a hard link, or closed to the host's user.
             unreadable.append(name)
     if unreadable:
         ctx.note(unreadable=unreadable[:100], unreadable_count=len(unreadable))
@@ -76,7 +74,7 @@ def _batches(
 
 
 def _blocks(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
-    """Whole lines with LF ends, or nothing for a binary file. Bytes that are not UTF-8 are read as cp1252."""
+    """Whole lines with LF ends, or nothing for a binary file."""
     codec = searchable(stream.read(_SNIFF_BYTES), encoding)
     if codec is None:
         return
@@ -87,4 +85,4 @@ def _blocks(stream: BinaryIO, encoding: str | None) -> Iterator[str]:
         while text := reader.read(_BATCH_CHARS):
             if not text.endswith("\n"):
                 text += reader.readline(_LONGEST_LINE)
-            yield text.translate(_AS_CP1252) if not text.isascii() and _STRAY.search(text) else text
+            yield text

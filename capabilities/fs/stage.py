@@ -1,37 +1,47 @@
 """What `session.changes()`, `commit()` and `discard()` do for staged files."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 
 from coderuntime import CallRecord, Context, FileChange
 from coderuntime.capabilities.fs import diff
-from coderuntime.capabilities.fs.changes import WITHHELD, read_all
+from coderuntime.capabilities.fs.changes import LOST, WITHHELD, diff_aside, read_all
 from coderuntime.capabilities.fs.commit import commit, on_disk, recover
-from coderuntime.capabilities.fs.disk import Disk, HardLinked
-from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal
+from coderuntime.capabilities.fs.disk import Disk, HardLinked, Lost
+from coderuntime.capabilities.fs.journal import FOLDER, Journal, loss
 from coderuntime.capabilities.fs.overlay import Overlay
+from coderuntime.capabilities.offload import Offload
+from coderuntime.capabilities.turns import changing, holding
+from coderuntime.text import visible
 
 _REVIEW_CHARS = 1_000_000
 
 
 class Stage:
-    def __init__(self, disk: Disk, max_bytes: int) -> None:
-        self._disk, self._lock, self._max_bytes = disk, disk.root.lock, max_bytes
+    def __init__(self, disk: Disk, offload: Offload, max_bytes: int, max_staged_bytes: int) -> None:
+        self._disk, self._offload = disk, offload
+        self._max_bytes, self._max_staged_bytes = max_bytes, max_staged_bytes
 
     def overlay(self, ctx: Context) -> Overlay:
         return Overlay(self._disk, self._journal(ctx), ctx, self._max_bytes)
 
+    def claims(self, ctx: Context, names: Iterable[str]) -> list[str]:
+        """For `turns.holding`. A session's children share its staged files."""
+        return [f"{ctx.state_dir}/{name}" for name in names]
+
     def restore(self, ctx: Context, calls: Sequence[CallRecord]) -> None:
-        self._journal(ctx)
+        if lost := self._journal(ctx).lost():
+            logging.getLogger("coderuntime").warning("%s", visible(loss(lost), one_line=True))
 
     def changes(self, ctx: Context) -> Sequence[FileChange]:
-        with self._lock:
-            journal = self._journal(ctx)
+        journal = self._journal(ctx)
+        with journal.lock:
             found = []
             for name, entry in sorted(journal.entries.items()):
                 before, after = (None if side == FOLDER else side for side in (entry.before, entry.after))
                 if before or after:
                     found.append(
-                        FileChange(name, before, after, self._diff(journal, name, entry, before, after))
+                        FileChange(name, before, after, self._diff(ctx, journal, name, before, after))
                     )
                 # A folder that holds changes needs no mention of its own.
                 if FOLDER in (entry.before, entry.after) and not journal.children.get(name):
@@ -41,32 +51,36 @@ class Stage:
             return found
 
     def commit(self, ctx: Context) -> Sequence[FileChange]:
-        with self._lock:
-            journal, changes = self._journal(ctx), self.changes(ctx)
+        journal = self._journal(ctx)
+        with changing(ctx), holding(ctx, self.claims(ctx, ["."])), journal.lock:
+            changes = self.changes(ctx)
             for name in journal.entries:
                 self._disk.root.require_reachable(name, ctx.protected, writing=True)
             if journal.entries:
-                commit(self._disk, journal)
+                with holding(ctx, self._disk.root.claims(journal.entries)):
+                    commit(self._disk, journal)
             return changes
 
     def discard(self, ctx: Context) -> None:
-        with self._lock:
-            self._journal(ctx, load=False).clear()
+        journal = self._journal(ctx, load=False)
+        with journal.lock:
+            journal.clear()
 
     def _journal(self, ctx: Context, *, load: bool = True) -> Journal:
-        with self._lock:
-            journal: Journal | None = ctx.state.get("journal")
-            if journal is None:
-                journal = ctx.state["journal"] = Journal(ctx.state_dir, durable=ctx.keeps_values)
+        journal: Journal = ctx.state.get("journal") or ctx.state.setdefault(
+            "journal", Journal(ctx.state_dir, durable=ctx.keeps_values, most_bytes=self._max_staged_bytes)
+        )
+        with journal.lock:
             recover(self._disk, journal)
             if load:
                 journal.refresh()
-            return journal
+        return journal
 
-    def _diff(self, journal: Journal, name: str, entry: Entry, before: str | None, after: str | None) -> str:
+    def _diff(self, ctx: Context, journal: Journal, name: str, before: str | None, after: str | None) -> str:
         def notice(text: str) -> str:
             return diff.notice(name, text, existed=before is not None, exists=after is not None)
 
+        entry = journal.entries[name]
         if not entry.readable:
             return notice(WITHHELD)
         try:
@@ -74,9 +88,11 @@ class Stage:
                 return notice("changed on disk after being staged, so commit will refuse")
             old = read_all(self._disk, name, diff.LARGEST_INPUT) if before else None
             if after is None:
-                return diff.unified(name, old, None, _REVIEW_CHARS)
-            with journal.open(entry.blob) as stream:
-                return diff.unified(name, old, stream.read(), _REVIEW_CHARS)
+                return diff_aside(self._offload, ctx, name, old, None, _REVIEW_CHARS)
+            with journal.open(name) as stream:
+                return diff_aside(self._offload, ctx, name, old, stream.read(), _REVIEW_CHARS)
+        except Lost:
+            return notice(LOST)
         except HardLinked:
             return notice("not shown: the file is a hard link")
         except OSError as error:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 
 from coderuntime import ConfigError, Context
-from coderuntime.capabilities.fs.disk import Kind, Tree, heed
+from coderuntime.capabilities.fs.disk import Kind, Tree
 from coderuntime.capabilities.fs.paths import Root, join
+from coderuntime.capabilities.turns import heed
 from coderuntime.matching import compile_glob
 
 _LONGEST_PATTERN = 1000

@@ -11,8 +11,16 @@ from urllib.parse import urlencode
 from coderuntime import Capability, ConfigError, Context, InvalidCall
 from coderuntime.capabilities.http.addresses import PrivateHosts
 from coderuntime.capabilities.http.credentials import HEADER_NAME, Credentials, Source
-from coderuntime.capabilities.http.exchange import SAFE_METHODS, Exchange, Request, Response, Settings
+from coderuntime.capabilities.http.exchange import (
+    SAFE_METHODS,
+    Exchange,
+    Request,
+    Response,
+    Settings,
+    in_thread,
+)
 from coderuntime.capabilities.http.urls import parse, with_query
+from coderuntime.capabilities.offload import Offload
 
 __all__ = ["Http", "Response"]
 
@@ -23,6 +31,7 @@ _RESERVED = re.compile(
     "host|connection|upgrade|te|trailer|expect|content-length|(transfer|accept)-encoding|forwarded|proxy-.*"
     "|x-(http-method|method-override|http-method-override|original-.*|rewrite-url|forwarded-.*|host)"
 )
+_LONGEST_QUERY, _LONGEST_FORM = 1 << 16, 16 << 20
 _DESCRIPTION = (
     "Web requests. Check `status`: errors such as 404 don't raise. "
     "`json` is the parsed body, if any. A binary body is in `content`, with no `text`."
@@ -64,7 +73,9 @@ class Http(Capability):
             max_bytes,
             max_redirects,
             tls,
+            Offload("http"),
         )
+        self.on_close(self._settings.offload.close)
         for method in (*SAFE_METHODS, "post", "put", "patch", "delete"):
             self._offer(method)
 
@@ -77,7 +88,12 @@ class Http(Capability):
             json: Any = None,
             data: str | bytes | _Fields = None,
         ) -> Response:
-            body, described = _body(json, data)
+            # Encoding a form is slow, and every session shares the loop.
+            body, described = (
+                await in_thread(_body, None, data)
+                if json is None and isinstance(data, dict)
+                else _body(json, data)
+            )
             request = Request(method, parse(ctx.resources[0].name), described | _checked(headers or {}), body)
             return await Exchange(self._settings, ctx, request).run()
 
@@ -92,19 +108,24 @@ class Http(Capability):
 
 def _resource(url: str, params: _Fields) -> str:
     try:
-        return str(with_query(parse(url), _form(params or {})))
+        return str(with_query(parse(url), _form(params or {}, _LONGEST_QUERY)))
     except ValueError as error:
         raise InvalidCall(f"The URL can't be used: {error}.") from None
 
 
-def _form(fields: Mapping[str, Any]) -> str:
-    pairs = []
+def _form(fields: Mapping[str, Any], most_chars: int) -> str:
+    pairs, chars = [], 0
     for name, given in fields.items():
         for value in given if isinstance(given, list | tuple) else [given]:
             if isinstance(value, dict | list | tuple | set):
                 raise InvalidCall(f"The field {name!r} must be a plain value, or a list of them.")
             if value is not None:
                 pairs.append((name, str(value).lower() if isinstance(value, bool) else value))
+                chars += len(str(name)) + (len(value) if isinstance(value, str | bytes) else 0) + 2
+            if chars > most_chars:
+                raise InvalidCall(
+                    f"The fields are longer than {most_chars:,} characters. Send json or bytes."
+                )
     return urlencode(pairs)
 
 
@@ -115,7 +136,7 @@ def _body(json: Any, data: str | bytes | _Fields) -> tuple[bytes | None, dict[st
         if json is not None:
             return dumps(json, allow_nan=False).encode(), {"content-type": "application/json"}
         if isinstance(data, dict):
-            return _form(data).encode(), {"content-type": "application/x-www-form-urlencoded"}
+            return _form(data, _LONGEST_FORM).encode(), {"content-type": "application/x-www-form-urlencoded"}
         return data.encode() if isinstance(data, str) else data, {}
     except (TypeError, ValueError) as error:
         raise InvalidCall(f"The body can't be sent: {error}") from None

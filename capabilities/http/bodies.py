@@ -2,47 +2,48 @@
 
 import json
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from email.message import Message
-from typing import Any
+from typing import IO, Any
 
 from coderuntime import CapabilityError
 from coderuntime.capabilities.http.credentials import Scrubber
 from coderuntime.text import marked_encoding, to_text
 
 
-async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int) -> bytes:
-    """The decompressed body. httpx would expand a small chunk whole before we could count it."""
+async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int, body: IO[bytes]) -> None:
+    """Decompress into `body`. httpx would expand a small chunk whole before we could count it."""
     encoding = encoding.strip().lower()
     if encoding not in ("", "identity", "gzip", "x-gzip", "deflate"):
         raise CapabilityError(
             f"The response has the content encoding {encoding[:40]!r}, which was not asked for."
         )
-    packed, body, received = encoding not in ("", "identity"), bytearray(), 0
+    packed, received = encoding not in ("", "identity"), 0
     inflater = None
     async for chunk in chunks:
         received += len(chunk)
         if not packed:
-            body += chunk
-        while packed and chunk and len(body) <= limit:
+            body.write(chunk)
+        while packed and chunk and body.tell() <= limit:
             if inflater is None or inflater.eof:  # A gzip body may have several members.
                 bare = encoding == "deflate" and chunk[0] & 0xF != 8  # Some servers leave out zlib's header.
                 inflater = zlib.decompressobj(-zlib.MAX_WBITS if bare else zlib.MAX_WBITS | 32)
             try:
-                body += inflater.decompress(chunk, limit + 1 - len(body))
+                body.write(inflater.decompress(chunk, limit + 1 - body.tell()))
             except zlib.error:
                 raise CapabilityError(f"The response is not valid {encoding} data.") from None
             chunk = inflater.unused_data
-        if len(body) > limit or received > 2 * limit + 1024:
+        if body.tell() > limit or received > 2 * limit + 1024:
             raise CapabilityError(
                 f"The response is larger than {limit:,} bytes. Ask for less, such as one page."
             )
     if inflater is not None and not inflater.eof:
         raise CapabilityError(f"The response's {encoding} data is cut short.", retryable=True)
-    return bytes(body)
 
 
-def interpret(body: bytes, content_type: str, scrub: Scrubber) -> tuple[str | None, Any, bytes | None]:
+def interpret(
+    body: bytes, content_type: str, scrub: Scrubber, parse: Callable[[str], Any]
+) -> tuple[str | None, Any, bytes | None]:
     """The body as (text, JSON, bytes). What doesn't decode exactly is bytes, never garbled text."""
     header = Message()
     header["content-type"] = content_type
@@ -59,9 +60,9 @@ def interpret(body: bytes, content_type: str, scrub: Scrubber) -> tuple[str | No
     if "json" not in content_type.lower() and text.lstrip()[:1] not in ("{", "["):
         return text, None, None
     try:
-        value = json.loads(text)
+        value = parse(text)
         if scrub and scrub(plain := json.dumps(value)) != plain:  # An echo spelled with \u escapes.
-            return scrub(plain), json.loads(scrub(plain)), None
+            return scrub(plain), parse(scrub(plain)), None
     except (ValueError, RecursionError):
         return text, None, None
     return text, value, None

@@ -5,24 +5,31 @@ import functools
 import socket
 import ssl
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Any, TypedDict
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, TypedDict, TypeVar
 
 import httpx
 
 from coderuntime import CapabilityError, Context, OutcomeUnknown, PermissionDenied, __version__
-from coderuntime.capabilities.http import bodies
+from coderuntime.capabilities.http import bodies, parsing
 from coderuntime.capabilities.http.addresses import Address, PrivateHosts, literal
 from coderuntime.capabilities.http.credentials import Credentials, Scrubber, secrets_in
 from coderuntime.capabilities.http.urls import Url, parse
+from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.turns import working
 
+T = TypeVar("T")
 SAFE_METHODS = ("get", "head", "options")
 _REDIRECTS = (301, 302, 303, 307, 308)
 _CROSS_ORIGIN = ("accept", "accept-language", "content-type", "range", "user-agent")
 _DEFAULTS = {"accept": "*/*", "accept-encoding": "gzip, deflate", "user-agent": f"coderuntime/{__version__}"}
 _CONNECT_SECONDS = 3  # For an address that is not the last one to try.
 _TIME_TO_ANSWER = 0.05
+_SMALL_BODY = 128 << 10
 
 
 class Response(TypedDict):
@@ -50,6 +57,7 @@ class Settings:
     max_bytes: int
     max_redirects: int
     tls: ssl.SSLContext | None
+    offload: Offload
 
 
 @functools.cache
@@ -58,8 +66,20 @@ def _default_tls(needed: bool) -> ssl.SSLContext:
     return httpx.create_ssl_context() if needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+async def in_thread(work: Callable[..., T], *args: Any) -> T:
+    """On a thread of its own. Every session shares the loop, and one could fill the loop's few threads."""
+    pool = ThreadPoolExecutor(1, "coderuntime-http")
+    try:
+        done = asyncio.get_running_loop().run_in_executor(pool, work, *args)
+    except RuntimeError:
+        raise CapabilityError("The host can't start a thread.") from None
+    finally:
+        pool.shutdown(wait=False)
+    return await done
+
+
 async def resolve(host: str, port: int) -> list[Address]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    found = await in_thread(socket.getaddrinfo, host, port, 0, socket.SOCK_STREAM)
     return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
 
 
@@ -193,11 +213,36 @@ class Exchange:
 
     async def _read(self, url: Url, response: httpx.Response) -> Response:
         scrub, encoding = self._scrub, self._scrub(response.headers.get("content-encoding", ""))
-        body = await bodies.read(response.aiter_raw(), encoding, self._settings.max_bytes)
-        text, value, content = bodies.interpret(body, response.headers.get("content-type", ""), scrub)
+        kind = response.headers.get("content-type", "")
+        # Large bodies wait on the disk for their turn, since a session may fetch many at once.
+        with SpooledTemporaryFile(_SMALL_BODY) as body:
+            try:
+                await bodies.read(response.aiter_raw(), encoding, self._settings.max_bytes, body)
+            except ssl.SSLError:
+                raise
+            except OSError as error:
+                raise CapabilityError(f"The host can't store the response: {error.strerror}.") from None
+            large = body.tell() > _SMALL_BODY
+            body.seek(0)
+            if large:
+                text, value, content = await in_thread(self._interpret_large, body, kind)
+            else:
+                text, value, content = bodies.interpret(body.read(), kind, scrub, parsing.parsed)
         headers = {scrub(name): scrub(field) for name, field in response.headers.items()}
         if scrub:
             headers.pop("set-cookie", None)  # Given in return for a credential, a cookie is one too.
         return Response(
             status=response.status_code, url=str(url), headers=headers, text=text, json=value, content=content
         )
+
+    def _interpret_large(self, body: IO[bytes], content_type: str) -> tuple[str | None, Any, bytes | None]:
+        def parse(text: str) -> Any:
+            try:
+                return self._settings.offload(
+                    self._ctx, self._settings.timeout, parsing.__file__, "parsed", text
+                )
+            except Stopped:
+                raise CapabilityError("The response's JSON is too large or too deep to parse.") from None
+
+        with working(self._ctx):
+            return bodies.interpret(body.read(), content_type, self._scrub, parse)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import httpx2
 from mcp import Client, StdioServerParameters, types
@@ -43,31 +44,39 @@ class Link:
 
     def __init__(self, target: StdioServerParameters | Remote, mode: str, start_seconds: float) -> None:
         self._target, self._mode, self._start_seconds = target, mode, start_seconds
-        self._lock = threading.Lock()
-        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
-        self._pid = 0
-        self._connection: _Connection | None = None
-        self._keepers: set[asyncio.Task[None]] = set()
         self._stderr = b""
         self.connections = 0
+        self.start_afresh()
+        _links.add(self)
+
+    def start_afresh(self) -> None:
+        """Also after a fork, which inherits the lock as it is, but no thread."""
+        self._lock = threading.Lock()
+        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._connection: _Connection | None = None
+        self._keepers: set[asyncio.Task[None]] = set()
 
     def submit(self, request: Callable[[Client], Awaitable[T]]) -> "Future[T]":
         """Run `request` with a connected client. Cancelling the future cancels it at the server too."""
         with self._lock:
-            if self._running is None or self._pid != os.getpid():  # A fork inherits no thread.
+            if self._running is None:
                 loop = asyncio.new_event_loop()
                 thread = threading.Thread(
                     target=self._serve, args=(loop,), name="coderuntime-mcp", daemon=True
                 )
-                self._running, self._pid = (loop, thread), os.getpid()
                 self._connection, self._keepers = None, set()
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError:
+                    loop.close()
+                    raise Unreachable("the host can't start a thread") from None
+                self._running = loop, thread
             return asyncio.run_coroutine_threadsafe(self._send(request), self._running[0])
 
     def close(self) -> None:
         with self._lock:
             running, self._running = self._running, None
-            if running and self._pid == os.getpid():
+            if running:
                 loop, thread = running
                 loop.call_soon_threadsafe(loop.stop)
                 thread.join(_CLOSE_SECONDS)
@@ -162,6 +171,15 @@ class Link:
     def _drain(self, source: int) -> None:
         with suppress(BlockingIOError):
             self._stderr = (self._stderr + os.read(source, 1 << 16))[-_STDERR_KEPT:]
+
+
+def _forked() -> None:
+    for link in _links:
+        link.start_afresh()
+
+
+_links: WeakSet[Link] = WeakSet()
+os.register_at_fork(after_in_child=_forked)
 
 
 class _Watched:

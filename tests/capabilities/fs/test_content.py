@@ -3,7 +3,7 @@ import codecs
 import pytest
 from workspaces import fill
 
-from coderuntime.capabilities.fs.content import appended, decode, edited
+from coderuntime.capabilities.fs.content import decode, edited
 
 TEXT = "café\r\nprix = 5 €\r\n"
 MARKED = {
@@ -76,13 +76,20 @@ def test_edit_refuses_to_guess(data, old, new, cause):
         edited(data, old, new, "f", None)
 
 
-def test_appending_continues_the_files_encoding():
-    for data in MARKED.values():
-        assert decode(appended(data, "é", "f", None), "f")[0] == TEXT + "é"
-    assert appended(MARKED["be"], "é", "f", "utf-16") == MARKED["be"] + b"\0\xe9"
-    for data in UNMARKED.values():
-        with pytest.raises(ValueError, match="encoding="):
-            appended(data, "é", "f", None)
+@pytest.mark.parametrize("times", [1, 1000])
+def test_appending_continues_the_files_encoding(fs, root, times):
+    for name, data in MARKED.items():
+        fill(root, {name: data})
+        fs("write", path=name, content=TEXT * times, append=True)
+        fs("write", path=name, content="é", append=True)
+        assert fs.noted()[0]["diff"].endswith(" prix = 5 €\r\n+é\n\\ No newline at end of file\n")
+        assert fs("read", path=name) == TEXT * (times + 1) + "é"
+    fs("write", path="be", content="ü", encoding="utf-16", append=True)
+    assert (root / "be").read_bytes().endswith(b"\0\xe9\0\xfc")
+    late = {"late": b"ascii\n" * times + b"\xe9"}
+    for name, data in (UNMARKED | late).items():
+        fill(root, {name: data})
+        assert "encoding=" in fs.fails("write", path=name, content="é", append=True).message
 
 
 @pytest.mark.parametrize("encoding", ["zlib", "punycode", "klingon", "a\0", "cp1252"])

@@ -207,3 +207,15 @@ def test_capabilities_that_would_not_see_the_changes_are_refused(runtime, root, 
             runtime.session(capabilities=[Files(root, staged=True), other])
     elsewhere = Database(os.fspath(tmp_path / "outside/shop.db"))
     runtime.session(capabilities=[Files(root, staged=True), elsewhere]).close()
+
+
+def test_staged_content_has_a_limit_and_a_refused_move_leaves_no_copies(open_fs, root):
+    fs = open_fs(staged=True, max_staged_bytes=40)
+    for _ in range(3):
+        fs("write", path="a", content="x" * 20)
+    for args in ({"path": "b"}, {"path": "a", "append": True}):
+        assert "max_staged_bytes" in fs.fails("write", content="y" * 21, **args).message
+    assert "max_staged_bytes" in fs.fails("move", source="src", target="lib").message
+    assert len(list(fs.session.log.with_suffix("").rglob("*.blob"))) == 1
+    fs("delete", path="a")
+    fs("write", path="b", content="y" * 40)

@@ -342,3 +342,12 @@ def test_a_missing_credential_sends_nothing(local, site):
 def test_wrong_settings_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         Http(**settings)
+
+
+@pytest.mark.parametrize(
+    "body", [json.dumps([{"n": n} for n in range(50_000)]), "[" * 200_000, "x" * 200_000], ids=len
+)
+def test_a_large_body_is_read_like_a_small_one(local, site, body):
+    site.canned["/"] = 200, {"content-encoding": "gzip"}, gzip.compress(body.encode())
+    response = get(local(), site.url).value
+    assert (response["text"], response["json"]) == (body, json.loads(body) if body.endswith("]") else None)
