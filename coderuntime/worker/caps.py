@@ -225,7 +225,7 @@ def _unwrap(reply: bytes) -> Any:
     if reply[:1] == frames.REFUSED:
         raise _exception(reply)
     tree = values.load_json(reply)
-    return values.from_json(tree) if b'"$type"' in reply else tree
+    return values.from_json(tree, importing=True) if b'"$type"' in reply else tree
 
 
 def _exception(reply: bytes) -> Any:

@@ -129,7 +129,7 @@ class Worker:
             return b"null"
         snippet = interpreter.compile(source, number)
         if inputs:
-            interpreter.namespace.update(values.decode(inputs))
+            interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))
         value = None
         try:
             value = interpreter.execute(snippet)

@@ -105,7 +105,7 @@ def own_copy(value: Any) -> Any:
         return kind(value if _IMMUTABLE.issuperset(map(type, value)) else map(own_copy, value))
     if kind is dict:
         return {key: each if type(each) in _IMMUTABLE else own_copy(each) for key, each in value.items()}
-    return value.copy() if hasattr(value, "copy") else value
+    return value.copy() if hasattr(kind, "copy") else value
 
 
 def _convert(names: list[str], value: Any) -> Any:

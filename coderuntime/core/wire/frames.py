@@ -5,6 +5,7 @@ first a struct from this module, then encoded values.
 """
 
 import struct
+from io import BytesIO
 from typing import Annotated, Literal
 
 import msgspec
@@ -25,6 +26,7 @@ REFUSED = b"!"
 HEAD_BYTES = 4 << 20  # The most that a `Call` or `Done` may take.
 
 _HEADER = struct.Struct("<HBI")
+_HEADER_BYTES = _HEADER.size
 _MAGIC = 0xC0DE
 
 Line = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] | None
@@ -102,30 +104,32 @@ class Reader:
 
     def __init__(self, max_bytes: int = 1 << 32) -> None:
         self.max_bytes = max_bytes
-        self._held = bytearray()
-        self._needed = 0
+        self._header = b""  # The start of one.
+        self._kind = self._missing = 0
+        self._payload = BytesIO()  # It hands over its bytes without copying them.
 
     def feed(self, data: bytes) -> list[tuple[int, bytes]]:
-        if self._held:
-            self._held += data
-            if len(self._held) < self._needed:
-                return []
-            data = bytes(self._held)
-            self._held.clear()
-        frames = []
-        at, end, self._needed = 0, len(data), 0
-        while end - at >= _HEADER.size:
+        frames, at = [], 0
+        if self._missing:
+            at = self._payload.write(data[: self._missing])
+            self._missing -= at
+            if not self._missing:
+                frames.append((self._kind, self._payload.getvalue()))
+                self._payload = BytesIO()
+        elif self._header:
+            data = self._header + data
+        end = len(data)
+        while end - at >= _HEADER_BYTES:
             magic, kind, size = _HEADER.unpack_from(data, at)
             if magic != _MAGIC or not READY <= kind <= REPLY:
                 raise BadFrame("bytes that are no frame")
             if size > self.max_bytes:
                 raise BadFrame(f"a frame of {size:,} bytes")
-            stop = at + _HEADER.size + size
-            if stop > end:
-                self._needed = stop - at
-                break
-            frames.append((kind, data[stop - size : stop]))
-            at = stop
-        if at < end:
-            self._held += data[at:]
+            at += _HEADER_BYTES + size
+            if at <= end:
+                frames.append((kind, data[at - size : at]))
+            else:
+                self._kind, self._missing = kind, at - end
+                self._payload.write(data[at - size :])
+        self._header = data[at:]
         return frames

@@ -8,10 +8,11 @@ import math
 import re
 import sys
 from datetime import UTC, timedelta, timezone
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from coderuntime.core.wire.values import Malformed, TooLarge, Unsupported
+from coderuntime.core.wire.bounds import Malformed, TooLarge, Unsupported
 
 # Kinds that are just their bytes: no objects, fields, or padded long doubles.
 _RAW = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,8}|[mM]8(\[\d{0,6}[A-Za-z]{1,2}\])?)")
@@ -24,8 +25,43 @@ _MOST_WITHOUT_DATA = 1 << 20
 """Rows or elements that a value may claim while holding none: whoever loops over it pays for each."""
 
 
+class UnbuiltTable:
+    """An array, series or frame whose library this process had not imported when it arrived.
+
+    A tag in a value must not make the host load pandas. The application's first use of the table does.
+    """
+
+    def __init__(self, tag: str, parts: Any) -> None:
+        self._encoded = tag, parts
+
+    @cached_property
+    def built(self) -> Any:
+        from coderuntime.core.wire.values import from_json, to_json
+
+        return from_json(to_json(self), importing=True)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # pickle, copy and the like look for these.
+            raise AttributeError(name)
+        return getattr(self.built, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.built[key]
+
+    def __iter__(self) -> Any:
+        return iter(self.built)
+
+    def __len__(self) -> int:
+        return len(self.built)
+
+    def __repr__(self) -> str:
+        return f"<{self._encoded[0]}, not built yet: use .built, or import its library before the run>"
+
+
 def take_apart(item: Any) -> tuple[str | None, Any]:
     """The tag and parts of an array, frame or series; or None, and the plain value of a scalar."""
+    if type(item) is UnbuiltTable:
+        return item._encoded
     np, pd = sys.modules["numpy"], sys.modules.get("pandas")
     if isinstance(item, np.ndarray) and not hasattr(item, "mask"):
         return "ndarray", _array_parts(np.asarray(item))
@@ -53,9 +89,20 @@ def take_apart(item: Any) -> tuple[str | None, Any]:
     raise _unsupported(f"a value of type {type(item).__name__}")
 
 
-def put_together(name: str, parts: Any) -> Any:
+def count_arrays(parts: Any) -> int:
+    """How many arrays and indexes the parts describe."""
+    if type(parts) is dict:
+        return (not parts.keys().isdisjoint(("dtype", "kind", "range"))) + sum(
+            count_arrays(each) for key, each in parts.items() if key != "items"
+        )
+    return sum(map(count_arrays, parts)) if type(parts) is list else 0
+
+
+def put_together(name: str, parts: Any, importing: bool) -> Any:
     """The value that `take_apart` described. Any error means that the parts are malformed."""
-    needed = "numpy" if name == "ndarray" else "pandas"
+    needed = "numpy" if name == "ndarray" and parts.keys().isdisjoint(("NA", "NaT")) else "pandas"
+    if needed not in sys.modules and not importing:
+        return UnbuiltTable(name, parts)
     try:
         module = import_module(needed)
     except ImportError:

@@ -1,4 +1,6 @@
 import json
+import re
+import subprocess
 import sys
 from collections import Counter, OrderedDict, namedtuple
 from dataclasses import dataclass
@@ -6,15 +8,17 @@ from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
+from unittest import mock
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import msgspec
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from coderuntime.core.wire import frames
+from coderuntime.core.wire import decoding, encoding, frames
 from coderuntime.core.wire.values import Malformed, TooLarge, Unsupported, decode, dump_json, encode, to_json
 
 pytestmark = pytest.mark.stress
@@ -37,7 +41,9 @@ def test_a_value_arrives_as_it_left(value):
 
 @given(anything)
 def test_the_quick_encoding_is_the_careful_one_and_is_strict_json(value):
-    assert encode(value) == dump_json(to_json(value))
+    quick = encode(value)
+    with mock.patch.object(encoding, "_plain_work", return_value=None):
+        assert encode(value) == quick == dump_json(to_json(value))
     assert b"\n" not in encode(value)
     json.loads(encode(value), parse_constant=pytest.fail)
 
@@ -171,3 +177,115 @@ def test_very_many_small_arrays_are_refused():
     assert len(decode(b"[%b]" % b",".join([one] * 2000), 1 << 26)) == 2000
     with pytest.raises(TooLarge, match="arrays"):
         decode(b"[%b]" % b",".join([one] * 30_000), 1 << 26)
+
+
+@given(anything | st.lists(st.frozensets(keys)), st.integers(1, 3))
+def test_a_value_written_in_pieces_has_the_same_bytes(value, batch):
+    whole = encode(value)
+    with mock.patch.multiple(encoding, _BATCH=batch, _SMALL=64 * batch, _STEP=3):
+        assert encode(value) == whole
+
+
+def read_in_steps(data, window):
+    with mock.patch.object(decoding, "_WINDOW", window):
+        return decoding._Decoding(1 << 20).read_all(data)
+
+
+@given(anything, st.sampled_from([48, 52, 64, 200]), st.booleans())
+def test_a_value_read_in_steps_is_the_same_value(value, window, spaced):
+    data = json.dumps(to_json(value), indent=1).encode() if spaced else encode(value)
+    assume(not re.search(rb"\d{40}", data))
+    assert repr(read_in_steps(data, window)) == repr(value)
+
+
+@given(st.lists(st.sampled_from([*'[[]]{},,: "\\', '"a"', '"a":', "1", "null", "é", "\\ud83d", "\\ude00"])))
+def test_reading_in_steps_takes_exactly_what_json_takes(pieces):
+    def outcome(read):
+        try:
+            return read(("[%s]" % "".join(pieces)).encode())  # noqa: UP031
+        except (Malformed, msgspec.DecodeError):
+            return "malformed"
+
+    assert outcome(lambda data: read_in_steps(data, 16)) == outcome(decode)
+
+
+ORDINARY = {
+    "numbers": lambda: [n / 7 for n in range(1_000_000)],
+    "rows": lambda: [{f"field{k}": f"v{n}" if k % 2 else n for k in range(10)} for n in range(100_000)],
+    "text": lambda: 'a "line" of café\n' * 2_900_000,
+    "bytes": lambda: bytes(range(256)) * 180_000,
+    "keyed": lambda: {(n, "a"): {n} for n in range(20_000)} | {"k" * 100_000: "\ud800" * 100_000},
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_ordinary_large_data_crosses_at_the_default_limit(name):
+    value = ORDINARY[name]()
+    same = decode(encode(value, 64 << 20), 64 << 20) == value
+    assert same
+
+
+@pytest.mark.parametrize(
+    "item", [b"[]", b"{}", b"[[[[[[[[0]]]]]]]]", b'{"a":1}', b"0.5", b'"ab"', b'{"$type":"set","value":[]}']
+)
+def test_a_value_that_is_small_only_as_text_is_refused_for_the_memory_it_would_take(item):
+    data = b"[%b]" % b",".join([item] * (((4 << 20) - 2) // (len(item) + 1)))
+    with pytest.raises(TooLarge, match=r"value_bytes.*smaller parts"):
+        decode(data, 4 << 20)
+
+
+def test_one_wide_character_counts_for_the_whole_string():
+    assert len(decode(encode("a" * 4_000_000), 4 << 20)) == 4_000_000
+    with pytest.raises(TooLarge, match="memory"):
+        decode(encode("a" * 4_000_000 + "😀"), 4 << 20)
+
+
+def test_what_a_log_holds_decodes_whatever_it_would_cost_a_worker_to_send():
+    for value in ([[]] * 200_000, 1 << 17_000_000, {10**2000, 10**2000 + 2**61 - 1}):
+        with pytest.raises(TooLarge):
+            decode(encode(value), 1 << 20 if type(value) is list else 64 << 20)
+        same = decode(encode(value)) == value
+        assert same
+
+
+def test_a_huge_int_is_never_compared_with_a_decimal_of_the_same_hash():
+    huge = {"$type": "int", "value": hex(((2**61 - 1) << 8_000_000) + 5)}
+    with pytest.raises(TooLarge, match="collide"):
+        decode(dump_json({"$type": "set", "value": [to_json(Decimal(5)), huge]}), 64 << 20)
+
+
+def test_keys_that_collide_by_chance_cross():
+    value = {(x, y, z) for x in range(-3, 3) for y in range(-3, 3) for z in range(-3, 3)}
+    assert decode(encode(value), 1 << 20) == value
+
+
+@pytest.mark.parametrize("wrap", [lambda v: [v, b""], lambda v: (v,), lambda v: {"k": v, "b": b""}])
+def test_the_greatest_depth_that_limits_allow_crosses(wrap):
+    value = 1
+    for _ in range(200):
+        value = wrap(value)
+    assert decode(encode(value), 1 << 20) == value
+
+
+WITHOUT_PANDAS = """
+import pickle, sys
+from coderuntime import Capability, Policy, Runtime
+from coderuntime.core.wire.values import decode
+
+decode(b'{"$type":"Series","value":{}}', 1 << 20)
+echo = Capability("echo")
+echo.action(lambda table: table, name="back")
+with Runtime([echo], policy=Policy(["*"]), imports=["pandas"], audit=sys.argv[1]) as runtime:
+    result = runtime.run("import pandas as pd\\ncaps.echo.back(pd.DataFrame({'n': [1, 2]})) * 2")
+    table = pickle.loads(pickle.dumps(result.value))
+    assert "DataFrame" in repr(result) and runtime.run("int(t.n.sum())", inputs={"t": table}).value == 6
+    assert not {"numpy", "pandas"} & set(sys.modules)
+    assert table["n"].tolist() == [2, 4] and table.shape == (2, 1) and len(table) == 2
+    again = runtime.run("t", inputs={"t": table}).value
+    assert type(table.built) is type(again) is sys.modules["pandas"].DataFrame
+"""
+
+
+def test_a_table_loads_its_library_only_when_the_application_uses_it(tmp_path):
+    pytest.importorskip("pandas")
+    subprocess.run([sys.executable, "-c", WITHOUT_PANDAS, tmp_path], check=True)

@@ -1,0 +1,241 @@
+"""From JSON that a worker may have written to a value, in short steps and within a bound on memory."""
+
+import base64
+import re
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from itertools import chain
+from sys import getsizeof
+from typing import Any
+
+import msgspec
+
+from coderuntime.core.wire.bounds import MAX_BYTES, Malformed, TooLarge, spread
+from coderuntime.core.wire.encoding import encode
+
+_WINDOW = 1 << 16  # The bytes that one step reads.
+_LEAST_MEMORY = 8 << 20
+_MOST_ARRAYS = 20_000  # Each takes the host some hundred microseconds to build.
+_LONGEST_SCALAR = 1 << 22
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_CONTAINERS = frozenset({list, dict, tuple, set, frozenset})
+_TABLES = ("ndarray", "DataFrame", "Series")
+
+# These only find where to cut, and msgspec checks each piece. re compiles them when first used.
+_STRING = rb'"(?>(?:[^"\\]++|\\.)*)"'
+_NESTED = rb"(?!)"
+for _ in range(6):  # Anything deeper is entered one level at a time.
+    _NESTED = rb'[\[{](?>(?:[^][{}"]++|%b|%b)*)[]}]' % (_STRING, _NESTED)
+_ITEMS = rb'(?>(?:[^][{}"]+,|(?>(?:[^][{}",]++|%b|%b)+)(?:,|(?=[]}])))*)' % (_STRING, _NESTED)
+_CHARACTERS = rb'(?>(?:[^"\\]++|\\[^u]|\\u[dD][89abAB].{8}|\\u(?![dD][89abAB]).{4})*)'
+_SPACE = rb"[ \t\r\n]{0,65536}"
+
+_has_tag = re.compile(rb'"\$type"').search  # `in` first tries its operand as an int, which takes longer.
+_known_zones: set[str] = set()
+load_json = msgspec.json.Decoder().decode
+
+
+def decode(data: bytes, max_bytes: int = MAX_BYTES) -> Any:
+    """Decode bytes. For an untrusted source, `max_bytes` bounds the memory that the value may take."""
+    try:
+        # Decoded, a byte takes at most about a hundred.
+        if len(data) > _WINDOW and len(data) > min(max_bytes // 16, 1 << 20):
+            return _Decoding(max_bytes).read_all(data)
+        tree = load_json(data)
+        return _Decoding(max_bytes).build(tree) if _has_tag(data) else tree
+    except RecursionError:
+        raise TooLarge("the value is nested too deep") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Malformed(str(error)) from None
+
+
+def from_json(tree: Any, *, importing: bool = False) -> Any:
+    """The value that a tree of JSON types stands for. With `importing`, a table may load its library."""
+    return _Decoding(MAX_BYTES, importing).build(tree)
+
+
+class _Decoding:
+    def __init__(self, max_bytes: int, importing: bool = False) -> None:
+        self._max_bytes, self._importing = max_bytes, importing
+        self._bounded = max_bytes < MAX_BYTES
+        self._memory = self._arrays = 0
+
+    def build(self, tree: Any) -> Any:
+        kind = type(tree)
+        if kind is list:
+            return [each if type(each) in _SCALARS else self.build(each) for each in tree]
+        if kind is not dict:
+            return tree
+        if "$type" in tree:
+            return self._untag(tree["$type"], self.build(tree.get("value")))
+        return {key: each if type(each) in _SCALARS else self.build(each) for key, each in tree.items()}
+
+    def _untag(self, name: Any, parts: Any) -> Any:
+        try:
+            if name in _TABLES:
+                return self._table(name, parts)
+            if type(parts) is not (list if name in ("dict", "frozenset", "set", "tuple") else str):
+                raise TypeError
+            if name == "tuple":
+                return tuple(parts)
+            if isinstance(parts, list):
+                return self._keyed(name, parts)
+            if self._bounded and len(parts) > _LONGEST_SCALAR and name not in ("bytes", "str"):
+                raise TooLarge(f"a number has over {_LONGEST_SCALAR:,} digits. Pass it as bytes")
+            return _FROM_TEXT[name](parts)
+        except (RecursionError, TooLarge, Malformed):
+            raise
+        except Exception as error:
+            shown = name[:40] if type(name) is str else None
+            raise Malformed(f"bad value of $type {shown!r}: {type(error).__name__}") from None
+
+    def _keyed(self, name: str, parts: list[Any]) -> Any:
+        self._spend(80 * len(parts))
+        size_of = (lambda key: len(encode(key))) if self._bounded else None
+        if name == "dict":
+            keys = spread([key for key, _ in parts], size_of)
+            return dict(zip(keys, (each for _, each in parts), strict=True))
+        return (set if name == "set" else frozenset)(spread(parts, size_of))
+
+    def _table(self, name: str, parts: Any) -> Any:
+        from coderuntime.core.wire import tables
+
+        self._arrays += tables.count_arrays(parts)
+        if self._bounded and self._arrays > _MOST_ARRAYS:
+            raise TooLarge(f"the value holds over {_MOST_ARRAYS:,} arrays or columns. Join them first")
+        return tables.put_together(name, parts, self._importing)
+
+    def read_all(self, data: bytes) -> Any:
+        self._spend(4 * len(data))  # The frame, and the encoding for the log, each with one copy.
+        value, at = self._read(data, 0)
+        if at < len(data):
+            raise Malformed(f"there is more after the value, at byte {at}")
+        return value
+
+    def _read(self, data: bytes, at: int) -> tuple[Any, int]:
+        """The value that starts at `at`, and where the next thing starts."""
+        at = _end(_SPACE, data, at)
+        if data.startswith((b"[", b"{"), at):
+            value, at = self._read_container(data, at)
+        elif data.startswith(b'"', at):
+            value, at = self._read_text(data, at + 1)
+        else:
+            end = _end(rb"[-+.\w]*", data, at)
+            value, at = load_json(data[at:end]), end
+        return value, _end(_SPACE, data, at)
+
+    def _read_container(self, data: bytes, at: int) -> tuple[Any, int]:
+        """As many whole items as fit in the window go to msgspec together. A longer one is read alone."""
+        opening, closing = (b"[", b"]") if data[at] == ord("[") else (b"{", b"}")
+        whole = load_json(opening + closing)
+        add = whole.extend if opening == b"[" else whole.update
+        self._spend(500)
+        at = _end(_SPACE, data, at + 1)
+        more = not data.startswith(closing, at)
+        while more:
+            end = _end(_ITEMS, data, at)
+            if end > at:
+                more = data[end - 1] == ord(",")
+                add(self._run(opening + data[at : end - more] + closing))
+                at = end
+                continue
+            item, at = self._read(data, at)
+            if opening == b"[":
+                whole.append(item)
+            elif type(item) is str and data.startswith(b":", at):
+                whole[item], at = self._read(data, at + 1)
+            else:
+                raise Malformed(f"an object lacks a key, at byte {at}")
+            more = data.startswith(b",", at)
+            at += more
+        if not data.startswith(closing, at):
+            raise Malformed(f"an array or object does not end, at byte {at}")
+        if opening == b"{" and "$type" in whole:
+            return self._untag(whole["$type"], whole.get("value")), at + 1
+        return whole, at + 1
+
+    def _run(self, text: bytes) -> Any:
+        run = load_json(text)
+        if not run:
+            raise Malformed("an item is missing between commas")
+        if _has_tag(text):  # If a dict is itself tagged, that waits until all of it has been read.
+            run = self.build(run) if type(run) is list else {key: self.build(run[key]) for key in run}
+        if self._bounded:
+            self._weigh([run])
+        return run
+
+    def _weigh(self, level: list[Any]) -> None:
+        while level:
+            self._spend(sum(map(getsizeof, level)))
+            if _CONTAINERS.isdisjoint(map(type, level)):
+                return
+            containers = [each for each in level if type(each) in _CONTAINERS]
+            # A handler gets its own copy of each container, and the collector has to visit both.
+            self._spend(sum(map(getsizeof, containers)) + 64 * len(containers))
+            keys = [*chain.from_iterable([each for each in containers if type(each) is dict])]
+            level = [*dict(zip(map(id, keys), keys, strict=True)).values()]  # Rows share theirs.
+            level += chain.from_iterable([x.values() if type(x) is dict else x for x in containers])
+
+    def _read_text(self, data: bytes, at: int) -> tuple[str, int]:
+        pieces: list[str] = []
+        while not data.startswith(b'"', at):
+            end = _end(_CHARACTERS, data, at)
+            while end > at and b"\x80" <= data[end : end + 1] < b"\xc0":  # Not within a character.
+                end -= 1
+            if end == at:
+                raise Malformed(f"a string is broken, at byte {at}")
+            pieces.append(load_json(b'"%b"' % data[at:end]))
+            at = end
+        # Every character of a str takes as many bytes as its widest.
+        width = max((getsizeof(each + each[0]) - getsizeof(each) for each in pieces), default=1)
+        self._spend(width * sum(map(len, pieces)))
+        return "".join(pieces), at + 1
+
+    def _spend(self, memory: int) -> None:
+        self._memory += memory
+        most = max(6 * self._max_bytes, _LEAST_MEMORY)
+        if self._memory > most:
+            raise TooLarge(
+                f"the value would take over {most:,} bytes of the host's memory, which is the most that the "
+                "limit value_bytes allows. Pass it in smaller parts, or as text or bytes"
+            )
+
+
+def _end(pattern: bytes, data: bytes, at: int) -> int:
+    found = re.compile(pattern).match(data, at, at + _WINDOW)
+    return found.end() if found else at
+
+
+def _bytes(text: str) -> bytes:
+    return b"".join([base64.b64decode(text[at : at + _WINDOW]) for at in range(0, len(text), _WINDOW)])
+
+
+def _datetime(text: str) -> datetime:
+    text, _, zone = text.partition("[")
+    moment = datetime.fromisoformat(text)
+    if not zone:
+        return moment
+    from zoneinfo import ZoneInfo, available_timezones
+
+    offset = moment.utcoffset() or timedelta()
+    key = zone.removesuffix("]")
+    if _known_zones and key not in _known_zones:
+        return moment
+    try:
+        zoned = moment.replace(tzinfo=ZoneInfo(key))
+    except (KeyError, ValueError, OSError):  # A search that fails is slow, so there is only ever one.
+        _known_zones.update({"UTC"}, available_timezones())
+        return moment
+    return zoned if zoned.utcoffset() == offset else zoned.replace(fold=1)
+
+
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "Decimal": Decimal,
+    "bytes": _bytes,
+    "date": date.fromisoformat,
+    "datetime": _datetime,
+    "float": float,
+    "int": lambda text: int(text, 16),
+    "str": lambda text: _bytes(text).decode("utf-8", "surrogatepass"),
+}
