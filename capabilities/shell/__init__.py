@@ -13,6 +13,11 @@ from coderuntime.capabilities.shell.view import check_root
 
 __all__ = ["Completed", "Shell", "run_confined"]
 
+_PATH_CHARS, _WORD_CHARS, _COMMAND_CHARS = (
+    4096,
+    128 << 10,
+    2 << 20,
+)  # About the most that Linux starts a program with.
 _TIME_TO_ANSWER = 0.25  # Stop this long before the call is abandoned, so that the output gets back.
 
 
@@ -20,7 +25,8 @@ class Shell(Capability):
     """Programs that may change `root`, read the system's software and `readable`, and reach nothing else.
 
     `env` adds to a clean environment. `timeout` is the most seconds that one program may take,
-    `max_output` the bytes kept of each stream, and `memory_mb` the data that each process may hold.
+    `max_output` the bytes kept of each stream, `memory_mb` what its processes may hold between them, and
+    `disk_mb` what they may write.
     """
 
     def __init__(
@@ -33,10 +39,12 @@ class Shell(Capability):
         timeout: float = 120,
         max_output: int = 200_000,
         memory_mb: int = 4096,
+        disk_mb: int = 4096,
     ) -> None:
         if not isinstance(network, bool):
             raise ConfigError(f"shell: network must be true or false, not {network!r}.")
-        for name, value in (("timeout", timeout), ("max_output", max_output), ("memory_mb", memory_mb)):
+        sizes = {"max_output": max_output, "memory_mb": memory_mb, "disk_mb": disk_mb}
+        for name, value in {"timeout": timeout, **sizes}.items():
             if type(value) not in ((int, float) if name == "timeout" else (int,)) or not value > 0:
                 raise ConfigError(f"shell: {name} must be a number above zero, not {value!r}.")
         if not isinstance(env or {}, Mapping) or not all(map(_is_variable, (env or {}).items())):
@@ -59,7 +67,12 @@ class Shell(Capability):
         )
         self.root = self._root
         self._network, self._env = network, environment(env)
-        self._timeout, self._max_output, self._memory_mb = timeout, max_output, memory_mb
+        self._timeout, self._max_output, self._memory_mb, self._disk_mb = (
+            timeout,
+            max_output,
+            memory_mb,
+            disk_mb,
+        )
         self.action(effect="external" if network else "write", resource=self._command, errors=(OSError,))(
             self.run
         )
@@ -81,10 +94,11 @@ class Shell(Capability):
         )
         if seconds <= 0:
             raise CapabilityError("The run has no time left to start a program.", retryable=True)
-        program, *arguments = shlex.split(ctx.resources[0].name)
+        # The program as it was allowed. Splitting the arguments too would take time by their length squared.
+        (program,) = shlex.split(ctx.resources[0].name.removesuffix(shlex.join(argv[1:])))
         try:
             return run_confined(
-                [str(self._root / program) if "/" in program else program, *arguments],
+                [str(self._root / program) if "/" in program else program, *argv[1:]],
                 self._root,
                 protected=ctx.protected,
                 cwd=cwd,
@@ -95,6 +109,7 @@ class Shell(Capability):
                 readable=self._readable,
                 max_output=self._max_output,
                 memory_mb=self._memory_mb,
+                disk_mb=self._disk_mb,
                 cancelled=ctx.cancelled,
             )
         except ConfinementError as error:
@@ -104,6 +119,13 @@ class Shell(Capability):
         """The command as rules see it, so that /bin/rm is `rm` and a script named rm is `./rm`."""
         if not argv or not argv[0] or any("\0" in word for word in (*argv, cwd)):
             raise InvalidCall('argv must name a program and hold no NUL character, as in ["ls", "-l"].')
+        if max(len(argv[0]), len(cwd)) > _PATH_CHARS:
+            raise InvalidCall(f"The program's name and cwd may each have at most {_PATH_CHARS:,} characters.")
+        if max(map(len, argv)) > _WORD_CHARS or sum(map(len, argv)) + 8 * len(argv) > _COMMAND_CHARS:
+            raise InvalidCall(
+                f"Linux takes {_WORD_CHARS:,} characters in one argument and {_COMMAND_CHARS:,} in all. "
+                "Pass data by stdin or in a file."
+            )
         program = argv[0]
         if "/" in program:
             path = Path(locate(program, self._root / cwd, ""))

@@ -1,7 +1,7 @@
 """Run one program confined. This runs in a fresh Python, because namespaces need a single thread.
 
     warden      outside the new PID namespace; kills init when the host says so or dies
-    └ init      PID 1: builds the view and reaps. The kernel ends every process in here along with it
+    └ init      PID 1: builds the view, meters and reaps. Every process in here ends along with it
       └ program no privileges, Landlock, seccomp
 
 The plan comes from the host as marshal data. How things ended goes back as lines on a socket.
@@ -13,14 +13,19 @@ import os
 import select
 import signal
 import socket
+import stat
 import struct
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from coderuntime import kernel
 
 _NEW_MOUNTS, _NEW_UTS, _NEW_IPC, _NEW_USER, _NEW_PID, _NEW_NET = (1 << n for n in (17, 26, 27, 28, 29, 30))
 _NOSUID_NODEV, _BIND, _RECURSIVE, _PRIVATE = 6, 1 << 12, 1 << 14, 1 << 18
+_READ_ONLY, _NOEXEC = 1, 8
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _DETACH = 442, -100, 0x8000, 2
 _OPEN_TREE, _MOVE_MOUNT, _CLONE_TREE, _NO_FOLLOW, _FROM_DESCRIPTOR = 428, 429, 1, 0x100, 4
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
@@ -29,6 +34,10 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 _DESCRIPTORS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _SCRATCH = ("/tmp", "/dev/shm")
 _HOST, _BLANK_FILE, _BLANK_FOLDER = "/.host", "/.file", "/.folder"
+
+_METER_MS, _LEAST_FILE_BYTES, _FILE_CLOCK = 50, 4096, 5  # The clock is CLOCK_REALTIME_COARSE.
+_LONGEST_FOLDER = 4095 - 256
+_NICENESS = 5  # So that busy programs leave the host time for its other sessions.
 
 Plan = dict[str, Any]
 
@@ -60,7 +69,7 @@ def _freeze(path: str, flags: int = _AT_RECURSIVE) -> None:
 
 def _tmpfs(path: str, megabytes: int = 1) -> None:
     os.makedirs(path, exist_ok=True)
-    _mount("tmpfs", path, b"tmpfs", _NOSUID_NODEV, f"size={megabytes}m,mode=755")
+    _mount("tmpfs", path, b"tmpfs", _NOSUID_NODEV, f"size={megabytes}m,nr_inodes={megabytes << 8},mode=755")
 
 
 def _bring(real: str, path: str) -> None:
@@ -94,12 +103,8 @@ def _build_view(plan: Plan) -> None:
         os.symlink(f"/proc/self/fd{number}", f"/dev/{name}")
     os.mkdir("/proc")
     # A container that masks parts of /proc refuses a fresh one. Most programs do without.
-    try:
-        _mount("proc", "/proc", b"proc", _NOSUID_NODEV | 8)
-    except OSError:
-        pass
-    else:
-        _freeze("/proc")
+    with suppress(OSError):
+        _mount("proc", "/proc", b"proc", _NOSUID_NODEV | _NOEXEC | _READ_ONLY)
     for path, real in sorted(plan["readable"].items()):
         _bring(real, path)
         _freeze(path)
@@ -136,6 +141,7 @@ def _program(plan: Plan) -> None:
         signal.signal(number, signal.SIG_DFL)
     for name, most in plan["limits"].items():
         kernel.lower_limit(name, most)
+    os.nice(_NICENESS)
     kernel.drop_privileges()
     if plan["landlock"]:
         kernel.landlock_restrict(ruleset)
@@ -145,6 +151,69 @@ def _program(plan: Plan) -> None:
         os.execve(plan["program"], plan["argv"], plan["env"])
     except OSError as error:
         _report(plan, "errno", error.errno)
+
+
+class _Meter:
+    """What the program's processes use between them. An rlimit binds only one process, or one file."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._root, self._limits = plan["root"], plan["limits"]
+        self._began = time.clock_gettime_ns(_FILE_CLOCK)
+        self._free_when_measured, self._written = self._free_bytes(), 0
+
+    def excess(self) -> str:
+        threads, memory, disk = (self._limits[f"RLIMIT_{name}"] for name in ("NPROC", "DATA", "FSIZE"))
+        if _total("status", b"Threads:") > threads:
+            return f"it ran more than {threads:,} processes and threads"
+        # The quick count has a shared page once for each process, so the exact one confirms it.
+        resident = _total("status", b"VmRSS:") << 10
+        if resident > memory and _total("smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") << 10 > memory:
+            return f"its processes held more than memory_mb ({memory >> 20:,} MB) between them"
+        # Free space also falls when others write, so it only says when to measure.
+        if self._written + self._free_when_measured - (free := self._free_bytes()) > disk:
+            self._free_when_measured, self._written = free, self._measure()
+        return f"it wrote more than disk_mb ({disk >> 20:,} MB)" if self._written > disk else ""
+
+    def _free_bytes(self) -> int:
+        disk = os.statvfs(self._root)
+        return disk.f_bfree * disk.f_frsize + disk.f_ffree * _LEAST_FILE_BYTES
+
+    def _measure(self) -> int:
+        """The size of what changed in the root since the start, and of deleted files that are still open."""
+        written, folders, deleted = 0, [self._root], {}
+        while folders:
+            for path, facts in _entries(folders.pop(), os.lstat):
+                if facts.st_ctime_ns >= self._began:
+                    written += max(facts.st_blocks * 512, _LEAST_FILE_BYTES)
+                if len(os.fsencode(path)) > _LONGEST_FOLDER:  # What lies deeper could not be measured.
+                    return sys.maxsize
+                if stat.S_ISDIR(facts.st_mode):
+                    folders.append(path)
+        for pid in _pids():
+            for _, facts in _entries(f"/proc/{pid}/fd", os.stat):
+                if not facts.st_nlink:
+                    deleted[facts.st_dev, facts.st_ino] = facts.st_blocks * 512
+        return written + sum(deleted.values())
+
+
+def _pids() -> list[str]:
+    return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+
+
+def _total(name: str, *fields: bytes) -> int:
+    """The sum of these fields of a file in /proc, over the program's processes."""
+    total = 0
+    for pid in _pids():
+        with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as lines:
+            total += sum(int(line.split()[1]) for line in lines if line.startswith(fields))
+    return total
+
+
+def _entries(folder: str, examine: Callable[[str], os.stat_result]) -> Iterator[tuple[str, os.stat_result]]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                yield entry.path, examine(entry.path)
 
 
 def _init(plan: Plan, warden: int) -> None:
@@ -157,10 +226,17 @@ def _init(plan: Plan, warden: int) -> None:
     if not plan["network"]:
         with socket.socket() as probe:
             fcntl.ioctl(probe, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    meter = _Meter(plan)
     program = os.fork() or _finish(plan, lambda: _program(plan))
-    while (ended := os.wait())[0] != program:
-        pass
-    _report(plan, "exit", os.waitstatus_to_exitcode(ended[1]))
+    ending, excess = select.poll(), ""
+    ending.register(_watch(program), select.POLLIN)
+    while not excess:
+        ending.poll(_METER_MS)
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == program:
+                return _report(plan, "exit", os.waitstatus_to_exitcode(ended[1]))
+        excess = meter.excess()
+    _report(plan, "excess", excess)
 
 
 def _warden(plan: Plan) -> None:

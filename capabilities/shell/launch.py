@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
@@ -96,6 +96,7 @@ def run_confined(
     max_output: int = 200_000,
     memory_mb: int = 4096,
     cancelled: threading.Event | None = None,
+    disk_mb: int = 4096,
 ) -> Completed:
     """Run a program as `caps.shell.run` does, but with no policy and no log.
 
@@ -103,6 +104,16 @@ def run_confined(
     where the machine or the root can't be confined, and `OSError` where the program can't start.
     """
     deadline = time.monotonic() + timeout
+
+    def why_stop() -> str:
+        return (
+            "timed out"
+            if time.monotonic() >= deadline
+            else "cancelled"
+            if cancelled and cancelled.is_set()
+            else ""
+        )
+
     if isinstance(argv, str) or not argv or any("\0" in word for word in argv):
         raise ValueError('argv must be a list of strings without NUL characters, such as ["ls", "-l"].')
     if not (abi := kernel.landlock_abi()):
@@ -119,17 +130,20 @@ def run_confined(
     program = locate(argv[0], folder, variables["PATH"])
     syscall_filter, pivot_root = syscalls.compiled(network)
     output = _Output(max_output), _Output(max_output)
-    with view(root, protected, extra) as seen:
+    with view(root, protected, extra, why_stop) as seen:
         plan = {
             "program": program, "argv": list(argv), "env": variables, "cwd": str(folder), "root": str(root),
             "readable": seen.readable, "pinned": seen.pinned, "readonly": seen.readonly,
             "hidden": seen.hidden, "links": seen.links, "landlock": landlock, "host": os.getpid(),
             "network": network, "filter": syscall_filter, "pivot_root": pivot_root, "scratch_mb": _SCRATCH_MB,
             "libraries": libraries,
-            "limits": {"RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20},
+            "limits": {
+                "RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20,
+                "RLIMIT_FSIZE": disk_mb << 20,
+            },
         }  # fmt: skip
         try:
-            report, stopped = _supervise(plan, stdin, output, deadline, cancelled or threading.Event())
+            report, stopped = _supervise(plan, stdin, output, why_stop)
         finally:
             renamed = disarm_new_repositories(root, seen)
 
@@ -142,16 +156,21 @@ def run_confined(
         code = int(report["errno"])
         hint = " A script needs a first line such as #!/bin/sh." if code == errno.ENOEXEC else ""
         raise OSError(code, f"Can't start {argv[0]!r}: {os.strerror(code)}.{hint}")
-    if "exit" not in report and not stopped:
+    if not report and not stopped:
         raise OutcomeUnknown(f"{argv[0]} was ended from outside, perhaps for lack of memory.")
     notes = [f"programs may not make a .git, so it is now {path.relative_to(root)}" for path in renamed]
-    if abi == 1 and landlock and report.get("exit", "0") != "0":
+    exit_code = int(report.get("exit", -signal.SIGKILL))
+    if abi == 1 and landlock and exit_code > 0:
         notes.append(_LANDLOCK_1)
-    timed_out = "exit" not in report and stopped == "timed out"
-    if "exit" not in report:
+    if exit_code == -signal.SIGXFSZ:
+        notes.append(f"stopped, since a file grew past disk_mb ({disk_mb:,} MB)")
+    timed_out = not report and stopped == "timed out"
+    if "excess" in report:
+        notes.append(f"stopped, since {report['excess']}")
+    elif not report:
         notes.append(f"timed out after {timeout:.3g} s" if timed_out else "cancelled")
     return Completed(
-        exit_code=int(report.get("exit", -signal.SIGKILL)),
+        exit_code=exit_code,
         stdout=output[0].text(),
         stderr=output[1].text() + "".join(f"\n[{note}]" for note in notes),
         timed_out=timed_out,
@@ -168,7 +187,7 @@ def _sealed(data: bytes) -> IO[bytes]:
 
 
 def _supervise(
-    plan: dict[str, Any], stdin: bytes, output: Sequence[_Output], deadline: float, cancelled: threading.Event
+    plan: dict[str, Any], stdin: bytes, output: Sequence[_Output], why_stop: Callable[[], str]
 ) -> tuple[dict[str, str], str]:
     """What the jail reported, and why we stopped it if we did."""
     python, variables = kernel.fresh_python(_START_JAIL)
@@ -205,8 +224,7 @@ def _supervise(
                             streams.unregister(key.fileobj)
                     if not ready and warden.poll() is not None and not streams.select(0):
                         break  # A fork of the host holds a pipe open.
-                    if not stopped and (cancelled.is_set() or time.monotonic() >= deadline):
-                        stopped = "cancelled" if time.monotonic() < deadline else "timed out"
+                    if not stopped and (stopped := why_stop()):
                         ours.shutdown(socket.SHUT_WR)
             finally:
                 ours.shutdown(socket.SHUT_WR)

@@ -5,11 +5,12 @@ import glob
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
+from typing import TypeVar
 
 import coderuntime
 from coderuntime import ConfinementError, Protected
@@ -23,7 +24,10 @@ _ETC = (
     "ssl/openssl.cnf", "terminfo",
 )  # fmt: skip
 _OWN = (Path("/proc"), Path("/sys"), Path("/dev"))
+_MOST_COVERS, _MOST_SURVEY_BYTES, _MOST_NAMED = 10_000, 64 << 20, 20
 _PLACEHOLDER = stat.S_IFDIR | 0o1500  # A mode that nobody else gives a folder.
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +59,10 @@ def library_folders(root: Path) -> list[str]:
 
 
 @contextmanager
-def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[View]:
-    """Survey the root for one run."""
+def view(
+    root: Path, protected: Protected, readable: Iterable[str], why_stop: Callable[[], str]
+) -> Iterator[View]:
+    """Survey the root for one run, unless `why_stop` gives a reason."""
     check_root(root)
     secret = {path.resolve() for path in protected.hidden}
     if _under(root, secret) or any(_is_git(part) for part in root.parts):
@@ -70,7 +76,7 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
     wanted |= {real: real for path, real in wanted.items() if path in python}
     shown = {path: wanted[path] for path in _outermost(wanted) if not path.is_relative_to(root)}
 
-    repositories, closed, links = _survey(root)
+    repositories, closed, names = _survey(root, why_stop)
     for path in repositories:
         if path.is_symlink():
             raise ConfinementError(
@@ -90,7 +96,8 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
         for path in covers:
             _reserve(path, stack)
         hidden = [path for path in hidden if path.exists()]
-        links = [link for link in _leading_to({*secret, *fixed}, links, root) if not _under(link, covers)]
+        covered, leading = set(covers), _leading_to({*secret, *fixed}, _while_wanted(names, why_stop), root)
+        links = [link for link in leading if covered.isdisjoint((link, *link.parents))]
         pinned = {above for path in (*covers, *links) for above in path.parents if root in above.parents}
         for path, real in shown.items():
             if _under(real, secret):
@@ -108,21 +115,29 @@ def view(root: Path, protected: Protected, readable: Iterable[str]) -> Iterator[
 
 
 def disarm_new_repositories(root: Path, before: View) -> list[Path]:
-    """Rename each `.git` that appeared during a run: no mount can forbid a name, and git runs its hooks."""
-    repositories, closed, _ = _survey(root)
-    while closed := [folder for folder in closed if folder not in before.closed]:
-        with suppress(OSError):
-            _open_up(folder := closed.pop())
-            more, deeper, _ = _survey(folder)
-            repositories += more
-            closed += [path for path in deeper if path != folder]
-    renamed = []
-    for path in sorted(set(repositories) - before.repositories):
-        with suppress(OSError):
-            _open_up(path.parent)
-        with suppress(OSError):
-            renamed.append(path.rename(path.with_name(f"git-disabled-{token_hex(4)}")))
-    return renamed
+    """Rename each `.git` that appeared during a run: no mount can forbid a name, and git runs its hooks.
+
+    Gives the first few new names. It can't stop early, but listing a tree is quicker than making it was.
+    """
+    renamed, tops = [], [str(root)]
+    with suppress(OSError):
+        if not os.access(root, os.R_OK | os.X_OK):
+            _open_up(root)
+    while tops:
+        for kind, name in _walk(top := tops.pop()):
+            if kind == "closed" and Path(name) not in before.closed and name != top:
+                with suppress(OSError):
+                    if not os.access(parent := Path(name).parent, os.X_OK):
+                        _open_up(parent)
+                    _open_up(Path(name))
+                    tops.append(name)
+            elif kind == "git" and (path := Path(name)) not in before.repositories:
+                with suppress(OSError):
+                    _open_up(path.parent)
+                with suppress(OSError):
+                    renamed.append(path.rename(path.with_name(f"git-disabled-{token_hex(4)}")))
+                    del renamed[_MOST_NAMED:]
+    return sorted(renamed)
 
 
 def _open_up(folder: Path) -> None:
@@ -155,7 +170,7 @@ def _python_installation() -> list[Path]:
     return [path for path in (*parts, *ours) if path.exists()]
 
 
-def _leading_to(protected: set[Path], links: Iterable[Path], root: Path) -> Iterator[Path]:
+def _leading_to(protected: set[Path], links: Iterable[str], root: Path) -> Iterator[Path]:
     """The links by which a later run might find a protected path. A forgery could take the place of one."""
     # Every virtual environment links into Python, and programs must stay free to remake those.
     python = (Path(sys.prefix), Path(sys.base_prefix), *_python_installation())
@@ -165,28 +180,51 @@ def _leading_to(protected: set[Path], links: Iterable[Path], root: Path) -> Iter
         with suppress(OSError):
             target = Path(os.path.realpath(link))
             if target in holders or not folders.isdisjoint(target.parents):
-                yield link
+                yield Path(link)
 
 
-def _survey(root: Path) -> tuple[list[Path], list[Path], list[Path]]:
+def _survey(root: Path, why_stop: Callable[[], str]) -> tuple[list[Path], list[Path], list[str]]:
     """Every `.git` under the root, the folders that can't be listed and so might hold one, and the links."""
-    repositories, closed, links, folders = [], [], [], [str(root)]
+    found: dict[str, list[str]] = {"git": [], "closed": [], "link": []}
+    held = 0
+    for kind, name in _while_wanted(_walk(str(root)), why_stop):
+        if kind in found:
+            found[kind].append(name)
+            held += sys.getsizeof(name)
+            if held > _MOST_SURVEY_BYTES or len(found["git"]) + len(found["closed"]) > _MOST_COVERS:
+                raise ConfinementError(
+                    f"{root} holds too many symbolic links, repositories or unreadable folders to check. "
+                    "Remove some, or give programs a smaller root."
+                )
+    return [*map(Path, found["git"])], [*map(Path, found["closed"])], found["link"]
+
+
+def _walk(top: str) -> Iterator[tuple[str, str]]:
+    """The kind and path of all that is under `top`, without entering a `.git`."""
+    folders = [(top, "")]  # In two parts, so that the folders of one parent share its long path.
     while folders:
-        folder = folders.pop()
+        folder = "".join(folders.pop())
+        parent = f"{folder}/"
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if _is_git(entry.name):
-                        repositories.append(Path(entry.path))
-                    elif entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
-                    elif entry.is_symlink():
-                        links.append(Path(entry.path))
+                        yield "git", entry.path
+                        continue
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append((parent, entry.name))
+                    yield "link" if entry.is_symlink() else "other", entry.path
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            closed.append(Path(folder))
-    return repositories, closed, links
+            yield "closed", folder
+
+
+def _while_wanted(items: Iterable[Item], why_stop: Callable[[], str]) -> Iterator[Item]:
+    for count, item in enumerate(items, 1):
+        if count % 256 == 0 and (reason := why_stop()):
+            raise TimeoutError(f"The program was not run: listing the root took too long ({reason}).")
+        yield item
 
 
 def _reserve(path: Path, stack: ExitStack) -> None:
