@@ -23,7 +23,7 @@ GUARDS = {
     "no opening without landlock": (CONFINE, "    if may_open:", "    if True:", KERNEL),
     "memory rlimit": ("core/isolation/pool.py", 'if base := server.hello["bytes"]:', "if base := 0:", KERNEL),
     "file size rlimit": (CONFINE, "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "pass", KERNEL),
-    "no new privileges": ("core/isolation/kernel.py", "_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)", "0", KERNEL),
+    "no new privileges": ("core/isolation/kernel.py", 'call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, what="no_new_privs")', "pass", KERNEL),
     "closing descriptors": (CONFINE, "os.closerange(CHANNEL_FD + 1, 1 << 16)", "pass", KERNEL),
     "fixed environment": ("core/isolation/launch.py", "env=environment", "env=os.environ | environment", KERNEL),
     "death signal": (CONFINE, "kernel.die_with_parent()", "pass", PROCESSES),

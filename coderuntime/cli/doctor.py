@@ -22,7 +22,7 @@ from coderuntime.core.text import visible
 
 app = make_app()
 _SHELL_FIX = (
-    "Only caps.shell needs this. In Docker, use a seccomp profile that allows unshare, mount and pivot_root. "
+    "Only caps.shell needs this. In Docker, use a seccomp profile that allows namespaces and mounts. "
     "On Ubuntu 24.04, give Python an AppArmor profile with `userns,`. See docs/deploying.md."
 )
 

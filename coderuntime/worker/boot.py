@@ -1,6 +1,7 @@
 """What the fork server calls, by name, to get a worker ready for forking."""
 
 import gc
+import os
 import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ _MOST_FILLING = 50_000
 
 def load(imports: Sequence[str], layers: Collection[str], language: bool) -> "Worker":
     """Import all that a worker needs, before anything is confined."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", MPLBACKEND="Agg")
     recorder = tape.Tape()
     tape.install(recorder)  # Before the imports below, which bind the clocks by name.
     from coderuntime.worker import modules

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 
 # Of the standard library's folder, these hold other people's code or build settings.
 _NOT_STANDARD = ("site-packages", "dist-packages", "sitecustomize", "config-", "test", "idlelib")
-_REQUIREMENT = re.compile(r"[\w.-]+")
 
 
 @cache
@@ -28,11 +27,9 @@ def location(name: str) -> list[str]:
         spec = find_spec(name)
     except (ImportError, ValueError):
         return []
-    if spec is None:
-        return []
-    if spec.submodule_search_locations:
+    if spec and spec.submodule_search_locations:
         return list(spec.submodule_search_locations)
-    return [spec.origin] if spec.has_location and spec.origin else []
+    return [spec.origin] if spec and spec.has_location and spec.origin else []
 
 
 def _installed(names: Iterable[str]) -> Iterator[str]:
@@ -42,31 +39,23 @@ def _installed(names: Iterable[str]) -> Iterator[str]:
     from importlib import metadata
 
     waiting: list[str] = []
-    providers = None
+    providers = cache(metadata.packages_distributions)  # Slow: it reads every RECORD.
     for name in names:
         yield from location(name)
         if any(metadata.distributions(name=name)):
             waiting.append(name)
         elif location(name):
-            providers = providers or metadata.packages_distributions()  # Slow: it reads every RECORD.
-            waiting += providers.get(name, ())
-    seen = set()
-    while waiting:
-        if (name := waiting.pop().lower().replace("_", "-")) in seen:
-            continue
-        seen.add(name)
-        try:
-            distribution = metadata.distribution(name)
-        except metadata.PackageNotFoundError:
+            waiting += providers().get(name, ())
+    for name in waiting:  # It grows as requirements are found.
+        if (distribution := next(iter(metadata.distributions(name=name)), None)) is None:
             continue
         record = distribution.read_text("RECORD") or ""
         tops = {re.split("[/,]", line.lstrip('"'))[0] for line in record.splitlines()}
         for top in tops - {"", ".", "..", "__pycache__"}:
             if not top.endswith(".pth"):
                 yield str(distribution.locate_file(top))
-        for top in (distribution.read_text("top_level.txt") or "").split():
-            if top not in tops and not record:  # A system package, which lists no files.
+        if not record:  # A system package, which lists no files.
+            for top in (distribution.read_text("top_level.txt") or "").split():
                 yield from location(top)
-        for requirement in distribution.requires or ():
-            if not re.search(r"\bextra\s*==", requirement) and (found := _REQUIREMENT.match(requirement)):
-                waiting.append(found[0])
+        always = (each for each in distribution.requires or () if not re.search(r"\bextra\s*==", each))
+        waiting += {re.split(r"[^\w.-]", each)[0] for each in always} - {"", *waiting}

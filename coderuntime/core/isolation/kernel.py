@@ -6,41 +6,31 @@ import os
 import struct
 import sys
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE, _IOCTL_DEV = 1, 2, 4, 8, 1 << 14, 1 << 15
 _MAKE_DEVICES = 1 << 6 | 1 << 11
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
-_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
-_SIGKILL = 9
+_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SIGKILL = 1, 22, 38, 9
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
-
-if sys.platform == "linux":
-    _libc = ctypes.CDLL(None, use_errno=True)
-    _prctl, _syscall = _libc.prctl, _libc.syscall
-    _fork = ctypes.PyDLL(None, use_errno=True).fork
-    _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-
-
-def _checked(result: int, what: str) -> int:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{what}: {os.strerror(code)}")
-    return result
+# PyDLL keeps the interpreter's lock through a call, as a fork must.
+_libc: Any = ctypes.PyDLL(None, use_errno=True) if sys.platform == "linux" else None
 
 
 def call(function: str | int, *arguments: object, what: str = "") -> int:
-    """Call the C library by name, or the kernel by number. A failure raises `OSError`, which says `what`."""
-    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result = getattr(_libc, function)(*words) if isinstance(function, str) else _syscall(function, *words)
-    return _checked(result, what or str(function))
+    """Make a quick call: of the C library by name, or of the kernel by number. A failure raises `OSError`."""
+    target = getattr(_libc, function) if isinstance(function, str) else partial(_libc.syscall, function)
+    if (result := target(*[ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in arguments])) < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what or function}: {os.strerror(code)}")
+    return int(result)
 
 
 def landlock_abi() -> int:
     """The kernel's Landlock version, or 0 where it has none."""
-    return max(int(_syscall(_CREATE_RULESET, None, 0, 1)), 0) if sys.platform == "linux" else 0
+    return max(int(_libc.syscall(_CREATE_RULESET, None, None, 1)), 0) if _libc else 0
 
 
 def landlock_ruleset(
@@ -81,18 +71,18 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
 
 def landlock_restrict(ruleset: int) -> None:
     """Bind this thread and its future children to the rules. Call `drop_privileges` first."""
-    _checked(_syscall(_RESTRICT_SELF, ruleset, 0), "landlock_restrict_self")
+    call(_RESTRICT_SELF, ruleset, 0, what="landlock_restrict_self")
 
 
 def drop_privileges() -> None:
     """Give up every capability, and the means to gain any by `exec`. The uid stays."""
-    _checked(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no_new_privs")
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, what="no_new_privs")
     call("capset", _CAPABILITY_HEADER, bytes(24))
 
 
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that made it ends."""
-    _checked(_prctl(_PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0), "PR_SET_PDEATHSIG")
+    call("prctl", _PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0, what="PR_SET_PDEATHSIG")
 
 
 def lower_limit(name: str, most: int, pid: int = 0) -> None:
@@ -104,14 +94,10 @@ def lower_limit(name: str, most: int, pid: int = 0) -> None:
     resource.prlimit(pid, getattr(resource, name), (most, most))
 
 
-def bare_fork() -> int:
-    """Fork without telling the interpreter. Only for a process that has one thread and no at-fork hooks."""
-    return _checked(_fork(), "fork")
-
-
 def has_seccomp() -> bool:
     """Whether the kernel takes filters: one that does faults on a null program before it refuses."""
-    return _prctl(_PR_SET_SECCOMP, 2, 0, 0, 0) < 0 and ctypes.get_errno() == errno.EFAULT
+    refused = _libc and _libc.prctl(_PR_SET_SECCOMP, ctypes.c_long(2), None, None, None) < 0
+    return bool(refused) and ctypes.get_errno() == errno.EFAULT
 
 
 @cache
@@ -146,9 +132,7 @@ class SyscallFilter:
 
     def __init__(self, program: bytes) -> None:
         self._program = ctypes.create_string_buffer(program, len(program))
-        header = struct.pack("HP", len(program) // 8, ctypes.addressof(self._program))
-        self._header = ctypes.create_string_buffer(header, len(header))
-        self._address = ctypes.addressof(self._header)
+        self._header = struct.pack("HP", len(program) // 8, ctypes.addressof(self._program))
 
     def load(self) -> None:
-        _checked(_prctl(_PR_SET_SECCOMP, 2, self._address, 0, 0), "seccomp")
+        call("prctl", _PR_SET_SECCOMP, 2, self._header, 0, 0, what="seccomp")

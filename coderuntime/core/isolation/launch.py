@@ -12,15 +12,7 @@ from coderuntime.core.errors import ConfinementError
 REQUEST = struct.Struct("<q")
 # Fixed, so that sets iterate alike in a replay. A snippet that floods its own hash tables only times out.
 HASH_SEED = 1
-_ENVIRONMENT = {
-    "PYTHONHASHSEED": str(HASH_SEED),
-    "PYTHONUTF8": "1",
-    "TZ": "UTC",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "MPLBACKEND": "Agg",
-}
+_ENVIRONMENT = {"PYTHONHASHSEED": str(HASH_SEED), "PYTHONUTF8": "1", "TZ": "UTC"}
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "OPENBLAS_CORETYPE")  # Without these some Pythons don't run.
 # The package is loaded by location: in an editable install its parent folder is the user's checkout.
 _BOOT = """

@@ -40,21 +40,19 @@ class Server:
         self._lock = threading.Lock()
         self._finished: list[int] = []
 
-    def has_started(self, patience: float = 0) -> bool:
-        try:
-            if not self.hello:
+    def facts(self, patience: float = 0) -> Any:
+        """What it says once it has started. With no patience, raises `BlockingIOError` until then."""
+        if not self.hello:
+            try:
                 self._control.settimeout(patience)
-                self.hello = load_json(self._control.recv(1 << 16))
+                self.hello, self.silent_since = load_json(self._control.recv(1 << 16)), None
                 self._control.setblocking(False)
-                self.silent_since = None
-        except BlockingIOError:
-            return False
-        except (OSError, ValueError):
-            self.hello = {"error": "the fork server died or hung. Check that this Python starts by itself"}
+            except (TimeoutError, ConnectionError, ValueError):
+                self.hello = {"error": "the fork server died or hung. Check that this Python starts"}
         if "error" in self.hello:
             self.close()
             raise ConfinementError(f"Can't start workers: {self.hello['error'].rstrip('.')}.")
-        return True
+        return self.hello["facts"]
 
     def note_silence(self) -> None:
         self.silent_since = since = self.silent_since or time.monotonic()
@@ -83,16 +81,17 @@ class Server:
                 self._control.send(REQUEST.pack(self._finished[-1]))
                 self._finished.pop()
 
-    def close(self) -> None:
+    def close(self, reap: bool = True) -> None:
         with self._lock:
-            if self._control.fileno() < 0:
-                return
+            was_open = self._control.fileno() >= 0
             self._control.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STUCK_SECONDS if self.hello and not self.stuck else 0)
-        if self._process.returncode != 0:  # So it has not ended its workers.
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if was_open:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STUCK_SECONDS if self.hello and not self.stuck else 0)
+            if self._process.returncode != 0:  # So it has not ended its workers.
+                with contextlib.suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+        if reap:
             self._process.wait()
 
     def forked(self) -> None:
@@ -106,12 +105,11 @@ class Pool:
         self._settings = (imports, layers, language)
         self._server = Server(*self._settings)
         try:
-            self._server.has_started(_START_SECONDS)
+            self.facts: dict[str, Any] = self._server.facts(_START_SECONDS)
+            """The confinement that every worker gets. One that can't apply it never takes a run."""
         except BaseException:
             self._server.close()
             raise
-        self.facts: dict[str, Any] = self._server.hello["facts"]
-        """The confinement that every worker gets. One that can't apply it never takes a run."""
         self._lock = threading.Lock()
         self._spares: deque[WorkerProcess] = deque()
         self._taken: set[WorkerProcess] = set()
@@ -134,9 +132,8 @@ class Pool:
                     return worker
             except (OSError, RuntimeError, Gone, frames.BadFrame) as error:
                 if (failures := failures + 1) > _SPARES + 1:  # Spares may have died, and so may the server.
-                    problem = str(error) or "it died at once"
-                    hint = "" if ". " in problem else ". Check the limits on processes and open files"
-                    raise ConfinementError(f"Can't start a worker: {problem}{hint}.") from None
+                    hint = "" if ". " in str(error) else ". Check the limits on processes and open files"
+                    raise ConfinementError(f"Can't start a worker: {error}{hint}.") from None
                 time.sleep(0.01)
             if give_up():
                 raise ConfinementError("No worker was ready before the run was stopped or out of time.")
@@ -149,9 +146,8 @@ class Pool:
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            spares, self._spares = self._spares, deque()
-        for worker in spares:
-            worker.close()
+            while self._spares:
+                self._spares.pop().close()
         if self._patrol is not None:
             self._patrol.join()
         for server in (self._server, *self._replaced):
@@ -159,36 +155,40 @@ class Pool:
 
     def forked(self) -> None:
         """The child starts a server of its own when it first needs a worker."""
-        for each in (*self._spares, *self._taken, *self._replaced, self._server):
+        held: list[forks.Holder] = [*self._spares, *self._taken, *self._replaced, self._server]
+        for each in held:
             each.forked()
         self._lock, self._spares, self._taken, self._patrol = threading.Lock(), deque(), set(), None
         self._closed = threading.Event()
 
     def _poll(self, memory_mb: int) -> WorkerProcess | None:
         """The oldest spare, if it is ready within a tick."""
-        with self._lock:
-            worker, server = self._next(), self._server
-        if worker is None:
-            time.sleep(0.01)
-        else:
-            try:
-                if _is_ready(worker):
-                    server.silent_since = None
-                    if base := server.hello["bytes"]:
-                        kernel.lower_limit("RLIMIT_AS", base + (memory_mb << 20), worker.pid)
-                    return worker
-            except BaseException:
-                self.discard(worker)
-                raise
+        try:
             with self._lock:
-                self._taken.discard(worker)
-                self._spares.appendleft(worker)
-                if server is not self._server or self._closed.is_set():
-                    self._spares.popleft().close()
+                worker, server = self._next(), self._server
+        except BlockingIOError:  # The server is still starting, or its queue is full.
+            self._server.note_silence()
+            time.sleep(0.01)
+            return None
+        try:
+            if _is_ready(worker):
+                server.silent_since = None
+                if base := server.hello["bytes"]:
+                    kernel.lower_limit("RLIMIT_AS", base + (memory_mb << 20), worker.pid)
+                return worker
+        except BaseException:
+            self.discard(worker)
+            raise
         server.note_silence()
+        with self._lock:
+            self._taken.discard(worker)
+            if server is self._server and not self._closed.is_set():
+                self._spares.appendleft(worker)
+            else:
+                worker.close()
         return None
 
-    def _next(self) -> WorkerProcess | None:
+    def _next(self) -> WorkerProcess:
         if self._closed.is_set():
             raise ConfinementError("The runtime is closed.")
         wanted = _SPARES + 1
@@ -199,19 +199,15 @@ class Pool:
         if self._server.stuck or not self._server.alive():
             while self._spares:
                 self._spares.pop().close()
-            old, self._server = self._server, Server(*self._settings)
-            self._replaced.append(old)
-        if not self._server.has_started():
-            return None
-        if (facts := self._server.hello["facts"]) != self.facts:
+            self._replaced = [server for server in {*self._replaced, self._server} if server.alive()]
+            self._server = Server(*self._settings)
+        if (facts := self._server.facts()) != self.facts:
             raise ConfinementError(f"The confinement changed from {self.facts} to {facts}. Restart.")
         try:
             while len(self._spares) < wanted:
                 self._spares.append(self._server.fork())
-        except OSError as error:
+        except OSError:
             if not self._spares:
-                if isinstance(error, BlockingIOError):  # The server's queue is full.
-                    return None
                 raise
         self._taken.add(worker := self._spares.popleft())
         return worker
@@ -225,8 +221,7 @@ class Pool:
                     if busy and worker.idle_since_cpu is since:
                         worker.kill()
                 for server in {*self._replaced} - {worker.parent for worker in self._taken}:
-                    server.close()
-                self._replaced = [server for server in self._replaced if server.alive()]
+                    server.close(reap=False)  # One that hangs in the kernel may be slow even to die.
                 self._server.alive()  # Which ends the workers of a dead one.
 
 
@@ -238,5 +233,5 @@ def _is_ready(worker: WorkerProcess) -> bool:
         raise OSError(payload.decode(errors="replace"))
     worker.pid = int(payload)  # No snippet has run in it yet, so this is our own code's word.
     if worker.hung_up():
-        raise Gone
+        raise Gone("it died")
     return True

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.spin import Spin
@@ -56,9 +56,9 @@ class WorkerProcess:
         except BlockingIOError:
             return []
         except OSError:
-            raise Gone from None
+            data = b""
         if not data:
-            raise Gone
+            raise Gone("it died")
         return self.reader.feed(data)
 
     def send(self, kind: int, payload: bytes, wanted: Callable[[], bool]) -> None:
@@ -98,20 +98,17 @@ class WorkerProcess:
                 return time.clock_gettime((~self.pid << 3) | 2)  # What clock_getcpuclockid(3) gives.
             except OSError:
                 return 0.0
-        import psutil
-
-        try:
-            return float(sum(psutil.Process(self.pid).cpu_times()[:2]))
-        except psutil.Error:
-            return 0.0
+        return self._ask_psutil(lambda process: sum(process.cpu_times()[:2]))
 
     def resident_bytes(self) -> int:
+        return int(self._ask_psutil(lambda process: process.memory_info().rss))
+
+    def _ask_psutil(self, question: Callable[[Any], float]) -> float:
         import psutil
 
-        try:
-            return int(psutil.Process(self.pid).memory_info().rss)
-        except psutil.Error:
-            return 0
+        with contextlib.suppress(psutil.Error):
+            return question(psutil.Process(self.pid))
+        return 0.0
 
     def interrupt(self) -> None:
         self._signal(signal.SIGUSR1)

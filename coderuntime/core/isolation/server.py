@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import NoReturn
@@ -20,7 +21,6 @@ from coderuntime.core.isolation.launch import REQUEST
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json
 
-_WORKER = "coderuntime.worker.boot"
 _CHECK_MS = 500
 
 
@@ -33,7 +33,7 @@ def main(
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
         layers = available_layers() if wanted is None else wanted if sys.platform == "linux" else []
-        boot = import_module(_WORKER)
+        boot = import_module("coderuntime.worker.boot")
         worker = boot.load(imports, layers, language)
         confinement = Confinement(layers, grants.readable(worker.packages))
         boot.settle(worker, layers)
@@ -45,7 +45,7 @@ def main(
     children: set[int] = set()
     try:
         # Our own modules need none of Python's after-fork work, which copies some 150 pages. Others' may.
-        fork = os.fork if imports or sys.platform != "linux" else kernel.bare_fork
+        fork = os.fork if imports or sys.platform != "linux" else partial(kernel.call, "fork")
         _serve(control, host, children, partial(_start_worker, fork, confinement, worker.serve))
     finally:
         for pid in children:
@@ -61,24 +61,22 @@ def _address_space() -> int:
 
 
 def _serve(control: socket.socket, host: int, children: set[int], start: Callable[[int], int]) -> None:
-    dying: list[int] = []
+    dying: set[int] = set()
     waiting = select.poll()
     waiting.register(control, select.POLLIN)
     # The pipe closing says that the host is gone, unless a process that it forked still holds the pipe.
     while os.getppid() == host:
-        if dying:
-            reaped = [pid for pid in dying if os.waitpid(pid, os.WNOHANG)[0]]
-            children.difference_update(reaped)
-            dying = [pid for pid in dying if pid in children]
+        for pid in [pid for pid in dying if os.waitpid(pid, os.WNOHANG)[0]]:
+            children.remove(pid)
+            dying.remove(pid)
         if not waiting.poll(10 if dying else _CHECK_MS):
             continue
         message, fds, _, _ = socket.recv_fds(control, REQUEST.size, 1)
         if len(message) < REQUEST.size:
             return
-        (pid,) = REQUEST.unpack(message)
-        if pid in children and pid not in dying:
+        if (pid := REQUEST.unpack(message)[0]) in children:
             os.kill(pid, signal.SIGKILL)
-            dying.append(pid)
+            dying.add(pid)
         for fd in fds:
             try:
                 children.add(start(fd))
@@ -102,7 +100,5 @@ def _start_worker(fork: Callable[[], int], confinement: Confinement, run: Callab
 
 
 def _refuse(fd: int, error: Exception) -> None:
-    try:
+    with suppress(OSError):  # The host has stopped waiting for this worker.
         os.write(fd, frames.pack(frames.FAILED, str(error).encode()))
-    except OSError:
-        return  # The host has stopped waiting for this worker.

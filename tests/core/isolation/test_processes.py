@@ -1,5 +1,6 @@
 """Workers and the fork server among other processes: kills, forks and Ctrl-C."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -9,6 +10,8 @@ import psutil
 import pytest
 from sessions import EVERYTHING, eventually, is_gone, kit, records, server_pid, start_program, worker_pid
 
+from coderuntime import ConfinementError, Limits
+from coderuntime.core.isolation import pool
 from coderuntime.core.isolation.process import WorkerProcess
 
 
@@ -149,3 +152,60 @@ def test_a_signal_that_races_with_closing_goes_to_the_worker_before_its_pid_is_r
         worker.interrupt()
         closer.join()
     assert happened == [(signal.SIGUSR1, 4242), (signal.SIGKILL, 4242), ("release", 4242)]
+
+
+@pytest.fixture
+def stopped_server(make_runtime):
+    """A runtime whose fork server is stopped and has no spares left, and a session from before that."""
+    runtime = make_runtime()
+    (earlier := runtime.session()).run("x = 5")
+    server = psutil.Process(server_pid(runtime))
+    server.suspend()
+    spares = runtime._host.pool._spares
+    while spares:
+        spares.pop().close()
+    return runtime, earlier, server
+
+
+def test_getting_a_worker_ends_at_the_deadline_or_a_cancel(stopped_server, monkeypatch):
+    monkeypatch.setattr(pool, "_STUCK_SECONDS", 600)
+    runtime, _, server = stopped_server
+    assert runtime.run("1", limits=Limits(wall_seconds=0.2)).error.kind == "timeout"
+    session = runtime.session()
+    threading.Timer(0.5, session.cancel).start()
+    assert session.run("1").error.kind == "cancelled"
+    server.resume()
+    assert session.run("2").value == 2 and server_pid(runtime) == server.pid
+
+
+def test_a_stuck_fork_server_is_replaced_and_ends_after_its_last_session(stopped_server, monkeypatch):
+    monkeypatch.setattr(pool, "_STUCK_SECONDS", 0.3)
+    runtime, earlier, server = stopped_server
+    family = [server, *server.children()]
+    # No one run waits that long: the silence adds up.
+    assert eventually(lambda: runtime.run("3", limits=Limits(wall_seconds=0.2)).value == 3)
+    assert earlier.run("x").value == 5
+    earlier.close()
+    assert eventually(lambda: all(is_gone(each.pid) for each in family))
+
+
+def test_a_stopped_fork_server_with_a_full_queue_holds_nobody_up(stopped_server, monkeypatch):
+    monkeypatch.setattr(pool, "_STUCK_SECONDS", 0.3)
+    runtime, earlier, _ = stopped_server
+    for _ in range(2000):
+        runtime._host.pool._server.release(1)  # No worker's pid, so the server would pass it over.
+    earlier.close()
+    assert runtime.run("3").value == 3
+
+
+def test_a_pool_that_cannot_start_its_thread_hands_out_no_worker_and_recovers(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with contextlib.closing(pool.Pool((), None)) as workers:
+        descriptors = psutil.Process().num_fds()
+        with monkeypatch.context() as patch, pytest.raises(ConfinementError, match="start new thread"):
+            patch.setattr(threading.Thread, "start", refuse)
+            workers.take(lambda: False, 64)
+        assert psutil.Process().num_fds() <= descriptors and not workers._taken
+        workers.discard(workers.take(lambda: False, 64))
