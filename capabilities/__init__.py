@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from coderuntime.kernel import refuse_windows
+
+refuse_windows()  # Or a program would first meet a missing name of `os`, and never reach `Runtime`.
+
 if TYPE_CHECKING:
     from coderuntime.capabilities.db import Database
     from coderuntime.capabilities.fs import Files

@@ -116,9 +116,9 @@ def _trial_program() -> Diagnosis:
         return Diagnosis(
             "shell", False, "programs can't be confined without Landlock", "Only caps.shell needs this."
         )
-    from coderuntime.capabilities.shell import run_confined
-
     try:
+        from coderuntime.capabilities.shell import run_confined
+
         with tempfile.TemporaryDirectory() as folder:
             done = run_confined([sys.executable, "-S", "-c", ""], folder)
     except (CodeRuntimeError, OSError) as error:

@@ -11,10 +11,7 @@ from coderuntime.core.isolation import kernel
 
 CHANNEL_FD = 3
 _OPEN_FILES = 64
-_UNCONFINED = (
-    'Or pass isolation="process" (--isolation process): limits hold, but hostile code could get round the '
-    "gate and the log"
-)
+_UNCONFINED = 'Or pass isolation="process" (--isolation process), but hostile code could then get out'
 # Everything else fails with EPERM: sockets, fork, threads, exec, ptrace, prctl, ioctl and all signalling.
 _ALWAYS = """
     read write readv writev pread64 lseek close fstat poll ppoll select pselect6 futex sched_yield
@@ -27,12 +24,9 @@ _WITH_LANDLOCK = ("stat", "lstat", "newfstatat", "statx", "getdents64")
 
 def available_layers() -> list[str]:
     """All that work here, of which seccomp must be one."""
-    if not kernel.has_seccomp():
-        raise OSError(
-            "seccomp is missing: that takes Linux with CONFIG_SECCOMP_FILTER, and a container that allows "
-            f"prctl, which AWS Lambda does not. Use a virtual machine or another container. {_UNCONFINED}"
-        )
     try:
+        if not kernel.has_seccomp():
+            raise OSError("that takes Linux, and a container that allows prctl, as AWS Lambda does not.")
         kernel.libseccomp()
     except OSError as error:
         raise OSError(f"seccomp is missing: {error} {_UNCONFINED}") from None

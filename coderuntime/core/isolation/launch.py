@@ -40,12 +40,17 @@ def fresh_python(code: str, path: Sequence[str] = (), site: bool = False) -> tup
     return [sys.executable, "-Ps" if site else "-PsS", "-c", boot + code], _ENVIRONMENT | inherited
 
 
-def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: bool) -> Launched:
+def refuse_windows() -> None:
+    """Raise `ConfinementError` where there is no fork, and so no worker."""
     if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
         raise ConfinementError(
             "Snippets can't run on Windows itself. Install WSL 2 (`wsl --install`) and run coderuntime "
             "inside it. The `coderuntime audit` commands that only read logs work here."
         )
+
+
+def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: bool) -> Launched:
+    refuse_windows()
     if ready := _prestarted.pop((os.getpid(), tuple(imports), layers, language), None):
         return ready
     ours, theirs = socket.socketpair()
