@@ -6,10 +6,10 @@ from typing import Any, TypedDict
 
 from coderuntime.authoring.names import suggest
 from coderuntime.authoring.refusals import write_refusal
+from coderuntime.authoring.standard import export, walk
 from coderuntime.authoring.stubs import write_stub
 from coderuntime.core.binding.action import Action as Action
 from coderuntime.core.binding.arguments import Arguments
-from coderuntime.core.binding.schemas import walk
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.results import Effect
 
@@ -48,7 +48,12 @@ def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> 
             "an added parameter would take the place of an older one. Put it last, or make it keyword-only."
         )
     return Action(
-        arguments=arguments, added=added, write_stub=write_stub, write_refusal=write_refusal, **fields
+        arguments=arguments,
+        added=added,
+        write_schema=lambda action: action.shown if arguments.json_only else export(action.shown),
+        write_stub=write_stub,
+        write_refusal=write_refusal,
+        **fields,
     )
 
 

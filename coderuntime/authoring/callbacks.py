@@ -10,9 +10,10 @@ from typing import Any
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.names import suggest
 from coderuntime.authoring.scope import Scope, underlying
+from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Bound
 from coderuntime.core.binding.context import Context, Resource
-from coderuntime.core.binding.schemas import Schema, as_list, walk
+from coderuntime.core.binding.schemas import Schema, as_list
 from coderuntime.core.errors import ConfigError, InvalidCall
 
 Prepare = Callable[[Mapping[str, Any]], Mapping[str, Any]]

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from coderuntime.authoring.names import suggest
+from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.schemas import (
     BRANCHES,
     HOLDS_LIST,
@@ -14,7 +15,6 @@ from coderuntime.core.binding.schemas import (
     follow,
     rewrite,
     type_names,
-    walk,
 )
 from coderuntime.core.errors import ConfigError
 

@@ -16,9 +16,11 @@ from coderuntime.authoring.plain import plain
 from coderuntime.authoring.records import ABSENT, Field, Record, is_model, record_of
 from coderuntime.authoring.scope import Scope
 from coderuntime.core.binding.checks import Checker
-from coderuntime.core.binding.coercion import coerce
+from coderuntime.core.binding.coercion import Coercer
+from coderuntime.core.binding.effort import Effort
 from coderuntime.core.binding.schemas import Schema
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.wire.bounds import spread
 
 Build = Callable[[Any], Any]
 
@@ -74,8 +76,8 @@ class Shapes:
     def settle_defaults(self) -> None:
         """Coerce and check the defaults, which must wait until every definition is known."""
         for key, schema in self.defaults:
-            schema["default"] = coerce(self._checker, schema, schema["default"])
-            if not self._checker.fits(schema, schema["default"]):
+            schema["default"] = Coercer(self._checker).coerce(schema, schema["default"], Effort())
+            if not self._checker.fits(schema, schema["default"], Effort()):
                 if not self._lenient:
                     raise ConfigError(f"the default of {key!r} does not fit its type hint.")
                 del schema["default"]
@@ -122,6 +124,10 @@ class Shapes:
             if origin in _SETS and not self._returned:
                 schema["uniqueItems"] = True
             make: Any = tuple if origin is tuple else _SETS.get(origin, list)
+            if origin in _SETS:
+                return Shape(
+                    schema, lambda items: make(spread([*map(each, items)] if each else items, sys.getsizeof))
+                )
             if each is None:
                 return Shape(schema, None if make is list else make)
             return Shape(schema, lambda items: make(map(each, items)))
@@ -251,7 +257,7 @@ class Shapes:
             return Shape(schema)
 
         def build(value: Any) -> Any:
-            chosen = next(shape for shape in shapes if self._checker.fits(shape.schema, value))
+            chosen = next(shape for shape in shapes if self._checker.fits(shape.schema, value, Effort()))
             return (chosen.build or _same)(value)
 
         return Shape(schema, build)

@@ -30,17 +30,17 @@ def write_refusal(action: Action, mismatch: Mismatch) -> str:
 
 
 def _misfit(arguments: Arguments, misfit: Misfit) -> str:
-    path, key, schema = misfit.path, misfit.keyword, misfit.schema
+    path, (key, schema, found, _, of_key) = misfit.path, misfit.flaw
     where = f"argument {arguments.spellings.get(path[0], path[0])!r}" if path else "the call"
     if path[1:]:
         where = f"part of {where}" if misfit.secret else where + "".join(f"[{_brief(at)}]" for at in path[1:])
-    if misfit.of_key:
+    if of_key:
         where = f"each key of {where}"
     if key == "required":
-        return f"{where} lacks the key {misfit.found!r}"
+        return f"{where} lacks the key {found!r}"
     if key == "additionalProperties" and not misfit.secret:
         known = schema.get("properties", {})
-        extra = next(each for each in misfit.found if each not in known)
+        extra = next(each for each in found if each not in known)
         return f"{where} has the unknown key {_brief(extra)}.{suggest(extra, known)}"
     if key in LIMITS:
         wanted = LIMITS[key].format(schema[key])
@@ -49,7 +49,7 @@ def _misfit(arguments: Arguments, misfit: Misfit) -> str:
     else:
         return f"{where} must satisfy the schema's {key}: {str(schema[key] if key else None)[:300]}"
     kind = "None" if misfit.kind is type(None) else misfit.kind.__name__
-    shown = f" {_brief(misfit.found)}" if type(misfit.found) in (str, int, float, bool) else ""
+    shown = f" {_brief(found)}" if type(found) in (str, int, float, bool) else ""
     return f"{where} must be {wanted}, got {kind}{shown}"
 
 

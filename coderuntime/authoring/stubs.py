@@ -3,10 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.checks import Checker
 from coderuntime.core.binding.coercion import has_default
-from coderuntime.core.binding.schemas import BRANCHES, Schema, as_list, follow, type_names, walk
+from coderuntime.core.binding.schemas import BRANCHES, Schema, as_list, follow, type_names
 from coderuntime.core.text import visible
 
 _WORDS = {"boolean": "bool", "integer": "int", "null": "None", "number": "float", "string": "str"}

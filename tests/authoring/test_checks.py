@@ -1,4 +1,6 @@
 import copy
+import functools
+import operator
 from decimal import Decimal
 
 import pytest
@@ -9,7 +11,8 @@ from jsonschema import Draft202012Validator
 from coderuntime import Capability, ConfigError, InvalidCall
 from coderuntime.authoring import foreign
 from coderuntime.core.binding.checks import Checker
-from coderuntime.core.binding.coercion import coerce
+from coderuntime.core.binding.coercion import Coercer
+from coderuntime.core.binding.effort import Effort
 
 pytestmark = pytest.mark.stress
 
@@ -31,7 +34,10 @@ def values(scalars):
     )
 
 
-def schemas(types):
+RARE = ["not", "if", "then", "else", "contains", "unevaluatedItems", "unevaluatedProperties"]
+
+
+def schemas(types, more=()):
     def pairs(**rules):
         return st.one_of([st.tuples(st.just(key), rule) for key, rule in rules.items()])
 
@@ -40,6 +46,9 @@ def schemas(types):
         type=st.sampled_from(types) | st.lists(st.sampled_from(types), min_size=1, max_size=3, unique=True),
         enum=st.lists(values(JSON_SCALARS), min_size=1, max_size=3),
         const=JSON_SCALARS,
+        multipleOf=st.sampled_from([0.5, 2]),
+        dependentRequired=st.dictionaries(KEYS, st.lists(KEYS, unique=True)),
+        **dict.fromkeys(["minProperties", "maxProperties", "minContains", "maxContains"], small),
         pattern=st.sampled_from(["^a", "b$"]),
         required=st.lists(KEYS, unique=True),
         uniqueItems=st.booleans(),
@@ -49,7 +58,11 @@ def schemas(types):
 
     def nested(inner):
         deep = pairs(
-            anyOf=st.lists(inner, min_size=1, max_size=3),
+            **dict.fromkeys(
+                ["anyOf", *(more and ["allOf", "oneOf"])], st.lists(inner, min_size=1, max_size=3)
+            ),
+            **dict.fromkeys(more, inner | st.booleans()),
+            **dict.fromkeys(more and ["patternProperties", "dependentSchemas"], st.dictionaries(KEYS, inner)),
             prefixItems=st.lists(inner, min_size=1, max_size=2),
             properties=st.dictionaries(KEYS, inner),
             **dict.fromkeys(["items", "additionalProperties", "propertyNames"], inner | st.booleans()),
@@ -80,21 +93,23 @@ FIXED = [
 ]
 
 
-@given(schemas(JSON_TYPES), st.lists(values(JSON_SCALARS), max_size=3))
-def test_the_fast_check_agrees_with_stock_jsonschema_on_json(schema, drawn):
-    fast, stock = Checker(schema).compile(schema), Draft202012Validator(schema)
+@given(schemas(JSON_TYPES, RARE), st.lists(values(JSON_SCALARS), max_size=3))
+def test_the_check_agrees_with_stock_jsonschema_on_json(schema, drawn):
+    checker, stock = Checker(schema), Draft202012Validator(schema)
     for value in [*FIXED, *drawn]:
-        assert fast(value) == stock.is_valid(value), value
+        assert checker.fits(schema, value, Effort()) == stock.is_valid(value), value
 
 
 @given(
-    schemas([*JSON_TYPES, "bytes", "date", "datetime", "Decimal"]),
+    schemas([*JSON_TYPES, "bytes", "date", "datetime", "Decimal"], RARE),
     st.lists(values(JSON_SCALARS | OTHER_SCALARS), min_size=3, max_size=6),
 )
-def test_the_fast_check_agrees_with_our_validator_on_all_that_crosses(schema, drawn):
-    checker = Checker(schema)
+def test_a_flaw_in_anything_that_crosses_points_at_the_part_that_has_it(schema, drawn):
     for value in drawn:
-        assert checker.compile(schema)(value) == (not list(checker.errors(schema, value))), value
+        flaw = Checker(schema).flaw(schema, value, Effort())
+        if flaw and not flaw.of_key:
+            assert functools.reduce(operator.getitem, flaw.path, value) is flaw.value
+            assert flaw.schema is False or flaw.keyword in flaw.schema
 
 
 @given(schemas(JSON_TYPES), st.lists(values(JSON_SCALARS), max_size=3))
@@ -102,9 +117,9 @@ def test_coercion_leaves_a_valid_value_alone_and_never_edits_its_input(schema, d
     checker = Checker(schema)
     for value in [*FIXED, *drawn]:
         before = copy.deepcopy(value)
-        coerced = coerce(checker, schema, value)
+        coerced = Coercer(checker).coerce(schema, value, Effort())
         assert repr(value) == repr(before)
-        assert not checker.fits(schema, value) or repr(coerced) == repr(value)
+        assert not checker.fits(schema, value, Effort()) or repr(coerced) == repr(value)
 
 
 @given(schemas(JSON_TYPES), st.lists(values(JSON_SCALARS | OTHER_SCALARS), min_size=1, max_size=4))

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from coderuntime.core.binding.arguments import Arguments, Mismatch
 from coderuntime.core.binding.context import Context, Resource
-from coderuntime.core.binding.schemas import Schema, export, rewrite
+from coderuntime.core.binding.schemas import Schema, rewrite
 from coderuntime.core.errors import InvalidCall
 from coderuntime.core.results import Effect, FileChange
 
@@ -22,7 +22,7 @@ Bound = Callable[[Mapping[str, Any], Context], Any]
 class Action:
     """`invoke`, `resolve` and `preview` take what `bind` returned, and the call's Context.
 
-    `write_stub` and `write_refusal` word the text for the model, on which no decision rests.
+    The `write_` functions give what the model reads. Calls are checked against `arguments` alone.
     """
 
     name: str
@@ -44,6 +44,7 @@ class Action:
     sensitive_result: bool
     added: tuple[str, ...]
     """Optional parameters that came after a release, the oldest first."""
+    write_schema: Callable[["Action"], Schema]
     write_stub: Callable[["Action"], str]
     write_refusal: Callable[["Action", Mismatch], str]
     tool_name: str | None = None
@@ -79,7 +80,7 @@ class Action:
     @cached_property
     def schema(self) -> Schema:
         """Standard JSON Schema of the arguments."""
-        return self.shown if self.arguments.json_only else export(self.shown)
+        return self.write_schema(self)
 
     @cached_property
     def stub(self) -> str:

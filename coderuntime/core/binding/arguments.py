@@ -4,15 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from coderuntime.core.binding.checks import Checker, exact_types
-from coderuntime.core.binding.coercion import coerce, has_default, own_copy
+from coderuntime.core.binding.checks import Checker, Flaw
+from coderuntime.core.binding.coercion import IMMUTABLE, Coercer, has_default, own_copy
+from coderuntime.core.binding.effort import Effort, Undecided
 from coderuntime.core.binding.schemas import Schema, as_json
+from coderuntime.core.wire.bounds import TooLarge
 
 _SIMPLE_ROOT = frozenset(
     {"$defs", "additionalProperties", "definitions", "description", "properties", "required", "title", "type"}
 )
-_TAGS = ("const", "enum")
-_NO_TYPES: frozenset[type] = frozenset()
+_ABSENT = object()
 
 
 class Mismatch(Exception):
@@ -26,17 +27,14 @@ class UnknownArgument(Mismatch):
 
 @dataclass
 class Misfit(Mismatch):
-    """The value at `path`, or one of its keys, fails `keyword` of `schema`.
+    """The value at `path`, of type `kind`, has a flaw. Of a secret, neither the value nor its keys are given.
 
-    `found` is that value, or the key that it lacks. Of a secret, neither the value nor its keys are given.
+    Where a key is missing, the flaw holds that key in place of the value.
     """
 
     path: list[Any]
-    of_key: bool
-    keyword: str | None
-    schema: Any
+    flaw: Flaw
     kind: type
-    found: Any
     secret: bool
 
 
@@ -66,6 +64,7 @@ class Arguments:
         self.sensitive = sensitive
         self.json_only = json_only
         self.checker = Checker(schema)
+        self._coerce = Coercer(self.checker).coerce
         self._vet = vet
         self._names = tuple(spellings)
         self._aliases = {spelling: name for name, spelling in spellings.items() if spelling != name}
@@ -74,7 +73,8 @@ class Arguments:
         self._simple = schema.keys() <= _SIMPLE_ROOT
         # A value of one of these types needs no coercion and no further check.
         unsure = {float, list, dict} if json_only else set()
-        self._ready = {name: (exact_types(each) or _NO_TYPES) - unsure for name, each in self._fields.items()}
+        self._ready = {name: self.checker.sure_types(each) - unsure for name, each in self._fields.items()}
+        self._defaults: dict[str, Any] = {}  # Those that have been checked, and that calls can share.
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(zip(self._names, args))  # noqa: B905 (the keyword alone costs 0.3 us)
@@ -87,82 +87,62 @@ class Arguments:
             if name not in self._fields and not (self.open_ended and type(name) is str):
                 raise UnknownArgument(name)
             given[name] = value
-        bound = {}
+        bound, effort = {}, None
         for name, ready in self._ready.items():
-            if name in given:
-                value = given.pop(name)
-                if type(value) in ready:
-                    bound[name] = value
-                    continue
-                if not (value is None and self._null_means_absent(name)):
-                    bound[name] = self._accept(name, self._fields[name], value)
-                    continue
-            self._fill(name, bound)
+            value = given.pop(name, _ABSENT)
+            if type(value) in ready:
+                bound[name] = value
+            elif value is _ABSENT and name in self._defaults:
+                bound[name] = self._defaults[name]
+            else:
+                self._settle(name, value, bound, effort := effort or Effort())
         for name, value in given.items():
             rest = self.schema.get("additionalProperties", True) if self._simple else True
-            bound[name] = self._accept(name, rest, value)
+            bound[name] = self._accept(name, rest, value, effort := effort or Effort())
         if not self._simple:
-            bound = self._accept("", self.schema, bound)
+            bound = self._accept("", self.schema, bound, effort or Effort())
         if self._vet is not None:
             self._vet(bound)
         return bound
 
-    def _null_means_absent(self, name: str) -> bool:
-        """Models pass null for a tool's optional argument that they mean to leave out."""
-        return (
-            self.json_only and name not in self._required and not self.checker.fits(self._fields[name], None)
-        )
-
-    def _fill(self, name: str, bound: dict[str, Any]) -> None:
-        schema = self._fields[name]
-        if name in self._required:
+    def _settle(self, name: str, value: Any, bound: dict[str, Any], effort: Effort) -> None:
+        schema, optional = self._fields[name], name not in self._required
+        # Models pass null for a tool's optional argument that they mean to leave out.
+        if value is None and self.json_only and optional and not self.checker.fits(schema, None, effort):
+            value = _ABSENT
+        if value is not _ABSENT:
+            bound[name] = self._accept(name, schema, value, effort)
+        elif not optional:
             raise Mismatch(f"argument {self.spellings[name]!r} is missing")
-        if isinstance(schema, dict) and "default" in schema:
-            default = schema["default"]
-            if type(default) in self._ready[name] and type(default) not in (list, dict):
-                bound[name] = default
-            elif has_default(self.checker, schema):
-                bound[name] = self._accept(name, schema, own_copy(default))
+        elif has_default(self.checker, schema):
+            bound[name] = self._accept(name, schema, own_copy(schema["default"]), effort)
+            if type(bound[name]) in IMMUTABLE:
+                self._defaults[name] = bound[name]
 
-    def _accept(self, name: str, schema: Any, value: Any) -> Any:
+    def _accept(self, name: str, schema: Any, value: Any, effort: Effort) -> Any:
         try:
             if self.json_only:
                 try:
                     value = as_json(value)
                 except ValueError as error:
-                    raise Mismatch(f"argument {name!r} must be JSON data, which {error} is not") from None
-            value = coerce(self.checker, schema, value)
-            if self.checker.fits(schema, value):
-                return value
-            raise self._misfit(name, schema, value)
+                    raise Mismatch(
+                        f"argument {name[:200]!r} must be JSON data, which {error} is not"
+                    ) from None
+            value = self._coerce(schema, value, effort)
+            if flaw := self.checker.flaw(schema, value, effort):
+                raise self._misfit([name[:200], *flaw.path] if name else list(flaw.path), flaw)
+            return value
         except RecursionError:
-            raise Mismatch(f"argument {name!r} is nested too deep") from None
+            raise Mismatch(f"argument {name[:200]!r} is nested too deep") from None
+        except (Undecided, TooLarge) as error:
+            what = f"argument {name[:200]!r}" if name else "the call"
+            raise Mismatch(f"{what} can't be checked: {error}") from None
 
-    def _misfit(self, name: str, schema: Any, value: Any) -> Misfit:
-        try:
-            error = _telling(next(self.checker.errors(schema, value)))
-        except (ValueError, StopIteration):
-            return Misfit([name], False, None, schema, type(value), None, True)
-        path = [name, *error.absolute_path] if name else list(error.absolute_path)
+    def _misfit(self, path: list[Any], flaw: Flaw) -> Misfit:
         secret = path[0] in self.sensitive if path else bool(self.sensitive)
-        found = None if secret else error.instance
+        found = None if secret else flaw.value
         if secret:  # The keys inside a secret are part of it.
             path[1:] = [None] * len(path[1:])
-        if error.validator == "required":
-            found = next(key for key in error.validator_value if key not in error.instance)
-        of_key = "propertyNames" in error.absolute_schema_path
-        return Misfit(path, of_key, error.validator, error.schema, type(error.instance), found, secret)
-
-
-def _telling(error: Any) -> Any:
-    """Within a union, the error of the only branch that is of the right type and has the right tag."""
-    while error.context:
-        errors = [each for each in error.context if each.schema_path]  # A `false` branch has no path.
-        wrong = {each.schema_path[0] for each in errors if each.validator == "type" and not each.path}
-        near = [each for each in errors if each.schema_path[0] not in wrong]
-        tagged = {each.schema_path[0] for each in near if each.validator in _TAGS and len(each.path) == 1}
-        near = [each for each in near if each.schema_path[0] not in tagged] or near
-        if len({each.schema_path[0] for each in near}) != 1:
-            break
-        error = near[0]
-    return error
+        if flaw.keyword == "required":
+            found = next(key for key in flaw.schema["required"] if key not in flaw.value)
+        return Misfit(path, flaw._replace(value=found, path=()), type(flaw.value), secret)

@@ -1,37 +1,27 @@
-"""Whether a value fits a schema: by a compiled check where the keywords are plain, else by jsonschema.
+"""Whether a value fits a schema, and if not, where it fails.
 
-Importing jsonschema takes longer than starting a session, and it needs some 20 us for the simplest call.
+jsonschema is not used for this. It prints the whole value in each error, also in a branch that does not
+matter, and its patterns can't be stopped. It also needs some 20 us for the simplest call.
 """
 
 import operator
-import re
-import threading
-from collections.abc import Callable, Iterator
-from datetime import date, datetime
-from decimal import Decimal
-from fractions import Fraction
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import count, islice, repeat
+from typing import Any, NamedTuple
 
-from coderuntime.core.binding.schemas import NATIVE, Schema, follow, type_names
+from coderuntime.core.binding.effort import Effort
+from coderuntime.core.binding.scalars import (
+    CLASSES,
+    NUMBERS,
+    all_differ,
+    among,
+    bounded,
+    is_multiple,
+    is_type,
+)
+from coderuntime.core.binding.schemas import BRANCHES, Schema, follow, type_names
 
-Check = Callable[[Any], bool]
-
-# Exact types, since a subclass arrives as its base. So a bool is no int, and a datetime no date.
-_CLASSES: dict[str, tuple[type, ...]] = {
-    "array": (list,),
-    "boolean": (bool,),
-    "bytes": (bytes,),
-    "date": (date,),
-    "datetime": (datetime,),
-    "Decimal": (Decimal,),
-    "integer": (int,),
-    "null": (type(None),),
-    "number": (int, float),
-    "object": (dict,),
-    "string": (str,),
-}
 _NOTES = frozenset(
     {"$comment", "$defs", "default", "definitions", "deprecated", "description", "examples", "format"}
     | {"title"}
@@ -42,225 +32,209 @@ _BOUNDS = {
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
-_BY_VALUE = ("const", "enum", "multipleOf", "uniqueItems")
-_SIZES = {
-    "minLength": ((str, bytes), operator.ge),
-    "maxLength": ((str, bytes), operator.le),
-    "minItems": ((list,), operator.ge),
-    "maxItems": ((list,), operator.le),
+_SIZES = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")}
+# Keywords that hold if each of their `parts` fits.
+WITH_PARTS = frozenset(
+    {"allOf", "if", "prefixItems", "items", "unevaluatedItems", "propertyNames", "dependentSchemas"}
+    | {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties"}
+)
+# The types that a keyword looks at. Any other passes it.
+APPLIES_TO: dict[str, tuple[type, ...]] = {
+    keyword: kinds
+    for kinds, keywords in {
+        NUMBERS: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+        (str, bytes): "minLength maxLength",
+        (str,): "pattern format",
+        (list,): "items prefixItems contains minContains maxContains minItems maxItems uniqueItems "
+        "unevaluatedItems",
+        (dict,): "properties patternProperties additionalProperties propertyNames required "
+        "dependentRequired dependentSchemas minProperties maxProperties unevaluatedProperties",
+    }.items()
+    for keyword in keywords.split()
 }
+_TAGS = ("const", "enum")
+_HERE = object()  # The step to a part that is the value itself, or one of its keys.
 
 
-class _NotPlain(Exception):
-    """The schema has a keyword that only jsonschema knows."""
+class Flaw(NamedTuple):
+    """`value`, which lies at `path` or is a key there, fails `keyword` of `schema`."""
+
+    keyword: str | None
+    schema: Any
+    value: Any
+    path: tuple[Any, ...] = ()
+    of_key: bool = False
+
+
+Test = Callable[[Any, Effort], Flaw | bool]
 
 
 class Checker:
-    """Checks values against one schema, or any part of it."""
+    """Checks values against one schema, or any part of it. `own` replaces keywords: `holds(rule, value)`."""
 
-    def __init__(self, root: Schema) -> None:
-        self.root = root
-        self._checks: dict[int, Check] = {}
-        self._validator: Any = None
-        self._thread = threading.local()
+    def __init__(self, root: Schema, own: Mapping[str, Callable[[Any, Any], bool]] | None = None) -> None:
+        self.root, self._own = root, own or {}
+        self._sure: dict[int, frozenset[type]] = {}
+        self._plans: dict[int, list[tuple[str, tuple[type, ...] | None, Test]]] = {}
 
-    def fits(self, schema: Any, value: Any) -> bool:
-        check = self._checks.get(id(schema))
-        if check is None:
-            check = self._checks[id(schema)] = self.compile(schema) or partial(self._passes, schema)
-        return check(value)
+    def sure_types(self, schema: Any) -> frozenset[type]:
+        """The types whose every value fits as it is."""
+        if (kinds := self._sure.get(id(schema))) is None:
+            kinds = self._sure[id(schema)] = _exact_types(schema) or frozenset()
+        return kinds
 
-    def once(self, work: Callable[[Any, Any], Any], schema: Any, value: Any) -> Any:
-        """`work(schema, value)`, done once however many ways lead to that value.
+    def fits(self, schema: Any, value: Any, effort: Effort) -> bool:
+        """Raises Undecided where finding out would cost too much."""
+        return self.flaw(schema, value, effort) is None
 
-        Every `$ref` goes through here. Otherwise each branch of a recursive union would walk the same
-        subtree, and a value 40 levels deep would keep the host busy for weeks.
-        """
-        done = getattr(self._thread, "done", None)
-        if done is None:
-            self._thread.done = {}
-            try:
-                return self.once(work, schema, value)
-            finally:
-                self._thread.done = None
-        key = (work.__name__, id(schema), id(value))
-        if key not in done:
-            done[key] = (work(schema, value), value)  # Held, so that no other value gets its id.
-        return done[key][0]
+    def flaw(self, schema: Any, value: Any, effort: Effort) -> Flaw | None:
+        if type(schema) is bool:
+            return None if schema else Flaw(None, schema, value)
+        plan = self._plans.get(id(schema))
+        if plan is None:
+            tests = ((key, self._test(key, schema)) for key in sorted(schema, key=_order))
+            plan = self._plans[id(schema)] = [(key, APPLIES_TO.get(key), test) for key, test in tests if test]
+        for key, kinds, test in plan:
+            if (kinds is None or type(value) in kinds) and (found := test(value, effort)) is not True:
+                return found or Flaw(key, schema, value)
+        return None
 
-    def errors(self, schema: Any, value: Any) -> Iterator[Any]:
-        """jsonschema's verdict, as its ValidationErrors."""
-        if self._validator is None:
-            self._validator = _validator(self)
-        yield from self._validator.evolve(schema=schema).iter_errors(value)
-
-    def compile(self, schema: Any) -> Check | None:
-        """The fast check, or None if the schema needs jsonschema."""
-        try:
-            return self._compile(schema)
-        except _NotPlain:
-            return None
-
-    def _passes(self, schema: Any, value: Any) -> bool:
-        try:
-            return next(self.errors(schema, value), None) is None
-        except ValueError:  # jsonschema prints the value in its errors, and an int can be too long for that.
-            return False
-
-    def _compile(self, schema: Any) -> Check:
-        if isinstance(schema, bool):
-            return lambda value: schema
-        if (kinds := exact_types(schema)) is not None:
-            return lambda value: type(value) in kinds
-        checks = [self._keyword(key, schema) for key in schema if key not in _NOTES]
-        if len(checks) == 1:
-            return checks[0]
-
-        def every(value: Any) -> bool:
-            for check in checks:  # noqa: SIM110 (twice as fast as all() over a generator)
-                if not check(value):
-                    return False
-            return True
-
-        return every
-
-    def _keyword(self, key: str, schema: Schema) -> Check:
+    def parts(self, key: str, schema: Schema, value: Any, effort: Effort) -> Iterable[tuple[Any, Any, Any]]:
+        """The step to each part that the keyword covers, the schema for that part, and the part."""
         rule = schema[key]
-        if key == "type":
-            tests = [partial(is_type, name) for name in type_names(schema)]
-            if exact_types({key: rule}) is not None:
-                return self._compile({key: rule})
-            return lambda value: any(test(value) for test in tests)
-        if key in ("enum", "const"):
-            members = {_identity(each) for each in (rule if key == "enum" else [rule])}
-            return lambda value: _identity(value) in members
-        if key in _BOUNDS or key in _SIZES or key == "uniqueItems":
-            return partial(_holds, key, rule)
-        if key == "pattern":
-            search = re.compile(rule).search
-            return lambda value: type(value) is not str or search(value) is not None
-        if key == "$ref":
-            return partial(self.once, self.fits, follow(self.root, rule))
-        if key == "anyOf":
-            branches = [self._compile(each) for each in rule]
-            return lambda value: any(branch(value) for branch in branches)
-        if key == "required":
-            needed = set(rule)
-            return lambda value: type(value) is not dict or value.keys() >= needed
-        if key == "properties":
-            fields = {name: self._compile(each) for name, each in rule.items()}
-            return lambda value: (
-                type(value) is not dict
-                or all(check(value[name]) for name, check in fields.items() if name in value)
-            )
-        if key == "prefixItems":
-            places = [self._compile(each) for each in rule]
-            return lambda value: type(value) is not list or all(map(operator.call, places, value))
-        if key not in ("items", "propertyNames", "additionalProperties"):
-            raise _NotPlain
-        each = self._compile(rule)
-        if key == "items":
-            skip = len(schema.get("prefixItems", ()))
-            return lambda value: type(value) is not list or all(map(each, value[skip:]))
-        if key == "propertyNames":
-            return lambda value: type(value) is not dict or all(map(each, value))
-        named = schema.get("properties", {})
-        return lambda value: (
-            type(value) is not dict or all(each(item) for name, item in value.items() if name not in named)
-        )
+        match key:
+            case "allOf":
+                return ((_HERE, each, value) for each in rule)
+            case "if":
+                return [
+                    (_HERE, schema.get("then" if self.fits(rule, value, effort) else "else", True), value)
+                ]
+            case "dependentSchemas":
+                return ((_HERE, each, value) for name, each in rule.items() if name in value)
+            case "prefixItems":
+                return zip(count(), rule, value, strict=False)
+            case "items":
+                skip = len(schema.get("prefixItems", ()))
+                return zip(count(skip), repeat(rule), islice(value, skip, None))
+            case "propertyNames":
+                return ((_HERE, rule, name) for name in value)
+            case "properties":
+                return ((name, each, value[name]) for name, each in rule.items() if name in value)
+            case "patternProperties":
+                return ((x, rule[each], value[x]) for x in value for each in rule if effort.search(each, x))
+            case "additionalProperties":
+                named, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
+                rest = (name for name in value if name not in named)
+                if patterns:
+                    rest = (name for name in rest if not any(effort.search(each, name) for each in patterns))
+                return ((name, rule, value[name]) for name in rest)
+        seen = self._evaluated({**schema, key: None}, value, effort)
+        return ((at, rule, value[at]) for at in _steps(value) if at not in seen)
+
+    def _test(self, key: str, schema: Schema) -> Test | None:
+        rule = schema[key]
+        if key == "properties":  # Tags first, so that the first flaw shows a branch to be the wrong one.
+            order = sorted(rule, key=lambda x: type(rule[x]) is bool or rule[x].keys().isdisjoint(_TAGS))
+            return partial(self._parts_fit, key, {key: {name: rule[name] for name in order}})
+        if key in WITH_PARTS:
+            return partial(self._parts_fit, key, schema)
+        match key:
+            case _ if key in self._own:
+                return lambda value, _: self._own[key](rule, value)
+            case "type" if (kinds := _exact_types({key: rule})) is not None:
+                return lambda value, _: type(value) in kinds
+            case "type":
+                return lambda value, _: any(is_type(name, value) for name in type_names(schema))
+            case "enum" | "const":
+                return among(rule if key == "enum" else [rule])
+            case _ if key in _BOUNDS:
+                return bounded(_BOUNDS[key], rule)
+            case _ if key in _SIZES:
+                compare = operator.ge if key.startswith("min") else operator.le
+                return lambda value, _: compare(len(value), rule)
+            case "multipleOf":
+                return lambda value, _: is_multiple(rule, value)
+            case "pattern":
+                return lambda value, effort: effort.search(rule, value)
+            case "uniqueItems" if rule:
+                return lambda value, _: all_differ(value)
+            case "required":
+                needed = set(rule)
+                return lambda value, _: value.keys() >= needed
+            case "dependentRequired":
+                return lambda value, _: all(value.keys() >= set(rule[name]) for name in rule if name in value)
+            case "contains":
+                return partial(self._contains, schema)
+            case "not":
+                return lambda value, effort: not self.fits(rule, value, effort)
+            case "anyOf" | "oneOf":
+                return partial(self._some_fit, key, rule)
+            case "$ref":
+                target = follow(self.root, rule)
+                return lambda value, effort: effort.once(self.flaw, target, value) or True
+        return None
+
+    def _parts_fit(self, key: str, schema: Schema, value: Any, effort: Effort) -> Flaw | bool:
+        for step, inner, part in self.parts(key, schema, value, effort):
+            if type(part) not in self.sure_types(inner) and (flaw := self.flaw(inner, part, effort)):
+                if inner is False:
+                    return key == "properties" and flaw._replace(path=(step,))
+                path = flaw.path if step is _HERE else (step, *flaw.path)
+                return Flaw(*flaw[:3], path, flaw.of_key or key == "propertyNames")
+        return True
+
+    def _some_fit(self, key: str, branches: list[Any], value: Any, effort: Effort) -> Flaw | bool:
+        """If none does, gives the flaw of the only branch that is of the right type and has the right tag."""
+        flaws = []
+        for branch in branches:
+            if flaw := self.flaw(branch, value, effort):
+                flaws.append(flaw)
+            elif key == "anyOf":
+                return True
+        if len(flaws) < len(branches):
+            return len(flaws) == len(branches) - 1
+        near = [each for each in flaws if each.path or each.of_key or each.keyword not in ("type", None)]
+        near = [each for each in near if each.keyword not in _TAGS or len(each.path) != 1] or near
+        return near[0] if len(near) == 1 else False
+
+    def _contains(self, schema: Schema, value: list[Any], effort: Effort) -> bool:
+        found = sum(self.fits(schema["contains"], each, effort) for each in value)
+        return bool(schema.get("minContains", 1) <= found <= schema.get("maxContains", found))
+
+    def _evaluated(self, schema: Any, value: Any, effort: Effort) -> set[Any]:
+        """The keys or indexes that the schema has a say on, itself or through a branch that fits."""
+        if type(schema) is bool:
+            return set()
+        if schema.get("unevaluatedItems" if type(value) is list else "unevaluatedProperties") is not None:
+            return set(_steps(value))
+        own = [key for key in WITH_PARTS & schema.keys() if type(value) in APPLIES_TO.get(key, (list, dict))]
+        parts = [self.parts(key, schema, value, effort) for key in own if not key.startswith("unevaluated")]
+        seen, inner = set(), [each for key in BRANCHES[1:] for each in schema.get(key, ())]
+        for step, each, part in (triple for found in parts for triple in found):
+            seen.add(step)
+            inner += [each] * (part is value)
+        inner += [schema.get("if", False), follow(self.root, schema["$ref"]) if "$ref" in schema else False]
+        if "contains" in schema and type(value) is list:
+            seen.update(at for at, each in enumerate(value) if self.fits(schema["contains"], each, effort))
+        fitting = (each for each in inner if self.fits(each, value, effort))
+        return seen.union(*(self._evaluated(each, value, effort) for each in fitting))
 
 
-def exact_types(schema: Any) -> frozenset[type] | None:
+def _order(keyword: str) -> tuple[bool, bool]:
+    """The type comes first and the fields next, since their flaws say the most."""
+    return keyword != "type", keyword != "properties"
+
+
+def _steps(value: Any) -> Iterable[Any]:
+    return range(len(value)) if type(value) is list else value
+
+
+def _exact_types(schema: Any) -> frozenset[type] | None:
     """The types that the schema admits, if it says nothing else."""
     keys = schema.keys() - _NOTES if isinstance(schema, dict) else None
-    if keys == {"type"} and all(name in _CLASSES for name in type_names(schema)):
-        return frozenset(kind for name in type_names(schema) for kind in _CLASSES[name])
+    if keys == {"type"} and all(name in CLASSES for name in type_names(schema)):
+        return frozenset(kind for name in type_names(schema) for kind in CLASSES[name])
     if keys == {"anyOf"}:
-        parts = [exact_types(each) for each in schema["anyOf"]]
+        parts = [_exact_types(each) for each in schema["anyOf"]]
         return None if None in parts else frozenset(kind for part in parts for kind in part or ())
     return None
-
-
-def is_type(name: str, value: Any) -> bool:
-    kind = type(value)
-    if name in _CLASSES:
-        return kind in _CLASSES[name]
-    return kind.__name__ == name and kind.__module__.partition(".")[0] in ("numpy", "pandas")
-
-
-def _identity(value: Any) -> Any:
-    """A hashable stand-in, equal for values that JSON Schema holds equal."""
-    kind = type(value)
-    if kind is str or value is None:
-        return value
-    if kind is list or kind is tuple:
-        return (list, *map(_identity, value))
-    if kind is dict:
-        return (dict, frozenset((key, _identity(each)) for key, each in value.items()))
-    if kind in (int, float, Decimal):
-        if kind is Decimal and value.is_nan():
-            return object()
-        # As text, because numbers can be picked to share a hash, and a set of those takes quadratic time.
-        return (int, hex(int(value)) if _is_whole(value) else str(value))
-    return (kind, value) if kind in (bool, bytes, date, datetime, frozenset) else object()
-
-
-def _is_whole(number: Any) -> bool:
-    if type(number) is Decimal:
-        return number.is_finite() and number.adjusted() < 400 and number == number.to_integral_value()
-    return type(number) is int or number.is_integer()
-
-
-def _holds(key: str, rule: Any, value: Any) -> bool:
-    """The keywords that jsonschema gets wrong for values beyond JSON. NaN, for one, passes its bounds."""
-    kind = type(value)
-    if key in _SIZES:
-        kinds, compare = _SIZES[key]
-        return kind not in kinds or compare(len(value), rule)
-    if key in ("enum", "const"):
-        return _identity(value) in map(_identity, rule if key == "enum" else [rule])
-    if key == "uniqueItems":
-        return not rule or kind is not list or len(set(map(_identity, value))) == len(value)
-    if kind is Decimal:
-        if value.is_nan():
-            return False
-        rule = Decimal(str(rule))
-    elif kind is not int and kind is not float:
-        return True
-    if key in _BOUNDS:
-        return bool(value == value and _BOUNDS[key](value, rule))
-    digits = Decimal(str(value)) if kind is not int else None
-    if digits is not None and not (digits.is_finite() and abs(digits.adjusted()) < 400):
-        return False
-    return Fraction(value if digits is None else digits) % Fraction(str(rule)) == 0
-
-
-def _validator(checker: Checker) -> Any:
-    from jsonschema import Draft202012Validator, ValidationError, validators
-
-    def keyword(key: str, validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
-        if not _holds(key, rule, value):
-            yield ValidationError(key)
-
-    def typed(name: str, types: Any, value: Any) -> bool:
-        return is_type(name, value)
-
-    # This takes the place of jsonschema's own, which can fetch a remote schema.
-    def reference(validator: Any, rule: str, value: Any, schema: Any) -> Iterator[Any]:
-        def first_error(target: Any, item: Any) -> list[Any]:
-            return list(islice(validator.descend(item, target), 1))
-
-        found = checker.once(first_error, follow(checker.root, rule), value)
-        if found:  # An error gathers its path as it is passed up, so it can be handed out only once.
-            error, found[0] = found[0], ValidationError(rule)
-            yield error
-
-    own = {key: partial(keyword, key) for key in (*_BOUNDS, *_SIZES, *_BY_VALUE)}
-    extended = validators.extend(  # type: ignore[no-untyped-call]
-        Draft202012Validator,
-        {**own, "$ref": reference},
-        type_checker=Draft202012Validator.TYPE_CHECKER.redefine_many(
-            {name: partial(typed, name) for name in (*_CLASSES, *NATIVE)}
-        ),
-    )
-    return extended(checker.root)

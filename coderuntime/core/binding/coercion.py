@@ -1,119 +1,140 @@
 """Defaults and lossless coercions. What can't be coerced is left as it is, for the check to refuse."""
 
 import json
+import operator
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import date, datetime
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
-from coderuntime.core.binding.checks import Checker, exact_types, is_type
+from coderuntime.core.binding.checks import Checker
+from coderuntime.core.binding.effort import Effort, Undecided
+from coderuntime.core.binding.scalars import is_type
 from coderuntime.core.binding.schemas import Schema, as_float, as_list, follow, type_names
+from coderuntime.core.wire.bounds import batches, spread
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
-_IMMUTABLE = frozenset({str, int, float, bool, type(None), bytes, date, datetime, Decimal})
+IMMUTABLE: frozenset[type] = frozenset({str, int, float, bool, type(None), bytes, date, datetime, Decimal})
 _ON_FIELDS = frozenset({"additionalProperties", "properties", "propertyNames"})
 _TOO_FINE = re.compile(r"[.,][0-9]{6}0*[1-9]")
+_LONGEST_SCALAR = 10_000  # Longer text is no number, date or truth value.
+_MOST_CELLS = 1 << 22
+_FEW = 1 << 14
 
 
-def coerce(checker: Checker, schema: Any, value: Any) -> Any:
-    """The value in the form that the schema asks for. The value passed in is never changed."""
-    if not isinstance(schema, dict):
+class Coercer:
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
+
+    def coerce(self, schema: Any, value: Any, effort: Effort) -> Any:
+        """The value in the form that the schema asks for. The value passed in is never changed."""
+        if not isinstance(schema, dict) or type(value) in self._checker.sure_types(schema):
+            return value
+        if "$ref" in schema:
+            value = effort.once(self.coerce, follow(self._checker.root, schema["$ref"]), value)
+        names = type_names(schema)
+        if names and not any(is_type(name, value) for name in names):
+            value = _convert(names, value, effort)
+        if type(value) is list:
+            value = self._items(schema, value, effort)
+        elif type(value) is dict and not _ON_FIELDS.isdisjoint(schema):
+            value = self._fields(schema, value, effort)
+        elif type(value) is str and schema.get("format") == "uuid" and "pattern" in schema:
+            # One spelling, or a rule about an id could be dodged by writing it in capitals.
+            as_it_is = len(value) > _LONGEST_SCALAR or self._checker.fits(schema, value, effort)
+            value = value if as_it_is else value.lower()
+        for part in schema.get("allOf", ()):
+            value = self.coerce(part, value, effort)
+        for key in ("anyOf", "oneOf"):
+            if key in schema:
+                value = self._choose(schema[key], value, effort)
         return value
-    if "$ref" in schema:
 
-        def coerced(target: Any, item: Any) -> Any:
-            return coerce(checker, target, item)
+    def _choose(self, branches: list[Any], value: Any, effort: Effort) -> Any:
+        """A branch that takes the value as it is comes first, so "10" stays text for `int | str`."""
+        for branch in branches:
+            if self._checker.fits(branch, value, effort):
+                return self.coerce(branch, value, effort)
+        nearest = value
+        for branch in branches:
+            coerced = self.coerce(branch, value, effort)
+            if self._checker.fits(branch, coerced, effort):
+                return coerced
+            if nearest is value:
+                nearest = coerced  # So that the error is about what is still wrong.
+        return nearest
 
-        value = checker.once(coerced, follow(checker.root, schema["$ref"]), value)
-    names = type_names(schema)
-    if names and not any(is_type(name, value) for name in names):
-        value = _convert(names, value)
-    if type(value) is list:
-        value = _items(checker, schema, value)
-    elif type(value) is dict and not _ON_FIELDS.isdisjoint(schema):
-        value = _fields(checker, schema, value)
-    elif type(value) is str and schema.get("format") == "uuid" and "pattern" in schema:
-        # One spelling, or a rule about an id could be dodged by writing it in capitals.
-        value = value if checker.fits(schema, value) else value.lower()
-    for part in schema.get("allOf", ()):
-        value = coerce(checker, part, value)
-    for key in ("anyOf", "oneOf"):
-        if key in schema:
-            value = _choose(checker, schema[key], value)
-    return value
+    def _items(self, schema: Schema, items: list[Any], effort: Effort) -> list[Any]:
+        first, rest = schema.get("prefixItems", ()), schema.get("items")
+        if not first and (not isinstance(rest, dict) or _all_of(self._checker.sure_types(rest), items)):
+            return items
+        return [self.coerce(first[at] if at < len(first) else rest, x, effort) for at, x in enumerate(items)]
 
+    def _fields(self, schema: Schema, fields: dict[Any, Any], effort: Effort) -> dict[Any, Any]:
+        named = schema.get("properties", {})
+        rest = None if "patternProperties" in schema else schema.get("additionalProperties")
+        if "propertyNames" in schema and not _all_of(
+            self._checker.sure_types(schema["propertyNames"]), fields
+        ):
+            keys = [self._key(schema["propertyNames"], key, effort) for key in fields]
+            rekeyed = dict(zip(spread(keys, sys.getsizeof), fields.values(), strict=True))
+            fields = rekeyed if len(rekeyed) == len(fields) else fields
+        result = {key: self.coerce(named.get(key, rest), each, effort) for key, each in fields.items()}
+        for key, inner in named.items():
+            if (
+                key not in result
+                and key not in schema.get("required", ())
+                and has_default(self._checker, inner)
+            ):
+                result[key] = self.coerce(inner, own_copy(inner["default"]), effort)
+        return result
 
-def _choose(checker: Checker, branches: list[Any], value: Any) -> Any:
-    """A branch that takes the value as it is comes first, so "10" stays text for `int | str`."""
-    for branch in branches:
-        if checker.fits(branch, value):
-            return coerce(checker, branch, value)
-    nearest = value
-    for branch in branches:
-        coerced = coerce(checker, branch, value)
-        if checker.fits(branch, coerced):
-            return coerced
-        if nearest is value:
-            nearest = coerced  # So that the error is about what is still wrong.
-    return nearest
-
-
-def _items(checker: Checker, schema: Schema, items: list[Any]) -> list[Any]:
-    first, rest = schema.get("prefixItems", ()), schema.get("items")
-    if not first and (not isinstance(rest, dict) or _settled(rest, items)):
-        return items
-    return [coerce(checker, first[at] if at < len(first) else rest, item) for at, item in enumerate(items)]
-
-
-def _settled(inner: Schema, items: list[Any]) -> bool:
-    """Whether the items have the very types asked for, which spares a long list the walk."""
-    kinds = exact_types(inner)
-    return kinds is not None and kinds.issuperset(map(type, items))
-
-
-def _fields(checker: Checker, schema: Schema, fields: dict[Any, Any]) -> dict[Any, Any]:
-    named = schema.get("properties", {})
-    rest = None if "patternProperties" in schema else schema.get("additionalProperties")
-    if "propertyNames" in schema:
-        rekeyed = {_key(checker, schema["propertyNames"], key): each for key, each in fields.items()}
-        fields = rekeyed if len(rekeyed) == len(fields) else fields
-    result = {key: coerce(checker, named.get(key, rest), each) for key, each in fields.items()}
-    for key, inner in named.items():
-        if key not in result and key not in schema.get("required", ()) and has_default(checker, inner):
-            result[key] = coerce(checker, inner, own_copy(inner["default"]))
-    return result
-
-
-def _key(checker: Checker, schema: Any, key: Any) -> Any:
-    coerced = coerce(checker, schema, key)
-    return key if isinstance(coerced, (list, dict)) else coerced
+    def _key(self, schema: Any, key: Any, effort: Effort) -> Any:
+        coerced = self.coerce(schema, key, effort)
+        return key if isinstance(coerced, (list, dict)) else coerced
 
 
 def has_default(checker: Checker, schema: Any) -> bool:
     """Tool lists often give a default that their own schema refuses, such as null for a string."""
-    return isinstance(schema, dict) and "default" in schema and checker.fits(schema, schema["default"])
+    return (
+        isinstance(schema, dict) and "default" in schema and checker.fits(schema, schema["default"], Effort())
+    )
 
 
 def own_copy(value: Any) -> Any:
     """A copy to hand out, so that what a handler does to it changes no default, record or retry."""
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if kind is list or kind is tuple:
-        return kind(value if _IMMUTABLE.issuperset(map(type, value)) else map(own_copy, value))
+        return kind(value if _all_of(IMMUTABLE, value) else map(own_copy, value))
     if kind is dict:
-        return {key: each if type(each) in _IMMUTABLE else own_copy(each) for key, each in value.items()}
+        return {key: each if type(each) in IMMUTABLE else own_copy(each) for key, each in value.items()}
     return value.copy() if hasattr(kind, "copy") else value
 
 
-def _convert(names: list[str], value: Any) -> Any:
-    for name in names:
+def _all_of(kinds: frozenset[type], items: Any) -> bool:
+    """Whether the items have these very types, which spares a long list the walk."""
+    if len(items) <= _FEW:
+        return kinds.issuperset(map(type, items))
+    return all(_all_of(kinds, batch) for batch in batches(items, _FEW))
+
+
+def _convert(names: list[str], value: Any, effort: Effort) -> Any:
+    for name in filter(_CONVERTERS.__contains__, names):
+        if type(value) is str and name in ("array", "object"):
+            effort.convert(len(value) * value.startswith("[" if name == "array" else "{"))
+        elif type(value) is str and name != "bytes" and len(value) > _LONGEST_SCALAR:
+            continue
         try:
-            converted = _CONVERTERS[name](value) if name in _CONVERTERS else None
+            converted = _CONVERTERS[name](value)
         except (ValueError, TypeError, ArithmeticError):
             continue
+        if type(converted) is int and converted.bit_length() > 128:  # "1e4000" is short.
+            effort.convert(converted.bit_length() // 3)
         if converted is not None:
             return converted
     return value
@@ -154,6 +175,7 @@ def _array(value: Any) -> list[Any] | None:
     if type(value) in (tuple, set, frozenset):
         return as_list(value)
     if is_type("ndarray", value) and value.ndim and value.dtype.kind in "biufU":
+        _check_cells(sum(accumulate(value.shape, operator.mul)))  # Each row becomes a list.
         return list(value.tolist())
     return _parsed(value, list)  # type: ignore[no-any-return]
 
@@ -182,10 +204,28 @@ def _table(module: str, name: str, back: Callable[[Any], Any]) -> Callable[[Any]
     def convert(value: Any) -> Any:
         if type(value) not in (list, tuple):
             return None
+        if name == "DataFrame" and not all(type(x) is dict and x.keys() == value[0].keys() for x in value):
+            return None  # pandas would give each row a cell for every other row's keys.
+        if module == "numpy":  # It gives each string the room of the longest.
+            sizes = [len(x) // 8 + 1 if type(x) in (str, bytes) else 1 for x in _leaves(value)]
+            _check_cells(len(sizes) * max(sizes, default=0))
         table = getattr(sys.modules[module], name)(value)  # The action's hint has imported it.
         return table if back(table) == list(value) else None
 
     return convert
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    for each in value:
+        yield from _leaves(each) if type(each) in (list, tuple) else [each]
+
+
+def _check_cells(cells: int) -> None:
+    if cells > _MOST_CELLS:
+        raise Undecided(
+            f"at most {_MOST_CELLS:,} elements are converted between a list and an array. "
+            "Pass the type that the signature names"
+        )
 
 
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {

@@ -1,24 +1,17 @@
 """JSON Schema as it is held here: draft 2020-12, where `type` may also name a Python type that crosses."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import date
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
+from coderuntime.core.wire.bounds import in_order
+from coderuntime.core.wire.encoding import encode
+
 Schema = dict[str, Any]
 
-# What each of the extra types looks like to a caller who has only JSON.
-NATIVE: dict[str, Schema] = {
-    "bytes": {"type": "string"},
-    "date": {"type": "string", "format": "date"},
-    "datetime": {"type": "string", "format": "date-time"},
-    "Decimal": {"type": ["number", "string"]},
-    "DataFrame": {"type": "array", "items": {"type": "object"}},
-    "Series": {"type": "array", "items": {}},
-    "ndarray": {"type": "array", "items": {}},
-}
 BRANCHES = ("allOf", "anyOf", "oneOf")
 HOLDS_LIST = frozenset({*BRANCHES, "prefixItems"})
 HOLDS_MAP = frozenset({"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"})
@@ -43,18 +36,6 @@ def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return schema
 
 
-def walk(schema: Any) -> Iterator[Schema]:
-    """The schema and each one inside it, without following references."""
-    if isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in HOLDS_ONE:
-                yield from walk(value)
-            elif key in HOLDS_LIST or key in HOLDS_MAP:
-                for each in value.values() if key in HOLDS_MAP else value:
-                    yield from walk(each)
-
-
 def follow(root: Schema, reference: str) -> Any:
     """What a local `$ref` points at. Raises LookupError for any other."""
     if reference != "#" and not reference.startswith("#/"):
@@ -74,29 +55,6 @@ def follow(root: Schema, reference: str) -> Any:
 def type_names(schema: Schema) -> list[str]:
     named = schema.get("type", [])
     return [named] if isinstance(named, str) else list(named)
-
-
-def export(schema: Schema) -> Schema:
-    """The schema of a typed function as standard JSON Schema."""
-
-    def standard(node: Schema) -> Schema:
-        if isinstance(node.get("type"), str):
-            node.update(NATIVE.get(node["type"], {}))
-        if "enum" not in node.get("propertyNames", {}) or node["propertyNames"].get("type") != "string":
-            node.pop("propertyNames", None)  # JSON's keys are text, whatever they are turned into.
-        if node.get("type") == "array":
-            node.setdefault("items", {})  # OpenAI refuses an array without it.
-        if node.get("anyOf") == [{"type": "string"}, {"type": "bytes"}]:
-            del node["anyOf"]
-            node["type"] = "string"
-        for key in node.keys() - HOLDS_ONE - HOLDS_LIST - HOLDS_MAP:
-            try:
-                node[key] = as_json(node[key])
-            except ValueError:
-                del node[key]
-        return node
-
-    return dict(rewrite(schema, standard))
 
 
 def as_json(value: Any) -> Any:
@@ -130,6 +88,13 @@ def as_list(items: Any) -> list[Any]:
     """A list of the items. A set's are sorted, so that the order does not depend on the hash seed."""
     if not isinstance(items, (set, frozenset)):
         return list(items)
-    if set(map(type, items)) in ({str}, {int}):
-        return sorted(items)
-    return sorted(items, key=lambda item: hex(item) if type(item) is int else repr(item))
+    if all(type(item) is str for item in items) or all(type(item) is int for item in items):
+        return list(in_order(items))
+    return list(in_order(items, _spelling))
+
+
+def _spelling(item: Any) -> str:
+    try:
+        return hex(item) if type(item) is int else repr(item)
+    except ValueError:  # It holds an int with too many digits to print.
+        return encode(item).decode()

@@ -4,39 +4,37 @@
 """
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, validators
+from jsonschema import Draft202012Validator, SchemaError
 
+from coderuntime.core.binding.checks import APPLIES_TO, WITH_PARTS, Checker
+from coderuntime.core.binding.effort import Effort, Undecided
+from coderuntime.core.binding.scalars import CLASSES, NUMBERS
+from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_MAP, HOLDS_ONE, type_names
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
 
-_APPLIES_TO = {
-    keyword: kind
-    for kind, keywords in {
-        "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-        "string": "minLength maxLength pattern format",
-        "array": "items prefixItems contains minContains maxContains minItems maxItems uniqueItems",
-        "object": "properties patternProperties additionalProperties propertyNames required "
-        "dependentRequired minProperties maxProperties",
-    }.items()
-    for keyword in keywords.split()
+_KEYWORDS = {
+    *APPLIES_TO,
+    *HOLDS_ONE,
+    *HOLDS_LIST,
+    "type",
+    "enum",
+    "const",
+    "title",
+    "description",
+    "$comment",
 }
-_ONE_SCHEMA = ("not", "if", "then", "else", "items", "contains", "additionalProperties", "propertyNames")
-_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SCHEMA_TABLES = ("properties", "patternProperties")
-_KEYWORDS = {*_APPLIES_TO, *_ONE_SCHEMA, *_SCHEMA_LISTS, "type", "enum", "const"}
-_KEYWORDS |= {"title", "description", "$comment"}
+_KEYWORDS -= {"dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
+_NAMES = {int: "number", str: "string", list: "array", dict: "object"}
+# The one type that each keyword is meant for.
+_MEANT_FOR = {keyword: _NAMES[kinds[0]] for keyword, kinds in APPLIES_TO.items()}
 _NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 _FORMATS = Draft202012Validator.FORMAT_CHECKER
-_TYPES = Draft202012Validator.TYPE_CHECKER.redefine(
-    "integer",
-    lambda _, value: type(value) is int or (type(value) is Decimal and value == value.to_integral()),
-)
-_Validator = validators.extend(Draft202012Validator, type_checker=_TYPES)  # type: ignore[no-untyped-call]
+_LONGEST_FORMATTED = 2000
 
 
 class Condition:
@@ -51,59 +49,65 @@ class Condition:
         except SchemaError as error:
             raise ConfigError(f"{'.'.join(map(str, error.path))}: {error.message}") from None
         _check_keywords(self.schema)
-        self._exact = _exact(self.schema)
-        self._validator = _Validator(self._exact, format_checker=_FORMATS)
+        self._checker = Checker(self.schema, {"type": _has_type, "format": _has_format})
 
     def holds(self, value: Any) -> bool | None:
-        """None where the value is doubtful."""
-        value = _exact(value)
-        return None if self._doubtful(self._exact, value) else bool(self._validator.is_valid(value))
+        """None where the value is doubtful, as it is when deciding would cost too much."""
+        value, effort = _plain(value), Effort()
+        try:
+            if self._doubtful(self.schema, value, effort):
+                return None
+            return self._checker.fits(self.schema, value, effort)
+        except Undecided:
+            return None
 
     def kinds(self) -> dict[str, str]:
         """The keywords that apply to one type only, each with that type."""
-        return {keyword: _APPLIES_TO[keyword] for keyword in self.schema if keyword in _APPLIES_TO}
+        return {keyword: _MEANT_FOR[keyword] for keyword in self.schema if keyword in _MEANT_FOR}
 
-    def _doubtful(self, schema: Any, value: Any) -> bool:
+    def _doubtful(self, schema: Any, value: Any, effort: Effort) -> bool:
         if isinstance(schema, bool):
             return False
-        if value is None:
-            return True
-        if any(key in _APPLIES_TO and not _TYPES.is_type(value, _APPLIES_TO[key]) for key in schema):
+        if value is None or any(
+            key in _MEANT_FOR and not _has_type(_MEANT_FOR[key], value) for key in schema
+        ):
             return True
         # Python's `$` also matches before a final newline, which JSON Schema's does not.
         if schema.get("pattern", "").endswith("$") and value.endswith("\n"):
             return True
         for key in ("anyOf", "oneOf"):
             branches = schema.get(key, ())
-            sure = [each for each in branches if not self._doubtful(each, value)]
-            if len(sure) < len(branches) and not any(self._valid(each, value) for each in sure):
+            sure = [each for each in branches if not self._doubtful(each, value, effort)]
+            if len(sure) < len(branches) and not any(self._checker.fits(x, value, effort) for x in sure):
                 return True
-        return any(self._doubtful(*pair) for pair in self._parts(schema, value))
+        return any(self._doubtful(*pair, effort) for pair in self._parts(schema, value, effort))
 
-    def _parts(self, schema: dict[str, Any], value: Any) -> Iterator[tuple[Any, Any]]:
-        """Each inner schema, with the value that it is applied to."""
-        yield from ((each, value) for each in schema.get("allOf", ()))
-        yield schema.get("not", True), value
-        if "if" in schema:
-            yield schema["if"], value
-            yield schema.get("then" if self._valid(schema["if"], value) else "else", True), value
-        if isinstance(value, list):
-            prefix = schema.get("prefixItems", ())
-            yield from zip(prefix, value, strict=False)
-            yield from ((schema.get("items", True), each) for each in value[len(prefix) :])
-            yield from ((schema.get("contains", True), each) for each in value)
-        elif isinstance(value, dict):
-            named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
-            yield from ((inner, value.get(name)) for name, inner in named.items())
-            for name, each in value.items():
-                yield schema.get("propertyNames", True), name
-                matched = [inner for pattern, inner in patterns.items() if re.search(pattern, name)]
-                if not matched and name not in named:
-                    matched = [schema.get("additionalProperties", True)]
-                yield from ((inner, each) for inner in matched)
+    def _parts(self, schema: dict[str, Any], value: Any, effort: Effort) -> Iterator[tuple[Any, Any]]:
+        """Each inner schema, with the value that it is applied to. A missing field counts as None."""
+        for key, rule in schema.items():
+            if key in ("not", "if"):
+                yield rule, value
+            if key == "contains":
+                yield from ((rule, each) for each in value)
+            elif key == "properties":
+                yield from ((inner, value.get(name)) for name, inner in rule.items())
+            elif key in WITH_PARTS:
+                yield from (found[1:] for found in self._checker.parts(key, schema, value, effort))
 
-    def _valid(self, schema: Any, value: Any) -> bool:
-        return bool(self._validator.evolve(schema=schema).is_valid(value))
+
+def _has_type(rule: Any, value: Any) -> bool:
+    """A Decimal is a number here, and any whole number is an integer."""
+    names = type_names({"type": rule})
+    if type(value) not in NUMBERS:
+        return any(type(value) in CLASSES[name] for name in names)
+    whole = value == (value.to_integral() if type(value) is Decimal else value // 1)
+    return "number" in names or ("integer" in names and whole)
+
+
+def _has_format(name: str, text: str) -> bool:
+    if len(text) > _LONGEST_FORMATTED:
+        raise Undecided
+    return bool(_FORMATS.conforms(text, name))
 
 
 def _check_keywords(schema: Any) -> None:
@@ -116,10 +120,10 @@ def _check_keywords(schema: Any) -> None:
             raise ConfigError(unknown("format", value, _FORMATS.checkers))
         if _NEEDS.get(key, key) not in schema:
             raise ConfigError(f"the keyword {key} does nothing without {_NEEDS[key]}")
-        if key in _ONE_SCHEMA:
+        if key in HOLDS_ONE:
             _check_keywords(value)
-        elif key in _SCHEMA_LISTS or key in _SCHEMA_TABLES:
-            for each in value.values() if key in _SCHEMA_TABLES else value:
+        elif key in HOLDS_LIST or key in HOLDS_MAP:
+            for each in value.values() if key in HOLDS_MAP else value:
                 _check_keywords(each)
 
 
@@ -136,13 +140,12 @@ def _as_json(value: Any) -> Any:
     raise ConfigError(f"{value!r} is not a JSON value. Use text, a finite number, a list or a table")
 
 
-def _exact(value: Any) -> Any:
-    """Numbers as they were written, so that Decimal("0.1") meets a maximum of 0.1. NaN becomes None."""
+def _plain(value: Any) -> Any:
+    """The value with dicts and lists as its only containers. NaN and the infinities become None."""
     if isinstance(value, (float, Decimal)):
-        number = Decimal(str(value))
-        return number if number.is_finite() else None
+        return value if (value.is_finite() if isinstance(value, Decimal) else math.isfinite(value)) else None
     if isinstance(value, Mapping):
-        return {key: _exact(each) for key, each in value.items()}
+        return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, (list, tuple, set, frozenset)):
-        return [_exact(each) for each in value]
+        return [_plain(each) for each in value]
     return value

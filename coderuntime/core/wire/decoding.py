@@ -25,7 +25,7 @@ _TABLES = ("ndarray", "DataFrame", "Series")
 # These only find where to cut, and msgspec checks each piece. re compiles them when first used.
 _STRING = rb'"(?>(?:[^"\\]++|\\.)*)"'
 _NESTED = rb"(?!)"
-for _ in range(6):  # Anything deeper is entered one level at a time.
+for _ in range(10):  # Anything deeper is entered one level at a time.
     _NESTED = rb'[\[{](?>(?:[^][{}"]++|%b|%b)*)[]}]' % (_STRING, _NESTED)
 _ITEMS = rb'(?>(?:[^][{}"]+,|(?>(?:[^][{}",]++|%b|%b)+)(?:,|(?=[]}])))*)' % (_STRING, _NESTED)
 _CHARACTERS = rb'(?>(?:[^"\\]++|\\[^u]|\\u[dD][89abAB].{8}|\\u(?![dD][89abAB]).{4})*)'
@@ -130,7 +130,7 @@ class _Decoding:
         opening, closing = (b"[", b"]") if data[at] == ord("[") else (b"{", b"}")
         whole = load_json(opening + closing)
         add = whole.extend if opening == b"[" else whole.update
-        self._spend(500)
+        self._spend(2000)  # This is slow, so it counts for more than it takes.
         at = _end(_SPACE, data, at + 1)
         more = not data.startswith(closing, at)
         while more:
@@ -171,8 +171,8 @@ class _Decoding:
             if _CONTAINERS.isdisjoint(map(type, level)):
                 return
             containers = [each for each in level if type(each) in _CONTAINERS]
-            # A handler gets its own copy of each container, and the collector has to visit both.
-            self._spend(sum(map(getsizeof, containers)) + 64 * len(containers))
+            # A handler gets its own copy of each container, and the collector visits every list in one step.
+            self._spend(sum(map(getsizeof, containers)) + 160 * [*map(type, containers)].count(list))
             keys = [*chain.from_iterable([each for each in containers if type(each) is dict])]
             level = [*dict(zip(map(id, keys), keys, strict=True)).values()]  # Rows share theirs.
             level += chain.from_iterable([x.values() if type(x) is dict else x for x in containers])
