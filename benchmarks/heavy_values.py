@@ -3,6 +3,7 @@
 Each case runs in a process of its own. Name some cases to run only those.
 """
 
+import importlib
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,8 @@ CASES = {
     "a set of a million, as a list": "caps.x.numbers(set(range(1_000_000)))",
     "a million dates": "import datetime\ncaps.x.take([datetime.date(2026, 1, 1)] * 1_000_000)",
     "10,000 long ints": "caps.x.take([10**4000] * 10_000)",
+    "a table of a million rows": "import pandas as pd\n"
+    "caps.x.take(pd.DataFrame({'n': range(1_000_000), 's': [str(n) for n in range(1_000_000)]}))",
     "a huge int under a rule": "caps.x.pay(1 << 16_000_000)",
     "backtracking under a rule": "caps.x.say('a' * 99 + '!')",
     "60 MB under a pattern": "caps.x.say('a' * 60_000_000 + '!')",
@@ -67,9 +70,12 @@ def peak_bytes() -> int:
 
 def measure(name: str) -> None:
     limits, slowest, longest, over = Limits(memory_mb=2048), [0.0], [0.0], threading.Event()
+    imports = ["pandas"] if "pandas" in CASES[name] else []
+    for module in imports:
+        importlib.import_module(module)
     with (
         tempfile.TemporaryDirectory() as logs,
-        Runtime([x], policy=Policy(rules=RULES), audit=logs, limits=limits) as runtime,
+        Runtime([x], policy=Policy(rules=RULES), audit=logs, limits=limits, imports=imports) as runtime,
         runtime.session() as quiet,
     ):
 

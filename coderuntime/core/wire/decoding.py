@@ -83,6 +83,7 @@ class _Decoding:
                 return self._keyed(name, parts)
             if self._bounded and len(parts) > _LONGEST_SCALAR and name not in ("bytes", "str"):
                 raise TooLarge(f"a number has over {_LONGEST_SCALAR:,} digits. Pass it as bytes")
+            self._spend(3 * len(parts) * (name == "str"))  # Its characters may take four bytes each.
             return _FROM_TEXT[name](parts)
         except (RecursionError, TooLarge, Malformed):
             raise

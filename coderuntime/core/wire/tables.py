@@ -12,7 +12,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from coderuntime.core.wire.bounds import Malformed, TooLarge, Unsupported
+from coderuntime.core.wire.bounds import Malformed, TooLarge, Unsupported, spread
 
 # Kinds that are just their bytes: no objects, fields, or padded long doubles.
 _RAW = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,8}|[mM]8(\[\d{0,6}[A-Za-z]{1,2}\])?)")
@@ -260,6 +260,8 @@ def _index(parts: dict[str, Any], length: int | None) -> Any:
         index = pd.MultiIndex(levels, codes, names=parts["names"])
     else:
         values = _column(parts["values"])
+        if length is None and values.dtype == object:  # pandas hashes categories and levels, all in one step.
+            list(spread(values.tolist()))
         index = pd.Index(values, dtype=values.dtype, name=parts["name"], tupleize_cols=False)
         if "step" in parts:
             index = _with_step(index, _short(parts["step"]))

@@ -182,3 +182,11 @@ def test_damaged_parts_give_a_usable_frame_or_a_typed_error(name, data):
         return
     assert arrived.isna().shape == (len(arrived.index), len(arrived.columns))
     assert values.encode(arrived)
+
+
+def test_categories_picked_to_collide_are_refused():
+    tree = values.to_json(pd.Series(pd.Categorical([2**70])))
+    colliding = [2**70 + n * (2**61 - 1) for n in range(200_000)]
+    tree["value"]["data"]["categories"]["values"] |= {"items": colliding, "shape": [len(colliding)]}
+    with pytest.raises(values.TooLarge, match="collide"):
+        values.decode(values.dump_json(tree), 64 << 20)
