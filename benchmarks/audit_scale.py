@@ -13,7 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from coderuntime.core.journal.writer import Log
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.writer import Writer
 from coderuntime.core.wire.values import encode
 
 KEY = b"benchmark key"
@@ -29,7 +30,7 @@ for path in glob.glob(sys.argv[1] + "/*.jsonl"):
 
 def write_log(path, events, key):
     """A log in the real format, by the real writer. One call in a hundred is refused."""
-    log = Log.create(path, key)
+    log = Writer.create(LogFile(path), key)
     log.append({"event": "session.start", "labels": {"customer": path.stem}, "keyed": key is not None})
     log.append({"event": "run.start", "run": 1}, {"code": encode("caps.fs.read.map(paths)")})
     for call in range(1, events // 2 - 1):
@@ -46,10 +47,11 @@ def write_log(path, events, key):
         }
         log.append(end, {} if refused else {"result": encode("import os\n" * 8)})
         if call % 5000 == 0:
-            log.flush()
+            log.commit()
     log.append({"event": "run.end", "run": 1, "status": "ok"})
     log.append({"event": "session.end"})
-    log.close()
+    log.commit()
+    log.release()
 
 
 def measure(command):

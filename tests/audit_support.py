@@ -10,7 +10,8 @@ from pathlib import Path
 
 from coderuntime.cli.main import main
 from coderuntime.core.journal.chain import GENESIS, sign
-from coderuntime.core.journal.writer import Log
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.writer import Writer
 from coderuntime.core.wire.values import encode
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1" / "logs"
@@ -51,14 +52,14 @@ class Script:
     def __init__(self, folder, session="s1", key=None, code="pass", **start):
         folder.mkdir(exist_ok=True)
         self.path = folder / f"{session}.jsonl"
-        self.log = Log.create(self.path, key)
+        self.log = Writer.create(LogFile(self.path), key)
         self.calls = 0
         self.add("session.start", **{"labels": {}, "keyed": key is not None, **start})
         self.add("run.start", {"code": code}, run=1)
 
     def add(self, event, values=None, **fields):
         self.log.append({"event": event, **fields}, {k: encode(v) for k, v in (values or {}).items()})
-        self.log.flush()
+        self.log.commit()
         return self
 
     def call(
@@ -78,7 +79,8 @@ class Script:
 
     def stop(self):
         """Let go of the log, as a crash does."""
-        self.log.close()
+        self.log.commit()
+        self.log.release()
         return self.path
 
     def finish(self, **output):

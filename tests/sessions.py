@@ -64,11 +64,11 @@ def is_gone(pid):
 
 def worker_pid(session):
     session.run("1")
-    return session._runner.seat.worker.pid
+    return session._state.sandbox.worker.pid
 
 
 def server_pid(runtime):
-    return runtime._host.pool._server._process.pid
+    return runtime._shared.pool._server._process.pid
 
 
 def start_program(source, *args):

@@ -271,9 +271,6 @@ def cases(*, effects, children):
 PHASES = tuple(Phase) if os.environ.get("CODERUNTIME_STRESS") else (Phase.generate,)
 # A case makes about 50 calls in each session, so a third of the usual number will do.
 FEWER = settings(max_examples=settings().max_examples // 3, phases=PHASES)
-DISAGREE = pytest.mark.xfail(
-    strict=False, reason="resume and replay keep the policy's counts in their own ways"
-)
 
 
 @FEWER
@@ -282,7 +279,6 @@ def test_one_session_is_decided_alike_under_rules_that_name_no_effects(case):
     assert_decided_alike(case)
 
 
-@DISAGREE
 @FEWER
 @given(cases(effects=True, children=True))
 def test_any_calls_are_decided_alike_under_any_policy(case):
@@ -311,13 +307,11 @@ SMALLEST = {
 }
 
 
-@DISAGREE
 @pytest.mark.parametrize("case", SMALLEST.values(), ids=SMALLEST)
 def test_the_smallest_hard_cases_are_decided_alike(case):
     assert_decided_alike(case)
 
 
-@DISAGREE
 def test_a_check_counts_from_when_it_is_made_though_its_call_ends_later(tmp_path):
     slow, checked, finish = Capability("slow"), threading.Event(), threading.Event()
 

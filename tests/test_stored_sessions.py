@@ -303,7 +303,6 @@ def test_partly_spent_rules_come_back_with_what_handlers_checked(enter, variable
         assert refusing_rule(session, "caps.shop.ship()") is None
 
 
-@pytest.mark.xfail(strict=False, reason="a resume takes the effect of a checked action from its caller")
 def test_a_rule_on_effects_that_a_handler_drew_on_comes_back(enter):
     enter("counted")
     with runtime() as host, host.resume("counted") as session:
@@ -374,7 +373,6 @@ def test_a_paused_write_is_made_once_approved(enter):
     assert_still_sound()
 
 
-@pytest.mark.xfail(strict=False, reason="an approval outlives the diff that it was given for")
 def test_a_paused_write_is_asked_about_again_if_the_file_has_changed(enter):
     enter("write")
     report = Path("workspace/reports/week.md")

@@ -29,10 +29,10 @@ from coderuntime.adapters._conversations import Busy, Conversation, Conversation
 from coderuntime.adapters._texts import UNRESUMABLE
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.awaiting import offload
+from coderuntime.api.observation import observe
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.describe import describe
 from coderuntime.core.gate.menu import Menu
-from coderuntime.core.session.observation import observe
 from coderuntime.core.threads import Threads
 
 _log = logging.getLogger("coderuntime")
@@ -143,7 +143,9 @@ class Bridge:
     def describe(self, tools: Sequence[Tool]) -> str:
         runtime, narrowing = self.runtime, self._narrowing.get("policy")
         offered = [*runtime.capabilities, *filter(None, [self._capability(tools)])]
-        menu = Menu(offered, runtime.policy.narrow(narrowing) if narrowing else runtime.policy)
+        menu = Menu(
+            offered, runtime.policy.narrow(narrowing) if narrowing else runtime.policy, runtime.protected
+        )
         note = "\n\nThe actions of `caps.tools` can also be called by their bare names." if tools else ""
         return describe(menu.offered, imports=runtime.imports) + note
 
@@ -204,14 +206,9 @@ class Bridge:
         with conversation.opening:
             if conversation.session is None:
                 conversation.session = self._open(conversation, step, own)
-            elif tools is not conversation.tools:
-                # A new session would forget what `max_calls` and `after` have seen. This logs a reload.
-                terms = conversation.session._terms
-                terms.capabilities, terms.base = own, None
             conversation.tools = tools
-            conversation.session._runner.tenant.context = (
-                step.context if self._context is None else self._context
-            )
+            context = step.context if self._context is None else self._context
+            conversation.session._renew(context=context, capabilities=own)
             return conversation.session
 
     def _open(self, conversation: Conversation, step: Step, own: list[Capability]) -> Session:

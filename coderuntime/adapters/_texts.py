@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from coderuntime import Result
-from coderuntime.core.session.observation import observe
+from coderuntime.api.observation import observe
 
 NAME = "run_python"
 BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'

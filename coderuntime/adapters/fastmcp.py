@@ -8,7 +8,7 @@ from coderuntime import Capability, CapabilityError, ConfigError, Result
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._tools import Tool, function_tool
-from coderuntime.core.session.observation import observe
+from coderuntime.api.observation import observe
 
 with needs("fastmcp"):
     from fastmcp.exceptions import NotFoundError, ToolError

@@ -17,7 +17,7 @@ from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._smolagents_code import erased, uncatchable
 from coderuntime.adapters._texts import ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
-from coderuntime.core.session.observation import shorten
+from coderuntime.api.observation import shorten
 
 with needs("smolagents"):
     from smolagents import AgentText, FinalAnswerTool, MultiStepAgent

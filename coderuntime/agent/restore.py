@@ -10,7 +10,9 @@ from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Usage
 from coderuntime.agent.modes import Act
 from coderuntime.agent.transcript import Transcript
-from coderuntime.core.journal import chain
+from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.reader import Record, read
 
 DELEGATIONS = ("llm.ask", "agent.run")
 _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
@@ -18,14 +20,16 @@ _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
 
 def is_agent_log(log: str | os.PathLike[str]) -> bool:
     """Whether an agent started a task in this session, so that `Agent.resume` is the way to go on."""
-    return any(record["event"] == "agent.start" for record in chain.read_records(Path(log)))
+    return any(record.event == "agent.start" for record in read(LogFile(Path(log)), chain=Chain()))
 
 
-def fields_of(log: Path, record: chain.Record) -> dict[str, Any]:
+def fields_of(record: Record) -> dict[str, Any]:
     """A record's own fields as Python values."""
-    if any(map(chain.is_digest, record.values())):
-        raise ReplayError(f"{log}, record {record['seq']}, holds only digests. Log full values to resume.")
-    return {name: chain.load_value(log, value) for name, value in record.items() if name not in _ENVELOPE}
+    if any(map(record.is_digest, record.fields)):
+        raise ReplayError(
+            f"{record.log}, record {record.line - 1}, holds only digests. Log full values to resume."
+        )
+    return {name: record.value(name) for name in record.fields if name not in _ENVELOPE}
 
 
 def restore(log: Path, budget: int | None) -> Transcript:
@@ -33,30 +37,32 @@ def restore(log: Path, budget: int | None) -> Transcript:
     transcript = None
     delegated: set[int] = set()
     redacted = False
-    for record in chain.read_records(log):
-        event = record["event"]
+    for record in read(LogFile(log), chain=Chain()):
+        event = record.event
         try:
             if event == "agent.start":
-                transcript, redacted = Transcript(fields_of(log, record), Meter(budget)), False
+                transcript, redacted = Transcript(fields_of(record), Meter(budget)), False
             if transcript is None:
                 continue
             if event.startswith(("model.", "agent.")):
-                transcript.apply(event, fields_of(log, record))
-                redacted |= "redacted" in record
+                transcript.apply(event, fields_of(record))
+                redacted |= "redacted" in record.fields
             elif event == "run.start" and transcript.pending:
                 if transcript.begun:
                     raise ReplayError(
-                        f"{log}, record {record['seq']}: other code ran in the session while the agent's "
+                        f"{record}: other code ran in the session while the agent's "
                         "was unanswered, so its outcome is lost. Start a new task."
                     )
                 transcript.begun = not transcript.stopped  # After a stop, a run is the application's own.
-            elif event == "call.start" and record["name"] in DELEGATIONS:
-                delegated.add(record["call"])
-            elif event == "call.end" and record["call"] in delegated:
-                details = chain.load_value(log, record.get("details", {}))
+            elif event == "call.start" and record.fields["name"] in DELEGATIONS:
+                delegated.add(record.fields["call"])
+            elif event == "call.end" and record.fields["call"] in delegated:
+                details = record.value("details", {})
                 transcript.meter.add(Usage(**details.get("usage", {})))
         except (KeyError, TypeError, IndexError) as error:
-            raise ReplayError(f"{log}, record {record['seq']}, is no valid {event}: {error!r}.") from None
+            raise ReplayError(
+                f"{record.log}, record {record.line - 1}, is no valid {event}: {error!r}."
+            ) from None
     if transcript is None:
         raise SessionError(f"No agent ran in {log}. Go on with `coderuntime resume`, or Session.proceed().")
     if redacted:

@@ -9,7 +9,9 @@ from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
 from coderuntime.agent.restore import fields_of
 from coderuntime.agent.transcript import reply_from
-from coderuntime.core.journal import chain
+from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.reader import read
 
 Line = str | ToolCall | Reply
 
@@ -61,21 +63,22 @@ class RecordedModel:
     def _load(self, log: Path) -> None:
         replies: list[Reply] = []
         prompts: dict[int, str] = {}
-        for record in chain.read_records(log):
+        for logged in read(LogFile(log), chain=Chain()):
+            record = logged.fields
             event = record["event"]
             if event == "agent.start":
-                start = fields_of(log, record)
+                start = fields_of(logged)
                 replies = self._tasks[start.get("opening", start["task"])] = []
             elif event == "model.response" and "error" not in record:
                 if {"text", "calls"} & set(record.get("redacted", ())):
                     raise ConfigError(
                         f"{log}, record {record['seq']}, is redacted, so it can't be run again."
                     )
-                replies.append(reply_from(fields_of(log, record)))
+                replies.append(reply_from(fields_of(logged)))
             elif event == "call.start" and record["name"] == "llm.ask" and record["decision"] != "invalid":
-                prompts[record["call"]] = fields_of(log, record)["args"]["prompt"]
+                prompts[record["call"]] = fields_of(logged)["args"]["prompt"]
             elif event == "call.end" and record["call"] in prompts and record["status"] == "ok":
-                self._answers[prompts[record["call"]]] = fields_of(log, record)["result"]
+                self._answers[prompts[record["call"]]] = fields_of(logged)["result"]
             elif event == "session.child" and (child := log.with_stem(record["child"])).exists():
                 self._load(child)
 

@@ -1,42 +1,45 @@
 """`Runtime`: capabilities, a policy and a pool of workers, serving many sessions."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
+from coderuntime import __version__
 from coderuntime.api.awaiting import OnEvent, offload, running_loop
 from coderuntime.api.forms import RuntimeForms
+from coderuntime.api.lifecycle import Lifecycle
+from coderuntime.api.options import SAME, as_approver, as_capabilities, as_labels, expect, several, terms
 from coderuntime.api.session import Session
 from coderuntime.authoring import Capability
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
 from coderuntime.core import forks
+from coderuntime.core.binding.action import Provider
 from coderuntime.core.binding.context import Context, Protected
-from coderuntime.core.errors import AuditError, ConfigError, SessionError
+from coderuntime.core.errors import ConfigError, SessionError
 from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.hooks import Before, Hook, as_hooks
 from coderuntime.core.gate.menu import Menu
-from coderuntime.core.gate.state import Approver
+from coderuntime.core.gate.state import Approver, Shared
 from coderuntime.core.isolation.pool import Pool
+from coderuntime.core.isolation.sandbox import layers_for
 from coderuntime.core.journal.chain import read_key
+from coderuntime.core.journal.folder import FolderStore
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
 from coderuntime.core.results import Approval, ApprovalRequest, Result
 from coderuntime.core.session import approvals
-from coderuntime.core.session.host import Host, Terms, installation, resolved
-from coderuntime.core.session.lifecycle import Lifecycle
-from coderuntime.core.session.seat import layers_for
+from coderuntime.core.session.opening import open_session
+from coderuntime.core.session.protected import StrPath, protected_paths
 from coderuntime.core.threads import Threads
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-StrPath = str | os.PathLike[str]
-_SAME: Any = object()
 
 
 def default_audit_dir() -> Path:
@@ -66,79 +69,81 @@ class Runtime(RuntimeForms[Session]):
         _layers: tuple[str, ...] | None = None,  # These two are for tests of one layer at a time.
         _language: bool = True,
     ) -> None:
-        policy, limits = _expect(policy, Policy) or Policy(), _expect(limits, Limits) or Limits()
+        policy, limits = expect(policy, Policy) or Policy(), expect(limits, Limits) or Limits()
         if audit_values not in ("full", "digests"):
             raise ConfigError(f'audit_values must be "full" or "digests", not {audit_values!r}.')
         for name, number in (("max_sessions", max_sessions), ("approval_seconds", approval_seconds)):
             if number is not None and not (type(number) in (int, float) and 0 < number < 1e10):
                 raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
-        self._approver, self._max_sessions = _approver(approver), max_sessions
-        menu, layers = Menu(_several(capabilities), policy), layers_for(isolation)
-        folder, key, all_hooks = _audit_folder(audit), read_key(audit_key), as_hooks(_several(hooks))
-        key_files = [audit_key] if isinstance(audit_key, os.PathLike) else []
-        protected = Protected(
-            hidden=resolved([folder, default_audit_dir(), *key_files, *_several(hide)]),
-            readonly=(*installation(), *resolved([*policy.sources, *_several(protect)])),
+        self._store = FolderStore(
+            default_audit_dir() if audit is None else Path(audit).expanduser().absolute()
         )
-        modules, threads = tuple(_several(imports)), Threads()
-        pool = Pool(modules, layers if _layers is None else _layers, _language)
-        self._host = Host(
-            audit=folder,
-            key=key,
+        protected = protected_paths(
+            [self.audit, default_audit_dir(), *several(hide)], several(protect), audit_key
+        )
+        menu, layers = Menu(as_capabilities(capabilities), policy, protected), layers_for(isolation)
+        modules, self._threads = tuple(several(imports)), Threads()
+        self._store.make()
+        self._shared = Shared(
+            store=self._store,
+            key=read_key(audit_key),
             digests_only=audit_values == "digests",
             policy=policy,
             limits=limits,
             menu=menu,
-            hooks=all_hooks,
+            hooks=as_hooks(several(hooks)),
+            approver=as_approver(approver),
             approval_seconds=approval_seconds,
             imports=modules,
-            protected=protected,
-            pool=pool,
-            threads=threads,
-            lifecycle=Lifecycle(threads),
-            confinement={"isolation": isolation, **pool.facts},
+            threads=self._threads,
+            versions={"coderuntime": __version__, "python": sys.version.split()[0]},
+            isolation=isolation,
+            pool=Pool(
+                modules, layers if _layers is None else _layers, _language
+            ),  # Last, as it must be closed.
         )
-        self._threads, self._closed = threads, False
-        self._held: list[Capability] | None = None
+        self._lifecycle = Lifecycle(self._threads)
+        self._max_sessions, self._closed = max_sessions, False
+        self._held: list[Provider] | None = None
         self._loop: AbstractEventLoop | None = None
         self._sessions = _Sessions()
 
     @property
     def audit(self) -> Path:
-        return self._host.audit
+        return self._store.folder
 
     @property
     def policy(self) -> Policy:
-        return self._host.policy
+        return self._shared.policy
 
     @property
     def limits(self) -> Limits:
-        return self._host.limits
+        return self._shared.limits
 
     @property
     def capabilities(self) -> tuple[Capability, ...]:
-        return tuple(self._host.menu.capabilities.values())
+        return cast("tuple[Capability, ...]", tuple(self._shared.menu.capabilities.values()))
 
     @property
     def approver(self) -> Approver | str | None:
-        return self._approver
+        return self._shared.approver
 
     @property
     def imports(self) -> tuple[str, ...]:
-        return self._host.imports
+        return self._shared.imports
 
     @property
     def protected(self) -> Protected:
         """The paths that no capability may touch."""
-        return self._host.protected_for(self._host.menu, Terms())
+        return self._shared.menu.protected
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
-        return describe(self._host.menu.offered, imports=self.imports, max_chars=max_chars)
+        return describe(self._shared.menu.offered, imports=self.imports, max_chars=max_chars)
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:
         """The actions as a tool list: `chat`, `responses`, `anthropic` or `mcp`."""
-        return tool_list(self._host.menu.actions(), dialect)
+        return tool_list(self._shared.menu.actions(), dialect)
 
     def session(
         self,
@@ -148,23 +153,23 @@ class Runtime(RuntimeForms[Session]):
         capabilities: Iterable[Capability] = (),
         policy: Policy | None = None,
         limits: Limits | None = None,
-        approver: Approver | Literal["pause"] | None = _SAME,
+        approver: Approver | Literal["pause"] | None = SAME,
         parent: Context | None = None,
         id: str | None = None,
     ) -> Session:
         """Open a session. `capabilities` add or replace by name; `policy` and `limits` only narrow."""
-        terms = self._terms(context, capabilities, approver)
-        terms.policy, ceiling, labels = _expect(policy, Policy), self.limits, _labels(labels)
-        if parent is not None:
-            if not isinstance(parent, CallContext) or parent.tenant.threads is not self._host.threads:
-                raise ConfigError("parent must be the Context that this runtime gave a handler.")
-            terms.inherit(parent)
-            ceiling, labels = parent.tenant.limits, {**labels, **parent.labels}
-        limits = ceiling if _expect(limits, Limits) is None else ceiling.narrow(limits)  # type: ignore[arg-type]
-        session = Session(self, self._host, terms)
+        if parent is not None and not (
+            isinstance(parent, CallContext) and parent.session.shared is self._shared
+        ):
+            raise ConfigError("parent must be the Context that this runtime gave a handler.")
+        given, narrower = (
+            terms(context, capabilities, approver),
+            (expect(limits, Limits), expect(policy, Policy)),
+        )
+        session, labels = Session(self, self._shared, self._lifecycle), as_labels(labels)
         self._admit(session)
         try:
-            session._runner = self._host.open(id, labels, limits, terms)
+            session._state = open_session(self._shared, id, labels, *narrower, parent, given)
         except BaseException:
             self._forget(session)
             raise
@@ -184,21 +189,21 @@ class Runtime(RuntimeForms[Session]):
 
     def reload(self, capability: Capability) -> None:
         """Replace the capability of that name, or add it. Each session takes it up with its next run."""
-        host = self._host
+        shared = self._shared
         with self._sessions.starting:
-            menu = host.menu.replacing([capability], host.policy)
+            menu = shared.menu.replacing(as_capabilities([capability]), shared.policy)
             old = self._held
             if old is not None:
-                self._held = host.lifecycle.acquire(menu.hooked, self._loop)
-            host.menu = menu
-            host.lifecycle.release(old or [])
+                self._held = self._lifecycle.acquire(menu.hooked, self._loop)
+            shared.menu = menu
+            self._lifecycle.release(old or [])
 
     def pending(self) -> list[ApprovalRequest]:
         """The requests that paused sessions in the audit folder wait on."""
-        return approvals.pending(self.audit, self._host.key)
+        return approvals.pending(self._store, self._shared.key)
 
     def decide(self, session_id: str, request_id: str, approval: Approval | bool) -> None:
-        approvals.decide(self._host.log_path(session_id), request_id, approval, self._host.key)
+        approvals.decide(self._store.log(session_id), request_id, approval, self._shared.key)
 
     def resume(
         self,
@@ -206,16 +211,15 @@ class Runtime(RuntimeForms[Session]):
         *,
         context: Any = None,
         capabilities: Iterable[Capability] = (),
-        approver: Approver | Literal["pause"] | None = _SAME,
+        approver: Approver | Literal["pause"] | None = SAME,
         variables: bool = True,
     ) -> Session:
         """Rebuild a paused, crashed or closed session from its log. `proceed` then finishes its open run.
 
         With `variables=False` no code is replayed: the policy's state comes back, and an open run fails.
         """
-        session = Session(self, self._host, self._terms(context, capabilities, approver))
-        self._admit(session)
-        session._resume(session_id, variables=variables)
+        session = Session(self, self._shared, self._lifecycle)
+        session._resume(session_id, terms(context, capabilities, approver), variables)
         return session
 
     def close(self, grace: float = 0) -> None:
@@ -225,19 +229,19 @@ class Runtime(RuntimeForms[Session]):
             self._closed = True
             sessions.changed.notify_all()
         give_up = time.monotonic() + grace
-        while time.monotonic() < give_up and any(each._scopes for each in list(sessions.open)):
+        while time.monotonic() < give_up and any(each._runs for each in list(sessions.open)):
             time.sleep(0.01)
         for session in list(sessions.open):
             session.cancel()
         while waiting := [each for each in list(sessions.open) if not each._close_due]:
             for session in waiting:
-                if hasattr(session, "_runner"):  # Otherwise it is being opened this moment.
+                if hasattr(session, "_state"):  # Otherwise it is being opened this moment.
                     session.close()
             time.sleep(0.001)
         with sessions.starting:
-            self._host.lifecycle.release(self._held or [])
-        self._host.pool.close()
-        self._host.threads.close()
+            self._lifecycle.release(self._held or [])
+        self._shared.pool.close()
+        self._shared.threads.close()
 
     async def arun(
         self,
@@ -272,17 +276,12 @@ class Runtime(RuntimeForms[Session]):
             raise
         return self
 
-    def _terms(self, context: Any, capabilities: Iterable[Capability], approver: Any) -> Terms:
-        own = approver is not _SAME
-        chosen = _approver(approver) if own else self._approver
-        return Terms(context=context, capabilities=_several(capabilities), approver=chosen, own_approver=own)
-
     def _start(self, loop: "AbstractEventLoop | None") -> None:
         if self._held is not None:
             return
         with self._sessions.starting:
             if self._held is None:
-                self._held, self._loop = self._host.lifecycle.acquire(self._host.menu.hooked, loop), loop
+                self._held, self._loop = self._lifecycle.acquire(self._shared.menu.hooked, loop), loop
 
     def _is_full(self) -> bool:
         return self._max_sessions is not None and len(self._sessions.open) >= self._max_sessions
@@ -325,36 +324,3 @@ class _Sessions:
         self.open: set[Session] = set()
         self.changed = threading.Condition()
         self.starting = threading.RLock()
-
-
-def _several(given: Any) -> list[Any]:
-    """One thing where a list is expected counts as a list of it: `imports="pandas"` is no list of letters."""
-    return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-
-
-def _expect(value: Any, kind: type[Any]) -> Any:
-    if value is not None and not isinstance(value, kind):
-        raise ConfigError(f"{kind.__name__.lower()} must be a {kind.__name__}, not {type(value).__name__}.")
-    return value
-
-
-def _approver(approver: Any) -> Approver | str | None:
-    if not (approver is None or approver == "pause" or callable(approver)):
-        raise ConfigError(f'approver must be a function or "pause", not {approver!r}.')
-    return approver  # type: ignore[no-any-return]
-
-
-def _labels(labels: Mapping[str, str] | None) -> dict[str, str]:
-    for name, value in (labels or {}).items():
-        if not isinstance(name, str) or not isinstance(value, (str, int)):
-            raise ConfigError(f"The label {name!r} must be text, with a text value, not {value!r}.")
-    return {name: str(value) for name, value in (labels or {}).items()}
-
-
-def _audit_folder(audit: StrPath | None) -> Path:
-    folder = default_audit_dir() if audit is None else Path(audit).expanduser().absolute()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise AuditError(f"Can't make the audit folder {folder}: {error.strerror}. Choose another.") from None
-    return folder

@@ -3,26 +3,31 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.api.forms import SessionForms
+from coderuntime.api.lifecycle import Lifecycle
+from coderuntime.api.observation import observe, past_result
+from coderuntime.api.options import SAME, terms
 from coderuntime.authoring import Capability
-from coderuntime.authoring.action import Action
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list, tool_names
 from coderuntime.core import logs
-from coderuntime.core.errors import AuditError, ConfigError, SessionError
-from coderuntime.core.gate.state import ORPHANED, Scope, failure
-from coderuntime.core.journal.secrets import Secrets
+from coderuntime.core.binding.action import Action, Provider
+from coderuntime.core.cancel import failure
+from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy, SessionError
+from coderuntime.core.gate.menu import Menu
+from coderuntime.core.gate.run import Run
+from coderuntime.core.gate.state import SessionState, Shared
+from coderuntime.core.journal.history import History, LoggedRun
+from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.limits import Limits
 from coderuntime.core.results import Changes, Result
-from coderuntime.core.session import staging
-from coderuntime.core.session.history import History
-from coderuntime.core.session.host import Host, Terms
-from coderuntime.core.session.resume import past_result
+from coderuntime.core.session import opening, staging
 from coderuntime.core.session.runner import Runner
 from coderuntime.core.wire.values import encode
 
@@ -43,114 +48,127 @@ class Owner(Protocol):
 class Session(SessionForms):
     """Made by `Runtime.session` and `Runtime.resume`. Runs take turns; any thread may start or cancel one."""
 
-    _runner: Runner
+    _state: SessionState
 
-    def __init__(self, owner: Owner, host: Host, terms: Terms) -> None:
-        self._owner, self._host, self._terms = owner, host, terms
-        self._threads = host.threads
+    def __init__(self, owner: Owner, shared: Shared, lifecycle: Lifecycle) -> None:
+        self._owner, self._shared, self._lifecycle, self._threads = owner, shared, lifecycle, shared.threads
         self._turn = threading.Lock()
         self._turn_holder: int | None = None
         self._close_due = False
-        self._scopes: set[Scope] = set()
-        self._state = "open"
+        self._runs: set[Run] = set()
+        self._status: Literal["open", "parked", "paused", "closed"] = "open"
         self._pid = os.getpid()
-        self._held: list[Capability] | None = None
+        self._held: list[Provider] | None = None
+        self._retired: list[Provider] = []
+        """Its own capabilities of before, held until the new ones are, so that those it keeps stay open."""
         self._history: History | None = None
         self._last: Result | None = None
 
     @property
     def id(self) -> str:
-        return self._runner.tenant.id
+        return self._state.id
 
     @property
     def log(self) -> Path:
-        return self._runner.tenant.log.path
+        return Path(str(self._state.log.log))
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return self._runner.tenant.labels
+        return self._state.labels
 
     @property
     def limits(self) -> Limits:
-        return self._runner.tenant.limits
+        return self._state.limits
 
     @property
     def depth(self) -> int:
         """How many parents it has."""
-        return self._runner.tenant.depth
+        return self._state.depth
+
+    @property
+    def runs(self) -> int:
+        """How many runs it has had."""
+        return self._state.runs
 
     @property
     def paused(self) -> bool:
-        return self._state == "paused"
+        return self._status == "paused"
 
     @property
     def open_run(self) -> bool:
         """Whether `proceed` has a run to finish."""
-        return self.paused or (self._history is not None and self._history.open_run is not None)
+        return self.paused or self._unfinished is not None
 
     @property
     def state_lost(self) -> bool:
         """Whether it was resumed without its variables. The next result says so too."""
-        return self._runner.state_lost
+        return self._state.state_lost
 
     def run(
-        self, code: str, *, inputs: Mapping[str, Any] | None = None, on_event: OnEvent | None = None
+        self,
+        code: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        on_event: OnEvent | None = None,
+        context: Any = None,
     ) -> Result:
-        """Run a snippet. Nothing that the snippet does makes this raise."""
-        return self._perform(self._scope(on_event, None), self._run, code, inputs or {})
+        """Run a snippet. Nothing that the snippet does makes this raise. `context` is for this run alone."""
+        return self._perform(self._new_run(on_event, context, None), self._run, code, inputs or {})
 
     def call(
-        self, name: str, args: Mapping[str, Any] | None = None, *, on_event: OnEvent | None = None
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        on_event: OnEvent | None = None,
+        context: Any = None,
     ) -> Result:
         """Make one JSON tool call, through the same gate. `name` is `fs.read`, or its name in `tools`."""
-        return self._perform(self._scope(on_event, None), self._call, name, args or {})
+        return self._perform(self._new_run(on_event, context, None), self._call, name, args or {})
 
-    def proceed(self, *, on_event: OnEvent | None = None) -> Result:
+    def proceed(self, *, on_event: OnEvent | None = None, context: Any = None) -> Result:
         """Finish the run that paused or crashed. If there is none, give the last result again."""
-        return self._perform(self._scope(on_event, None), self._proceed)
+        return self._perform(self._new_run(on_event, context, None), self._proceed)
 
     def abandon(self) -> Result:
         """End the run that paused or crashed as cancelled, without letting it make another call."""
-        scope = self._scope(None, None)
-        scope.stop(_CANCELLED)
-        return self._perform(scope, self._proceed)
+        run = self._new_run(None, None, None)
+        run.token.cancel(_CANCELLED)
+        return self._perform(run, self._proceed)
 
     def cancel(self) -> None:
         """Stop the run under way, and those that wait their turn. Returns at once."""
-        for scope in list(self._scopes):
-            scope.stop(_CANCELLED)
+        for run in list(self._runs):
+            run.token.cancel(_CANCELLED)
 
     def reset(self) -> None:
         """Forget the variables. What the policy has counted, and staged writes, remain."""
-        with self._idle() as runner:
-            runner.tenant.log.append({"event": "session.reset"})
-            runner.seat.vacate()
-            runner.tenant.interrupted = runner.tenant.log.gap = None
-            runner.tenant.log.flush()
+        with self._idle() as state:
+            state.log.append({"event": "session.reset"})
+            state.sandbox.stop()
+            state.log.commit()
 
     def changes(self) -> Changes:
         """The staged writes, as a diff."""
         with self._turn:
-            return staging.changes(self._runner.tenant)
+            return staging.changes(self._state)
 
     def commit(self) -> Changes:
         """Apply the staged writes, all or none. Raises `CapabilityError` if a file changed underneath."""
-        with self._idle() as runner:
-            return staging.settle(runner.tenant, "commit")
+        with self._idle() as state:
+            return staging.settle(state, "commit")
 
     def discard(self) -> None:
-        with self._idle() as runner:
-            staging.settle(runner.tenant, "discard")
+        with self._idle() as state:
+            staging.settle(state, "discard")
 
     def actions(self) -> Mapping[str, Action]:
         """The actions that the policy might allow, by name."""
-        stale = self._terms.base is not self._host.menu
-        return (self._host.menu_for(self._terms.copy()) if stale else self._runner.tenant.menu).actions()
+        return self._next_menu().actions()
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
-        menu = self._host.menu_for(self._terms.copy())
-        return describe(menu.offered, imports=self._host.imports, max_chars=max_chars)
+        return describe(self._next_menu().offered, imports=self._shared.imports, max_chars=max_chars)
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:
         """The actions as a tool list: `chat`, `responses`, `anthropic` or `mcp`."""
@@ -163,15 +181,13 @@ class Session(SessionForms):
                 f"Only model.* and agent.* events can be recorded, with fields of their own: {event}."
             )
         self._check_open()
-        log = self._runner.tenant.log
+        log = self._state.log
         log.append({"event": event}, {name: encode(value, rich=True) for name, value in fields.items()})
-        log.flush()
+        log.commit()
 
     def conceal(self, *secrets: Any) -> None:
         """Keep these strings, or the strings in these values, out of the log from now on."""
-        log = self._runner.tenant.log
-        with log.lock:
-            log.secrets.add(secrets)
+        self._state.log.scrubber.add(secrets)
 
     def close(self) -> None:
         """Cancel what is running and end the session. One with a run to finish stays resumable."""
@@ -182,85 +198,123 @@ class Session(SessionForms):
             self._close_due = True
             return
         with self._turn:
-            if self._state != "open":
-                return
-            log, run = self._runner.tenant.log, self._history.open_run if self._history else None
-            if run is None:
-                log.append({"event": "session.end"})
-            elif self._history is not None and run.pause is not None:
-                waiting = [request.id for request in self._history.pending()]
-                record = {"event": "run.pause", "run": run.start["run"], "requests": waiting}
-                log.append(record, {"stdout": b'""', "stderr": b'""'})
-            self._let_go("closed" if run is None else "paused")
+            if self._status == "parked":
+                with contextlib.suppress(SessionBusy):  # Whoever has it now will end it.
+                    self._take_lease()
+            if self._status == "parked":
+                self._let_go("closed")
+            elif self._status == "open":
+                self._let_go("paused" if self._unfinished else "closed", opening.last_record(self._history))
 
     async def arun(
-        self, code: str, *, inputs: Mapping[str, Any] | None = None, on_event: OnEvent | None = None
+        self,
+        code: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        on_event: OnEvent | None = None,
+        context: Any = None,
     ) -> Result:
-        return await self._aperform(on_event, self._run, code, inputs or {})
+        return await self._aperform(on_event, context, self._run, code, inputs or {})
 
     async def acall(
-        self, name: str, args: Mapping[str, Any] | None = None, *, on_event: OnEvent | None = None
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        on_event: OnEvent | None = None,
+        context: Any = None,
     ) -> Result:
-        return await self._aperform(on_event, self._call, name, args or {})
+        return await self._aperform(on_event, context, self._call, name, args or {})
 
-    async def aproceed(self, *, on_event: OnEvent | None = None) -> Result:
-        return await self._aperform(on_event, self._proceed)
+    async def aproceed(self, *, on_event: OnEvent | None = None, context: Any = None) -> Result:
+        return await self._aperform(on_event, context, self._proceed)
 
     def __repr__(self) -> str:
-        return f"<Session {self.id}, {self._state}>"
+        return f"<Session {self.id}, {self._status}>"
 
-    def _scope(self, on_event: OnEvent | None, loop: "AbstractEventLoop | None") -> Scope:
-        parent = self._terms.parent.call.scope if self._terms.parent else None
-        scope = Scope(listener(on_event, self._host.threads, loop), loop or (parent.loop if parent else None))
-        self._scopes.add(scope)
-        if parent is not None:
-            scope.parent = parent
-            parent.children.append(scope)
-            if parent.stopped:
-                scope.stop(ORPHANED)
-        return scope
+    def _park(self) -> None:
+        """Let go of the lease, but keep the worker and the state."""
+        with self._turn:
+            if self._status == "open":
+                self._status = "parked"
+                try:
+                    self._state.log.park()
+                except AuditError:
+                    self._let_go("closed")
 
-    async def _aperform(self, on_event: OnEvent | None, job: Callable[..., Result], *args: Any) -> Result:
-        scope = self._scope(on_event, running_loop())
+    def _unpark(self) -> bool:
+        """Take the lease again, or raise SessionBusy. False, and closed, if another has gone on meanwhile."""
+        with self._turn:
+            if self._status == "parked":
+                self._take_lease()
+            return self._status == "open"
+
+    def _take_lease(self) -> None:
+        with contextlib.suppress(NoSuchSession, AuditError):
+            if self._state.log.unpark():
+                self._status = "open"
+                return
+        self._let_go("closed")
+
+    def _renew(self, *, context: Any, capabilities: Iterable[Capability], approver: Any = SAME) -> None:
+        """Give the later runs another default context, capabilities of their own, or approver."""
+        given = terms(context, capabilities, approver)
+        with self._turn:
+            state = self._state
+            if given["own"] != list(state.own):
+                opening.refresh(state, given["own"])
+                self._held, self._retired = None, [*self._retired, *(self._held or [])]
+            state.context, state.approver = context, given.get("approver", state.approver)
+
+    @property
+    def _unfinished(self) -> LoggedRun | None:
+        return self._history.open_run if self._history else None
+
+    def _next_menu(self) -> Menu:
+        state = self._state
+        fresh = state.menu.base is self._shared.menu
+        return state.menu if fresh else opening.menu_for(self._shared, state.own, state.narrowing)
+
+    def _new_run(self, on_event: OnEvent | None, context: Any, loop: "AbstractEventLoop | None") -> Run:
+        state = self._state
+        parent = state.parent.run if state.parent else None
+        on_event = listener(on_event, self._threads, loop)
+        loop = loop or (parent.loop if parent else None)
+        run = Run(state.context if context is None else context, on_event, loop, parent)
+        self._runs.add(run)
+        return run
+
+    async def _aperform(
+        self, on_event: OnEvent | None, context: Any, job: Callable[..., Result], *args: Any
+    ) -> Result:
+        run = self._new_run(on_event, context, running_loop())
         try:
-            return await offload(
-                self._threads, lambda: self._perform(scope, job, *args), lambda: scope.stop(_CANCELLED)
-            )
+            stop = partial(run.token.cancel, _CANCELLED)
+            return await offload(self._threads, partial(self._perform, run, job, *args), stop)
         finally:  # If no thread could start, `_perform` has not done this.
-            self._drop(scope)
+            self._drop(run)
 
-    def _drop(self, scope: Scope) -> None:
-        if scope in self._scopes:
-            self._scopes.discard(scope)
-            if scope.parent is not None:
-                scope.parent.children.remove(scope)
+    def _drop(self, run: Run) -> None:
+        self._runs.discard(run)
+        run.token.detach()
 
-    def _perform(self, scope: Scope, job: Callable[..., Result], *args: Any) -> Result:
-        host, held = self._host, []
+    def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
+        held = []
         try:
             if self._pid != os.getpid():
                 raise SessionError("This session belongs to the process that this one was forked from.")
             while not self._turn.acquire(True, _TICK):
-                if scope.stopped:
-                    return Result(
-                        "error", error=scope.stopped, observation=scope.stopped.message, session_id=self.id
-                    )
+                if stopped := run.token.reason:
+                    return Result("error", error=stopped, observation=stopped.message, session_id=self.id)
             self._turn_holder = threading.get_ident()
             try:
-                if self._state == "paused" and job == self._proceed:
-                    self._owner._admit(self)
-                    self._resume(self.id, self._runner.tenant.log.secrets)
+                if self._status == "paused" and job == self._proceed:
+                    old = self._state
+                    given = {"context": old.context, "own": old.own, "approver": old.approver}
+                    self._resume(old.id, given, True, old.log.scrubber)
                 self._check_open()
-                tenant = self._runner.tenant
-                if self._held is None:
-                    self._owner._start(scope.loop)
-                    own = [each for each in self._terms.capabilities if each in tenant.menu.hooked]
-                    self._held = host.lifecycle.acquire(own, scope.loop)
-                if self._terms.base is not host.menu:
-                    host.refresh(tenant, self._terms)
-                if tenant.menu.hooked:
-                    held = host.lifecycle.acquire(tenant.menu.hooked, scope.loop)
-                self._last = result = job(scope, *args)
+                held = self._ready(run)
+                self._last = result = job(run, *args)
                 if result.status == "paused":
                     self._let_go("paused")
                 return result
@@ -270,71 +324,98 @@ class Session(SessionForms):
                 if self._close_due:
                     self.close()
         finally:
-            self._drop(scope)
+            self._drop(run)
             if held:
-                host.lifecycle.release(held)
+                self._lifecycle.release(held)
 
-    def _run(self, scope: Scope, code: str, inputs: Mapping[str, Any]) -> Result:
+    def _ready(self, run: Run) -> list[Provider]:
+        """Take up reloads and start the capabilities. Gives those that are held for this run."""
+        state, lifecycle = self._state, self._lifecycle
+        if self._held is None:
+            self._owner._start(run.loop)
+            self._held = lifecycle.acquire(
+                [each for each in state.own if each in state.menu.hooked], run.loop
+            )
+            lifecycle.release(self._retired)
+        if state.menu.base is not self._shared.menu:
+            opening.refresh(state, state.own)
+        if not state.menu.hooked:
+            return []
+        held = lifecycle.acquire(state.menu.hooked, run.loop)
+        run.loops = lifecycle.loops(held)
+        return held
+
+    def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result:
         self._check_no_open_run()
-        return self._runner.run(scope, code, inputs)
+        runner = Runner(self._state, run)
+        return self._observed(runner.run_code(code, inputs), runner)
 
-    def _call(self, scope: Scope, name: str, args: Mapping[str, Any]) -> Result:
+    def _call(self, run: Run, name: str, args: Mapping[str, Any]) -> Result:
         self._check_no_open_run()
         if not isinstance(name, str) or not isinstance(args, Mapping):
             raise ConfigError('A call takes a name and a dict, as in call("fs.read", {"path": "a.txt"}).')
-        entries = self._runner.tenant.menu.entries
+        entries, runner = self._state.menu.entries, Runner(self._state, run)
         if name not in entries:
             everything = tool_names([action for action, _ in entries.values()])
             name = tool_names(self.actions()).get(name) or everything.get(name, name)
-        return self._runner.call(scope, name, args)
+        return self._observed(runner.call_tool(name, args), runner)
 
-    def _proceed(self, scope: Scope) -> Result:
-        history = self._history
-        if history is not None and (run := history.open_run) is not None:
+    def _proceed(self, run: Run) -> Result:
+        if (logged := self._unfinished) is not None:
+            runner = Runner(self._state, run)
             try:
-                result = self._runner.proceed(scope, history, run)
+                result = runner.proceed(logged)
             except BaseException:  # The variables are half made. The log is as good as it was.
                 self._let_go("paused")
                 raise
             self._history = None
-            return result
+            return self._observed(result, runner)
         if self._last is not None:
             return self._last
-        if history is None or not history.runs:
+        if self._history is None or not self._history.runs:
             raise SessionError(f"The session {self.id} has had no run, so there is none to finish.")
-        return past_result(history, history.runs[-1], self.limits.observation_chars)
+        return past_result(self._history.runs[-1], self.limits.observation_chars)
 
-    def _resume(self, id: str, secrets: Secrets | None = None, *, variables: bool = True) -> None:
+    def _observed(self, result: Result, runner: Runner) -> Result:
+        result.observation = observe(result, runner.shown, self._state.limits.observation_chars)
+        return result
+
+    def _resume(
+        self, id: str, given: Mapping[str, Any], variables: bool, scrubber: Scrubber | None = None
+    ) -> None:
+        self._owner._admit(self)
         try:
-            self._runner, self._history = self._host.reopen(id, self._terms, secrets, variables)
+            self._state, self._history = opening.resume_session(self._shared, id, given, variables, scrubber)
         except BaseException:
             self._owner._forget(self)
             raise
-        self._state, self._last = "open", None
+        self._status, self._last = "open", None
 
-    def _let_go(self, state: str) -> None:
-        self._state, self._history = state, None
+    def _let_go(self, status: Literal["paused", "closed"], last: dict[str, Any] | None = None) -> None:
+        self._status, self._history = status, None
         held, self._held = self._held, None
         try:
-            self._runner.seat.vacate()
-            self._runner.tenant.log.close()
+            opening.close_session(self._state, last)
         except AuditError as error:
             logs.logger().error(f"the end of a log was lost: {error}", session=self.id)
         finally:
-            self._host.lifecycle.release(held or [])
+            self._lifecycle.release(self._retired)
+            self._lifecycle.release(held or [])
             self._owner._forget(self)
 
     @contextlib.contextmanager
-    def _idle(self) -> Iterator[Runner]:
+    def _idle(self) -> Iterator[SessionState]:
         with self._turn:
             self._check_open()
             self._check_no_open_run()
-            yield self._runner
+            yield self._state
 
     def _check_open(self) -> None:
-        if self._state == "paused":
+        if self._status == "paused":
             raise SessionError(f"The session {self.id} is paused. Decide its requests, then call proceed().")
-        if self._state != "open":
+        if self._status == "parked":
+            raise SessionError(f"The session {self.id} can be used only inside its conversation's block.")
+        if self._status != "open":
             raise SessionError(f"The session {self.id} is closed. Open another, or resume it.")
 
     def _check_no_open_run(self) -> None:

@@ -99,7 +99,7 @@ class Filter:
 
 def touches(patterns: Resources, operation: str, resource: str) -> bool:
     with suppress(ValueError):  # A malformed URL is still found by its exact text.
-        if patterns.matches(operation, resource, True) or patterns.matches("", resource, True):
+        if patterns.matches((operation, resource), True) or patterns.matches(("", resource), True):
             return True
     return resource in patterns.patterns
 

@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from coderuntime.audit.calls import Call
-from coderuntime.audit.display import as_dict, as_strings, as_text
-from coderuntime.audit.reader import SESSION_ID, OnDamage, Record, read
 from coderuntime.core.errors import AuditError, ConfigError
-from coderuntime.core.policy import Decision, Ledger, Need, Policy
+from coderuntime.core.journal.calls import CallJoiner, LoggedCall
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.reader import OnDamage, Record, read, with_children
+from coderuntime.core.journal.store import StoredLog
+from coderuntime.core.policy import Ledger, Policy, Usage
 from coderuntime.core.policy.globs import compile_glob
 
 __all__ = ["Ruling", "redecide"]
-
-_DEEPEST_CHILD = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,117 +32,108 @@ class Ruling:
     during: str | None = None
 
 
-def redecide(logs: list[Path], policy: Policy, on_damage: OnDamage) -> Iterator[Ruling]:
+def redecide(paths: list[Path], policy: Policy, on_damage: OnDamage) -> Iterator[Ruling]:
     """What `policy` says of each call, in place of the runtime's. A session's own narrowing still applies.
 
     Counts and `after` state follow the new verdicts, and children share their parent's. A call that is newly
     allowed is taken to succeed, and one that is newly asked about to be approved.
     """
-    given, judge = set(logs), _Judge(policy, on_damage)
-    for log in sorted(logs, key=lambda each: _parent_log(each) in given):  # A parent leads to its children.
-        yield from judge.session(log, policy.ledger(), 0)
+    logs, judge = [LogFile(path) for path in paths], _Judge(policy, on_damage)
+    given = {log.session for log in logs}
+    for log in sorted(logs, key=lambda each: _parent_of(each) in given):  # A parent leads to its children.
+        try:
+            yield from judge.family(log)
+        except AuditError as error:
+            on_damage(error)
 
 
-def _parent_log(log: Path) -> Path | None:
+def _parent_of(log: StoredLog) -> str | None:
     start = next(read(log, lambda error: None), None)
-    parent = as_text(as_dict(start.fields.get("parent")).get("session")) if start else None
-    return log.with_name(f"{parent}.jsonl") if parent and SESSION_ID.fullmatch(parent) else None
-
-
-@dataclass(slots=True)
-class _Open:
-    call: Call
-    args: dict[str, Any]
-    decision: Decision
+    parent = start.fields.get("parent") if start else None
+    return str(parent.get("session")) if type(parent) is dict else None
 
 
 class _Judge:
     def __init__(self, policy: Policy, on_damage: OnDamage) -> None:
-        self._on_damage = on_damage
-        self._seen: set[Path] = set()
-        self._effects = {"fs.read": "read"}
+        self._policy, self._on_damage = policy, on_damage
+        self._seen: set[StoredLog] = set()
+        self._effects: dict[str, str] = {}
         rules = [rule for layer in policy.to_data()["layers"] for rule in layer if "args" in rule]
         self._conditions = [(compile_glob(call), rule["args"]) for rule in rules for call in rule["calls"]]
 
-    def session(self, log: Path, ledger: Ledger, depth: int) -> Iterator[Ruling]:
-        if log in self._seen or depth > _DEEPEST_CHILD:
-            return
-        self._seen.add(log)
-        going: dict[int | None, _Open] = {}
-        try:
-            for record in read(log, self._on_damage):
-                number = record.integer("call")
-                if record.event == "session.start" and "narrowing" in record.fields:
-                    ledger = ledger.narrow(_narrowing(record))
-                elif record.event == "session.child" and SESSION_ID.fullmatch(child := record.text("child")):
-                    yield from self.session(log.with_name(f"{child}.jsonl"), ledger, depth + 1)
-                elif record.event == "call.start":
-                    yield self._start(Call(record, {}, ""), ledger, going)
-                elif record.event == "call.end" and number in going:
-                    yield from self._end(going.pop(number), record, ledger)
-        except AuditError as error:
-            self._on_damage(error)
+    def family(self, log: StoredLog) -> Iterator[Ruling]:
+        """The rulings for a session and its descendants."""
+        joiner, fresh = CallJoiner(), self._policy.ledger()
+        ledgers: dict[str, Ledger] = {}
+        for record in with_children(self._read_once(log), self._read_once):
+            session = record.log.session
+            ledger = ledgers.get(session, fresh)
+            if record.event == "session.start" and "narrowing" in record.fields:
+                ledgers[session] = ledger.narrow(_narrowing(record))
+            elif record.event == "session.child":
+                ledgers.setdefault(record.text("child"), ledger)
+            elif (call := joiner.take(record)) is not None and call.start is record:
+                yield self._start(call, ledger)
+            elif call is not None and call.usage is not None:
+                yield from self._go_on(call, call.usage, record, ledger)
 
-    def _start(self, call: Call, ledger: Ledger, going: dict[int | None, _Open]) -> Ruling:
-        start, was = call.start, call.decision
-        same = Ruling(*_place(start), call.name, call.resources, was, was, start.text("rule") or None, "")
-        if was == "invalid" or call.refused_before_policy:
+    def _read_once(self, log: StoredLog) -> Iterator[Record]:
+        if log not in self._seen:
+            self._seen.add(log)
+            yield from read(log, self._on_damage)
+
+    def _start(self, call: LoggedCall, ledger: Ledger) -> Ruling:
+        start, was = call.intent, call.decision
+        resources = start.items("resources", str)
+        same = Ruling(*_place(start), call.name, resources, was, was, start.text("rule") or None, "")
+        if was == "invalid" or call.refused_by == "capability":
             return same
-        if start.text("effect"):
-            self._effects[call.name] = start.text("effect")
-        args, withheld = _arguments(start)
-        decision = ledger.decide(call.name, self._effects.get(call.name), args, call.needs)
-        if withheld and self._looks_at(call, args):
-            return replace(
-                same, now="unknown", rule=None, why="the log withholds an argument that a rule tests"
-            )
+        usage = call.as_started()
+        if usage.effect:
+            self._effects[call.name] = usage.effect
+        if "resources_cut" in start.fields or self._tests_withheld(usage):
+            call.usage = usage
+            ledger.apply(usage)
+            why = "the log withholds an argument that a rule tests"
+            return replace(same, now="unknown", rule=None, why=why)
+        decision = ledger.decide(call.name, usage.effect, usage.args, usage.needs)
         by_hook = start.text("rule").startswith("hook ")
+        turned_down = was == "ask" and not call.went_ahead and (by_hook or decision.verdict == "ask")
+        usage.went_ahead = decision.verdict != "deny" and not turned_down and call.refused_by != "hook"
+        if usage.went_ahead or not call.went_ahead:  # Checks made before a refusal count too.
+            call.usage = usage
+            ledger.apply(usage)
         if decision.verdict == "deny":
             return replace(same, now="deny", rule=decision.rule, why=decision.reason)
-        turned_down = call.approval.get("approved") is False and (by_hook or decision.verdict == "ask")
-        if not turned_down and not (by_hook and was == "deny"):
-            ledger.spend(decision)
-            going[start.integer("call")] = _Open(call, args, decision)
         why = f'the rule "{decision.rule}"'
         return same if by_hook else replace(same, now=decision.verdict, rule=decision.rule, why=why)
 
-    def _end(self, opened: _Open, end: Record, ledger: Ledger) -> Iterator[Ruling]:
-        call, counted = opened.call, set(opened.decision.counted)
-        call.end, start = end, call.start
-        passed: list[Need] = []
-        for check in call.checks:
-            name, resource, was = (str(check.get(key)) for key in ("name", "resource", "decision"))
-            effect = self._effects.get(name, start.text("effect"))
-            decision = ledger.check(call.name, effect, opened.args, (name, resource), counted)
+    def _go_on(self, call: LoggedCall, usage: Usage, record: Record, ledger: Ledger) -> Iterator[Ruling]:
+        for check, was in call.new_checks(record, self._effects):
+            decision = ledger.decide(check.name, check.effect, usage.args, [check.need], usage.paid)
             if decision.verdict == "allow":
-                passed.append((name, resource))
+                usage.checks.append(check)
+                ledger.apply(usage)
             if decision.verdict != was:
                 why = f"met during {call.name}: {decision.reason or decision.rule}"
+                what = check.need[0], [str(check.need[1])]
                 yield Ruling(
-                    *_place(start), name, [resource], was, decision.verdict, decision.rule, why, call.name
+                    *_place(call.intent), *what, str(was), decision.verdict, decision.rule, why, call.name
                 )
-        never_ran = call.decision == "deny" or call.approval.get("approved") is False
-        if never_ran or end.text("status") in ("ok", "unknown"):
-            ledger.succeeded(call.name, (*call.needs, *passed))
+        if record is call.end:
+            usage.status = record.text("status") if call.went_ahead else "ok"
+            ledger.apply(usage)
 
-    def _looks_at(self, call: Call, args: dict[str, Any]) -> bool:
-        names = {call.name, *(operation for operation, _ in call.needs)}
-        return any(
-            not args or any("[redacted]" in str(args.get(argument)) for argument in tested)
+    def _tests_withheld(self, usage: Usage) -> bool:
+        names = {usage.name, *(need[0] for need in usage.needs)}
+        return usage.shown is not None and any(
+            any(map(matches, names)) and not tested.keys() <= set(usage.shown)
             for matches, tested in self._conditions
-            if any(map(matches, names))
         )
 
 
 def _place(start: Record) -> tuple[str, int | None, int | None, int | None]:
-    return start.log.stem, start.integer("run"), start.integer("call"), start.integer("line")
-
-
-def _arguments(start: Record) -> tuple[dict[str, Any], bool]:
-    """The arguments, and whether any part of them was kept out of the log."""
-    if as_dict(start.fields.get("args")).get("$type") == "digest":
-        return {}, True
-    return as_dict(start.value("args")), "args" in as_strings(start.fields.get("redacted"))
+    return start.log.session, start.integer("run"), start.integer("call"), start.integer("line")
 
 
 def _narrowing(start: Record) -> Policy:

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     operations: str | Iterable[str]
     preview: Callable[..., str] | None
     added: str | Iterable[str]
+    names_only: bool
 
 
 def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> Action:
@@ -76,6 +77,9 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
             f"retries could repeat its {effect} effect. Add idempotent=True if that is safe, "
             "or effect='read' if it changes nothing."
         )
+    names_only = options.get("names_only", False)
+    if names_only is not False and (names_only is not True or effect != "read"):
+        raise ConfigError("names_only takes True, and only for an action with effect='read'.")
     errors = _several(options.get("errors", ()))
     for each in errors:
         built_in = isinstance(each, type) and getattr(builtins, each.__name__, None) is each
@@ -101,6 +105,7 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
         "idempotent": idempotent,
         "errors": errors,
         "operations": operations,
+        "names_only": names_only,
         "added": _several(options.get("added", ())),
         "sensitive_args": frozenset(hidden & set(parameters)),
         "sensitive_result": "return" in hidden,

@@ -80,6 +80,7 @@ class Capability:
             sensitive: What stays out of the log: True, or argument names and "return".
             errors: Built-in exception types that reach the snippet with their text.
             operations: Other action names that its resources carry.
+            names_only: Whether it shows only what exists, which switches on no rule's `after`.
             preview: A function of the arguments that gives an approver the text to judge by.
             added: Optional parameters that came after a release, so that earlier sessions still resume.
         """

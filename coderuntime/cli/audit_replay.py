@@ -88,10 +88,11 @@ def replay(
 
 
 def _rerun(log: Path, key: bytes | None, isolation: Any, imports: list[str]) -> dict[str, Any]:
-    from coderuntime.core.session.replay import replay as rerun
+    from coderuntime.audit.replay import replay as rerun
+    from coderuntime.core.journal.folder import LogFile
 
     try:
-        done = rerun(log, key=key, isolation=isolation, imports=imports)
+        done = rerun(LogFile(log), key=key, isolation=isolation, imports=imports)
     except CodeRuntimeError as error:
         return {"session": log.stem, "runs": None, "calls": None, "status": "failed", "detail": str(error)}
     detail = f"only calls were compared in {count(done.partial, 'unfinished run')}" if done.partial else ""

@@ -111,7 +111,7 @@ def review(session: "Session", settings: Settings, *, failed: bool = False) -> i
 
 def _last_value(result: Result, observation_chars: int) -> str:
     """Its `repr`. For a value that could not leave the worker, only the observation has that, at its end."""
-    from coderuntime.core.session.observation import observe
+    from coderuntime.api.observation import observe
 
     if result.value is not None:
         return terminal.literal(result.value)

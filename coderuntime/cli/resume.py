@@ -7,7 +7,8 @@ from coderuntime.cli.model_options import ModelFlags, model_flags
 from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.outcome import see_through, with_review
 from coderuntime.cli.terminal import choose_approver, say
-from coderuntime.core.journal.chain import read_records
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.reader import read
 
 app = make_app()
 
@@ -25,7 +26,7 @@ def resume(
     from coderuntime.agent import is_agent_log
 
     path = one_log(log, settings)
-    start = next(read_records(path), {})
+    start = next((record.fields for record in read(LogFile(path))), {})
     has_staged = "fs" in start.get("staged", ()) and settings.root is not None
     settings = with_review(settings, review or has_staged).with_flags([(("audit",), path.parent)])
     if is_agent_log(path):

@@ -14,7 +14,7 @@ from coderuntime import RunError
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import unpack
-from coderuntime.core.gate.state import failure
+from coderuntime.core.cancel import failure
 
 CRASHED = failure(
     "crashed", "the actor that held the run was lost. Its calls may have taken effect: check before retrying."

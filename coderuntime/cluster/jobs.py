@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from coderuntime import Limits, Result, RunError, Session
+from coderuntime.api.observation import observe
 from coderuntime.cluster.actor import Job, portable
-from coderuntime.core.gate.state import failure
-from coderuntime.core.session.observation import observe
+from coderuntime.core.cancel import failure
 
 NEVER_STARTED = failure("cancelled", "the run was cancelled before it started.")
 
@@ -101,5 +101,5 @@ def _with_agent(job: Job, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _standing(session: Session) -> Standing:
-    states = (session.paused, session.open_run, session.state_lost, session._runner.runs)
+    states = (session.paused, session.open_run, session.state_lost, session.runs)
     return Standing(session.id, session.log, dict(session.labels), session.limits, *states)

@@ -37,6 +37,10 @@ class AuditError(CodeRuntimeError):
     """A log can't be written, read or trusted."""
 
 
+class LogFull(AuditError):
+    """The session's log has no room left under `Limits.log_mb`."""
+
+
 class SessionError(CodeRuntimeError):
     """The session or runtime is in no state for this: closed, paused, full or unknown."""
 
@@ -45,5 +49,17 @@ class SessionBusy(SessionError):
     """Another process or object holds the session."""
 
 
+class NoSuchSession(SessionError):
+    """There is nothing to resume under that id."""
+
+
+class SessionExists(SessionError):
+    """A new session can't have that id."""
+
+
 class ReplayError(CodeRuntimeError):
     """A session can't be rebuilt from its log. The message names the record."""
+
+
+class Unreplayable(ReplayError):
+    """No replay can bring the variables back, so the session resumes only without them."""

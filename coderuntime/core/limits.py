@@ -23,6 +23,8 @@ class Limits:
     code_bytes: int = MIB
     value_bytes: int = 64 * MIB
     depth: int = 100
+    log_mb: int = 4096
+    """For the whole session, with the values that are stored beside its log."""
 
     def __post_init__(self) -> None:
         for name in _NAMES:

@@ -32,6 +32,8 @@ class Threads:
         self._lock = threading.Lock()
         self._idle: dict[SimpleQueue[Job | None], threading.Thread] = {}
         self._loop: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self.abandoned: dict[str, dict[int, list[str]]] = {}
+        """By action, the `busy` lists of calls that were given up on. No thread can be stopped."""
 
     def start(self, job: Job) -> None:
         with self._lock:
@@ -51,9 +53,7 @@ class Threads:
             except (SystemExit, KeyboardInterrupt) as error:  # These would stop the loop itself.
                 raise RuntimeError(f"{type(error).__name__} in a coroutine") from error
 
-        if loop is None or not loop.is_running():
-            loop = self._own_loop()
-        return asyncio.run_coroutine_threadsafe(wait(), loop)
+        return asyncio.run_coroutine_threadsafe(wait(), self.running(loop))
 
     def close(self) -> None:
         with self._lock:
@@ -87,7 +87,10 @@ class Threads:
                 return None
         return inbox.get()  # A job was handed over just as the wait ran out.
 
-    def _own_loop(self) -> "asyncio.AbstractEventLoop":
+    def running(self, loop: "asyncio.AbstractEventLoop | None") -> "asyncio.AbstractEventLoop":
+        """That loop if it runs, or else our own."""
+        if loop is not None and loop.is_running():
+            return loop
         import asyncio
 
         def run(loop: asyncio.AbstractEventLoop) -> None:

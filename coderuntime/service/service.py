@@ -13,7 +13,7 @@ from typing import Literal
 from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
 from coderuntime.audit.prune import PRUNE_LOG
 from coderuntime.core import logs
-from coderuntime.core.journal.chain import is_live
+from coderuntime.core.journal.folder import LogFile
 from coderuntime.service import task_log, terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.feeds import Feeds
@@ -246,7 +246,7 @@ class Service:
         """Pruning is how a tenant's data is erased, so the store must not keep a copy."""
         ledger = self.runtime.audit / PRUNE_LOG
         # A removal is recorded before it is done, so wait until prune has let go of its record.
-        if (size := _size(ledger)) and size != self._pruned_size and not is_live(ledger):
+        if (size := _size(ledger)) and size != self._pruned_size and not LogFile(ledger).is_leased():
             self.store.forget([id for id in self.store.started_sessions() if not self.log(id).exists()])
             self._pruned_size = size
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from coderuntime.audit.reader import SESSION_ID
 from coderuntime.capabilities.fs.changes import WITHHELD
-from coderuntime.core.journal.chain import load_value
 from coderuntime.service import task_log
+from coderuntime.service.task_log import load_value
 
 MOST_BYTES = 16 << 20
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from coderuntime import AuditError
-from coderuntime.core.journal.chain import Record, load_value, read_records
-from coderuntime.core.session.history import History
-from coderuntime.core.session.resume import past_result
+from coderuntime.api.observation import past_result
+from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.history import History
+from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.wire.values import load_json
 from coderuntime.serialize import result_to_json
 
@@ -18,7 +20,7 @@ def log_path(audit: Path, session_id: str) -> Path:
     return audit / f"{session_id}.jsonl"
 
 
-def records(log: Path, start: int, end: int | None = None) -> Iterator[Record]:
+def records(log: Path, start: int, end: int | None = None) -> Iterator[dict[str, Any]]:
     """The whole records between two offsets. The chain is checked by whatever then opens the session."""
     try:
         with open(log, "rb") as file:
@@ -51,9 +53,12 @@ def answered(log: Path, start: int) -> set[str]:
 
 def recall(log: Path, kind: str, key: bytes | None, observation_chars: int) -> dict[str, Any]:
     """The result of the log's last task. It takes no replay, which some sessions don't allow."""
+    logged = read(stored := LogFile(log), chain=Chain(key))
     if kind == "code":
-        history = History(log, read_records(log, key))
-        return result_to_json(past_result(history, history.runs[-1], observation_chars))
-    end = [record for record in read_records(log, key) if record["event"] == "agent.end"][-1]
-    fields = {name: load_value(log, end.get(name)) for name in _AGENT_FIELDS}
-    return {**fields, "session_id": log.stem, "pending": []}
+        return result_to_json(past_result(History(stored, logged).runs[-1], observation_chars))
+    end = [record for record in logged if record.event == "agent.end"][-1]
+    return {**{name: end.value(name) for name in _AGENT_FIELDS}, "session_id": log.stem, "pending": []}
+
+
+def load_value(log: Path, field: Any) -> Any:
+    return Record(LogFile(log), 0, {"event": "", "session": log.stem, "field": field}).value("field")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from sessions import eventually, is_gone, records, server_pid
+from stored_logs import read_records
 
 from coderuntime import ConfigError, Limits, Policy
-from coderuntime.core.journal.chain import read_records
 
 ROOT = Path(__file__).parents[2]
 ANYTHING = Policy(allow=["tools.*"])

@@ -82,7 +82,7 @@ def shop():
 @pytest.fixture
 def records():
     """The records of a result's log, optionally of one event."""
-    from coderuntime.core.journal.chain import read_records
+    from stored_logs import read_records
 
     def read(runtime, session_id, event=None):
         every = read_records(runtime.audit / f"{session_id}.jsonl")

@@ -5,9 +5,9 @@ from functools import partial
 import psutil
 import pytest
 from ray_shop import make_runtime, until
+from stored_logs import read_records
 
 from coderuntime import SessionError
-from coderuntime.core.journal.chain import read_records
 
 HOLD = "caps.shop.order(book, 'before'); caps.shop.hold(book, 'held'); caps.shop.order(book, 'after')"
 

@@ -175,7 +175,7 @@ def _contains(outer: Rule, inner: Rule, actions: Actions) -> bool:
     return inner.resources is not None and all(
         pattern in outer.resources.patterns
         or _all_samples(
-            pattern + "**" * pattern.endswith("/"), lambda name: outer.covers(operation, name, True)
+            pattern + "**" * pattern.endswith("/"), lambda name: outer.covers((operation, name), True)
         )
         for pattern in inner.resources.patterns
     )

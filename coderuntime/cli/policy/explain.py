@@ -13,7 +13,7 @@ from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError, InvalidCall
-from coderuntime.core.policy import Need
+from coderuntime.core.policy import Need, Usage
 from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.ledger import triggers
 from coderuntime.core.policy.rules import EFFECTS, Rule, some
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from coderuntime.authoring.action import Action
     from coderuntime.core.binding.context import Context
 
-Earlier = Sequence[tuple[str, Sequence[Need]]]
+Earlier = Sequence[Usage]
 
 
 def explain(
@@ -65,11 +65,11 @@ def explain(
             name: each["default"] for name, each in properties if isinstance(each, dict) and "default" in each
         } | args
     needs = _needs(call, resource, actions, settings.root)
-    earlier = [(name, _needs(name, target or None, actions, settings.root)) for name, _, target in pairs]
+    earlier = [_succeeded(name, target or None, actions, settings.root) for name, _, target in pairs]
     ledger = policy.ledger()
     for each in earlier:
-        ledger.succeeded(*each)
-    verdict, decider, reason, _ = ledger.decide(call, effect, args, needs)
+        ledger.apply(each)
+    verdict, decider, reason = ledger.decide(call, effect, args, needs)
     if protection := _protection(needs, settings):
         verdict, decider, reason = "deny", None, protection
     notes = [
@@ -80,7 +80,7 @@ def explain(
         }
         for rules in rules_of(policy)
         for rule in rules
-        if any(map(rule.names, (call, *(operation for operation, _ in needs))))
+        if any(map(rule.names, (call, *(need[0] for need in needs))))
     ]
 
     if as_json:
@@ -94,6 +94,12 @@ def explain(
         lines.append(reason[0].upper() + reason[1:] if reason.startswith(("no ", "the ")) else reason)
     lines += [f'  {note["decision"]:<6}"{note["id"]}": {note["why_not"] or "matches"}' for note in notes]
     print("\n".join(visible(line, one_line=True) for line in lines))
+
+
+def _succeeded(call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None) -> Usage:
+    action, needs = actions.get(call), _needs(call, resource, actions, root)
+    names_only = action is not None and action.names_only
+    return Usage(call, action.effect if action else None, {}, needs, names_only, went_ahead=True, status="ok")
 
 
 def _needs(call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None) -> list[Need]:
@@ -128,7 +134,7 @@ def _resolved(action: "Action", resource: str) -> str:
 
 def _protection(needs: Sequence[Need], settings: Settings) -> str | None:
     """Why caps.fs would refuse the path whatever the policy says."""
-    for operation, resource in needs:
+    for operation, resource, *_ in needs:
         if resource is None or not operation.startswith("fs."):
             continue
         parts = Path(resource).parts
@@ -152,11 +158,11 @@ def _why_not(
         return f"only for the effect {' or '.join(rule.effects)}, and this is {effect}"
     named = [need for need in needs if rule.names(call) or rule.names(need[0])]
     try:
-        if rule.resources and not any(rule.covers(*need, rule.decision != "allow") for need in named):
+        if rule.resources and not any(rule.covers(need, rule.decision != "allow") for need in named):
             return f"only for {some(rule.resources.patterns)}"
     except ValueError:
         return "the resource is malformed"
-    if rule.after and not any(triggers(rule, *each) for each in earlier):
+    if rule.after and not any(triggers(rule, each) for each in earlier):
         return f"only after {some(rule.after)} (see --after)"
     if not rule.accepts(args):
         for name, condition in rule.args.items():

@@ -8,7 +8,8 @@ from typing import Any
 from coderuntime.audit.calls import Call, walk
 from coderuntime.audit.display import as_dict, as_dicts, as_text
 from coderuntime.audit.display import field as logged
-from coderuntime.core.policy import Need, Policy
+from coderuntime.core.binding.context import usual_effect
+from coderuntime.core.policy import Need, Policy, Usage
 from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.wire.values import from_json
 
@@ -55,15 +56,21 @@ class History:
             ledger = policy.ledger()
             for each in session:
                 decision = ledger.decide(each.name, each.effect, each.args, each.needs)
-                verdict, counted = decision.verdict, set(decision.counted)
+                verdict, went_ahead = decision.verdict, each.outcome != "deny"
+                usage = Usage(each.name, each.effect, each.args, each.needs, went_ahead=went_ahead)
+                ledger.apply(usage)
                 for need in each.checks:
-                    effect = "read" if need[0] == "fs.read" else each.effect
-                    if ledger.check(each.name, effect, each.args, need, counted).verdict != "allow":
+                    check = usage.check(need[0], need[1] or "", usual_effect(need[0], each.effect))
+                    if (
+                        ledger.decide(check.name, check.effect, each.args, [need], usage.paid).verdict
+                        == "allow"
+                    ):
+                        usage.checks.append(check)
+                        ledger.apply(usage)
+                    else:
                         verdict = "deny"
-                if each.outcome != "deny":
-                    ledger.spend(decision)
-                    if each.succeeded:
-                        ledger.succeeded(each.name, each.needs + each.checks)
+                usage.status = "ok" if each.succeeded else "error"
+                ledger.apply(usage)
                 if order.index(verdict) > order.index(each.outcome):
                     stricter.append(each)
                 elif verdict != each.outcome and not (each.asked and verdict == "ask"):

@@ -112,7 +112,7 @@ def _rules(
 
 def _pattern(need: Need) -> str | None:
     """The narrowest pattern for a resource."""
-    operation, resource = need
+    operation, resource = need[:2]
     if resource is None:
         return None
     if operation == "shell.run":

@@ -42,6 +42,7 @@ class Action:
     operations: tuple[str, ...]
     sensitive_args: frozenset[str]
     sensitive_result: bool
+    names_only: bool
     added: tuple[str, ...]
     """Optional parameters that came after a release, the oldest first."""
     write_schema: Callable[["Action"], Schema]

@@ -4,7 +4,23 @@ import threading
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+
+from coderuntime.core.limits import Limits
+
+Kind = Literal["path", "url", "command", "name"]
+# Any capability may name these operations, in a check as in a resource, so they mean the same everywhere.
+_KINDS: dict[str, Kind] = {"fs.read": "path", "shell.run": "command"}
+
+
+def usual_kind(operation: str) -> Kind | None:
+    """The kind of an operation's resources, where nobody states one."""
+    return _KINDS.get(operation)
+
+
+def usual_effect(operation: str, otherwise: str | None) -> str | None:
+    """The effect of an operation that is no action on offer."""
+    return "read" if operation == "fs.read" else otherwise
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,10 +28,16 @@ class Resource:
     """One thing that a call touches, under the resolved name that rules match.
 
     `operation` is a second action name whose rules also apply: `fs.edit` performs `fs.write`.
+    `kind` says how patterns read the name. Without one, it is a URL if it has a scheme, and else a name.
     """
 
     name: str
     operation: str | None = None
+    kind: Kind | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, "path", "url", "command", "name"):
+            raise ValueError(f"A resource's kind is path, url, command or name, not {self.kind!r}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +66,9 @@ class Context(Protocol):
     @property
     def context(self) -> Any:
         """What the application gave the session. Never logged or sent to the worker."""
+
+    @property
+    def limits(self) -> Limits: ...
 
     @property
     def deadline(self) -> float:
@@ -95,3 +120,9 @@ class Context(Protocol):
 
     def conceal(self, *secrets: str) -> None:
         """Keep these credentials out of the session's log from now on."""
+
+    def holds_secret(self, data: str | bytes) -> bool:
+        """Whether the log would redact part of this, in which case it must not be left in `state_dir`."""
+
+    def reserve(self, size: int) -> None:
+        """Wait until the run has room for this call to hold `size` bytes. Call it before a large load."""

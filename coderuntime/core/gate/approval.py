@@ -1,6 +1,7 @@
 """Ask for a yes: from a callback now, or from anyone later, through the log."""
 
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -8,39 +9,38 @@ from coderuntime.core import logs
 from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.gate.handlers import Unanswered, wait_for
 from coderuntime.core.gate.records import open_record, shown_args
-from coderuntime.core.gate.state import Invocation, Tenant
-from coderuntime.core.journal.writer import Log
+from coderuntime.core.gate.run import Invocation
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.history import as_request, source_line
+from coderuntime.core.journal.scrubber import scrub_value
+from coderuntime.core.journal.writer import Writer
 from coderuntime.core.results import Approval, ApprovalRequest
 from coderuntime.core.wire.values import decode, encode
 
 NO_PAUSE = "the session can't pause for it, because it could not be replayed"
 _CALLBACK_SECONDS = 15 * 60
 _PAUSE_SECONDS = 24 * 3600
+_MOST_ASKED = 3
 
 
 class Waiting(Exception):
     """The call waits for a decision that will come through the log, or its run has stopped."""
 
 
-def obtain(tenant: Tenant, call: Invocation) -> None:
-    """Return if the call is approved."""
-    request = _earlier_request(tenant, call)
-    answer = _earlier_answer(call, request) if request else None
-    if answer is None:
-        request = request or _new_request(tenant, call)
-        call.scope.unanswered[request.id] = call
-        if tenant.approver == "pause" and not (obstacle := _obstacle(tenant, call)):
-            call.scope.pending.append(request)
-            raise Waiting
-        if tenant.approver == "pause":
-            answer = Approval(False, None, f"{NO_PAUSE}: {obstacle}", "runtime")
-        else:
-            answer = _ask_callback(tenant, call, request)
-        with tenant.log.lock:
-            if call.scope.stopped:
-                raise Waiting
-            log_decision(tenant.log, request.id, call.id, answer)
-            del call.scope.unanswered[request.id]
+def obtain(session: SessionState, call: Invocation, why_no_pause: Callable[[], str | None]) -> None:
+    """Return if the call is approved for what it would do now. A yes to an outdated preview is no yes."""
+    request, answer = _logged(session, call)
+    asked = 0
+    while answer is None or answer.approved:
+        preview = "" if call.action.preview is None else str(call.action.preview(call.args, call.ctx))
+        preview = session.log.scrubber.scrub(preview)
+        if request is not None and request.preview != preview:
+            request = answer = None
+        if answer is not None:
+            break
+        request = request or _new_request(session, call, preview)
+        asked += 1
+        answer = _ask(session, call, request, why_no_pause, asked)
     assert request is not None
     call.approval = {"id": request.id, "approved": answer.approved, "by": answer.by}
     if not answer.approved:
@@ -50,18 +50,9 @@ def obtain(tenant: Tenant, call: Invocation) -> None:
         raise PermissionDenied(f'{subject} needs approval under the rule "{request.rule}", and {who}{why}.')
 
 
-def log_decision(log: Log, request_id: str, call: int, answer: Approval) -> None:
-    log.append(
-        {
-            "event": "approval.decision",
-            "id": request_id,
-            "call": call,
-            "approved": answer.approved,
-            "by": answer.by,
-            "reason": answer.reason,
-            "channel": answer.channel,
-        }
-    )
+def log_decision(log: Writer, request_id: str, call: int, answer: Approval) -> None:
+    said = {"approved": answer.approved, "by": answer.by, "reason": answer.reason, "channel": answer.channel}
+    log.append({"event": "approval.decision", "id": request_id, "call": call, **said})
 
 
 def as_approval(answer: Any, channel: str) -> Approval | None:
@@ -74,91 +65,103 @@ def as_approval(answer: Any, channel: str) -> Approval | None:
     return None
 
 
-def source_line(code: str, line: int | None) -> str:
-    lines = code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return lines[line - 1].strip() if line and line <= len(lines) else ""
+def refusal(why: str) -> Approval:
+    """The answer where nobody gave one."""
+    return Approval(False, None, why, "runtime")
 
 
-def _earlier_request(tenant: Tenant, call: Invocation) -> ApprovalRequest | None:
-    """The logged request, if it was for exactly what the call would now do."""
-    asked = call.asked
-    if asked is None or asked["args"] != call.encoded_args or asked["resources"] != list(call.names):
-        return None
-    return _request(tenant, call, asked["id"], asked["expires_at"], asked["preview"])
-
-
-def _earlier_answer(call: Invocation, request: ApprovalRequest) -> Approval | None:
-    answer: Approval | None = call.asked["answer"] if call.asked else None
+def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | None, Approval | None]:
+    """The request in the log and its answer, if that was for exactly these arguments and resources."""
+    if call.past is None or call.past.asked is None:
+        return None, None
+    request, given = as_request(call.past.asked, session.labels, call.run.code), call.past.answer
+    args = {
+        name: value
+        for name, value in call.args.items()
+        if name in request.args or name not in call.action.added
+    }
+    if encode(request.args) != encode(args, rich=True) or request.resources != call.names:
+        return None, None
+    answer = None
+    if given is not None:
+        answer = Approval(given.fields["approved"] is True, given.fields["by"], given.text("reason"))
     if datetime.now(UTC) >= request.expires_at and (answer is None or answer.approved):
-        return Approval(False, None, f"the request expired at {request.expires_at:%Y-%m-%d %H:%M:%S} UTC")
-    return answer
+        return request, refusal(f"the request expired at {request.expires_at:%Y-%m-%d %H:%M:%S} UTC")
+    return request, answer
 
 
-def _new_request(tenant: Tenant, call: Invocation) -> ApprovalRequest:
-    seconds = tenant.approval_seconds or (_PAUSE_SECONDS if tenant.approver == "pause" else _CALLBACK_SECONDS)
-    preview = "" if call.action.preview is None else str(call.action.preview(call.args, call.ctx))
-    expires_at = datetime.now(UTC) + timedelta(seconds=seconds)
-    request = _request(tenant, call, os.urandom(6).hex(), expires_at, tenant.log.secrets.scrub_text(preview))
-    with tenant.log.lock:
-        if call.scope.stopped:
-            raise Waiting
-        record = open_record(tenant, call, "approval.request", call.decision.rule)
-        record |= {"id": request.id, "reason": request.reason, "expires_at": expires_at}
-        values = {"args": call.encoded_args} | ({"preview": encode(preview)} if preview else {})
-        tenant.log.append(record, values)
-        call.scope.unanswered[request.id] = call
-        tenant.log.flush()
-    return request
-
-
-def _request(
-    tenant: Tenant, call: Invocation, id: str, expires_at: datetime, preview: str
-) -> ApprovalRequest:
-    return ApprovalRequest(
-        id=id,
-        session_id=tenant.id,
-        labels=tenant.labels,
+def _new_request(session: SessionState, call: Invocation, preview: str) -> ApprovalRequest:
+    usual = _PAUSE_SECONDS if session.approver == "pause" else _CALLBACK_SECONDS
+    request = ApprovalRequest(
+        id=os.urandom(6).hex(),
+        session_id=session.id,
+        labels=session.labels,
         name=call.name,
         args=decode(encode(shown_args(call))),  # A copy: what is approved can't be changed afterwards.
         resources=call.names,
         rule=call.decision.rule,
         line=call.line,
-        expires_at=expires_at,
+        expires_at=datetime.now(UTC) + timedelta(seconds=session.shared.approval_seconds or usual),
         reason=call.decision.reason,
-        source=tenant.log.secrets.scrub_text(source_line(call.scope.code, call.line)),
+        source=session.log.scrubber.scrub(source_line(call.run.code, call.line)),
         preview=preview,
     )
+    with session.memory.lock:
+        if call.run.token.reason:
+            raise Waiting
+        record = open_record(session, call, "approval.request", call.decision.rule)
+        record |= {"id": request.id, "reason": request.reason, "expires_at": request.expires_at}
+        session.log.append(
+            record, {"args": call.encoded_args} | ({"preview": encode(preview)} if preview else {})
+        )
+        call.run.unanswered[request.id] = call
+    session.log.commit()
+    return request
 
 
-def _obstacle(tenant: Tenant, call: Invocation) -> str | None:
-    if call.scope.parent is not None:
-        return "it is the child of another session"
-    if call.action.sensitive_args or tenant.log.secrets.scrub(call.encoded_args) != call.encoded_args:
-        return "this call has sensitive arguments, which the log does not hold"
-    return replay_obstacle(tenant)
+def _ask(
+    session: SessionState,
+    call: Invocation,
+    request: ApprovalRequest,
+    why_no_pause: Callable[[], str | None],
+    asked: int,
+) -> Approval:
+    run = call.run
+    run.unanswered[request.id] = call
+    if asked > _MOST_ASKED:
+        answer = refusal(f"what it would do changed after each of {_MOST_ASKED} approvals")
+    elif session.approver != "pause":
+        answer = _ask_callback(session, call, request)
+    elif (
+        call.action.sensitive_args
+        or scrub_value(session.log.scrubber, call.encoded_args) != call.encoded_args
+    ):
+        answer = refusal(f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold")
+    elif not run.pending and (obstacle := why_no_pause()):
+        answer = refusal(f"{NO_PAUSE}: {obstacle}")
+    else:
+        run.pending.append(request)
+        raise Waiting
+    with session.memory.lock:
+        if run.token.reason:
+            raise Waiting
+        log_decision(session.log, request.id, call.id, answer)
+        del run.unanswered[request.id]
+    return answer
 
 
-def replay_obstacle(tenant: Tenant) -> str | None:
-    if tenant.log.digests_only:
-        return "its log stores digests only"
-    for name, state in tenant.states.items():
-        if state and not getattr(tenant.menu.capabilities.get(name), "restore_hooks", True):
-            return f"caps.{name} keeps state and has no on_restore hook"
-    return tenant.log.gap or tenant.interrupted
-
-
-def _ask_callback(tenant: Tenant, call: Invocation, request: ApprovalRequest) -> Approval:
-    approver = tenant.approver
+def _ask_callback(session: SessionState, call: Invocation, request: ApprovalRequest) -> Approval:
+    approver = session.approver
     if not callable(approver):
-        return Approval(False, None, "no approver is set", "runtime")
+        return refusal("no approver is set")
     seconds = (request.expires_at - datetime.now(UTC)).total_seconds()
     try:
-        with call.scope.clock_held(tenant.log.lock):
-            answer = wait_for(tenant, call, lambda: approver(request), seconds)
+        with call.run.clock_held(session.memory.lock):
+            answer = wait_for(session.shared.threads, call, lambda: approver(request), seconds, call.run.loop)
     except Unanswered:
-        return Approval(False, None, "the approver did not answer in time", "runtime")
+        return refusal("the approver did not answer in time")
     except BaseException as error:
-        logs.logger().error("the approver failed", session=tenant.id, exc_info=error)
-        return Approval(False, None, f"the approver failed with {type(error).__name__}", "runtime")
-    unclear = Approval(False, None, f"the approver returned a {type(answer).__name__}, not a bool", "runtime")
-    return as_approval(answer, "callback") or unclear
+        logs.logger().error("the approver failed", session=session.id, exc_info=error)
+        return refusal(f"the approver failed with {type(error).__name__}")
+    unclear = f"the approver returned a {type(answer).__name__}, not a bool"
+    return as_approval(answer, "callback") or refusal(unclear)

@@ -6,65 +6,70 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from coderuntime.authoring import Capability
-from coderuntime.core.binding.context import Protected, Resource
+from coderuntime.core.binding.action import Provider
+from coderuntime.core.binding.context import Protected, Resource, usual_effect
 from coderuntime.core.errors import PermissionDenied
-from coderuntime.core.gate.state import Invocation, Scope, Tenant
-from coderuntime.core.policy.ledger import Count, Decision
+from coderuntime.core.gate import records
+from coderuntime.core.gate.run import Invocation, Run
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.limits import Limits
+from coderuntime.core.policy import Check, Decision, Usage
 
 
 class CallContext:
-    def __init__(self, tenant: Tenant, call: Invocation) -> None:
-        self.tenant, self.call = tenant, call
+    def __init__(self, session: SessionState, call: Invocation, usage: Usage) -> None:
+        self.session, self.call, self._usage = session, call, usage
         self.checks: list[dict[str, Any]] = []
+        self.checks_logged = 0
         self.details: dict[str, Any] = {}
-        self.counted: set[Count] = set()
         self.used_state = False
         self._cancelled: list[threading.Event] = []
 
     @property
     def session_id(self) -> str:
-        return self.tenant.id
+        return self.session.id
 
     @property
     def call_id(self) -> str:
-        return f"{self.tenant.id}:{self.call.id}"
+        return f"{self.session.id}:{self.call.id}"
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return self.tenant.labels
+        return self.session.labels
 
     @property
     def context(self) -> Any:
-        return self.tenant.context
+        return self.call.run.context
+
+    @property
+    def limits(self) -> Limits:
+        return self.session.limits
 
     @property
     def deadline(self) -> float:
         timeout = self.call.action.timeout if self.call.known else None
         own = float("inf") if timeout is None else (self.call.started or time.monotonic()) + timeout
-        return min(own, self.call.scope.deadline)
+        return min(own, self.call.run.deadline)
 
     @property
     def cancelled(self) -> threading.Event:
         if not self._cancelled:  # Made on demand; of two racing threads, both use the first.
             self._cancelled.append(threading.Event())
-            if self.call.abandoned:
-                self._cancelled[0].set()
+            self.call.token.watch(self._cancelled[0].set)
         return self._cancelled[0]
 
     @property
     def state(self) -> dict[str, Any]:
         self.used_state = True
-        return self.tenant.states.setdefault(self.call.capability.name, {})
+        return self.session.memory.states.setdefault(self.call.capability.name, {})
 
     @property
     def state_dir(self) -> Path:
-        home = self.tenant.state_home or self.tenant.log.path.with_suffix("")
-        return home / "state" / self.call.capability.name
+        return self.session.memory.folder / self.call.capability.name
 
     @property
     def protected(self) -> Protected:
-        return self.tenant.protected
+        return self.session.menu.protected
 
     @property
     def resources(self) -> tuple[Resource, ...]:
@@ -72,7 +77,7 @@ class CallContext:
 
     @property
     def keeps_values(self) -> bool:
-        return not self.tenant.log.digests_only
+        return not self.session.log.digests_only
 
     def check(self, name: str, resource: str) -> bool:
         return self._check(name, resource).verdict == "allow"
@@ -85,46 +90,63 @@ class CallContext:
             raise PermissionDenied(decision.reason)
 
     def ruling(self, name: str, resource: str) -> str | None:
-        with self.tenant.log.lock:
-            decision = self.tenant.ledger.decide(
-                name, self._effect(name), self.call.args, ((name, resource),)
-            )
+        _, effect, need = self._question(name, resource)
+        with self.session.memory.lock:
+            decision = self.session.ledger.decide(name, effect, self.call.args, (need,), self._usage.paid)
         return None if decision.verdict == "deny" and decision.rule is None else decision.verdict
 
     def named(self, name: str, resource: str) -> bool:
-        with self.tenant.log.lock:
-            return self.tenant.ledger.named(name, resource)
+        with self.session.memory.lock:
+            return self.session.ledger.named(name, resource)
 
     def note(self, **details: Any) -> None:
         self.details.update(details)
 
     def conceal(self, *secrets: str) -> None:
-        with self.tenant.log.lock:
-            self.tenant.log.secrets.add(secrets)
+        self.session.log.scrubber.add(secrets)
 
-    def passed(self) -> list[tuple[str, str]]:
-        return [(each["name"], each["resource"]) for each in self.checks if each["decision"] == "allow"]
+    def holds_secret(self, data: str | bytes) -> bool:
+        return self.session.log.scrubber.scrub(data) != data  # type: ignore[type-var]
+
+    def reserve(self, size: int) -> None:
+        if self.call.started:
+            self.call.run.allowance.take(self.call.id, self.call.name, size)
+
+    def _question(self, name: str, resource: str) -> Check:
+        entry = self.session.menu.entries.get(name)
+        effect = entry[0].effect if entry else usual_effect(name, self._usage.effect)
+        return self._usage.check(name, resource, effect)
 
     def _check(self, name: str, resource: str) -> Decision:
-        call = self.call
-        with self.tenant.log.lock:
-            if call.abandoned or call.scope.stopped:  # Its checks could no longer reach the log.
+        session, call, usage = self.session, self.call, self._usage
+        check = self._question(name, resource)
+        with session.memory.lock:
+            if call.token.reason or usage.status:  # Its checks could no longer reach the log.
                 return Decision("deny", None, "the call has been abandoned.")
-            need = (name, resource)
-            decision = self.tenant.ledger.check(call.name, self._effect(name), call.args, need, self.counted)
-            self.checks.append(
-                {"name": name, "resource": resource, "decision": decision.verdict, "rule": decision.rule}
-            )
+            decision = session.ledger.decide(check.name, check.effect, call.args, (check.need,), usage.paid)
+            if not call.known:  # The application's own request has no record, and so counts for nothing.
+                return decision
+            entry = {"name": name, "resource": resource, "decision": decision.verdict, "rule": decision.rule}
+            if check.effect != usual_effect(name, usage.effect):
+                entry["effect"] = check.effect
+            self.checks.append(entry)
+            if not session.ledger.remembers:
+                return decision
+            if decision.verdict == "allow":
+                usage.checks.append(check)
+            drew = session.ledger.apply(usage)
+            if call.id not in call.run.open:  # The gate logs these when it has logged the intent.
+                return decision
+            session.memory.checking.add(call)
+            if not drew:
+                return decision
+            records.write_checks(call)
+        session.log.commit(durable=usage.effect != "read")  # Or a crash would give the count back.
         return decision
 
-    def _effect(self, name: str) -> str | None:
-        if entry := self.tenant.menu.entries.get(name):
-            return entry[0].effect
-        return "read" if name == "fs.read" else self.call.action.effect if self.call.known else "write"
 
-
-def standalone_context(tenant: Tenant, capability: Capability, purpose: str) -> CallContext:
+def standalone_context(session: SessionState, capability: Provider, purpose: str) -> CallContext:
     """A context for what the application, not a snippet, asks of a capability."""
-    call = Invocation(Scope(None, None), 0, f"{capability.name}.{purpose}", None, b"")
-    call.capability = capability
-    return CallContext(tenant, call)
+    run, name = Run(session.context), f"{capability.name}.{purpose}"
+    call = Invocation(run, run.token, 0, name, None, b"", capability=capability)
+    return CallContext(session, call, Usage(name, "write", {}, ()))

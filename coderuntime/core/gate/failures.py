@@ -1,7 +1,6 @@
 """What a snippet is told when a call fails, and what only the log is."""
 
 import builtins
-import contextlib
 import traceback
 from collections import deque
 from collections.abc import Mapping
@@ -10,13 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from coderuntime.core.errors import CapabilityError, InvalidCall, OutcomeUnknown, PermissionDenied
-from coderuntime.core.gate.state import Invocation, Tenant
-from coderuntime.core.journal.secrets import Secrets
+from coderuntime.core.gate.run import Invocation, Outcome
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json, encode
 
 _MESSAGE_CHARS = 8_000
 _CONTEXT_NODES = 2_000
+_SHORTEST_IN_OWN_WORDS = 8  # An author who writes "acme has no such order" means the model to read it.
 _OURS: tuple[tuple[type[Exception], str], ...] = (
     (PermissionDenied, "denied"),
     (InvalidCall, "invalid"),
@@ -25,23 +26,36 @@ _OURS: tuple[tuple[type[Exception], str], ...] = (
 )
 
 
-def fail(tenant: Tenant, call: Invocation, error: BaseException, status: str | None = None) -> None:
-    """Make `error` the call's outcome and reply."""
-    fields = {}
+def failed(
+    session: SessionState, call: Invocation, error: BaseException, status: str | None = None
+) -> Outcome:
+    """The outcome of a call that ends in `error`."""
     ours = next(((kind, status) for kind, status in _OURS if isinstance(error, kind)), None)
     if ours is not None:
         failure = frames.Failure(ours[0].__name__, _text(error), getattr(error, "retryable", False) is True)
-    elif call.known and isinstance(error, call.action.errors):
+    elif is_declared(call, error):
         failure = _declared(error)
     else:  # Its text may hold secrets.
         failure = frames.Failure("CapabilityError", f"{call.name} failed with {type(error).__name__}.")
-    if call.started and (ours is None or error.__cause__ is not None):
-        with contextlib.suppress(Exception):  # Better no traceback than one that was not searched.
-            fields["traceback"] = encode(_traceback(error, tenant.context))
-    failure.message = tenant.log.secrets.scrub_text(failure.message)
+    fields = {}
+    foreign = ours is None or error.__cause__ is not None
+    try:
+        # A library's exception may quote a credential that came from the run's context.
+        secrets = _texts_in(call.run.context) if call.started or call.refused_by == "capability" else []
+        if foreign and call.started:
+            fields["traceback"] = encode(Scrubber(secrets).scrub("".join(traceback.format_exception(error))))
+        private = Scrubber(secrets, shortest=4 if foreign or error.__context__ else _SHORTEST_IN_OWN_WORDS)
+        failure.message = session.log.scrubber.scrub(private.scrub(failure.message))[:_MESSAGE_CHARS]
+        if failure.filename:
+            failure.filename = session.log.scrubber.scrub(private.scrub(failure.filename))[:_MESSAGE_CHARS]
+    except Exception:  # Better no text than one that was not searched.
+        failure = frames.Failure(failure.type, f"{call.name} failed.", failure.retryable)
     fields["error"] = dump_json(failure)
-    call.outcome = status or (ours[1] if ours else "error"), fields
-    call.reply = frames.REFUSED + fields["error"]
+    return status or (ours[1] if ours else "error"), fields
+
+
+def is_declared(call: Invocation, error: BaseException) -> bool:
+    return call.known and isinstance(error, call.action.errors)
 
 
 def is_transient(call: Invocation, error: BaseException) -> bool:
@@ -69,22 +83,21 @@ def _declared(error: BaseException) -> frames.Failure:
 
 def _text(value: object) -> str:
     try:
-        return str(value)[:_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+        return str(value)[: _MESSAGE_CHARS * 100].encode(errors="backslashreplace").decode()
     except Exception:
         return type(value).__name__
 
 
-def _traceback(error: BaseException, context: Any) -> str:
-    """A library's exception may quote a credential that came from the session's context."""
-    private = Secrets()
+def _texts_in(context: Any) -> list[str | bytes]:
+    found: list[str | bytes] = []
     todo, left = deque([context]), _CONTEXT_NODES
     while todo and (left := left - 1):
         item = todo.popleft()
         if isinstance(item, (str, bytes)):
-            private.add(item)
+            found.append(item)
         else:
             todo.extend(islice(_parts(item), left))
-    return private.scrub_text("".join(traceback.format_exception(error)))
+    return found
 
 
 def _parts(item: Any) -> list[Any]:

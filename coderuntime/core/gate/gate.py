@@ -1,30 +1,38 @@
-"""The seven steps of a call. Snippets, JSON tool calls, MCP and the adapters all come through here.
-
-    validate -> resolve -> decide -> approve -> log intent -> execute -> log outcome
-
-The steps are grouped so that a caller can admit many calls, commit their records with one write, and
-execute them side by side. Whatever goes wrong before `execute`, the handler does not run.
-"""
+"""The seven steps of a call. Snippets, JSON tool calls, MCP and the adapters all come through here."""
 
 import contextlib
+from collections.abc import Callable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 from coderuntime.core import logs
+from coderuntime.core.binding.context import Resource, usual_effect, usual_kind
+from coderuntime.core.cancel import PAUSED, CancelToken
 from coderuntime.core.errors import AuditError, CapabilityError, InvalidCall, PermissionDenied
-from coderuntime.core.gate import approval, handlers, hooking, records
+from coderuntime.core.gate import approval, handlers, hooks, records
+from coderuntime.core.gate.allowance import LARGE
 from coderuntime.core.gate.context import CallContext
-from coderuntime.core.gate.failures import fail
-from coderuntime.core.gate.state import PAUSED, Invocation, Scope, Tenant
-from coderuntime.core.results import Approval
+from coderuntime.core.gate.failures import failed, is_declared
+from coderuntime.core.gate.run import Invocation, Outcome, Run, log_failure
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.writer import Receipt
+from coderuntime.core.policy import Decision, Need, Usage
 from coderuntime.core.wire import frames, values
 
 
 class Gate:
-    def __init__(self, tenant: Tenant) -> None:
-        self.tenant = tenant
+    """The gate for one run. `why_no_pause` says what would keep the session from resuming."""
 
-    def admit(self, call: Invocation) -> bool:
-        """Whether the call may go on to `commit` and `execute`. If not, `call.reply` has the refusal."""
+    def __init__(self, session: SessionState, run: Run, why_no_pause: Callable[[], str | None]) -> None:
+        self._session, self._run, self._why_no_pause = session, run, why_no_pause
+        self._lock, self._hooks = session.memory.lock, session.shared.hooks
+
+    def steps(self, call: Invocation) -> Iterator[bool]:
+        """Take a call through the gate. Afterwards `call.reply` has what the snippet gets, if anything.
+
+        It stops once, if the call is admitted, so that a scheduler can admit others before their intents
+        are written, and go on with each on another thread. Whatever fails before `_execute`, no handler runs.
+        """
         try:
             try:
                 self._validate(call)
@@ -36,105 +44,66 @@ class Gate:
                 raise
             except BaseException as error:
                 self._refuse(call, error)
-                return False
-        except approval.Waiting:
-            if self.tenant.hooks and not call.scope.stopped:  # It may yet happen, so hooks must count it.
-                self.tenant.history.append(records.call_record(call, "ask", call.decision.rule))
-            return False
-        except AuditError as error:
-            call.scope.fail("audit", str(error))
-            return False
-        if call.scope.on_event is not None:
-            records.announce(call, "call.start")
-        return True
-
-    def commit(self, scope: Scope, *, durable: bool = False) -> None:
-        """Write the records so far. If that fails the run stops, and `execute` starts nothing."""
-        try:
-            self.tenant.log.sync() if durable else self.tenant.log.flush()
-        except AuditError as error:
-            scope.fail("audit", str(error))
-
-    def execute(self, call: Invocation) -> None:
-        tenant, limits = self.tenant, self.tenant.limits
-        try:
-            result = handlers.invoke(tenant, call)
-        except BaseException as error:
-            return fail(tenant, call, error)
-        # The handler has done its work, so the status is `ok` even if the snippet can't have the result.
-        try:
-            if call.action.sensitive_result:
-                with tenant.log.lock:
-                    tenant.log.secrets.add(values.decode(values.encode(result, rich=True)))
-            if tenant.hooks:
-                result = hooking.after(tenant, call, result)
-            call.reply = values.encode(result, limits.value_bytes, limits.depth, rich=True)
-            call.outcome = "ok", {"result": call.reply}
-        except (values.TooLarge, values.Unsupported) as error:
-            message = f"{call.name} ran, but its result can't be returned: {error}."
-            fail(tenant, call, CapabilityError(message), "ok")
-            if isinstance(error, values.TooLarge):
-                call.scope.fail("budget", message)
-        except BaseException as error:
-            fail(tenant, call, error, "ok")
-
-    def log_outcome(self, call: Invocation, outcome: tuple[str, dict[str, bytes]] | None = None) -> None:
-        """Queue `call.end`, unless the call was closed already because its run gave up on it."""
-        tenant, outcome = self.tenant, outcome or call.outcome
-        with tenant.log.lock:
-            if call.id not in call.scope.open:
                 return
-            if outcome[0] in ("ok", "unknown"):  # What may have happened counts for `after` too.
-                needs = call.needs if call.ctx is None else (*call.needs, *call.ctx.passed())
-                tenant.ledger.succeeded(call.name, needs)
-            try:
-                records.write_end(tenant, call, outcome)
-            except AuditError as error:
-                call.scope.fail("audit", str(error))
-            finally:
-                del call.scope.open[call.id]
-        if call.scope.on_event is not None:
-            records.announce(call, "call.end")
+            yield True
+            receipt = self._session.log.commit(durable=call.action.effect != "read")
+            self._execute(call, receipt)
+            self._log_outcome(call)
+        except approval.Waiting:
+            if self._hooks and not self._run.token.reason:  # It may yet happen, so hooks must count it.
+                self._session.memory.calls.append(records.call_record(call, "ask", call.decision.rule))
+        except AuditError as error:
+            self._run.token.cancel(log_failure(error))
+
+    def flush(self) -> None:
+        """Write the records so far, and stop the run if its log is no longer sound."""
+        try:
+            self._session.log.check()
+        except AuditError as error:
+            self._run.token.cancel(log_failure(error))
 
     def recall(self, call: Invocation) -> None:
         """Learn the secrets of a call that a replay serves, so that later records leave them out too."""
-        if call.name in self.tenant.menu.sensitive:
+        if call.name in self._session.menu.sensitive:
             with contextlib.suppress(InvalidCall, ValueError):
                 self._validate(call)
 
-    def refuse_unanswered(self, scope: Scope, why: str) -> None:
+    def refuse_unanswered(self, why: str) -> None:
         """Give each request that can no longer be answered its refusal, and its call a pair of records."""
-        with self.tenant.log.lock, contextlib.suppress(AuditError):
-            while scope.unanswered:
-                id = next(iter(scope.unanswered))
-                call = scope.unanswered.pop(id)
-                approval.log_decision(self.tenant.log, id, call.id, Approval(False, None, why, "runtime"))
+        session, unanswered = self._session, self._run.unanswered
+        with self._lock, contextlib.suppress(AuditError):
+            for id in list(unanswered):
+                call = unanswered.pop(id)
+                approval.log_decision(session.log, id, call.id, approval.refusal(why))
                 call.approval = {"id": id, "approved": False, "by": None}
-                fail(self.tenant, call, PermissionDenied(f"{call.name} needs approval, but {why}."))
-                records.write_start(self.tenant, call, "ask", call.decision.rule, why)
-                self.log_outcome(call)
+                call.outcome = failed(
+                    session, call, PermissionDenied(f"{call.name} needs approval, but {why}.")
+                )
+                records.write_start(session, call, "ask", call.decision.rule, why)
+                self._log_outcome(call)
 
-    def abandon(self, scope: Scope) -> None:
+    def abandon(self) -> None:
         """Close the calls that a stopped run leaves open."""
-        if scope.stopped is not PAUSED:
-            self.refuse_unanswered(scope, "the run ended before an answer came")
-        with self.tenant.log.lock:  # Whoever was about to log an intent has done so, or never will.
-            left = list(scope.open.values())
+        if self._run.token.reason is not PAUSED:
+            self.refuse_unanswered("the run ended before an answer came")
+        with self._lock:  # Whoever was about to log an intent has done so, or never will.
+            left = list(self._run.open.values())
         for call in left:
-            stand_in = Invocation(scope, call.id, call.name, call.line, b"")
-            if not call.outcome[0]:
-                fail(self.tenant, stand_in, handlers.unfinished(call))
-            self.log_outcome(call, stand_in.outcome if stand_in.reply else None)
+            given_up = call.outcome or failed(
+                self._session, call, handlers.abandon(self._session.shared.threads, call)
+            )
+            with contextlib.suppress(AuditError):  # The run's own last record will meet it too.
+                self._log_outcome(call, given_up)
 
     def _validate(self, call: Invocation) -> None:
-        tenant, limits = self.tenant, self.tenant.limits
-        if entry := tenant.menu.entries.get(call.name):
+        menu, limits = self._session.menu, self._session.limits
+        if entry := menu.entries.get(call.name):
             call.action, call.capability = entry
             call.known = True
         args, kwargs = _parse(call.request, limits.value_bytes)
         try:
             if not entry:
-                raise InvalidCall(_no_such_action(call, list(tenant.menu.actions())))
+                raise InvalidCall(_no_such_action(call, list(menu.actions())))
             call.args = call.action.bind(args, kwargs)
         except BaseException:
             names = call.action.parameters if entry else ()
@@ -145,77 +114,168 @@ class Gate:
         finally:
             shown = call.args
             if entry and call.action.sensitive_args:
-                if call.name in tenant.menu.sensitive:
-                    with tenant.log.lock:
-                        tenant.log.secrets.add([call.args.get(name) for name in call.action.sensitive_args])
+                if call.name in menu.sensitive:
+                    self._session.log.scrubber.add(
+                        [call.args.get(name) for name in call.action.sensitive_args]
+                    )
                 shown = records.shown_args(call)
             call.encoded_args = values.encode(shown, 2 * limits.value_bytes, limits.depth + 1, rich=True)
 
     def _resolve(self, call: Invocation) -> None:
         action = call.action
-        if action.needs_context:
-            call.ctx = CallContext(self.tenant, call)
+        if action.needs_context or action.timeout is not None:
+            call.token = CancelToken(call.token)
+        if action.needs_context or self._session.ledger.remembers:
+            call.usage = Usage(call.name, action.effect, call.args, call.needs, action.names_only)
+            if call.past is not None and call.past.usage is not None:  # A read that is made again has paid.
+                call.usage.paid = call.past.usage.paid
+            if action.needs_context:
+                call.ctx = CallContext(self._session, call, call.usage)
         if action.resolve is not None and (resources := action.resolve(call.args, call.ctx)):
             call.resources = resources
             call.names = tuple([each.name for each in resources])
-            call.needs = tuple([(each.operation or call.name, each.name) for each in resources])
+            call.needs = tuple([_need(call, each) for each in resources])
+            if call.usage is not None:
+                call.usage.needs = call.needs
 
     def _decide(self, call: Invocation) -> None:
-        tenant = self.tenant
-        with tenant.log.lock:
-            call.decision = tenant.ledger.decide(call.name, call.action.effect, call.args, call.needs)
-        if tenant.hooks:
-            hooking.before(tenant, call)
-        if call.decision.verdict == "deny":
-            raise PermissionDenied(call.decision.reason)
+        with self._lock:
+            call.decision = self._ruling(call)
+        if self._hooks:
+            call.refused_by = "hook"
+            call.decision = hooks.before(self._hooks, lambda: self._view(call), call.decision)
+            if call.decision.verdict == "deny":
+                raise PermissionDenied(call.decision.reason)
 
     def _approve(self, call: Invocation) -> None:
         # A refusal stands even if the policy has since stopped asking.
-        if call.decision.verdict != "allow" or call.asked is not None:
-            call.decision = call.decision._replace(verdict="ask")
-            approval.obtain(self.tenant, call)
+        if call.decision.verdict != "allow" or (call.past is not None and call.past.asked is not None):
+            call.decision, call.refused_by = call.decision._replace(verdict="ask"), "capability"
+            approval.obtain(self._session, call, self._why_no_pause)
 
     def _log_intent(self, call: Invocation) -> None:
-        tenant, decision = self.tenant, call.decision
-        with tenant.log.lock:
-            if call.scope.stopped:
+        session, usage = self._session, call.usage
+        with self._lock:
+            if self._run.token.reason:
                 raise approval.Waiting
-            if decision.counted or call.approval:  # Other calls may have changed the answer meanwhile.
-                again = tenant.ledger.decide(call.name, call.action.effect, call.args, call.needs)
-                if again.verdict == "deny":
-                    call.decision = again
-                    raise PermissionDenied(again.reason)
-                tenant.ledger.spend(again)
-                if call.ctx is not None:
-                    call.ctx.counted.update(again.counted)
-            records.write_start(tenant, call, decision.verdict, decision.rule, "")
+            if session.ledger.remembers:
+                self._ruling(call)  # Other calls may have changed the answer meanwhile.
+            records.write_start(session, call, call.decision.verdict, call.decision.rule)
+            if usage is not None:
+                usage.went_ahead = True
+                session.ledger.apply(usage)
+                if usage.checks:
+                    records.write_checks(call)
+        if self._run.on_event is not None:
+            records.announce(call, "call.start")
+
+    def _execute(self, call: Invocation, receipt: Receipt) -> None:
+        session, limits = self._session, self._session.limits
+        try:
+            result = handlers.invoke(session, call, receipt)
+        except BaseException as error:
+            call.outcome = failed(session, call, error)
+            return
+        # The handler has done its work, so the status is `ok` even if the snippet can't have the result.
+        try:
+            if call.action.sensitive_result:
+                session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
+            if self._hooks:
+                result = hooks.after(self._hooks, lambda: self._view(call), result)
+            result = values.encode(result, limits.value_bytes, limits.depth, rich=True)
+            call.outcome = "ok", {"result": result}
+            if len(result) > LARGE:
+                self._run.allowance.take(call.id, call.name, len(result))
+        except (values.TooLarge, values.Unsupported) as error:
+            message = f"{call.name} ran, but its result can't be returned: {error}."
+            call.outcome = failed(session, call, CapabilityError(message), "ok")
+            if isinstance(error, values.TooLarge):
+                self._run.fail("budget", message)
+        except BaseException as error:
+            call.outcome = failed(session, call, error, "ok")
+
+    def _log_outcome(self, call: Invocation, outcome: Outcome | None = None) -> None:
+        """Log `call.end`, unless the run gave up on the call and has done so. Only then is there a reply."""
+        session, outcome = self._session, outcome or call.outcome
+        with self._lock:
+            if outcome is None or call.id not in self._run.open:
+                return
+            try:
+                if call.usage is not None:
+                    call.usage.status = outcome[0]
+                    session.memory.checking.discard(call)
+                    if session.ledger.apply(call.usage):  # Checks made before a rule switched on must say so.
+                        for other in list(session.memory.checking):
+                            records.write_checks(other)
+                records.write_end(session, call, outcome)
+            finally:
+                del self._run.open[call.id]
+        if call.token is not self._run.token:
+            call.token.detach()
+            if not call.busy:
+                call.ctx = None  # The two refer to each other, which would keep the arguments in memory.
+        # A read's outcome goes with the next write. If a crash loses it, a resumed run reads again.
+        if not call.started or call.action.effect != "read":
+            session.log.commit()
+        call.reply, call.outcome = outcome[1].get("result") or frames.REFUSED + outcome[1]["error"], None
+        if self._run.on_event is not None:
+            records.announce(call, "call.end")
+
+    def _ruling(self, call: Invocation) -> Decision:
+        """The policy's decision, unless that is to deny."""
+        paid = () if call.usage is None else call.usage.paid
+        decision = self._session.ledger.decide(call.name, call.action.effect, call.args, call.needs, paid)
+        if decision.verdict == "deny":
+            call.decision, call.refused_by = decision, "policy"
+            raise PermissionDenied(decision.reason)
+        return decision
+
+    def _view(self, call: Invocation) -> hooks.Call:
+        session = self._session
+        args = values.decode(values.encode(call.args, rich=True))  # A hook can't change what was allowed.
+        earlier = hooks.Earlier(session.memory.calls, call.record)
+        effect = call.action.effect
+        return hooks.Call(
+            call.name, MappingProxyType(args), call.names, effect, session.labels, session.id, earlier
+        )
 
     def _refuse(self, call: Invocation, error: BaseException) -> None:
         """Give a call that won't run its pair of records."""
-        tenant, ending = self.tenant, None
+        session, ending = self._session, None
         if isinstance(error, (values.TooLarge, values.Malformed)):
             ending = "budget" if isinstance(error, values.TooLarge) else "crashed"
             error = InvalidCall(f"the arguments of {call.name} were refused: {error}")
         elif not (
-            isinstance(error, (PermissionDenied, InvalidCall, CapabilityError)) or _declared(call, error)
+            isinstance(error, (PermissionDenied, InvalidCall, CapabilityError)) or is_declared(call, error)
         ):
-            logs.logger().error("a call failed before its handler", session=tenant.id, exc_info=error)
+            logs.logger().error("a call failed before its handler", session=session.id, exc_info=error)
             error = PermissionDenied(
                 f"{call.name} is refused: checking it failed with {type(error).__name__}."
             )
-        fail(tenant, call, error)
+        call.outcome = failed(session, call, error)
         asked = call.approval is not None and call.decision.verdict == "ask"
         verdict = "ask" if asked else "deny" if isinstance(error, PermissionDenied) else "invalid"
-        reason = "" if tenant.log.digests_only else values.load_json(call.outcome[1]["error"])["message"]
-        with tenant.log.lock:
-            if call.scope.stopped:
+        with self._lock:
+            if self._run.token.reason:
                 raise approval.Waiting
             rule = call.decision.rule if asked or call.decision.verdict == "deny" else None
-            records.write_start(tenant, call, verdict, rule, reason)
-        records.announce(call, "call.start")
-        self.log_outcome(call)
+            records.write_start(
+                session, call, verdict, rule, values.load_json(call.outcome[1]["error"])["message"]
+            )
+        if self._run.on_event is not None:
+            records.announce(call, "call.start")
+        self._log_outcome(call)
         if ending:
-            call.scope.fail("budget" if ending == "budget" else "crashed", str(error))
+            self._run.fail("budget" if ending == "budget" else "crashed", str(error))
+
+
+def _need(call: Invocation, resource: Resource) -> Need:
+    operation, kind = resource.operation or call.name, resource.kind
+    if kind is None or kind == usual_kind(operation):
+        return operation, resource.name
+    # A folder may be opened on the way to what a rule allows, but never changed for that reason.
+    changes = kind == "path" and usual_effect(operation, call.action.effect) != "read"
+    return (operation, resource.name) if changes else (operation, resource.name, kind)
 
 
 def _parse(request: bytes, max_bytes: int) -> tuple[list[Any], dict[str, Any]]:
@@ -231,10 +291,6 @@ def _parse(request: bytes, max_bytes: int) -> tuple[list[Any], dict[str, Any]]:
     return parts[0], parts[1]
 
 
-def _declared(call: Invocation, error: BaseException) -> bool:
-    return call.known and isinstance(error, call.action.errors)
-
-
 def _no_such_action(call: Invocation, offered: list[str]) -> str:
     from difflib import get_close_matches
 
@@ -245,7 +301,7 @@ def _no_such_action(call: Invocation, offered: list[str]) -> str:
     near = [each for each in offered if each.partition(".")[2] == (action or capability)]
     near = near or get_close_matches(name, offered, 3)
     near = near or [each for each in offered if each.startswith(f"{capability}.")]
-    if not call.scope.code:  # A JSON tool call, whose model can't run help.
+    if not call.run.code:  # A JSON tool call, whose model can't run help.
         return f"there is no tool {name}. Try {', '.join((near or offered)[:8])}."
     hint = f" Try {', '.join(f'caps.{each}' for each in near[:8])}." if near else ""
     return f'there is no action {name}.{hint} help(caps, "words") searches them all.'

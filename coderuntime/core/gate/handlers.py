@@ -5,53 +5,67 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from coderuntime.core.errors import CapabilityError, OutcomeUnknown
+from coderuntime.core.cancel import ENDED
+from coderuntime.core.errors import AuditError, CapabilityError, OutcomeUnknown
 from coderuntime.core.gate.failures import is_transient
-from coderuntime.core.gate.state import Invocation, Tenant
+from coderuntime.core.gate.run import Invocation
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.writer import Receipt
+from coderuntime.core.threads import Threads
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _TICK = 0.05
 _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 2.0
+_HUNG_SESSIONS = 8  # How many sessions' worth of hung calls it takes to stop an action for all.
 
 
 class Unanswered(Exception):
     """We stopped waiting: the time ran out, or the run stopped."""
 
 
-def invoke(tenant: Tenant, call: Invocation) -> Any:
-    action = call.action
+def invoke(session: SessionState, call: Invocation, receipt: Receipt) -> Any:
+    action, threads = call.action, session.shared.threads
+    if receipt.records < call.logged or not (receipt.durable or action.effect == "read"):
+        raise AuditError(f"The intent of call {call.id} is not in the log.")
+    if threads.abandoned:
+        _refuse_if_hung(session, call)
     retries = action.retries if action.effect == "read" or action.idempotent else 0
     while True:
         call.attempts += 1
         try:
             if action.timeout is None and not action.is_async:
-                result = _begin(call) if call.capability.slots is None else _call(call)
+                result = _begin(session, call) if call.capability.slots is None else _call(session, call)
                 if not hasattr(result, "__await__"):
                     return result
-                return wait_for(tenant, call, partial(_same, result), None, is_async=True)
-            start = partial(_call_async if action.is_async else _call, call)
-            return wait_for(tenant, call, start, action.timeout, is_async=action.is_async)
+                return wait_for(threads, call, partial(_same, result), None, _loop(call), is_async=True)
+            start = partial(_call_async if action.is_async else _call, session, call)
+            return wait_for(threads, call, start, action.timeout, _loop(call), is_async=action.is_async)
         except Unanswered:
             # An abandoned call with effects may still finish, so it is never repeated.
-            if action.effect != "read" or call.attempts > retries or call.scope.stopped:
-                call.cancel()
-                raise unfinished(call) from None
+            if action.effect != "read" or call.attempts > retries or call.run.token.reason:
+                raise abandon(threads, call) from None
         except BaseException as error:
             if call.attempts > retries or not is_transient(call, error):
                 raise
-        resume = time.monotonic() + min(
-            _BACKOFF_SECONDS * 2 ** min(call.attempts - 1, 9), _MAX_BACKOFF_SECONDS
-        )
-        while not call.scope.stopped and (left := resume - time.monotonic()) > 0:
+        pause = min(_BACKOFF_SECONDS * 2 ** min(call.attempts - 1, 9), _MAX_BACKOFF_SECONDS)
+        resume = time.monotonic() + pause
+        while not call.run.token.reason and (left := resume - time.monotonic()) > 0:
             time.sleep(min(left, _TICK))
 
 
-def unfinished(call: Invocation) -> CapabilityError:
-    """The error for a call that was given up on."""
+def abandon(threads: Threads, call: Invocation) -> CapabilityError:
+    """Give up on a call. Gives its error."""
+    why = "when the run ended" if call.run.token.reason else f"after its timeout of {call.action.timeout} s"
+    if call.token is not call.run.token:
+        call.token.cancel(ENDED)
+    if call.busy:
+        threads.abandoned.setdefault(call.name, {})[id(call.busy)] = call.busy
     if not call.started:
         return CapabilityError(f"{call.name} did not start, because the run ended first.", retryable=True)
-    why = "when the run ended" if call.scope.stopped else f"after its timeout of {call.action.timeout} s"
     if call.action.effect == "read":
         return CapabilityError(f"{call.name} had not answered {why}.", retryable=True)
     return OutcomeUnknown(
@@ -60,100 +74,110 @@ def unfinished(call: Invocation) -> CapabilityError:
 
 
 def wait_for(
-    tenant: Tenant,
+    threads: Threads,
     call: Invocation,
     start: Callable[[], Any],
     timeout: float | None,
+    loop: "AbstractEventLoop | None",
     *,
     is_async: bool = False,
 ) -> Any:
-    """Run `start` elsewhere, await what it gives if need be, and wait while there is time."""
+    """Run `start` elsewhere, await what it gives on `loop` if need be, and wait while there is time."""
     answers: SimpleQueue[tuple[bool, Any]] = SimpleQueue()
     cancels: list[Callable[[], object]] = []
     given_up = False
 
     async def if_still_wanted(awaitable: Awaitable[Any]) -> Any:
-        if given_up or call.scope.stopped or call.abandoned:  # A busy loop may get to it late.
+        if given_up or call.token.reason:  # A busy loop may get to it late.
             getattr(awaitable, "close", lambda: None)()
             raise Unanswered
         return await awaitable
 
-    def await_on_loop(awaitable: Awaitable[Any]) -> None:
-        future = tenant.threads.submit(if_still_wanted(awaitable), call.scope.loop)
-        cancels.append(future.cancel)
-        future.add_done_callback(lambda _: report(future.result))
-        if given_up:
-            future.cancel()
-
     def report(get: Callable[[], Any]) -> None:
         try:
             value = get()
-            if hasattr(type(value), "__await__"):
-                return await_on_loop(value)
-            answers.put((True, value))
+            if not hasattr(type(value), "__await__"):
+                return answers.put((True, value))
+            future = threads.submit(if_still_wanted(value), loop)
+            cancels.append(future.cancel)
+            future.add_done_callback(lambda _: report(future.result))
+            if given_up:
+                future.cancel()
         except BaseException as error:
             answers.put((False, error))
 
-    give_up = float("inf") if timeout is None else time.monotonic() + timeout
-    call.on_cancel = lambda: answers.put((False, Unanswered()))
-    if is_async:
-        report(start)
-    else:
-        tenant.threads.start(partial(contextvars.copy_context().run, report, start))
+    stop = partial(answers.put, (False, Unanswered()))
+    call.token.watch(stop)
     try:
-        while True:
-            try:
-                succeeded, value = answers.get(timeout=max(min(give_up - time.monotonic(), _TICK), 0))
-            except Empty:
-                if call.scope.stopped or time.monotonic() >= give_up:
-                    raise Unanswered from None
-                continue
-            if succeeded:
-                return value
-            raise value
+        report(start) if is_async else threads.start(partial(contextvars.copy_context().run, report, start))
+        try:
+            succeeded, value = answers.get(timeout=timeout)
+        except Empty:
+            raise Unanswered from None
+        if succeeded:
+            return value
+        raise value
     finally:
-        given_up, call.on_cancel = True, None
+        given_up = True
+        call.token.unwatch(stop)
         for cancel in cancels:
             cancel()
 
 
-def _call(call: Invocation) -> Any:
+def _refuse_if_hung(session: SessionState, call: Invocation) -> None:
+    """Each handler that never returned keeps a thread, so those count against `concurrency`."""
+    abandoned = session.shared.threads.abandoned.get(call.name, {})
+    hung: list[str] = []
+    for key, busy in list(abandoned.items()):
+        hung += busy
+        if not busy:
+            abandoned.pop(key, None)
+    own, most = hung.count(session.id), session.shared.limits.concurrency
+    if own >= session.limits.concurrency or len(hung) >= _HUNG_SESSIONS * most:
+        problem = f"{call.name} did not start: {len(hung):,} earlier calls of it have still not returned"
+        raise CapabilityError(f"{problem}. Try again later.", retryable=True)
+
+
+def _loop(call: Invocation) -> "AbstractEventLoop | None":
+    return call.run.loops.get(call.capability, call.run.loop)
+
+
+def _call(session: SessionState, call: Invocation) -> Any:
     slots = call.capability.slots
-    if slots is None:
-        return _begin(call)
-    while not slots.acquire(timeout=_TICK):
-        _check_wanted(call)
+    while slots is not None and not slots.acquire(timeout=_TICK):
+        if call.token.reason:
+            raise Unanswered
     try:
-        return _begin(call)
+        return _begin(session, call)
     finally:
-        slots.release()
+        if slots is not None:
+            slots.release()
 
 
-async def _call_async(call: Invocation) -> Any:
+async def _call_async(session: SessionState, call: Invocation) -> Any:
     import asyncio
 
     slots = call.capability.slots
     while slots is not None and not slots.acquire(blocking=False):  # Shared with threads and other loops.
         await asyncio.sleep(0.002)
     try:
-        return await _begin(call)
+        return await _begin(session, call)
     finally:
         if slots is not None:
             slots.release()
 
 
-def _begin(call: Invocation) -> Any:
+def _begin(session: SessionState, call: Invocation) -> Any:
     # Marked before the last look at the run, so whoever stops it either sees the mark or prevents the call.
     before, call.started = call.started, call.started or time.monotonic()
-    if call.scope.stopped or call.abandoned:
-        call.started = before
-        raise Unanswered
-    return call.action.invoke(call.args, call.ctx)
-
-
-def _check_wanted(call: Invocation) -> None:
-    if call.scope.stopped or call.abandoned:
-        raise Unanswered
+    call.busy.append(session.id)
+    try:
+        if call.run.token.reason or call.token.reason:
+            call.started = before
+            raise Unanswered
+        return call.action.invoke(call.args, call.ctx)
+    finally:
+        call.busy.pop()
 
 
 def _same(value: Any) -> Any:

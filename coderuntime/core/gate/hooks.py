@@ -1,10 +1,13 @@
 """The application's say on each call. A hook may deny, ask or redact, and can never grant."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
-from coderuntime.core.errors import ConfigError
+from coderuntime.core import logs
+from coderuntime.core.errors import ConfigError, PermissionDenied
+from coderuntime.core.policy import Decision
 from coderuntime.core.results import CallRecord, Effect
 
 
@@ -63,5 +66,64 @@ def as_hooks(hooks: Iterable[Hook | Before]) -> tuple[Hook, ...]:
     return found
 
 
-def rule_name(function: object) -> str:
-    return f"hook {getattr(function, '__name__', type(function).__name__)}"
+def hook_names(hooks: Iterable[Hook]) -> list[str]:
+    """What the log calls them. A module's name depends on how it was loaded, so that is left out."""
+    phases = ((phase, getattr(hook, phase)) for hook in hooks for phase in ("before", "after"))
+    return [f"{phase} {_name(function)}" for phase, function in phases if function is not None]
+
+
+def before(hooks: Iterable[Hook], view: Callable[[], Call], decision: Decision) -> Decision:
+    """The decision, made stricter where a hook says so. Each hook gets a view of its own."""
+    for hook in (each.before for each in hooks if each.before):
+        call, rule = view(), f"hook {_name(hook)}"
+        answer = _consult(hook, call)
+        if isinstance(answer, Ask):
+            decision = Decision("ask", rule, str(answer.reason))
+        elif answer is not None:
+            why = answer.reason if isinstance(answer, Deny) else "it must return None, Deny or Ask"
+            return Decision("deny", rule, f"{rule} denies {call.name}: {why}")
+    return decision
+
+
+def after(hooks: Iterable[Hook], view: Callable[[], Call], result: Any) -> Any:
+    for hook in (each.after for each in hooks if each.after):
+        answer = _consult(hook, call := view(), result)
+        if isinstance(answer, Redact):
+            result = answer.value
+        elif answer is not None:
+            why = answer.reason if isinstance(answer, Deny) else "it must return None, Deny or Redact"
+            raise PermissionDenied(f"{call.name} ran, but hook {_name(hook)} withholds its result: {why}")
+    return result
+
+
+def _name(function: object) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _consult(hook: Any, call: Call, *result: Any) -> object:
+    try:
+        return hook(call, *result)
+    except Exception as error:
+        logs.logger().error("a hook failed", session=call.session_id, exc_info=error)
+        return Deny(f"it failed with {type(error).__name__}")
+
+
+class Earlier(Sequence[CallRecord]):
+    """The history without one call. Copied only if a hook reads it, or each call would cost its length."""
+
+    def __init__(self, history: list[CallRecord], but: CallRecord | None) -> None:
+        self._history, self._but = history, but
+
+    @cached_property
+    def _records(self) -> list[CallRecord]:
+        return [each for each in self._history if each is not self._but]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._records[index]
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[CallRecord]:
+        return iter(self._records)

@@ -1,9 +1,11 @@
 """The actions that a set of capabilities offers under a policy."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
-from coderuntime.authoring import Capability
-from coderuntime.authoring.action import Action
+from coderuntime.core.binding.action import Action, Provider
+from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy import Policy
 from coderuntime.core.wire.values import encode
@@ -12,16 +14,14 @@ from coderuntime.core.wire.values import encode
 class Menu:
     """Immutable, so that a reload is a swap and a run never sees half of one."""
 
-    def __init__(self, capabilities: Iterable[Capability], policy: Policy) -> None:
-        self.capabilities: dict[str, Capability] = {}
+    def __init__(self, capabilities: Iterable[Provider], policy: Policy, protected: Protected) -> None:
+        self.base = self
+        """The runtime's menu that this one was made from."""
+        self.capabilities: dict[str, Provider] = {}
         for capability in capabilities:
-            if not isinstance(capability, Capability):
-                raise ConfigError(
-                    f"{capability!r} is no Capability. Wrap objects with Capability.from_object."
-                )
             if self.capabilities.setdefault(capability.name, capability) is not capability:
                 raise ConfigError(f"Two capabilities are named {capability.name!r}. Rename one.")
-        self.entries: dict[str, tuple[Action, Capability]] = {}
+        self.entries: dict[str, tuple[Action, Provider]] = {}
         self.offered: dict[str, tuple[str, list[Action]]] = {}
         """Without the actions that the policy can never allow. Calls to those still reach the gate."""
         for name, capability in sorted(self.capabilities.items()):
@@ -37,7 +37,10 @@ class Menu:
             {name: None if a.open_ended else a.parameters for name, (a, _) in self.entries.items()}
         )
         self.hooked = [each for each in self.capabilities.values() if each.start_hooks or each.close_hooks]
-        self.sources = [path for each in self.capabilities.values() for path in each.sources]
+        sources = [*policy.sources, *(path for each in self.capabilities.values() for path in each.sources)]
+        self.protected = Protected(
+            protected.hidden, tuple(dict.fromkeys([*protected.readonly, *real_paths(sources)]))
+        )
         self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
         """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
         self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
@@ -48,10 +51,15 @@ class Menu:
             }
         )
 
-    def replacing(self, capabilities: Iterable[Capability], policy: Policy) -> "Menu":
+    def replacing(self, capabilities: Iterable[Provider], policy: Policy) -> "Menu":
         added = list(capabilities)
-        names = {getattr(each, "name", None) for each in added}
-        return Menu([*(c for name, c in self.capabilities.items() if name not in names), *added], policy)
+        names = {each.name for each in added}
+        kept = [each for name, each in self.capabilities.items() if name not in names]
+        return Menu([*kept, *added], policy, self.protected)
 
     def actions(self) -> dict[str, Action]:
         return {action.name: action for _, actions in self.offered.values() for action in actions}
+
+
+def real_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(Path(os.path.realpath(path)) for path in paths))

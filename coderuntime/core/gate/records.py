@@ -1,4 +1,4 @@
-"""A call as the log and the application see it."""
+"""A call as the log and the application see it. Whoever writes a record holds the session's lock."""
 
 import time
 from dataclasses import replace
@@ -7,12 +7,12 @@ from typing import Any
 from zlib import crc32
 
 from coderuntime.core.errors import AuditError
-from coderuntime.core.gate.state import Invocation, Tenant
-from coderuntime.core.journal.chain import Record
-from coderuntime.core.journal.secrets import REDACTED
-from coderuntime.core.journal.writer import INLINE_BYTES
+from coderuntime.core.gate.run import Invocation, Outcome
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.scrubber import REDACTED, scrub_value
+from coderuntime.core.journal.writer import INLINE_BYTES, Fields, digest_of
 from coderuntime.core.results import CallRecord, Event
-from coderuntime.core.wire.values import TooLarge, Unsupported, encode, load_json
+from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode, load_json
 
 _BRIEF, _FEW = 500, 8
 
@@ -37,14 +37,14 @@ def shown_args(call: Invocation) -> dict[str, Any]:
     return {name: REDACTED if name in hidden else value for name, value in call.args.items()}
 
 
-def open_record(tenant: Tenant, call: Invocation, event: str, rule: str | None) -> Record:
-    """The fields that a call's first record has, whichever event that is. Call with the lock held."""
-    scope = call.scope
+def open_record(session: SessionState, call: Invocation, event: str, rule: str | None) -> Fields:
+    """The fields that a call's first record has, whichever event that is."""
+    run = call.run
     record = {
         "event": event,
         "call": call.id,
-        "run": scope.number,
-        "name": call.name if call.known else tenant.log.secrets.scrub_text(call.name),
+        "run": run.number,
+        "name": call.name if call.known else session.log.scrubber.scrub(call.name),
         "resources": call.names,
         "line": call.line,
         "rule": rule,
@@ -53,10 +53,10 @@ def open_record(tenant: Tenant, call: Invocation, event: str, rule: str | None) 
         record["redacted"] = ["args"]
     else:
         record["request"] = request_digest(call.request)
-    if scope.tape:
-        record["tape"], scope.tape = scope.tape, []
-    if call.id >= tenant.next_call:
-        tenant.next_call = call.id + 1
+    if run.tape:
+        record["tape"], run.tape = run.tape, []
+    if call.id >= session.next_call:
+        session.next_call = call.id + 1
     return record
 
 
@@ -64,41 +64,56 @@ def call_record(call: Invocation, verdict: Any, rule: str | None) -> CallRecord:
     args, names, effect = call.args, call.names, call.action.effect if call.known else None
     # Records outlive their calls, so what they keep is bounded: decoded, it may be twenty times this size.
     size = len(call.encoded_args) + (sum(map(len, names)) if names else 0)
-    if size > INLINE_BYTES or size > call.scope.room:
-        args = {"$sha256": sha256(call.encoded_args).hexdigest()}
-        names = tuple(name[:_BRIEF] for name in names[:_FEW])
+    if size > INLINE_BYTES or size > call.run.room:
+        args, names = {"$sha256": sha256(call.encoded_args).hexdigest()}, _brief(names)
     else:
-        call.scope.room -= size
+        call.run.room -= size
         if call.known and call.action.sensitive_args:
             args = shown_args(call)
     return CallRecord(call.id, call.name, args, names, effect, call.line, verdict, rule)
 
 
-def write_start(tenant: Tenant, call: Invocation, verdict: str, rule: str | None, reason: str) -> None:
+def write_start(
+    session: SessionState, call: Invocation, verdict: str, rule: str | None, refusal: str | None = None
+) -> None:
     call.record = call_record(call, verdict, rule)
-    if not call.logged:
-        record = open_record(tenant, call, "call.start", rule)
+    if call.past is None or call.past.start is None:
+        record, args = open_record(session, call, "call.start", rule), call.encoded_args
         record["effect"], record["decision"] = call.record.effect, verdict
         if call.resources and any(each.operation for each in call.resources):
-            record["operations"] = [operation for operation, _ in call.needs]
-        if reason:
-            record["reason"] = reason
+            record["operations"] = [need[0] for need in call.needs]
+        if call.resources and any(need[2:] for need in call.needs):
+            record["kinds"] = ["".join(need[2:]) for need in call.needs]
         if call.approval:
             record["approval"] = call.approval
         if call.known and call.action.sensitive_result:
             record["sensitive"] = True
-        tenant.log.append(record, {"args": call.encoded_args})
-    call.scope.open[call.id] = call
-    call.scope.calls.append(call.record)
-    if tenant.hooks:
-        tenant.history.append(call.record)
+        if call.known and call.action.names_only:
+            record["names_only"] = True
+        if refusal is not None:
+            args = _note_refusal(session, call, record, refusal)
+        session.log.append(record, {"args": args})
+    call.logged = session.log.records
+    call.run.open[call.id] = call
+    call.run.calls.append(call.record)
+    if session.shared.hooks:
+        session.memory.calls.append(call.record)
 
 
-def write_end(tenant: Tenant, call: Invocation, outcome: tuple[str, dict[str, bytes]]) -> None:
+def write_checks(call: Invocation) -> None:
+    """Log a call's checks ahead of its end, where their place among other calls matters to the policy."""
+    ctx = call.ctx
+    if checks := ctx.checks[ctx.checks_logged :]:
+        ctx.session.log.append({"event": "call.check", "call": call.id, "checks": checks})
+        ctx.checks_logged += len(checks)
+    ctx.session.memory.checking.discard(call)
+
+
+def write_end(session: SessionState, call: Invocation, outcome: Outcome) -> None:
     status, values = outcome
     duration = milliseconds(time.monotonic() - call.started) if call.started else 0.0
     call.record.status, call.record.duration_ms = status, duration  # type: ignore[assignment]
-    record: Record = {"event": "call.end", "call": call.id, "status": status, "duration_ms": duration}
+    record: Fields = {"event": "call.end", "call": call.id, "status": status, "duration_ms": duration}
     if "error" in values:
         call.record.error = load_json(values["error"])["message"]
     elif call.action.sensitive_result:
@@ -108,22 +123,44 @@ def write_end(tenant: Tenant, call: Invocation, outcome: tuple[str, dict[str, by
     if (ctx := call.ctx) is not None:
         if ctx.checks:
             record["checks"] = ctx.checks[:]
+        if ctx.checks_logged:
+            record["checks_logged"] = ctx.checks_logged
         if ctx.used_state and ctx.state:
             record["stateful"] = True
         if ctx.details:
             values = {**values, "details": _details(ctx.details, call)}
     try:
-        tenant.log.append(record, values)
-    except AuditError:  # No room for a value file. The outcome itself must not be lost with it.
+        session.log.append(record, values)
+    except AuditError:  # No room for its values. The outcome itself must not be lost with them.
         brief = {name: record[name] for name in ("event", "call", "status", "duration_ms")}
-        tenant.log.append({**brief, "redacted": [*values]})
-        tenant.log.gap = f"the outcome of call {call.id} could not be stored"
+        session.log.append({**brief, "redacted": [*values, *(["checks"] if "checks" in record else [])]})
         raise
 
 
 def announce(call: Invocation, kind: Any) -> None:
-    if call.scope.on_event is not None:
-        call.scope.emit(Event(kind, call=replace(call.record)))
+    call.run.emit(Event(kind, call=replace(call.record)))
+
+
+def _note_refusal(session: SessionState, call: Invocation, record: Fields, reason: str) -> bytes:
+    """Gives the arguments to log. A call that has no right to run has none to fill the disk either."""
+    log = session.log
+    if reason and not log.digests_only:
+        record["reason"] = reason
+    if record["decision"] == "deny":
+        record["refused_by"] = call.refused_by
+    if len(call.names) + sum(map(len, call.names)) > INLINE_BYTES // 2:
+        record["resources"] = _brief(tuple(map(log.scrubber.scrub, call.names[:_FEW])))
+        record |= {name: record[name][:_FEW] for name in ("operations", "kinds") if name in record}
+        record["resources_cut"] = len(call.names)
+    if len(call.encoded_args) <= INLINE_BYTES or log.digests_only:
+        return call.encoded_args
+    clean = scrub_value(log.scrubber, call.encoded_args)
+    record["args_cut"] = {"start": clean[: 2 * _BRIEF].decode(errors="ignore"), "size": len(clean)}
+    return dump_json(digest_of(clean))
+
+
+def _brief(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name[:_BRIEF] for name in names[:_FEW])
 
 
 def _details(details: dict[str, Any], call: Invocation) -> bytes:

@@ -3,7 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec import Struct
+
 from coderuntime.core.policy.layer import Layer, same_capability
+from coderuntime.core.policy.resources import Need, kind_of
 from coderuntime.core.policy.rules import Rule, Verdict
 from coderuntime.core.policy.urls import MalformedUrl
 from coderuntime.core.spelling import sentence
@@ -11,66 +14,97 @@ from coderuntime.core.spelling import sentence
 if TYPE_CHECKING:
     from coderuntime.core.policy.policy import Policy
 
-Need = tuple[str, str | None]
-"""An operation, and the resource that it is performed on."""
-
 _LONGEST_SHOWN = 300
-_REDACTED = "[redacted]"
+
+Count = tuple["Account", Rule]
 
 
-class Account:
-    """One session's standing with one layer."""
+class Check(NamedTuple):
+    """One thing that the policy is asked. `name` is the action that rules know it by."""
 
-    __slots__ = ("layer", "triggered", "used")
-
-    def __init__(self, layer: Layer) -> None:
-        self.layer = layer
-        self.used: dict[Rule, int] = {}
-        self.triggered: set[Rule] = set()
-
-    def judge(
-        self, name: str, effect: str | None, args: Mapping[str, Any], need: Need, counted: list["Count"]
-    ) -> Rule | None:
-        """The rule that decides `need`, if any. Adds the `max_calls` rules that apply to `counted`."""
-        operation, resource = need
-        asking = permitting = None
-        for rule in self.layer.candidates(name, operation, effect):
-            if rule.after and rule not in self.triggered:
-                continue
-            # Read broadly, a rule may hold a call back or count it, but never let it through.
-            allows = rule.decision == "allow"
-            covered = rule.covers(operation, resource, not allows)
-            if not (covered or (rule.max_calls is not None and rule.covers(operation, resource, True))):
-                continue
-            if rule.args and not rule.accepts(args):
-                continue
-            if rule.decision == "deny":
-                return rule
-            if rule.max_calls is not None and (self, rule) not in counted:
-                counted.append((self, rule))
-            if not allows:
-                asking = asking or rule
-                covered = rule.covers(operation, resource, False)
-            if covered:
-                permitting = permitting or rule
-            if allows and rule.max_calls is None:  # Plain allows come last, and one is enough.
-                break
-        return permitting and (asking or permitting)
-
-    def is_spent(self, rule: Rule) -> bool:
-        return rule.max_calls is not None and self.used.get(rule, 0) >= rule.max_calls
-
-
-Count = tuple[Account, Rule]
+    name: str
+    effect: str | None
+    need: Need
 
 
 class Decision(NamedTuple):
-    """`reason` is written for the model. `counted` are the `max_calls` rules that the call would draw on."""
+    """`reason` is written for the model."""
 
     verdict: Verdict
     rule: str | None
     reason: str = ""
-    counted: tuple[Count, ...] = ()
+
+
+class Usage(Struct, eq=False):
+    """A call as the policy counts it. The gate fills one in as the call goes, and so does a log's reader."""
+
+    name: str
+    effect: str | None
+    args: Mapping[str, Any]
+    needs: Sequence[Need]
+    names_only: bool = False
+    went_ahead: bool = False
+    checks: list[Check] = []
+    """What its capability has been allowed to touch on the way."""
+    status: str | None = None
+    """How it ended, once it has."""
+    shown: Collection[str] | None = None
+    """If the log withholds some of the arguments, the others."""
+    paid: set[Count] = set()
+    counted: int = 0
+    """How many of `checks` have been applied."""
+    begun: bool = False
+    """Whether `needs` have been."""
+
+    def check(self, operation: str, resource: str, effect: str | None) -> Check:
+        """Something that the call meets on its way, of the kind that it stated for that operation."""
+        stated = next((need[2:] for need in self.needs if need[0] == operation), ())
+        # `allow git.*` must grant no `fs.read`.
+        name = self.name if same_capability(self.name, operation) else operation
+        return Check(name, effect, (operation, resource, stated[0]) if stated else (operation, resource))
+
+
+class Account:
+    """What one layer of the policy has counted for one session."""
+
+    __slots__ = ("layer", "limited", "triggered", "used")
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.limited = any(rule.max_calls is not None for rule in layer.rules)
+        self.used: dict[Rule, int] = {}
+        self.triggered: set[Rule] = set()
+
+    def judge(self, name: str, effect: str | None, args: Mapping[str, Any], need: Need) -> Rule | None:
+        """The rule that decides `need`, if any."""
+        asking = permitting = None
+        for rule in self.layer.candidates(name, need[0], effect):
+            if rule.after and rule not in self.triggered:
+                continue
+            # Read broadly, a rule may hold a call back, but never let it through.
+            if not rule.covers(need, rule.decision != "allow") or (rule.args and not rule.accepts(args)):
+                continue
+            if rule.decision != "ask":  # Denials come first, and allows last.
+                return asking or rule
+            asking = asking or rule
+            permitting = permitting or rule.covers(need, False)
+        return asking if permitting else None
+
+    def drawn_on(
+        self, check: Check, args: Mapping[str, Any], shown: Collection[str] | None
+    ) -> Iterator[Rule]:
+        """The `max_calls` rules that count this. In any doubt they do."""
+        for rule in self.layer.candidates(check.name, check.need[0], check.effect):
+            if rule.max_calls is None or (rule.after and rule not in self.triggered):
+                continue
+            try:
+                withheld = shown is not None and not rule.args.keys() <= set(shown)
+                covered = rule.covers(check.need, True) or rule.covers(check.need, False)
+                applies = covered and (withheld or rule.accepts(args))
+            except Exception:
+                applies = True
+            if applies:
+                yield rule
 
 
 class Ledger:
@@ -79,58 +113,76 @@ class Ledger:
     def __init__(self, accounts: Sequence[Account]) -> None:
         self._accounts = tuple(accounts)
         self._waiting = [(account, rule) for account in accounts for rule in account.layer.waiting]
+        self.remembers = bool(self._waiting) or any(account.limited for account in accounts)
+        """Whether one call can change the decision on another."""
 
     def narrow(self, policy: "Policy") -> "Ledger":
         """A ledger that shares this one's state, and in which `policy` must permit each call too."""
         return Ledger(self._accounts + policy.ledger()._accounts)
 
     def decide(
-        self, name: str, effect: str | None, args: Mapping[str, Any], needs: Sequence[Need]
-    ) -> Decision:
-        """The strictest verdict over every need and layer. Changes nothing, and never raises."""
-        if needs and needs[0][0] != name and not any(same_capability(name, each) for each, _ in needs):
-            # `allow fs.read` must not grant a `mail.send` that names its attachment and nothing else.
-            needs = [*needs, *((name, resource) for _, resource in needs)]
-        return self._decide(name, effect, args, needs, ())
-
-    def spend(self, decision: Decision) -> None:
-        """The call goes ahead. If it waited for an approver, decide again first: others may have spent."""
-        for account, rule in decision.counted:
-            account.used[rule] = account.used.get(rule, 0) + 1
-
-    def check(
-        self, name: str, effect: str | None, args: Mapping[str, Any], need: Need, counted: set[Count]
-    ) -> Decision:
-        """Decide something that the running call `name` meets. `counted` has the rules it has drawn on."""
-        decision = self._decide(_acting(name, need[0]), effect, args, (need,), counted)
-        if decision.verdict == "allow":
-            self.spend(decision)
-            counted.update(decision.counted)
-        return decision
-
-    def succeeded(self, name: str, needs: Sequence[Need]) -> None:
-        """Switch on the rules whose `after` this call meets."""
-        for account, rule in self._waiting:
-            if rule not in account.triggered and triggers(rule, name, needs):
-                account.triggered.add(rule)
-
-    def restore(
         self,
         name: str,
         effect: str | None,
         args: Mapping[str, Any],
         needs: Sequence[Need],
-        checks: Sequence[Need],
-        succeeded: bool,
-    ) -> None:
-        """Account for a logged call that went ahead, whatever today's verdict on it would be."""
-        counted = {count for need in needs for count in self._drawn_on(name, effect, args, need)}
-        for need in checks:
-            own_effect = "read" if need[0] == "fs.read" else effect
-            counted.update(self._drawn_on(_acting(name, need[0]), own_effect, args, need))
-        self.spend(Decision("allow", None, "", tuple(counted)))
-        if succeeded:
-            self.succeeded(name, (*needs, *checks))
+        paid: Collection[Count] = (),
+    ) -> Decision:
+        """The strictest verdict over every need and layer. Changes nothing, and never raises.
+
+        `paid` has the rules that this very call has drawn on, which can't be spent as far as it goes.
+        """
+        try:
+            chosen: Rule | None = None
+            needs = _with_own(name, needs)
+            for account in self._accounts:
+                for need in needs:
+                    winner = account.judge(name, effect, args, need)
+                    if winner is None or winner.decision == "deny":
+                        return _refusal(winner, need, account.layer.allowed_instead(name, need[0], effect))
+                    if account.limited:
+                        for rule in account.drawn_on(Check(name, effect, need), args, None):
+                            if (
+                                account.used.get(rule, 0) >= (rule.max_calls or 0)
+                                and (account, rule) not in paid
+                            ):
+                                return _spent(rule, need)
+                    if chosen is None or (winner.decision == "ask" and chosen.decision == "allow"):
+                        chosen = winner
+            if chosen is None:
+                return Decision("deny", None, f"{name} says nothing of what it touches, so it is refused.")
+            return Decision(chosen.decision, chosen.id, chosen.reason)
+        except Exception as error:
+            # Only our own messages are shown: another's might quote a sensitive argument.
+            cause = str(error) if type(error) is MalformedUrl else type(error).__name__
+            return Decision(
+                "deny", None, f"the policy could not decide on {name} ({cause}), so it is refused."
+            )
+
+    def apply(self, call: Usage) -> bool:
+        """Count what the call has done so far, whatever the verdict on it would be now.
+
+        This alone changes a ledger. Apply a call again as it goes on: it draws on each rule only once.
+        Gives whether anything changed.
+        """
+        if not self.remembers:
+            return False
+        paid, switched = len(call.paid), False
+        fresh, call.counted = call.checks[call.counted :], len(call.checks)
+        if call.went_ahead and not call.begun:
+            call.begun = True
+            fresh += [Check(call.name, call.effect, need) for need in _with_own(call.name, call.needs)]
+        for account in self._accounts:
+            for rule in (rule for check in fresh for rule in account.drawn_on(check, call.args, call.shown)):
+                if (account, rule) not in call.paid:
+                    call.paid.add((account, rule))
+                    account.used[rule] = account.used.get(rule, 0) + 1
+        if call.went_ahead and call.status is not None:
+            for account, rule in self._waiting:
+                if rule not in account.triggered and triggers(rule, call):
+                    account.triggered.add(rule)
+                    switched = True
+        return switched or len(call.paid) > paid
 
     def named(self, operation: str, url: str) -> bool:
         """Whether a rule that permits `url` spells out its host.
@@ -150,73 +202,32 @@ class Ledger:
         except ValueError:
             return False
 
-    def _decide(
-        self,
-        name: str,
-        effect: str | None,
-        args: Mapping[str, Any],
-        needs: Sequence[Need],
-        paid: Collection[Count],
-    ) -> Decision:
-        try:
-            chosen: Rule | None = None
-            counted: list[Count] = []
-            for account in self._accounts:
-                for need in needs:
-                    winner = account.judge(name, effect, args, need, counted)
-                    if winner is None or winner.decision == "deny":
-                        return _refusal(winner, need, account.layer.allowed_instead(name, need[0], effect))
-                    for count in counted:
-                        if count not in paid and count[0].is_spent(count[1]):
-                            return _spent(count[1], need)
-                    if chosen is None or (winner.decision == "ask" and chosen.decision == "allow"):
-                        chosen = winner
-            if chosen is None:
-                return Decision("deny", None, f"{name} says nothing of what it touches, so it is refused.")
-            unpaid = tuple(count for count in counted if count not in paid) if counted else ()
-            return Decision(chosen.decision, chosen.id, chosen.reason, unpaid)
-        except Exception as error:
-            # Only our own messages are shown: another's might quote a sensitive argument.
-            cause = str(error) if type(error) is MalformedUrl else type(error).__name__
-            return Decision(
-                "deny", None, f"the policy could not decide on {name} ({cause}), so it is refused."
-            )
 
-    def _drawn_on(
-        self, name: str, effect: str | None, args: Mapping[str, Any], need: Need
-    ) -> Iterator[Count]:
-        for account in self._accounts:
-            for rule in account.layer.candidates(name, need[0], effect):
-                if rule.max_calls is None or (rule.after and rule not in account.triggered):
-                    continue
-                try:  # What the log withheld might have matched, so it counts.
-                    withheld = "$type" in args or any(_REDACTED in str(args.get(each)) for each in rule.args)
-                    covered = rule.covers(*need, True) or (
-                        rule.decision == "allow" and rule.covers(*need, False)
-                    )
-                    applies = covered and (withheld or rule.accepts(args))
-                except Exception:
-                    applies = True
-                if applies:
-                    yield account, rule
+def _with_own(name: str, needs: Sequence[Need]) -> Sequence[Need]:
+    """`allow fs.read` must not grant a `mail.send` that names its attachment and nothing else."""
+    if needs and needs[0][0] != name and not any(same_capability(name, need[0]) for need in needs):
+        return [*needs, *((name, need[1]) for need in needs)]
+    return needs
 
 
-def _acting(name: str, operation: str) -> str:
-    """The name that rules know a check by: `allow git.*` must grant no `fs.read`."""
-    return name if same_capability(name, operation) else operation
+def triggers(rule: Rule, call: Usage) -> bool:
+    """Whether this call, which has ended, meets the rule's `after`.
 
-
-def triggers(rule: Rule, name: str, needs: Sequence[Need]) -> bool:
-    """Whether the success of this call meets the rule's `after`."""
+    An allow waits for a success. For any other rule a failure counts too, since an error can carry data.
+    """
     restricts = rule.decision != "allow"
+    if not restricts and call.status != "ok":
+        return False
     for trigger in rule.after.values():
-        for operation, resource in needs:
-            if resource and operation == "fs.read":  # Opening a folder is not reading what is in it.
-                resource = resource.removesuffix("/")
+        for need in (*call.needs, *(check.need for check in call.checks)):
+            is_folder = kind_of(need) == "path" and (need[1] or "").endswith("/")
+            if (call.names_only or is_folder) and trigger.name != call.name:
+                continue  # Seeing names is not reading, unless the rule asks for this very action.
+            if not (trigger.call(call.name) or trigger.call(need[0])):
+                continue
             try:
-                if (trigger.call(name) or trigger.call(operation)) and (
-                    trigger.resources is None or trigger.resources.matches(operation, resource, restricts)
-                ):
+                target = (need[0], (need[1] or "")[:-1]) if is_folder else need
+                if trigger.resources is None or trigger.resources.matches(target, restricts):
                     return True
             except ValueError:
                 if restricts:
@@ -247,7 +258,7 @@ def _why(rule: Rule) -> str:
 
 
 def _shown(need: Need) -> str:
-    operation, resource = need
+    operation, resource = need[:2]
     if resource is None:
         return operation
     return f"{operation} on {resource[:_LONGEST_SHOWN]}{'...' * (len(resource) > _LONGEST_SHOWN)}"

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from coderuntime.core.binding.context import usual_kind
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy.layer import Layer
 from coderuntime.core.policy.ledger import Account, Ledger
@@ -85,8 +86,9 @@ class Policy:
 
         None stands for any argument.
         """
-        for rule in (rule for layer in self._layers for rule in layer.rules if "fs.read" in actions):
-            for pattern in _absolute_guards(rule):
+        rooted = tuple(f"{name.partition('.')[0]}." for name in actions if usual_kind(name) == "path")
+        for rule in (rule for layer in self._layers for rule in layer.rules):
+            for pattern in _absolute_guards(rule, rooted):
                 raise ConfigError(
                     f'The rule "{rule.id}" would protect nothing: rules see paths relative to the root, and '
                     f"{pattern} is absolute. Write it from the root, as in .env or secrets/**."
@@ -124,12 +126,12 @@ class Policy:
         return policy
 
 
-def _absolute_guards(rule: Rule) -> list[str]:
+def _absolute_guards(rule: Rule, rooted: tuple[str, ...]) -> list[str]:
     """The absolute file patterns of a rule that restricts. An allow that never matches does no harm."""
     if rule.decision == "allow":
         return []
-    patterns = [text.partition(":")[2].strip() for text in rule.after if text.startswith("fs.")]
-    if rule.resources and all(call.startswith("fs.") for call in rule.calls):
+    patterns = [text.partition(":")[2].strip() for text in rule.after if text.startswith(rooted)]
+    if rule.resources and all(call.startswith(rooted) for call in rule.calls):
         patterns += rule.resources.patterns
     return [pattern for pattern in patterns if pattern.startswith(("/", "~/"))]
 

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
+from coderuntime.core.binding.context import Kind, usual_kind
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy.commands import CommandPattern
 from coderuntime.core.policy.globs import Matcher, compile_glob, is_literal
@@ -19,6 +20,14 @@ from coderuntime.core.policy.urls import Url, UrlPattern, has_scheme, parse_url
 _BRACES = re.compile(r"(?<!\[)\{[^{},]*,[^{}]*\}")
 _LONGEST_CACHED = 2048
 _cached_url = lru_cache(maxsize=256)(parse_url)
+
+
+Need = tuple[str, str | None] | tuple[str, str, Kind]
+"""An operation, the resource that it is performed on, and that resource's kind if it was stated."""
+
+
+def kind_of(need: Need) -> Kind | None:
+    return need[2] if len(need) == 3 else usual_kind(need[0])
 
 
 class Resources:
@@ -46,16 +55,17 @@ class Resources:
         bracketed = {each.replace("[", "[[]") for each in names}
         self._variants = [compile_glob(each) for each in {*bracketed, *map(_composed, bracketed)} - names]
 
-    def matches(self, operation: str, resource: str | None, broadly: bool) -> bool:
+    def matches(self, need: Need, broadly: bool) -> bool:
         """Raises ValueError for a malformed URL."""
+        resource, kind = need[1], kind_of(need)
         if resource is None:
             return False
         if self.everything:
             return True
-        if operation == "shell.run":
+        if kind == "command":
             argv = shlex.split(resource)
             return any(pattern.matches(argv, broadly) for pattern in self._command_patterns)
-        if "://" in resource and has_scheme(resource):
+        if kind == "url" or ("://" in resource and kind != "name" and has_scheme(resource)):
             url = _parse(resource)
             return any(pattern.matches(url, broadly) for pattern in self._url_patterns)
         if broadly:
@@ -66,7 +76,7 @@ class Resources:
             return any(self._has(name) or any(glob(name) for glob in self._variants) for name in names)
         if resource == ".":
             return self._has("")
-        if resource[-1:] == "/" and operation == "fs.read":
+        if resource[-1:] == "/" and kind == "path":
             # A folder may be opened on the way to what is allowed. Each entry is then checked.
             folder = _tidy(resource)
             return self._has(folder) or any(glob(folder) for glob in self._folders)

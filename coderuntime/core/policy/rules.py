@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy.globs import Matcher, compile_glob
-from coderuntime.core.policy.resources import Resources
+from coderuntime.core.policy.resources import Need, Resources
 from coderuntime.core.spelling import unknown
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ _MOST_SHOWN = 6
 class Trigger:
     """An entry of `after`."""
 
+    name: str
     call: Matcher
     resources: Resources | None
 
@@ -47,8 +48,8 @@ class Rule:
     def names(self, name: str) -> bool:
         return any(matches(name) for matches in self.calls.values())
 
-    def covers(self, operation: str, resource: str | None, broadly: bool) -> bool:
-        return self.resources is None or self.resources.matches(operation, resource, broadly)
+    def covers(self, need: Need, broadly: bool) -> bool:
+        return self.resources is None or self.resources.matches(need, broadly)
 
     def accepts(self, args: Mapping[str, Any]) -> bool:
         """A doubtful argument fails an allow, and matches a deny or an ask."""
@@ -176,7 +177,7 @@ def _split(text: str) -> tuple[str, tuple[str, ...]]:
 
 def _trigger(text: str) -> Trigger:
     call, resources = _split(text)
-    return Trigger(_call_matcher(call), Resources(resources) if resources else None)
+    return Trigger(call, _call_matcher(call), Resources(resources) if resources else None)
 
 
 def _call_matcher(call: str) -> Matcher:

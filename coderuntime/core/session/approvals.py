@@ -1,47 +1,44 @@
-"""Requests that wait in the logs, and answers to them. Any process that shares the folder can do this."""
+"""Requests that wait in the logs, and answers to them. Any process that shares the store can do this."""
 
-import os
 from datetime import UTC, datetime
-from pathlib import Path
 
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, ConfigError, SessionError
 from coderuntime.core.gate.approval import as_approval, log_decision
-from coderuntime.core.journal.chain import is_live, read_key, read_records
-from coderuntime.core.journal.writer import Log
+from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.history import History
+from coderuntime.core.journal.reader import read
+from coderuntime.core.journal.store import Store, StoredLog
+from coderuntime.core.journal.writer import Writer
 from coderuntime.core.results import Approval, ApprovalRequest
-from coderuntime.core.session.history import History
 
 _TAIL_BYTES = 400
 
 
-def pending(folder: str | os.PathLike[str], key: bytes | None = None) -> list[ApprovalRequest]:
+def pending(store: Store, key: bytes | None) -> list[ApprovalRequest]:
     """Every unanswered request that has not expired, in sessions that no process holds."""
     found: list[ApprovalRequest] = []
-    for path in sorted(Path(folder).glob("*.jsonl")):
+    for log in store.logs():
         try:
-            if not (_has_ended(path) or is_live(path)):
-                found += History(path, read_records(path, key)).pending()
+            if not (_has_ended(log) or log.is_leased()):
+                found += History(log, read(log, chain=Chain(key))).pending()
         except (AuditError, OSError) as error:  # One bad log must not hide the requests in the others.
             logs.logger().warning(f"skipped a log: {error}")
     now = datetime.now(UTC)
     return [request for request in found if request.expires_at > now]
 
 
-def decide(
-    path: str | os.PathLike[str],
-    request_id: str,
-    approval: Approval | bool,
-    key: bytes | str | os.PathLike[str] | None = None,
-) -> None:
+def decide(log: StoredLog, request_id: str, approval: Approval | bool, key: bytes | None) -> None:
     """Record the one answer that a request gets."""
     answer = as_approval(approval, "api")
     if answer is None:
         raise ConfigError(f"An answer is True, False or an Approval, not {approval!r}.")
-    log, records, _ = Log.reopen(Path(path), read_key(key))
+    writer, records, _ = Writer.reopen(log, key)
     try:
-        waiting = {request.id: request for request in History(log.path, records).pending()}
-        asked = [each for each in records if each.get("id") == request_id and "call" in each]
+        waiting = {request.id: request for request in History(log, records).pending()}
+        asked = [
+            each for each in records if each.event == "approval.request" and each.text("id") == request_id
+        ]
         if request_id not in waiting:
             fault = "has been answered already, or its run is over" if asked else "is not in this session"
             raise SessionError(f"The request {request_id} {fault}. Waiting: {', '.join(waiting) or 'none'}.")
@@ -50,15 +47,12 @@ def decide(
                 f"The request {request_id} expired at {expires_at:%Y-%m-%d %H:%M:%S} UTC. "
                 "Resume the session, and the call is refused."
             )
-        log_decision(log, request_id, asked[0]["call"], answer)
-        log.sync()
+        log_decision(writer, request_id, asked[0].fields["call"], answer)
+        writer.commit(durable=True)
     finally:
-        log.close()
+        writer.release()
 
 
-def _has_ended(path: Path) -> bool:
-    with open(path, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(size - _TAIL_BYTES, 0))
-        last = file.read().rstrip(b"\n").rpartition(b"\n")[2]
-    return size == 0 or (last.startswith(b'{"v":') and b'"event":"session.end"' in last)
+def _has_ended(log: StoredLog) -> bool:
+    last = log.tail(_TAIL_BYTES).rstrip(b"\n").rpartition(b"\n")[2]
+    return not last or (last.startswith(b'{"v":') and b'"event":"session.end"' in last)

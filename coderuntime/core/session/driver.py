@@ -8,19 +8,21 @@ and a run costs one thread hop however many calls it makes.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from coderuntime.core import logs
-from coderuntime.core.gate.dispatch import Dispatcher, Steps
-from coderuntime.core.gate.state import ENDED, PAUSED, Scope
-from coderuntime.core.isolation.process import TICK, Gone, WorkerProcess
+from coderuntime.core.cancel import ENDED, PAUSED
+from coderuntime.core.gate.lanes import Lanes, Reply
+from coderuntime.core.gate.run import Invocation, Run
+from coderuntime.core.isolation.process import TICK, Gone
+from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.limits import Limits
 from coderuntime.core.results import Event
-from coderuntime.core.session.observation import Output
+from coderuntime.core.session.output import Output
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire import frames
 
@@ -32,65 +34,75 @@ _decode_call = msgspec.json.Decoder(frames.Call).decode
 _decode_done = msgspec.json.Decoder(frames.Done).decode
 
 
+class CallServer(Protocol):
+    """What serves a run's calls: the gate, or a playback of one."""
+
+    def steps(self, call: Invocation) -> Iterator[bool]: ...
+    def flush(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
 class Supervisor:
     """What every run needs, with a worker or without: a deadline, a pause and a clean end."""
 
-    def __init__(self, gate: Steps, scope: Scope, limits: Limits, threads: Threads, lock: Any) -> None:
-        self._gate, self._scope, self._limits, self._threads, self._lock = gate, scope, limits, threads, lock
-        self._calls: Dispatcher | None = None
+    def __init__(self, gate: CallServer, run: Run, limits: Limits, threads: Threads, lock: Any) -> None:
+        self._gate, self._run, self._limits, self._threads, self._lock = gate, run, limits, threads, lock
+        self._lanes: Lanes | None = None
         self._settle_by = 0.0
 
     def call(self, name: str, request: bytes) -> bytes:
         """One call with no snippet. Gives the reply, or nothing if the run stopped or paused first."""
-        scope, replies, served = self._scope, [b""], threading.Event()
-        self._calls = calls = self._dispatcher(lambda _, reply: replies.append(reply))
+        run, replies, served = self._run, [b""], threading.Event()
+        lanes = self._open_lanes(lambda _, reply: replies.append(reply))
 
         def serve() -> None:
             try:
-                calls.serve(name, None, True, request)
+                lanes.serve(name, None, True, request)
             finally:
                 served.set()
-                scope.wakeups.put(None)
+                run.wake()
 
         try:
             self._hand_over(serve)
-            while not (served.is_set() or scope.stopped):
-                scope.wait(TICK)
+            while not (served.is_set() or run.token.reason):
+                run.wait(TICK)
                 self._check_deadline()
-            if scope.pending:
-                scope.stop(PAUSED)
+            if run.pending:
+                run.token.cancel(PAUSED)
         finally:
             self._end_calls()
-        return replies[-1] if scope.stopped is ENDED else b""
+        return replies[-1] if run.token.reason is ENDED else b""
 
-    def _dispatcher(self, reply: Callable[[int, bytes], None]) -> Dispatcher:
-        return Dispatcher(self._gate, self._scope, self._limits, self._threads, reply)
+    def _open_lanes(self, reply: Reply) -> Lanes:
+        self._run.token.watch(self._run.wake)
+        self._lanes = Lanes(self._gate.steps, self._run, self._limits, self._threads, reply)
+        return self._lanes
 
     def _hand_over(self, job: Callable[[], None]) -> bool:
         try:
-            self._threads.start(partial(self._scope.variables.run, job))
+            self._threads.start(partial(self._run.variables.run, job))
         except RuntimeError:
-            self._scope.fail("crashed", "the host could not start a thread for a call.")
+            self._run.fail("crashed", "the host could not start a thread for a call.")
             return False
         return True
 
     def _check_deadline(self) -> None:
-        if self._scope.overdue():
-            waiting = ", ".join(sorted({call.name for call in list(self._scope.open.values())}))
+        if self._run.overdue():
+            waiting = ", ".join(sorted({call.name for call in list(self._run.open.values())}))
             during = f" while it waited for {waiting}" if waiting else ""
-            self._scope.fail(
-                "timeout", f"the run passed its limit of {self._limits.wall_seconds:g} s{during}."
-            )
+            self._run.fail("timeout", f"the run passed its limit of {self._limits.wall_seconds:g} s{during}.")
 
     def _end_calls(self) -> None:
-        scope = self._scope
-        scope.stop(ENDED)
-        if self._calls is not None:
+        run = self._run
+        run.token.cancel(ENDED)
+        if (lanes := self._lanes) is not None:
             give_up = self._settle_by or time.monotonic() + _SETTLE_SECONDS
-            while (scope.open or self._calls.in_flight) and time.monotonic() < give_up:
+            while (run.open or lanes.in_flight) and time.monotonic() < give_up:
                 time.sleep(0.002)
-            self._gate.abandon(scope)
-        scope.on_event = None  # An abandoned thread must not report on a run that has returned.
+            self._gate.abandon()
+            run.token.unwatch(run.wake)
+            self._lanes = None
+        run.on_event = None  # An abandoned thread must not report on a run that has returned.
 
 
 class Driver(Supervisor):
@@ -100,11 +112,12 @@ class Driver(Supervisor):
     value = b"null"
     cpu_seconds = 0.0
 
-    def run(self, worker: WorkerProcess, payload: bytes, memory_ceiling: int | None) -> None:
-        """`memory_ceiling` is the resident size to stop at, where no rlimit does that."""
-        scope, limits = self._scope, self._limits
+    def drive(self, sandbox: Sandbox, payload: bytes) -> None:
+        """Run, and give the worker up if it did not come through whole."""
+        run, limits, worker = self._run, self._limits, sandbox.worker
+        assert worker is not None
         self.stdout, self.stderr = Output(limits.output_chars), Output(limits.output_chars)
-        self._worker, self._memory_ceiling = worker, memory_ceiling
+        self._worker, self._memory_ceiling = worker, sandbox.ceiling
         self._frames: deque[tuple[int, bytes]] = deque()
         self._over = False
         self._kill_at = self._signal_at = self._last_call_at = 0.0
@@ -116,12 +129,12 @@ class Driver(Supervisor):
         self._watch_at = time.monotonic() + TICK / 2
         try:
             worker.send(frames.RUN, payload, self._watch)
-            self._gate.commit(scope)  # `run.start` is written while the worker compiles, before any call.
+            self._gate.flush()  # `run.start` is written while the worker compiles, before any call.
             self._read_as_supervisor()
             if not self._over:
                 self._supervise()
         except BaseException:  # Ctrl-C, most likely.
-            scope.fail("cancelled", "the run was interrupted in the host.")
+            run.fail("cancelled", "the run was interrupted in the host.")
             worker.kill()
             self.done = None
             raise
@@ -130,24 +143,26 @@ class Driver(Supervisor):
             used = worker.cpu_seconds()
             self.cpu_seconds = max(used - self._cpu_at_start, 0)
             worker.idle_since_cpu = used
+            if self.done is None or self.done.spent or worker.killed:
+                sandbox.stop()
 
     def _supervise(self) -> None:
-        scope = self._scope
-        self._calls = calls = self._dispatcher(self._reply)
+        run = self._run
+        lanes = self._open_lanes(self._reply)
         pumped = threading.Event()
-        if not self._hand_over(partial(self._pump, calls, pumped)):
+        if not self._hand_over(partial(self._pump, lanes, pumped)):
             self._reading.release()
         while not pumped.is_set():
-            if scope.stopped and self._reading.acquire(blocking=False):  # The pump is stuck in a handler.
-                scope.on_event = None  # Or in the listener, where this thread must not queue behind it.
+            if run.token.reason and self._reading.acquire(blocking=False):  # The pump is stuck in a handler.
+                run.on_event = None  # Or in the listener, where this thread must not queue behind it.
                 self._read_as_supervisor()
                 break
-            scope.wait(TICK if not (scope.stopped or scope.pending) else TICK / 5)
+            run.wait(TICK if not (run.token.reason or run.pending) else TICK / 5)
             if not pumped.is_set():
-                self._gate.commit(scope)
+                self._gate.flush()
             self._watch()
-        while calls.in_flight and not scope.stopped:  # Calls that the snippet did not wait for.
-            scope.wait(TICK)
+        while lanes.in_flight and not run.token.reason:  # Calls that the snippet did not wait for.
+            run.wait(TICK)
             self._check_deadline()
 
     def _read_as_supervisor(self) -> None:
@@ -157,13 +172,13 @@ class Driver(Supervisor):
                 self._receive()
                 if not (self._frames and self._frames[-1][0] == frames.DONE):
                     self._watch()
-            elif self._frames[0][0] == frames.CALL and not self._scope.stopped:
+            elif self._frames[0][0] == frames.CALL and not self._run.token.reason:
                 return
             elif event := self._take(*self._frames.popleft()):
-                self._scope.emit(event)
+                self._run.emit(event)
 
-    def _pump(self, calls: Dispatcher, pumped: threading.Event) -> None:
-        scope, queue = self._scope, self._frames
+    def _pump(self, lanes: Lanes, pumped: threading.Event) -> None:
+        run, queue = self._run, self._frames
         try:
             while not self._over:
                 if not queue:
@@ -171,14 +186,14 @@ class Driver(Supervisor):
                     continue
                 kind, payload = queue.popleft()
                 if kind == frames.CALL:
-                    if not self._aside(self._serve, calls, payload):
+                    if not self._aside(self._serve, lanes, payload):
                         return
-                elif (event := self._take(kind, payload)) and not self._aside(scope.emit, event):
+                elif (event := self._take(kind, payload)) and not self._aside(run.emit, event):
                     return
         except BaseException as error:
             self._crash(f"the host failed with {type(error).__name__} while reading")
         pumped.set()
-        scope.wakeups.put(None)
+        run.wake()
 
     def _aside(self, job: Callable[..., object], *args: object) -> bool:
         """Run the application's code, which may hang. False if the supervisor took over the reading."""
@@ -187,24 +202,24 @@ class Driver(Supervisor):
             job(*args)
         except BaseException as error:
             logs.logger().error("serving a run failed", exc_info=error)
-            self._scope.fail("crashed", f"the host failed with {type(error).__name__}.")
+            self._run.fail("crashed", f"the host failed with {type(error).__name__}.")
         return self._reading.acquire(False)
 
-    def _serve(self, calls: Dispatcher, payload: bytes) -> None:
-        scope = self._scope
+    def _serve(self, lanes: Lanes, payload: bytes) -> None:
+        run = self._run
         head, _, requests = payload.partition(b"\n")
         call = self._parse(_decode_call, head)
-        if call is not None and not scope.stopped:
-            calls.serve(call.name, call.line, call.blocking, requests)
-            if scope.pending:
+        if call is not None and not run.token.reason:
+            lanes.serve(call.name, call.line, call.blocking, requests)
+            if run.pending:
                 self._last_call_at = time.monotonic() - _QUIET_SECONDS * call.blocking
-                scope.wakeups.put(None)
+                run.wake()
 
     def _reply(self, number: int, replies: bytes) -> None:
         self._worker.send(frames.REPLY, b"%d\n%b" % (number, replies), self._going)
 
     def _going(self) -> bool:
-        return self._scope.stopped is None
+        return self._run.token.reason is None
 
     def _receive(self) -> None:
         try:
@@ -226,10 +241,10 @@ class Driver(Supervisor):
             stream = self.stdout if kind == frames.STDOUT else self.stderr
             room, text = self._limits.output_chars - stream.total, payload.decode(errors="replace")
             stream.add(text)
-            if self._scope.on_event is not None and room > 0 and text:
+            if self._run.on_event is not None and room > 0 and text:
                 return Event("stdout" if kind == frames.STDOUT else "stderr", text[:room])
         elif kind == frames.OVER:
-            self._scope.fail("budget", f"{payload[:500].decode(errors='replace')}.")
+            self._run.fail("budget", f"{payload[:500].decode(errors='replace')}.")
         elif kind != frames.CALL:  # A call gets here only once the run has stopped, and is dropped.
             self._crash("the worker sent a frame out of turn")
         return None
@@ -246,25 +261,25 @@ class Driver(Supervisor):
             if self._marks > _TAPE_MARKS + 3 * self._limits.calls or len(message.tape) % 3:
                 return self._crash("the worker sent a malformed record of its clock")
             with self._lock:
-                self._scope.tape += message.tape
+                self._run.tape += message.tape
         return message
 
     def _crash(self, what: str) -> None:
-        self._scope.fail("crashed", f"{what}.")
+        self._run.fail("crashed", f"{what}.")
         self._worker.kill()
         self.done, self._over = None, True
 
     def _watch(self) -> bool:
         """Enforce the limits: first interrupt, then kill. Only the caller's thread does this."""
-        scope, worker, now = self._scope, self._worker, time.monotonic()
-        if not scope.stopped and (now >= self._watch_at or scope.pending):
+        run, worker, now = self._run, self._worker, time.monotonic()
+        if not run.token.reason and (now >= self._watch_at or run.pending):
             self._watch_at = now + TICK / 2
             self._check_limits(now)
-        if scope.stopped and not self._over:
+        if run.token.reason and not self._over:
             if not self._kill_at:
-                self._kill_at = now + (0 if scope.stopped is PAUSED else _KILL_AFTER)
+                self._kill_at = now + (0 if run.token.reason is PAUSED else _KILL_AFTER)
                 self._settle_by = now + _SETTLE_SECONDS
-            if now >= self._kill_at or scope.stopped.kind == "memory":
+            if now >= self._kill_at or run.token.reason.kind == "memory":
                 worker.kill()
             elif now >= self._signal_at:
                 self._signal_at = now + TICK / 2
@@ -272,16 +287,16 @@ class Driver(Supervisor):
         return True
 
     def _check_limits(self, now: float) -> None:
-        scope, worker, limits = self._scope, self._worker, self._limits
+        run, worker, limits = self._run, self._worker, self._limits
         self._check_deadline()
         if worker.cpu_seconds() - self._cpu_at_start > limits.cpu_seconds:
-            scope.fail("timeout", f"the run passed its limit of {limits.cpu_seconds:g} s of CPU time.")
+            run.fail("timeout", f"the run passed its limit of {limits.cpu_seconds:g} s of CPU time.")
         if self._memory_ceiling is not None and worker.resident_bytes() > self._memory_ceiling:
-            scope.fail("memory", f"the run passed its limit of {limits.memory_mb} MB.")
+            run.fail("memory", f"the run passed its limit of {limits.memory_mb} MB.")
         serving = not self._reading.locked()
         if serving and worker.hung_up():
-            scope.fail("crashed", "the worker died.")
-        if scope.pending and not serving and now - self._last_call_at >= _QUIET_SECONDS:
+            run.fail("crashed", "the worker died.")
+        if run.pending and not serving and now - self._last_call_at >= _QUIET_SECONDS:
             with self._lock:  # A pause waits for the calls under way, so that it leaves no outcome unknown.
-                if not scope.open and not self._over:
-                    scope.stop(PAUSED)
+                if not run.open and not self._over:
+                    run.token.cancel(PAUSED)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from coderuntime.authoring.action import Action
+from coderuntime.core.binding.action import Action
 
 _QUOTED = re.compile(r""""([^"\n]*)"|'([^'\n]*)'""")
 

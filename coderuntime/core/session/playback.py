@@ -1,14 +1,14 @@
 """Serve a run's calls from its record. A recorded call never reaches a handler again if it had effects."""
 
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Iterator
 
-from coderuntime.core.errors import AuditError, ReplayError
+from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
 from coderuntime.core.gate.gate import Gate
 from coderuntime.core.gate.records import request_digest
-from coderuntime.core.gate.state import Invocation, Scope
-from coderuntime.core.results import RunError
-from coderuntime.core.session.history import History, PastCall, PastRun
+from coderuntime.core.gate.run import Invocation
+from coderuntime.core.journal.calls import LoggedCall
+from coderuntime.core.journal.history import LoggedRun
+from coderuntime.core.journal.reader import Record
 from coderuntime.core.wire import frames
 
 Recall = Callable[[Invocation], None]
@@ -17,93 +17,79 @@ Recall = Callable[[Invocation], None]
 class Playback:
     """Stands where the gate would. With `live`, calls past the end of the record go on to the real gate."""
 
-    def __init__(self, history: History, run: PastRun, live: Gate | None, recall: Recall | None) -> None:
-        self._recall = recall
-        self._history, self._run, self._live = history, run, live
-        self.matched = 0
-        self.compares_arguments = True
-        self.fault: ReplayError | None = None
+    def __init__(self, logged: LoggedRun, live: Gate | None, recall: Recall | None) -> None:
+        self._logged, self._live, self._recall = logged, live, recall
+        self._matched = 0
+        self._fault: ReplayError | None = None
         self.overran = False
         """Whether the snippet went on past the record, where there is no live gate."""
 
-    def admit(self, call: Invocation) -> bool:
-        past = self._run.calls.get(call.id)
+    def steps(self, call: Invocation) -> Iterator[bool]:
+        call.past = past = self._logged.calls.get(call.id)
         try:
             if past is not None:
                 self._match(call, past)
                 if past.end is not None:
-                    if self._recall is not None:
-                        self._recall(call)
-                    call.reply = self._reply(past.end)
-                    call.scope.calls.append(self._history.call_record(past))
-                    return False
-                self._carry_over(call, past)
+                    return self._serve(call, past, past.end)
         except (ReplayError, AuditError) as error:
-            self.fault = ReplayError(str(error))
-            call.scope.fail("crashed", str(error))
-            return False
+            self._fault = Unreplayable(str(error))
+            return call.run.fail("crashed", str(error))
+        # What is left open is a read, which is safe to repeat, or a call that has yet to start.
         if self._live is not None:
-            return self._live.admit(call)
-        if past is None or self._run.end is None:
+            yield from self._live.steps(call)
+        elif past is None or self._logged.end is None:
             self.overran = past is None
-            if past is None or self.matched == len(self._run.calls):
-                call.scope.fail("cancelled", "the record ends here.")
-        return False
+            if past is None or self._matched == len(self._logged.calls):
+                call.run.fail("cancelled", "the record ends here.")
 
-    def commit(self, scope: Scope, *, durable: bool = False) -> None:
+    def flush(self) -> None:
         if self._live is not None:
-            self._live.commit(scope, durable=durable)
+            self._live.flush()
 
-    def execute(self, call: Invocation) -> None:
-        assert self._live is not None
-        self._live.execute(call)
-
-    def log_outcome(self, call: Invocation) -> None:
-        assert self._live is not None
-        self._live.log_outcome(call)
-
-    def abandon(self, scope: Scope) -> None:
+    def abandon(self) -> None:
         if self._live is not None:
-            self._live.abandon(scope)
+            self._live.abandon()
 
-    def check_complete(self, stopped: RunError | None = None) -> None:
+    def check_complete(self, stopped: bool = False) -> None:
         """Raise unless the snippet made every recorded call, or was `stopped` before it could."""
-        if self.fault is not None:
-            raise self.fault
-        if self.matched < len(self._run.calls) and stopped is None:
-            missed = sorted(self._run.calls.items())[self.matched][1].first
-            raise diverged(self._history, missed, f"the snippet ended without calling {missed['name']}")
+        if self._fault is not None:
+            raise self._fault
+        if self._matched < len(self._logged.calls) and not stopped:
+            missed = sorted(self._logged.calls.items())[self._matched][1]
+            raise diverged(missed.first, f"the snippet ended without calling {missed.name}")
 
-    def _match(self, call: Invocation, past: PastCall) -> None:
-        first = past.first
-        if call.name != first["name"]:
-            raise diverged(self._history, first, f"line {call.line} called {call.name}, not {first['name']}")
-        digest = first.get("request") if self.compares_arguments else None
-        if digest is not None and digest != request_digest(call.request):
-            raise diverged(self._history, first, f"line {call.line} called {call.name} with other arguments")
-        self.matched += 1
+    def _match(self, call: Invocation, past: LoggedCall) -> None:
+        if call.name != past.name:
+            raise diverged(past.first, f"line {call.line} called {call.name}, not {past.name}")
+        # A JSON tool call's arguments come from the log, so they are the same.
+        digest = past.first.text("request") if self._logged.has_code else ""
+        if digest and digest != request_digest(call.request):
+            raise diverged(past.first, f"line {call.line} called {call.name} with other arguments")
+        self._matched += 1
 
-    def _reply(self, end: dict[str, object]) -> bytes:
-        if error := self._history.needed(end, "error"):
-            return frames.REFUSED + error
-        return self._history.needed(end, "result")
-
-    def _carry_over(self, call: Invocation, past: PastCall) -> None:
-        """What is left open is a read, which is safe to repeat, or a call that has yet to start."""
-        call.logged = past.start is not None
-        if (asked := past.asked) is not None and self._live is not None:
-            call.asked = {
-                "id": asked["id"],
-                "args": self._history.needed(asked, "args"),
-                "resources": self._history.value(asked, "resources"),
-                "expires_at": datetime.fromisoformat(asked["expires_at"]),
-                "preview": self._history.value(asked, "preview", ""),
-                "answer": past.answer,
-            }
+    def _serve(self, call: Invocation, past: LoggedCall, end: Record) -> None:
+        if self._recall is not None:
+            self._recall(call)
+        error = needed(end, "error")
+        call.reply = frames.REFUSED + error if error else needed(end, "result")
+        with end.blamed():
+            call.run.calls.append(past.as_result())
 
 
-def diverged(history: History, record: dict[str, object], what: str) -> ReplayError:
-    return ReplayError(
-        f"The replay diverged at {history.place(record)}: {what}. "
-        "Code that depends on object addresses can't be replayed."
+def check_held(record: Record, *names: str) -> None:
+    """Raise unless the log has these fields in full."""
+    for name in filter(record.is_withheld, names):
+        held = "is redacted" if not record.is_digest(name) else "is a digest, as its log stores digests only"
+        raise Unreplayable(f"The session can't be replayed: the {name} in {record} {held}.")
+
+
+def needed(record: Record, name: str) -> bytes:
+    """A field's encoding, where a replay can't do without it. Empty if there is no such field."""
+    check_held(record, name)
+    return record.encoded(name) if name in record.fields else b""
+
+
+def diverged(record: Record, what: str) -> ReplayError:
+    return Unreplayable(
+        f"The replay diverged at {record}: {what}. Code that depends on object addresses can't be replayed."
     )

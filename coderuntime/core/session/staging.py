@@ -4,31 +4,31 @@ from dataclasses import asdict
 from typing import Literal
 
 from coderuntime.core.gate.context import standalone_context
-from coderuntime.core.gate.state import Tenant
+from coderuntime.core.gate.state import SessionState
 from coderuntime.core.results import Changes, FileChange
 from coderuntime.core.wire.values import encode
 
 
-def changes(tenant: Tenant) -> Changes:
+def changes(session: SessionState) -> Changes:
     found: list[FileChange] = []
-    for capability in tenant.menu.capabilities.values():
+    for capability in session.menu.capabilities.values():
         if capability.stage is not None:
-            found += capability.stage.changes(standalone_context(tenant, capability, "changes"))
+            found += capability.stage.changes(standalone_context(session, capability, "changes"))
     return Changes(tuple(found))
 
 
-def settle(tenant: Tenant, operation: Literal["commit", "discard"]) -> Changes:
-    log = tenant.log
+def settle(session: SessionState, operation: Literal["commit", "discard"]) -> Changes:
+    log = session.log
     settled: list[FileChange] = []
-    for name, capability in tenant.menu.capabilities.items():
+    for name, capability in session.menu.capabilities.items():
         if capability.stage is None:
             continue
-        ctx = standalone_context(tenant, capability, operation)
+        ctx = standalone_context(session, capability, operation)
         files = capability.stage.changes(ctx)
         which = {"capability": name, "operation": operation}
         log.append({"event": "stage.start", **which}, {"files": encode([asdict(each) for each in files])})
         try:
-            log.sync()
+            log.commit(durable=True)
             getattr(capability.stage, operation)(ctx)
         except BaseException as error:
             problem = encode({"type": type(error).__name__, "message": str(error)})
@@ -37,6 +37,6 @@ def settle(tenant: Tenant, operation: Literal["commit", "discard"]) -> Changes:
         else:
             log.append({"event": "stage.end", **which, "status": "ok"})
         finally:
-            log.flush()
+            log.commit()
         settled += files
     return Changes(tuple(settled))

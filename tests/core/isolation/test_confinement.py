@@ -184,7 +184,7 @@ def test_a_worker_has_no_descriptor_but_its_channel(plain, mode):
 def test_a_worker_has_no_privileges(make_runtime):
     with make_runtime().session() as session:
         session.run("1")
-        status = Path(f"/proc/{session._runner.seat.worker.pid}/status").read_text()
+        status = Path(f"/proc/{session._state.sandbox.worker.pid}/status").read_text()
     facts = dict(line.split(":\t") for line in status.splitlines() if ":\t" in line)
     assert (int(facts["CapEff"], 16), int(facts["CapPrm"], 16)) == (0, 0)
     assert (facts["NoNewPrivs"], facts["Seccomp"]) == ("1", "2")

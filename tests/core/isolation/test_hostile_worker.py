@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sessions import eventually, is_gone, kit, records
+from stored_logs import read_records
 
 from coderuntime import Limits, Policy, Runtime
-from coderuntime.core.journal.chain import read_records
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.frames import CALL, DONE, pack
 
@@ -101,7 +101,7 @@ def test_a_value_that_would_swell_is_over_budget(runtime, body):
 def test_a_worker_that_is_busy_between_runs_is_killed(runtime):
     with runtime.session() as session:
         assert session.run(f"import os\nos.write(3, {DONE_OK!r})\nwhile True: pass").ok
-        pid = session._runner.seat.worker.pid
+        pid = session._state.sandbox.worker.pid
         assert eventually(lambda: is_gone(pid))
         after = session.run("pass")
         assert (after.error.kind, after.state_lost) == ("crashed", True)

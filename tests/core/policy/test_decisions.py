@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 
 from coderuntime import Policy
+from coderuntime.core.policy import Usage
 
 
 def decide(ledger, name, resource=None, effect="external", operation=None, **args):
@@ -122,10 +123,16 @@ def test_an_error_while_deciding_denies_without_quoting_it():
     assert "s3cret" not in decision.reason
 
 
-def go_ahead(ledger, *call, **args):
-    decision = decide(ledger, *call, **args)
+def ended(name, resource=None, status="ok", operation=None, args=None, **more):
+    return Usage(
+        name, "read", args or {}, [(operation or name, resource)], went_ahead=True, status=status, **more
+    )
+
+
+def go_ahead(ledger, name, resource=None):
+    decision = decide(ledger, name, resource)
     if decision.verdict != "deny":
-        ledger.spend(decision)
+        ledger.apply(ended(name, resource))
     return decision.verdict
 
 
@@ -139,28 +146,42 @@ def test_a_spent_rule_denies_whatever_else_allows_and_only_in_its_session():
 
 def test_a_call_draws_once_on_a_rule_however_many_things_it_touches():
     ledger = Policy(rules=[rule("allow", "fs.read", max_calls=2)]).ledger()
-    decision = ledger.decide("fs.search", "read", {}, [("fs.read", "a"), ("fs.read", "b")])
-    ledger.spend(decision)
-    counted = set(decision.counted)
+    call = Usage("fs.search", "read", {}, [("fs.read", "a"), ("fs.read", "b")], went_ahead=True)
     for name in "cde":
-        assert ledger.check("fs.search", "read", {}, ("fs.read", name), counted).verdict == "allow"
+        call.checks.append(call.check("fs.read", name, "read"))
+        ledger.apply(call)
     assert [go_ahead(ledger, "fs.read", "a") for _ in range(2)] == ["allow", "deny"]
 
 
 def test_a_rule_on_one_capability_grants_no_check_of_another():
     def check(*allow):
-        return Policy(allow).ledger().check("git.diff", "read", {}, ("fs.read", "a"), set()).verdict
+        name, effect, need = ended("git.diff").check("fs.read", "a", "read")
+        return Policy(allow).ledger().decide(name, effect, {}, [need]).verdict
 
     assert (check("git.*"), check("fs.read")) == ("deny", "allow")
 
 
-def test_after_applies_once_such_a_call_has_succeeded():
-    ledger = Policy(allow=["*"], rules=[rule("deny", "http.*", after="fs.read:secrets/**")]).ledger()
-    ledger.succeeded("fs.read", [("fs.read", "src/a")])
-    ledger.succeeded("fs.list", [("fs.read", "./")])
-    assert decide(ledger, "http.get").verdict == "allow"
-    ledger.succeeded("fs.search", [("fs.read", "secrets/a")])
-    assert decide(ledger, "http.get").verdict == "deny"
+@pytest.mark.parametrize(
+    ("after", "call", "denies", "allows"),
+    [
+        ("fs.read:secrets/**", ended("fs.search", "secrets/a", operation="fs.read"), True, True),
+        ("fs.read:secrets/**", ended("fs.read", "src/a"), False, False),
+        ("fs.read:secrets/**", ended("fs.read", "secrets/a", "error"), True, False),
+        ("fs.read:secrets/**", ended("fs.read", "secrets/a", "unknown"), True, False),
+        ("fs.read:secrets/**", ended("fs.read", "secrets/a", None), False, False),
+        ("fs.read:secrets/**", ended("fs.search", "secrets/", operation="fs.read"), False, False),
+        ("fs.*", ended("fs.list", "secrets/a", operation="fs.read", names_only=True), False, False),
+        ("fs.list:secrets", ended("fs.list", "secrets/", operation="fs.read", names_only=True), True, True),
+    ],
+)
+def test_after_needs_a_success_to_allow_and_only_an_attempt_to_deny(after, call, denies, allows):
+    rules = [rule("deny", "a.x", after=after), rule("allow", "b.x", after=after)]
+    ledger = Policy(allow=["a.*"], rules=rules).ledger()
+    ledger.apply(call)
+    assert (decide(ledger, "a.x").verdict == "deny", decide(ledger, "b.x").verdict == "allow") == (
+        denies,
+        allows,
+    )
 
 
 def test_a_narrowed_ledger_never_widens_and_shares_its_parents_state():
@@ -171,10 +192,10 @@ def test_a_narrowed_ledger_never_widens_and_shares_its_parents_state():
 
 
 @pytest.mark.parametrize("amount", [5, "[redacted]"])
-def test_restore_counts_a_logged_call_that_todays_policy_would_deny(amount):
+def test_apply_counts_a_logged_call_that_todays_policy_would_deny(amount):
     rules = [rule("allow", max_calls=1, args={"amount": {"maximum": 9}}), rule("deny", "b.*", after="shop.*")]
     ledger = Policy(allow=["b.*"], deny=["shop.*:old"], rules=rules).ledger()
-    ledger.restore("shop.refund", "external", {"amount": amount}, [("shop.refund", "old")], [], True)
+    ledger.apply(ended("shop.refund", "old", args={"amount": amount}, shown=None if amount == 5 else ()))
     assert "max_calls" in decide(ledger, "shop.refund", "new", amount=1).reason
     assert decide(ledger, "b.send").verdict == "deny"
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coderuntime import ConfigError, Policy
+from coderuntime.core.policy import Usage
 from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.tomlfile import parse_toml, toml_value
 
@@ -113,8 +114,7 @@ def test_the_engine_agrees_with_the_reference(rules, open_by_default, calls):
         decision = ledger.decide(**call)
         assert decision.verdict == reference(rules, call, done, used)
         if decision.verdict != "deny":
-            ledger.spend(decision)
-            ledger.succeeded(call["name"], call["needs"])
+            ledger.apply(Usage(**call, went_ahead=True, status="ok"))
 
 
 EDITS = st.tuples(

@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 from sessions import EVERYTHING, kit, records, start_program
+from stored_logs import read_records
 
 from coderuntime import Capability, SessionError
-from coderuntime.core.journal.chain import read_records
 
 pytestmark = pytest.mark.stress
 POINTS = 200 if os.environ.get("CI") or os.environ.get("CODERUNTIME_STRESS") else 25

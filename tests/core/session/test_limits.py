@@ -13,9 +13,9 @@ import tracemalloc
 
 import pytest
 from sessions import EVERYTHING, eventually, kit, records, worker_pid
+from stored_logs import read_records
 
 from coderuntime import Capability, ConfigError, Context, Limits, Policy, Runtime
-from coderuntime.core.journal.chain import read_records
 
 EFFECTS = []
 RELEASE = threading.Event()
@@ -256,7 +256,7 @@ def test_a_failed_sync_stops_the_effect(runtime, monkeypatch):
         raise OSError(5, "Input/output error")
 
     EFFECTS.clear()
-    monkeypatch.setattr("coderuntime.core.journal.writer._sync", fail)
+    monkeypatch.setattr("coderuntime.core.journal.folder._sync", fail)
     for call in ("caps.kit.act('x')", "caps.kit.act.map('xy')", "await caps.kit.act('x')"):
         assert (runtime.run(call).error.kind, EFFECTS) == ("audit", [])
     assert runtime.run("caps.kit.echo(1)").ok

@@ -2,6 +2,7 @@ import time
 
 import pytest
 from sessions import kit, records, start_program
+from stored_logs import replay
 
 from coderuntime import (
     Approval,
@@ -17,7 +18,6 @@ from coderuntime import (
     SessionError,
 )
 from coderuntime.capabilities import Files
-from coderuntime.core.session.replay import replay
 
 EFFECTS = []
 POLICY = Policy(allow=["*"], ask=["kit.act:risky*"])

@@ -6,7 +6,7 @@ import pytest
 from sessions import kit, records
 
 from coderuntime import Capability, Context, Policy, ReplayError, Runtime
-from coderuntime.core.journal.secrets import Secrets
+from coderuntime.core.journal.scrubber import Scrubber, scrub_value
 
 SECRET = 'hunter2-"é"'
 SEEN = []
@@ -154,8 +154,11 @@ def test_numbers_dates_and_nested_context_are_secrets_too(runtime):
 
 
 def test_too_many_secrets_withhold_values_whole():
-    few, many = Secrets(), Secrets()
+    few, many = Scrubber(), Scrubber()
     few.add([f"word-{n:05}" for n in range(1000)])
     many.add([f"word-{n:05}" for n in range(60_000)])
-    assert (few.scrub(b'"a word-00007 b"'), few.scrub(b'"plain"')) == (b'"a [redacted] b"', b'"plain"')
-    assert many.scrub(b'"a word-59999 b"') == b'"[redacted]"'
+    assert (scrub_value(few, b'"a word-00007 b"'), scrub_value(few, b'"plain"')) == (
+        b'"a [redacted] b"',
+        b'"plain"',
+    )
+    assert scrub_value(many, b'"a word-59999 b"') == b'"[redacted]"'

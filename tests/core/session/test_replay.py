@@ -5,9 +5,9 @@ import time
 
 import pytest
 from sessions import EVERYTHING, kit
+from stored_logs import replay
 
 from coderuntime import AuditError, Capability, Limits, ReplayError, Runtime
-from coderuntime.core.session.replay import replay
 
 CALLED = []
 luck = Capability("luck")

@@ -3,8 +3,7 @@
 import pytest
 from audit_scenarios import POLICY, capabilities, workspace
 from audit_support import FIXTURES, KEY, copy_fixtures
-
-from coderuntime.core.session.replay import replay
+from stored_logs import replay
 
 
 @pytest.mark.parametrize(("name", "calls"), [("refunds", 8), ("paused", 1), ("staged", 1)])

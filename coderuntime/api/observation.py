@@ -1,41 +1,10 @@
-"""Output within bounds, and the text that a model reads after a run."""
+"""The text that a model reads after a run, and the result of a run that is in the log."""
 
-from collections import deque
-
-from coderuntime.core.results import Result
+from coderuntime.core.journal.history import LoggedRun
+from coderuntime.core.results import Result, RunError
+from coderuntime.core.session.output import cut
 
 _STATE_LOST = "The session's variables are gone: define again what you need."
-
-
-class Output:
-    """Keeps the start and the end of a stream, in memory that does not grow with it."""
-
-    def __init__(self, most: int) -> None:
-        self.total = 0
-        self._most = most
-        self._head: list[str] = []
-        self._tail: deque[str] = deque()
-        self._tail_chars = 0
-
-    def add(self, text: str) -> None:
-        room = self._most // 2 - self.total
-        self.total += len(text)
-        if room > 0 and text:
-            self._head.append(text[:room])
-            text = text[room:]
-        if text:
-            self._tail.append(text)
-            self._tail_chars += len(text)
-            while self._tail_chars - len(self._tail[0]) > self._most // 2:
-                self._tail_chars -= len(self._tail.popleft())
-
-    def text(self) -> str:
-        if not self.total:
-            return ""
-        kept = "".join(self._head) + "".join(self._tail)
-        if self.total <= self._most:
-            return kept
-        return _cut(kept, self._most, self.total, "; the limit output_chars was passed")
 
 
 def observe(result: Result, shown: str, most: int) -> str:
@@ -65,10 +34,25 @@ def observe(result: Result, shown: str, most: int) -> str:
 
 
 def shorten(text: str, most: int, note: str = "") -> str:
-    return text if len(text) <= most else _cut(text, max(most, 0), len(text), note)
+    return text if len(text) <= most else cut(text, max(most, 0), len(text), note)
 
 
-def _cut(text: str, most: int, total: int, note: str) -> str:
-    marker = "\n[... {:,} characters omitted" + note + " ...]\n"
-    half = max((most - len(marker.format(total))) // 2, 0)
-    return text[:half] + marker.format(total - 2 * half) + text[len(text) - half :]
+def past_result(run: LoggedRun, most: int) -> Result:
+    """The result of a run that has ended."""
+    end = run.end
+    assert end is not None
+    with end.blamed():
+        error = end.value("error")
+        result = Result(
+            end.fields["status"],
+            end.value("value"),
+            str(end.value("stdout")),
+            str(end.value("stderr")),
+            RunError(**error) if error and "kind" in error else None,
+            [call.as_result() for call in run.calls.values() if call.start],
+            state_lost=not run.is_whole,
+            session_id=end.text("session"),
+            finished=bool(end.fields.get("finished")),
+        )
+    result.observation = observe(result, "" if result.value is None else repr(result.value), most)
+    return result

@@ -1,4 +1,4 @@
-"""A session's place in the pool: the worker that it has now, if any."""
+"""The worker that a session has now, if any, and what that worker has been told."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,6 @@ from coderuntime.core.errors import ConfigError
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.process import WorkerProcess
 from coderuntime.core.limits import Limits
-from coderuntime.core.session.driver import Driver
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json
 
@@ -17,24 +16,27 @@ def layers_for(isolation: str) -> tuple[str, ...] | None:
     return None if isolation == "kernel" else ("rlimits",)
 
 
-class Seat:
+class Sandbox:
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self.limits = limits
         self.worker: WorkerProcess | None = None
         self.seed: bytes | None = None
         """Set while the worker has run nothing."""
+        self.ceiling: int | None = None
+        """The resident size to stop at, where no rlimit does that."""
         self._pool = pool
         self._menu: bytes | None = None
-        self._ceiling: int | None = None
 
-    def occupy(self, seed: bytes, give_up: Callable[[], bool] = lambda: False) -> None:
+    def start(self, seed: bytes, give_up: Callable[[], bool]) -> None:
+        """Take a fresh worker, in place of any that it has."""
+        self.stop()
         self.worker = worker = self._pool.take(give_up, self.limits.memory_mb)
         worker.reader.max_bytes = self.limits.value_bytes + frames.HEAD_BYTES
         self.seed, self._menu = seed, None
         if "rlimits" not in self._pool.facts["layers"]:
-            self._ceiling = worker.resident_bytes() + (self.limits.memory_mb << 20)
+            self.ceiling = worker.resident_bytes() + (self.limits.memory_mb << 20)
 
-    def vacate(self) -> None:
+    def stop(self) -> None:
         worker, self.worker = self.worker, None
         if worker is not None:
             self._pool.discard(worker)
@@ -47,12 +49,3 @@ class Seat:
             head.setup, self.seed = frames.Setup(self.seed, most.memory_mb, most.concurrency, *sizes), None
         news, self._menu = b"" if menu is self._menu else menu, menu
         return b"\n".join((dump_json(head), code, inputs, news))
-
-    def drive(self, driver: Driver, payload: bytes) -> None:
-        """Run, and give the worker up if it did not come through whole."""
-        assert self.worker is not None
-        try:
-            driver.run(self.worker, payload, self._ceiling)
-        finally:
-            if driver.done is None or driver.done.spent or self.worker.killed:
-                self.vacate()

@@ -1,0 +1,48 @@
+"""Check what an application passes to a runtime or a session."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from coderuntime.authoring import Capability
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.gate.state import Approver
+
+SAME: Any = object()
+"""For an approver: the runtime's."""
+
+
+def terms(context: Any, capabilities: Iterable[Capability], approver: Any) -> dict[str, Any]:
+    """What a session is given beyond its runtime, under the names of its state."""
+    given = {"context": context, "own": as_capabilities(capabilities)}
+    return given if approver is SAME else given | {"approver": as_approver(approver)}
+
+
+def as_capabilities(given: Any) -> list[Capability]:
+    for each in (found := several(given)):
+        if not isinstance(each, Capability):
+            raise ConfigError(f"{each!r} is no Capability. Wrap objects with Capability.from_object.")
+    return found
+
+
+def several(given: Any) -> list[Any]:
+    """One thing where a list is expected counts as a list of it: `imports="pandas"` is no list of letters."""
+    return [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+
+
+def expect(value: Any, kind: type[Any]) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigError(f"{kind.__name__.lower()} must be a {kind.__name__}, not {type(value).__name__}.")
+    return value
+
+
+def as_approver(approver: Any) -> Approver | str | None:
+    if not (approver is None or approver == "pause" or callable(approver)):
+        raise ConfigError(f'approver must be a function or "pause", not {approver!r}.')
+    return approver  # type: ignore[no-any-return]
+
+
+def as_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    for name, value in (labels or {}).items():
+        if not isinstance(name, str) or not isinstance(value, (str, int)):
+            raise ConfigError(f"The label {name!r} must be text, with a text value, not {value!r}.")
+    return {name: str(value) for name, value in (labels or {}).items()}

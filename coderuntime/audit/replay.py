@@ -1,0 +1,55 @@
+"""Run a whole session again from its log alone."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from coderuntime.core.errors import ReplayError
+from coderuntime.core.isolation.pool import Pool
+from coderuntime.core.isolation.sandbox import Sandbox, layers_for
+from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.history import History
+from coderuntime.core.journal.reader import read
+from coderuntime.core.journal.store import StoredLog
+from coderuntime.core.limits import Limits
+from coderuntime.core.session.playback import check_held
+from coderuntime.core.session.replay import check_hash_seed, rerun
+from coderuntime.core.threads import Threads
+
+_DATA = ("matplotlib", "numpy", "openpyxl", "pandas")
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayReport:
+    """`partial` counts the runs that were interrupted or are still open: only their calls were compared."""
+
+    runs: int
+    calls: int
+    partial: int = 0
+
+
+def replay(
+    log: StoredLog, *, key: bytes | None = None, isolation: str = "kernel", imports: Collection[str] = ()
+) -> ReplayReport:
+    """Raises `ReplayError`, naming the record, at the first difference.
+
+    Extra modules load before confinement, so a log may name only the `data` extra's and those in `imports`.
+    """
+    history = History(log, read(log, chain=Chain(key)))
+    check_hash_seed(history)
+    with history.start.blamed():
+        limits, wanted = Limits(**history.start.fields["limits"]), history.start.items("imports", str)
+    if unknown := sorted(set(wanted) - {*imports, *_DATA}):
+        raise ReplayError(f"The session imported {unknown}. If you trust them, name each with --import.")
+    runs = [run for run in history.runs if run.has_code]
+    for run in runs:
+        check_held(run.start, "code")
+    threads, pool = Threads(), Pool(wanted, layers_for(isolation))
+    sandbox = Sandbox(pool, limits)
+    try:
+        for run in runs:
+            rerun(run, sandbox, threads, None)
+    finally:
+        sandbox.stop()
+        pool.close()
+        threads.close()
+    return ReplayReport(len(runs), sum(len(run.calls) for run in runs), sum(not run.is_whole for run in runs))

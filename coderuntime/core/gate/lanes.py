@@ -1,0 +1,184 @@
+"""Schedule a run's calls: one in place, or many side by side. What happens to each is the gate's business."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from coderuntime.core.gate.allowance import LARGE, Allowance
+from coderuntime.core.gate.run import Invocation, Run
+from coderuntime.core.limits import Limits
+from coderuntime.core.threads import Threads
+
+Steps = Callable[[Invocation], Iterator[bool]]
+Reply = Callable[[int, bytes], None]
+"""Sends the replies, a line each, to the calls that start at this number in the run."""
+
+_TICK = 0.05
+_READ_BATCH = 512
+_DECODED_SIZE = 16  # How many times its text a request may take once decoded.
+
+
+class Lanes:
+    """Calls are admitted in order by one thread, so the logged calls of a run are always its first ones."""
+
+    def __init__(self, steps: Steps, run: Run, limits: Limits, threads: Threads, reply: Reply) -> None:
+        self._steps, self._run, self._limits, self._threads, self._reply = steps, run, limits, threads, reply
+        self._token = run.token
+        self._allowance = run.allowance = Allowance(limits.value_bytes, run.token)
+        self._received = 0
+        self._queue: deque[tuple[Invocation, Iterator[bool], bool]] = deque()
+        self._finished: list[Invocation] = []
+        """Calls of a map whose replies have yet to be sent."""
+        self._lock = threading.Lock()
+        self._progress = threading.Condition(self._lock)
+        self._lanes, self._lane_coming, self._wake_at = 0, False, -1
+        self._bytes_in_flight = 0
+        self.in_flight = 0
+        """Calls handed to lanes and not yet through the gate."""
+
+    def serve(self, name: str, line: int | None, blocking: bool, requests: bytes) -> None:
+        run, token = self._run, self._token
+        count = requests.count(b"\n") + 1
+        if count > run.budget[0]:
+            message = f"the run would make more than the limit of {self._limits.calls:,} calls"
+            return run.fail("budget", f"{message}. Do the work in fewer calls, or over several runs.")
+        run.budget[0] -= count
+        first = run.first_call + self._received
+        self._received += count
+        if count > 1:
+            numbered = enumerate(requests.split(b"\n"), first)
+            return self._many(Invocation(run, token, id, name, line, request) for id, request in numbered)
+        if self.in_flight:  # An honest worker keeps within the window, so only another kind waits here.
+            self._wait_for_room(self._limits.concurrency - 1, self._limits.value_bytes - len(requests))
+        call = Invocation(run, token, first, name, line, requests)
+        steps = self._steps(call)
+        if blocking:
+            for _ in steps:
+                pass
+            self._answer(call)
+        elif next(steps, False) or call.reply:  # A lane sends even a refusal: this thread must keep reading.
+            self._start([(call, steps, True)])
+
+    def _many(self, calls: Iterator[Invocation]) -> None:
+        """Admit a batch, so that its intents are written at once, and let the lanes at it.
+
+        Calls with effects are admitted only as lanes come free, because after a crash each one that was
+        admitted counts as possibly done.
+        """
+        concurrency, most_bytes = self._limits.concurrency, self._limits.value_bytes // _DECODED_SIZE
+        batch: list[tuple[Invocation, Iterator[bool], bool]] = []
+        size = 0
+        for call in calls:
+            steps = self._steps(call)
+            if next(steps, False):
+                batch.append((call, steps, False))
+                size += len(call.request)
+                room = _READ_BATCH if call.action.effect == "read" else concurrency - self.in_flight
+                if len(batch) >= room or size > most_bytes:
+                    self._start(batch)
+                    self._wait_for_room(concurrency - 1, most_bytes)
+                    batch, size = [], 0
+            else:
+                self._finish(call)
+            if self._token.reason:
+                break
+        self._start(batch)
+        self._wait_for_room(0, 0)
+
+    def _answer(self, call: Invocation) -> None:
+        if call.reply:
+            self._reply(call.id - self._run.first_call, call.reply)
+            call.reply = b""
+        if self._allowance.expected:
+            self._allowance.give_back(call.id, call.name)
+
+    def _finish(self, call: Invocation) -> None:
+        """A map's small replies wait to be sent together. A large one goes at once, to free its memory."""
+        if len(call.reply) > LARGE or self._allowance.expected or not call.reply:
+            return self._answer(call)
+        call.args, call.encoded_args, call.request = {}, b"", b""
+        with self._lock:
+            self._finished.append(call)
+        if len(self._finished) > 2 * _READ_BATCH:
+            self._send_finished()
+
+    def _send_finished(self) -> None:
+        with self._lock:
+            calls, self._finished = self._finished, []
+        calls.sort(key=lambda call: call.id)
+        for _, group in groupby(enumerate(calls), lambda pair: pair[1].id - pair[0]):
+            part = [call for _, call in group]  # Calls that follow one another.
+            self._reply(part[0].id - self._run.first_call, b"\n".join([call.reply for call in part]))
+
+    def _wait_for_room(self, calls: int, size: int) -> None:
+        """Wait until no more than these are in flight."""
+        while not self._token.reason:
+            with self._lock:
+                done = not self.in_flight or (self.in_flight <= calls and self._bytes_in_flight <= size)
+                if not done:
+                    self._wake_at = min(calls, self.in_flight - 1)
+                    self._progress.wait(_TICK)
+                    self._wake_at = -1
+            if self._finished:
+                self._send_finished()
+            if done:
+                return
+
+    def _start(self, calls: list[tuple[Invocation, Iterator[bool], bool]]) -> None:
+        with self._lock:
+            self.in_flight += len(calls)
+            self._bytes_in_flight += sum([len(each[0].request) for each in calls])
+            self._queue.extend(calls)
+        self._add_lane()
+
+    def _room_for_lanes(self) -> int:
+        if not self._queue:
+            return 0
+        if not self._allowance.expected:
+            return self._limits.concurrency
+        return min(self._limits.concurrency, self._allowance.lanes_for(self._queue[0][0].name))
+
+    def _add_lane(self) -> None:
+        """Each lane calls up one more. That one gets the GIL only if a handler blocks, so quick handlers
+        share a thread or two and slow ones get one each."""
+        with self._lock:
+            if self._lane_coming or self._lanes >= self._room_for_lanes():
+                return
+            self._lane_coming = True
+            self._lanes += 1
+        try:
+            self._threads.start(self._lane)
+        except RuntimeError:  # The system has no thread to give. The lanes that exist carry on.
+            with self._lock:
+                self._lane_coming = False
+                self._lanes -= 1
+                if not self._lanes:
+                    self._run.fail("crashed", "the host could not start a thread for a call.")
+
+    def _lane(self) -> None:
+        run, queue = self._run, self._queue
+        self._lane_coming = False
+        size, alone = -1, False
+        while True:
+            with self._lock:
+                if size >= 0:
+                    self.in_flight -= 1
+                    self._bytes_in_flight -= size
+                    if alone and not self.in_flight:
+                        run.wake()
+                    if self.in_flight <= self._wake_at:
+                        self._wake_at = -1
+                        self._progress.notify()
+                if self._lanes > self._room_for_lanes():
+                    self._lanes -= 1
+                    return
+                call, steps, alone = queue.popleft()
+            if queue and not self._lane_coming:
+                self._add_lane()
+            size = len(call.request)
+            try:
+                run.variables.copy().run(next, steps, None)
+                self._answer(call) if alone else self._finish(call)
+            except Exception as error:
+                run.fail("crashed", f"the host failed with {type(error).__name__} during {call.name}.")

@@ -1,0 +1,242 @@
+"""The store that keeps each log as `<session>.jsonl`, and its values and state in `<session>/` beside it."""
+
+import os
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from coderuntime.core import forks
+from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
+from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID
+
+if sys.platform != "win32":  # Windows can read logs, but never holds one.
+    import fcntl
+
+_SUFFIX = ".jsonl"
+_LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
+_sync = getattr(os, "fdatasync", os.fsync)
+
+
+@dataclass(frozen=True, slots=True)
+class FolderStore:
+    folder: Path
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def make(self) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise AuditError(
+                f"Can't make the audit folder {self}: {error.strerror}. Choose another."
+            ) from None
+
+    def log(self, session: str) -> "LogFile":
+        if not (isinstance(session, str) and SESSION_ID.fullmatch(session)):
+            raise ConfigError(f"{session!r} is no session id. One has only letters, digits, - and _.")
+        return LogFile(self.folder / f"{session}{_SUFFIX}")
+
+    def logs(self) -> list["LogFile"]:
+        names = sorted(os.listdir(self.folder)) if self.folder.exists() else []
+        return [LogFile(self.folder / name) for name in names if name.endswith(_SUFFIX)]
+
+
+@dataclass(frozen=True, slots=True)
+class LogFile:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def session(self) -> str:
+        return self.path.stem
+
+    @property
+    def store(self) -> FolderStore:
+        return FolderStore(self.path.parent)
+
+    @property
+    def state_folder(self) -> Path:
+        return self.path.with_suffix("") / "state"
+
+    def lines(self) -> Iterator[bytes]:
+        with _open_regular(self.path) as file:
+            yield from iter(partial(file.readline, MAX_LINE), b"")
+
+    def tail(self, size: int) -> bytes:
+        with _open_regular(self.path) as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+            return file.read(size)
+
+    def open_value(self, digest: str) -> BinaryIO:
+        if not DIGEST.fullmatch(digest):
+            raise OSError(0, "its name is no digest")
+        return _open_regular(self.path.with_suffix("") / digest)
+
+    def is_leased(self) -> bool:
+        try:
+            with _open_regular(self.path) as file:
+                return not _lock(file.fileno(), shared=True)
+        except OSError:
+            return False
+
+    def lease(self, *, create: bool = False) -> "FileLease":
+        flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_NOFOLLOW if create else 0)
+        try:
+            return FileLease(self.path, flags)
+        except FileNotFoundError:
+            if not create:
+                raise NoSuchSession(f"There is no session {self.session} in {self.store}.") from None
+        except OSError as error:
+            raise _failure(self.path, error) from None
+        self.store.make()  # Someone has removed or moved the folder since the runtime made it.
+        try:
+            return FileLease(self.path, flags)
+        except OSError as error:
+            raise _failure(self.path, error) from None
+
+
+class FileLease:
+    """An exclusive `flock`, which is what makes a session belong to one process."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self._path, self._name = path, os.fsencode(path)
+        self._unsynced: list[Path] = []
+        self._syncing, self._synced = threading.Lock(), 0
+        self._fd = os.open(self._name, flags | _NEVER_BLOCK, 0o600)
+        forks.watch(self)
+        try:
+            give_up = time.monotonic() + _LOCK_PATIENCE
+            while not _lock(self._fd, shared=False):
+                if time.monotonic() > give_up:
+                    raise SessionBusy(f"The session {path.stem} is open elsewhere. Wait for it to end.")
+                time.sleep(0.01)
+            self._opened = os.fstat(self._fd)
+            if self._opened.st_nlink == 0:
+                raise FileNotFoundError  # It was pruned while we waited.
+        except BaseException:
+            self.release()
+            raise
+        self.size = self._opened.st_size
+
+    def append(self, lines: bytearray) -> None:
+        if not os.access(
+            self._name, os.F_OK
+        ):  # A third of the cost of `check`, so every write can afford it.
+            self.check()
+        try:
+            while lines:
+                written = os.write(self._fd, lines)
+                self.size += written
+                del lines[:written]
+        except OSError as error:
+            raise _failure(self._path, error) from None
+        except BaseException:  # Ctrl-C, perhaps between a write and its bookkeeping.
+            written = os.fstat(self._fd).st_size - self.size
+            self.size += written
+            del lines[:written]
+            raise
+
+    def put_value(self, digest: str, data: bytes) -> bool:
+        self.check()
+        path = self._path.with_suffix("") / digest
+        draft = path.with_name(
+            "draft"
+        )  # Renamed into place, so that a file under its digest is always whole.
+        try:
+            if path.exists():
+                return False
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            try:
+                with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                    file.write(data)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise _failure(path, error) from None
+        self._unsynced.append(path)
+        return True
+
+    def value_bytes(self) -> int:
+        return sum(each.stat().st_size for each in self._path.with_suffix("").glob("?" * 64))
+
+    def cut(self, size: int) -> None:
+        try:
+            os.ftruncate(self._fd, size)
+        except OSError as error:
+            raise _failure(self._path, error) from None
+        self.size = size
+
+    def check(self) -> object:
+        try:
+            now = os.stat(self._name)
+            if self._fd >= 0 and now.st_size == self.size and os.path.samestat(now, self._opened):
+                return now.st_ino, now.st_size, now.st_mtime_ns
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise _failure(self._path, error) from None
+        raise AuditError(
+            f"The log {self._path} was removed, moved or changed while open. Open a new session."
+        )
+
+    def sync(self) -> None:
+        wanted = self.size
+        with self._syncing:  # Those who wait here are mostly covered by the sync that they waited for.
+            if self._synced >= wanted:
+                return
+            size, files = self.size, self._unsynced[:]
+            folders = [self._path.with_suffix("")] if files else []
+            try:
+                for path in [*files, *folders, *([self._path.parent] if files or not self._synced else [])]:
+                    fd = os.open(path, os.O_RDONLY)
+                    try:
+                        os.fsync(fd)
+                    finally:
+                        os.close(fd)
+                _sync(self._fd)
+            except OSError as error:
+                raise _failure(self._path, error) from None
+            self._synced = size
+            del self._unsynced[: len(files)]
+
+    def release(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    forked = release
+
+
+_NEVER_BLOCK = getattr(os, "O_NONBLOCK", 0)
+
+
+def _open_regular(path: Path) -> BinaryIO:
+    """Open a file, refusing a pipe or a device, which could be read for ever."""
+    file = open(path, "rb", 1 << 16, opener=lambda name, flags: os.open(name, flags | _NEVER_BLOCK))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(0, "not a regular file")
+    return file
+
+
+def _lock(fd: int, *, shared: bool) -> bool:
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _failure(path: Path, error: OSError) -> AuditError:
+    return AuditError(f"Can't write the log {path}: {error.strerror or error}. Nothing runs until it can be.")

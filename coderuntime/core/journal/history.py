@@ -1,0 +1,143 @@
+"""A session's log, read back as the runs and calls that a resume needs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from coderuntime.core.errors import AuditError
+from coderuntime.core.journal.calls import CallJoiner, LoggedCall
+from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.store import StoredLog
+from coderuntime.core.results import ApprovalRequest
+
+
+@dataclass(slots=True, eq=False)
+class LoggedRun:
+    start: Record
+    offer: Record
+    """The record whose `menu` is what `help` showed at the time."""
+    calls: dict[int, LoggedCall] = field(default_factory=dict)
+    tapes: list[Record] = field(default_factory=list)
+    paused: bool = False
+    end: Record | None = None
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a worker ran it."""
+        return "tool" not in self.start.fields and not (self.end and self.end.fields.get("skipped"))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.end is not None and not self.end.fields.get("interrupted")
+
+
+class History:
+    """`records` may have those of child sessions among them, of which only the calls are kept."""
+
+    start: Record
+    opened: Record
+    """The last `session.start` or `session.resume`."""
+    offer: Record
+    """The last record with `signatures` and a `menu`."""
+
+    def __init__(self, log: StoredLog, records: Iterable[Record]) -> None:
+        self.log = log
+        self.runs: list[LoggedRun] = []
+        self.calls: list[LoggedCall] = []
+        self.timeline: list[tuple[Record, LoggedCall]] = []
+        """What each call did from its start on, in order."""
+        self.next_call = 1
+        self.reloaded: dict[str, int] = {}
+        """For each reloaded capability, how many calls came before its last reload."""
+        self.lifetime: list[LoggedRun] = []
+        """The runs that made the variables which the last worker held."""
+        self.interrupted: LoggedRun | None = None
+        """One of those that was cut short, at a point that no replay can find again."""
+        self._joiner = CallJoiner()
+        records = iter(records)
+        if (start := next(records, None)) is None or start.event != "session.start":
+            raise AuditError(f"{log} does not begin with session.start, so it is no session's log.")
+        self.start = self.opened = self.offer = start
+        for record in records:
+            with record.blamed():
+                self.take(record)
+
+    @property
+    def open_run(self) -> LoggedRun | None:
+        return self.runs[-1] if self.runs and self.runs[-1].end is None else None
+
+    def pending(self) -> list[ApprovalRequest]:
+        """The open run's requests that have no answer yet, expired ones too."""
+        run = self.open_run
+        waiting = [c.asked for c in run.calls.values() if c.asked and not (c.answer or c.end)] if run else []
+        code = run.start.value("code") if run and waiting else ""
+        labels = self.start.value("labels")
+        return [as_request(record, labels, code if isinstance(code, str) else "") for record in waiting]
+
+    def take(self, record: Record) -> None:
+        own = record.log is self.log
+        if (call := self._joiner.take(record)) is not None:
+            if call.first is record:
+                self.calls.append(call)
+                if own:
+                    self.runs[-1].calls[record.fields["call"]] = call
+                    self.next_call = max(self.next_call, record.fields["call"] + 1)
+            if call.start is not None:
+                self.timeline.append((record, call))
+        if own:
+            if "tape" in record.fields:
+                self.runs[-1].tapes.append(record)
+            if record.event.startswith("run."):
+                self._take_run(record)
+            elif record.event.startswith("session."):
+                self._take_session(record)
+
+    def _take_session(self, record: Record) -> None:
+        if "menu" in record.fields:
+            self.offer = record
+        if record.event == "session.resume":
+            self.opened = record
+        if record.event == "session.reload":
+            self.reloaded[record.fields["capability"]] = len(self.calls)
+        elif record.event == "session.reset" or record.fields.get("state_lost"):
+            self.lifetime, self.interrupted = [], None
+
+    def _take_run(self, record: Record) -> None:
+        if record.event == "run.start":
+            self.runs.append(LoggedRun(record, self.offer))
+            if "seed" in record.fields:
+                self.lifetime, self.interrupted = [], None
+        run = self.runs[-1]
+        if record.event == "run.pause":
+            run.paused = True
+        elif record.event == "run.end":
+            run.end = record
+            if not run.has_code and self.lifetime[-1:] == [run]:
+                self.lifetime.pop()
+            if not run.is_whole:
+                self.interrupted = run
+        elif run.has_code:
+            self.lifetime.append(run)
+
+
+def as_request(record: Record, labels: Mapping[str, str], code: str) -> ApprovalRequest:
+    with record.blamed():
+        return ApprovalRequest(
+            id=record.fields["id"],
+            session_id=record.fields["session"],
+            labels=labels,
+            name=record.fields["name"],
+            args=record.value("args"),
+            resources=tuple(record.value("resources")),
+            rule=record.fields["rule"],
+            line=record.fields["line"],
+            expires_at=datetime.fromisoformat(record.fields["expires_at"]),
+            reason=record.fields["reason"],
+            source=source_line(code, record.fields["line"]),
+            preview=str(record.value("preview", "")),
+        )
+
+
+def source_line(code: str, line: int | None) -> str:
+    lines = code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return lines[line - 1].strip() if line and line <= len(lines) else ""

@@ -1,0 +1,68 @@
+"""Where logs are kept. Only a store knows how its logs, values and state are laid out."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,127}")
+DIGEST = re.compile(r"[0-9a-f]{64}")
+MAX_LINE = 32 << 20
+"""Large values are stored apart, so a line this long is garbage, and is read in pieces."""
+
+
+class Store(Protocol):
+    def log(self, session: str) -> "StoredLog":
+        """The log of that session, which need not exist. Raises ConfigError for a malformed id."""
+
+    def logs(self) -> Sequence["StoredLog"]: ...
+
+
+class StoredLog(Protocol):
+    """`str()` of it tells a person where it is. Reading raises OSError."""
+
+    @property
+    def session(self) -> str: ...
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def state_folder(self) -> Path:
+        """Where the session's capabilities keep what must outlive the process."""
+
+    def lines(self) -> Iterator[bytes]:
+        """Each line with its newline, which a torn last one lacks."""
+
+    def tail(self, size: int) -> bytes: ...
+
+    def open_value(self, digest: str) -> BinaryIO: ...
+
+    def is_leased(self) -> bool: ...
+
+    def lease(self, *, create: bool = False) -> "Lease":
+        """Become its only writer. Raises SessionBusy, NoSuchSession or AuditError."""
+
+
+class Lease(Protocol):
+    """The right to append to one log. Writing raises AuditError."""
+
+    size: int
+
+    def append(self, lines: bytearray) -> None:
+        """Write `lines`, taking what was written off them. That much survives the death of this process."""
+
+    def put_value(self, digest: str, data: bytes) -> bool:
+        """Store a value under its digest. False if it was there already."""
+
+    def value_bytes(self) -> int: ...
+
+    def cut(self, size: int) -> None: ...
+
+    def check(self) -> object:
+        """Make sure that the log is in its place and as we left it. Gives a mark that any write changes."""
+
+    def sync(self) -> None:
+        """Make all that was written so far survive a power cut."""
+
+    def release(self) -> None: ...

@@ -1,0 +1,212 @@
+"""Open a session, resume one, change what it is offered, and close it."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from types import MappingProxyType
+from typing import Any
+
+from msgspec import Raw
+
+from coderuntime.core.binding.action import Provider
+from coderuntime.core.gate.context import CallContext
+from coderuntime.core.gate.menu import Menu
+from coderuntime.core.gate.state import Memory, SessionState, Shared
+from coderuntime.core.isolation.launch import HASH_SEED
+from coderuntime.core.isolation.sandbox import Sandbox
+from coderuntime.core.journal.history import History
+from coderuntime.core.journal.reader import with_children
+from coderuntime.core.journal.scrubber import Scrubber
+from coderuntime.core.journal.writer import Fields, Writer
+from coderuntime.core.limits import MIB, Limits
+from coderuntime.core.policy import Policy
+from coderuntime.core.session.resume import restore
+
+_LIMITS = [each.name for each in fields(Limits)]
+
+
+def open_session(
+    shared: Shared,
+    id: str | None,
+    labels: Mapping[str, str],
+    limits: Limits | None,
+    policy: Policy | None,
+    parent: CallContext | None,
+    given: Mapping[str, Any],
+) -> SessionState:
+    """`given` has `context` and `own`, and `approver` if the session has its own.
+
+    A child takes its parent's terms, and can only narrow them.
+    """
+    id = id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
+    stored, above = shared.store.log(id), parent.session if parent else None
+    terms, narrowing = {"approver": (above or shared).approver, **given}, policy
+    if parent is not None and above is not None:
+        replaced = {each.name for each in given["own"]}
+        terms["own"] = [*(each for each in above.own if each.name not in replaced), *given["own"]]
+        terms["context"] = parent.context if given["context"] is None else given["context"]
+        labels = {**labels, **above.labels}
+        if above.narrowing is not None:
+            narrowing = above.narrowing if policy is None else above.narrowing.narrow(policy)
+    ceiling, ledger = (above or shared).limits, above.ledger if above else shared.policy.ledger()
+    limits, menu = (
+        ceiling if limits is None else ceiling.narrow(limits),
+        menu_for(shared, terms["own"], narrowing),
+    )
+    log = Writer.create(stored, shared.key)
+    try:
+        log.digests_only, log.most_bytes = shared.digests_only, limits.log_mb * MIB
+        session = SessionState(
+            shared=shared,
+            id=id,
+            labels=MappingProxyType(dict(labels)),
+            limits=limits,
+            narrowing=narrowing,
+            parent=parent.call if parent else None,
+            depth=above.depth + 1 if above else 0,
+            log=log,
+            ledger=ledger if policy is None else ledger.narrow(policy),
+            memory=above.memory if above else Memory(folder=stored.state_folder),
+            sandbox=Sandbox(shared.pool, limits),
+            menu=menu,
+            **terms,
+        )
+        record = _start_record(session, "approver" in given)
+        if parent is not None and above is not None:
+            log.scrubber = above.log.scrubber
+            record["parent"] = {"session": above.id, "call": parent.call.id}
+        log.append(record)
+        log.commit()
+        if parent is not None and above is not None:
+            above.log.append({"event": "session.child", "child": id, "call": parent.call.id})
+            above.log.commit(durable=True)  # Or a resumed parent would forget what its child spent.
+    except BaseException:
+        log.release()
+        raise
+    return session
+
+
+def resume_session(
+    shared: Shared, id: str, given: Mapping[str, Any], variables: bool, scrubber: Scrubber | None = None
+) -> tuple[SessionState, History]:
+    log, records, torn = Writer.reopen(shared.store.log(id), shared.key)
+    sandbox = None
+    try:
+        history = History(log.log, with_children(iter(records), log.read_back))
+        start = history.start
+        with start.blamed():
+            limits = shared.limits.narrow(replace(shared.limits, **start.fields["limits"]))
+            labels = MappingProxyType(dict(start.fields["labels"]))
+            narrowing = Policy.from_data(start.value("narrowing")) if "narrowing" in start.fields else None
+        # If the session had an approver of its own, the runtime's must not stand in for it.
+        approver = {"": shared.approver, "pause": "pause"}.get(start.text("approver"))
+        log.most_bytes, sandbox = limits.log_mb * MIB, Sandbox(shared.pool, limits)
+        log.scrubber = log.scrubber if scrubber is None else scrubber
+        session = SessionState(
+            shared=shared,
+            id=id,
+            labels=labels,
+            limits=limits,
+            narrowing=narrowing,
+            parent=None,
+            depth=0,
+            log=log,
+            ledger=_policy(shared, narrowing).ledger(),
+            memory=Memory(folder=log.log.state_folder),
+            sandbox=sandbox,
+            menu=menu_for(shared, given["own"], narrowing),
+            **{"approver": approver, **given},
+        )
+        closing = restore(session, history, variables)
+        record = {
+            "event": "session.resume",
+            "state_lost": session.state_lost,
+            **shared.facts,
+            **_offer(session.menu),
+        }
+        for each in (record | ({"torn": torn.decode(errors="replace")} if torn else {}), *closing):
+            log.append(each)
+        log.commit(durable=True)
+    except BaseException:
+        log.release()
+        if sandbox is not None:
+            sandbox.stop()
+        raise
+    return session, history
+
+
+def last_record(history: History | None) -> Fields | None:
+    """What a closing session writes. One that resumed a paused run and never went on is still paused."""
+    if history is None or (run := history.open_run) is None:
+        return {"event": "session.end"}
+    if not run.paused:
+        return None
+    waiting = [request.id for request in history.pending()]
+    return {
+        "event": "run.pause",
+        "run": run.start.integer("run"),
+        "requests": waiting,
+        "stdout": "",
+        "stderr": "",
+    }
+
+
+def close_session(session: SessionState, last: Fields | None) -> None:
+    """Free the worker and the lease, after writing the `last` record if there is one."""
+    try:
+        session.sandbox.stop()
+        if last is not None:
+            session.log.append(last)
+        session.log.commit()
+    finally:
+        session.log.release()
+
+
+def menu_for(shared: Shared, own: Sequence[Provider], narrowing: Policy | None) -> Menu:
+    base = shared.menu
+    if not own and narrowing is None:
+        return base
+    menu = base.replacing(own, _policy(shared, narrowing))
+    menu.base = base
+    return menu
+
+
+def refresh(session: SessionState, own: Sequence[Provider]) -> None:
+    """Take up the runtime's capabilities as they are now, and `own` as the session's."""
+    old, new = session.menu.capabilities, menu_for(session.shared, own, session.narrowing)
+    for name in sorted(old.keys() | new.capabilities.keys()):
+        if old.get(name) is not new.capabilities.get(name):
+            session.log.append({"event": "session.reload", "capability": name, **_offer(new)})
+            session.memory.states.pop(name, None)
+    session.menu, session.own = new, own
+
+
+def _policy(shared: Shared, narrowing: Policy | None) -> Policy:
+    return shared.policy if narrowing is None else shared.policy.narrow(narrowing)
+
+
+def _start_record(session: SessionState, own_approver: bool) -> Fields:
+    shared = session.shared
+    record = {
+        "event": "session.start",
+        "labels": dict(session.labels),
+        "limits": {name: getattr(session.limits, name) for name in _LIMITS},
+        "imports": shared.imports,
+        "hash_seed": HASH_SEED,
+        "values": "digests" if shared.digests_only else "full",
+        "keyed": shared.key is not None,
+    }
+    if session.narrowing is not None:
+        record["narrowing"] = session.narrowing.to_data()
+    if staged := [name for name, each in session.menu.capabilities.items() if each.stage is not None]:
+        record["staged"] = staged
+    if own_approver:
+        record["approver"] = "pause" if session.approver == "pause" else "own"
+    if session.own:
+        record["session_capabilities"] = sorted(each.name for each in session.own)
+    return record | shared.facts | _offer(session.menu)
+
+
+def _offer(menu: Menu) -> Fields:
+    return {"signatures": Raw(menu.signatures), "menu": Raw(menu.encoded)}

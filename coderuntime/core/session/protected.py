@@ -1,0 +1,38 @@
+"""The paths that no capability may touch, whatever the policy says."""
+
+import os
+import site
+import sys
+import warnings
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from coderuntime.core.binding.context import Protected
+from coderuntime.core.gate.menu import real_paths
+
+StrPath = str | os.PathLike[str]
+
+
+def protected_paths(
+    hide: Iterable[StrPath], protect: Iterable[StrPath], key: bytes | StrPath | None
+) -> Protected:
+    if isinstance(key, str) and os.path.isfile(key):
+        warnings.warn(
+            "audit_key is a str, so it is the key itself, but it also names a file. "
+            "To use that file's content as the key, pass a pathlib.Path.",
+            stacklevel=3,
+        )
+        key = Path(key)
+    key_files = [key] if isinstance(key, os.PathLike) else []
+    return Protected(real_paths([*hide, *key_files]), (*_installation(), *real_paths(protect)))
+
+
+@cache
+def _installation() -> tuple[Path, ...]:
+    """The interpreter, its packages and this one: writing there would run code in the host."""
+    package = Path(__file__).parents[2]
+    ours = [package] if (package / "capabilities").is_dir() else [package, package.with_name("capabilities")]
+    prefixes = [sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix]
+    user = [site.USER_SITE] if site.ENABLE_USER_SITE and site.USER_SITE else []
+    return real_paths([*prefixes, *ours, *user])

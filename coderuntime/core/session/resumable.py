@@ -1,0 +1,99 @@
+"""Whether a session can be brought back from its log. Resuming asks, and so does a run before it pauses."""
+
+from collections import Counter
+
+from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
+from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.history import History, LoggedRun
+from coderuntime.core.journal.reader import with_children
+from coderuntime.core.session.playback import check_held
+from coderuntime.core.session.replay import check_hash_seed
+
+
+def check_resumable(session: SessionState, history: History, *, variables: bool) -> None:
+    """Raise ReplayError, with the cause and the fix, unless `session` can go on from `history`."""
+    _check_guards(session, history)
+    check_hash_seed(history)
+    _check_calls(session, history)
+    runs = [*(history.lifetime if variables else ()), *filter(None, [history.open_run])]
+    _check_signatures(session, history, runs)
+    if not variables:
+        return
+    if history.interrupted:
+        number = history.interrupted.start.integer("run")
+        raise Unreplayable(f"Run {number} was interrupted; session.reset() starts afresh.")
+    for run in runs:
+        answered = any(call.end or call.went_ahead for call in run.calls.values())
+        check_held(run.start, "code", "inputs", *([] if answered else ["args"]))
+        for end in filter(None, (call.end for call in run.calls.values())):
+            check_held(end, "result", "error")
+
+
+def why_no_pause(session: SessionState) -> str | None:
+    """What would keep the live session from resuming, going by what its log holds now."""
+    log = session.log
+    try:
+        log.commit()
+        history = History(log.log, with_children(log.read_back(log.log), log.read_back))
+        check_resumable(session, history, variables=True)
+    except (ReplayError, AuditError) as error:
+        why = str(error).removeprefix("The session can't").partition(": ")[2] or str(error)
+        return why.replace(f" of {log.log}", "").rstrip(".")  # The model reads this.
+    return None
+
+
+def _check_guards(session: SessionState, history: History) -> None:
+    """Nothing that held the session back may be missing now."""
+    start, now = history.start, session.menu.capabilities
+    if parent := start.fields.get("parent"):
+        raise ReplayError(f"This is a child session. Resume its parent, {parent['session']}.")
+    if missing := sorted(set(start.items("session_capabilities", str)) - {each.name for each in session.own}):
+        raise ReplayError(f"The session had its own {', '.join(missing)}. Pass capabilities= to resume it.")
+    if direct := [name for name in start.items("staged", str) if name in now and now[name].stage is None]:
+        raise ReplayError(
+            f"The session staged the writes of {direct[0]}. Resume with staged=True, or --review."
+        )
+    if missing := sorted(set(start.items("imports", str)) - set(session.shared.imports)):
+        raise ReplayError(f"The session could import {', '.join(missing)}. Resume with the same imports.")
+    if missing := sorted(Counter(_hooks_in_force(history)) - Counter(session.shared.facts["hooks"])):
+        raise ReplayError(
+            f"The session ran under hooks that are missing now: {', '.join(missing)}. "
+            "Give them again, with hooks=, --hook or the config's hooks."
+        )
+
+
+def _hooks_in_force(history: History) -> list[str]:
+    if "hooks" in history.opened.fields:
+        return history.opened.items("hooks", str)
+    # The first release named a hook only where it decided on a call, and then as a rule.
+    policies = str([history.opened.json("policy"), history.start.json("narrowing")])
+    rules = {call.intent.text("rule") for call in history.calls} - {"hook partial"}
+    return [f"before {rule[5:]}" for rule in rules if rule.startswith("hook ") and rule not in policies]
+
+
+def _check_calls(session: SessionState, history: History) -> None:
+    """The policy's counts and the capabilities' state must come back, even if the variables need not."""
+    for at, call in enumerate(history.calls):
+        if call.went_ahead:  # The policy's counts rest on these.
+            check_held(call.intent, "resources")
+            check_held(call.end or call.intent, "checks")
+        name = call.name.partition(".")[0]
+        capability = session.menu.capabilities.get(name)
+        stateful = call.end and call.end.fields.get("stateful") and at >= history.reloaded.get(name, 0)
+        if stateful and capability is not None and not capability.restore_hooks:
+            raise ReplayError(
+                f"The session can't resume: caps.{name} kept state in {call.end}, "
+                "and has no on_restore hook to rebuild it."
+            )
+
+
+def _check_signatures(session: SessionState, history: History, runs: list[LoggedRun]) -> None:
+    signatures, entries = history.offer.value("signatures"), session.menu.entries
+    earliest = {call.name: call for run in runs[::-1] for call in [*run.calls.values()][::-1]}
+    for name, call in earliest.items():
+        if name in signatures and not (name in entries and entries[name][0].accepts(signatures[name])):
+            change = "has another signature now" if name in entries else "is not among the capabilities given"
+            raise ReplayError(
+                f"The session can't resume: {name}, called in {call.first}, {change}. "
+                "Resume with the capabilities that the session had."
+            )
