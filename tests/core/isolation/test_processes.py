@@ -161,7 +161,7 @@ def stopped_server(make_runtime):
     (earlier := runtime.session()).run("x = 5")
     server = psutil.Process(server_pid(runtime))
     server.suspend()
-    spares = runtime._host.pool._spares
+    spares = runtime._shared.pool._spares
     while spares:
         spares.pop().close()
     return runtime, earlier, server
@@ -193,7 +193,7 @@ def test_a_stopped_fork_server_with_a_full_queue_holds_nobody_up(stopped_server,
     monkeypatch.setattr(pool, "_STUCK_SECONDS", 0.3)
     runtime, earlier, _ = stopped_server
     for _ in range(2000):
-        runtime._host.pool._server.release(1)  # No worker's pid, so the server would pass it over.
+        runtime._shared.pool._server.release(1)  # No worker's pid, so the server would pass it over.
     earlier.close()
     assert runtime.run("3").value == 3
 
