@@ -10,6 +10,7 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import typer.main
 
 import coderuntime
@@ -131,9 +132,44 @@ def surface():
     yield from routes()
 
 
-def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == PINNED.read_text().splitlines()
+def parts(line):
+    """A line's name, the parameters that go by position, and all of its parameters or flags."""
+    name, _, listed = re.split(r"(\(| (?=-)|$)", line, maxsplit=1)
+    words = listed.removesuffix(")").replace(",", " ").split()
+    ordered = words[: words.index("*")] if "*" in words else words if "(" in line else []
+    return name, ordered, set(words) - {"*"}
+
+
+def still_offers(now, pinned):
+    """Whether a program written against the pinned line works with today's."""
+    (name, ordered, words), (old_name, old_ordered, old_words) = parts(now), parts(pinned)
+    # Lines that were read from the source show neither defaults nor which parameters are keywords.
+    from_source = name.startswith(("coderuntime.adapters", "coderuntime.cluster"))
+    optional = all(word.endswith("=") or word[0] in "*-" for word in words - old_words)
+    in_place = ordered[: len(old_ordered)] == old_ordered
+    return name == old_name and old_words <= words and in_place and (optional or from_source)
+
+
+def test_all_that_was_ever_pinned_is_still_offered_and_all_that_is_offered_is_pinned():
+    offered, pinned = list(surface()), PINNED.read_text().splitlines()
+    assert [line for line in offered if line not in pinned] == []
+    changed = [line for line in pinned if line not in offered]
+    assert [line for line in changed if not any(still_offers(now, line) for now in offered)] == []
+
+
+@pytest.mark.parametrize(
+    ("now", "kept"),
+    [
+        ("f(a, b=, c=, *, k=, m=)", True),
+        ("f(a, c=, b=, *, k=)", False),
+        ("f(a, b=, *, k=, m)", False),
+        ("f(a, b=)", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters(now, kept):
+    assert still_offers(now, "f(a, b=, *, k=)") is kept
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n")
+    pinned = PINNED.read_text().splitlines()
+    PINNED.write_text("\n".join([*pinned, *(line for line in surface() if line not in pinned)]) + "\n")

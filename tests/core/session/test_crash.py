@@ -34,7 +34,7 @@ HOSTS = """
         runtime = Runtime([shared["tally"](f"{sys.argv[2]}/{id}.txt")], policy=EVERYTHING, audit=sys.argv[2])
         steps = iter(range(10**9))
         def step(frame, event, arg):
-            if event in ("call", "c_return") and any(part in frame.f_code.co_filename for part in ("/broker/", "/audit/", "test_crash")):
+            if event in ("call", "c_return") and any(part in frame.f_code.co_filename for part in ("/core/gate/", "/core/journal/", "test_crash")):
                 if next(steps) == point:
                     os.kill(os.getpid(), signal.SIGKILL)
         threading.setprofile(step), sys.setprofile(step)
