@@ -2,7 +2,6 @@
 
 import os
 import stat
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,8 +14,10 @@ from coderuntime.core import forks
 from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID
 
-if sys.platform != "win32":  # Windows can read logs, but never holds one.
+try:
     import fcntl
+except ImportError:  # Windows can read logs, but never runs a session.
+    fcntl = None  # type: ignore[assignment]
 
 _SUFFIX = ".jsonl"
 _LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
@@ -231,7 +232,7 @@ def _open_regular(path: Path) -> BinaryIO:
 
 def _lock(fd: int, *, shared: bool) -> bool:
     try:
-        if sys.platform != "win32":
+        if fcntl is not None:
             fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
