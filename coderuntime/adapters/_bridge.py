@@ -1,47 +1,36 @@
 """What every adapter does: hold a runtime, and run a snippet in a conversation with a framework's tools."""
 
 import atexit
-import logging
 import math
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from coderuntime import (
-    AuditError,
     Capability,
     ConfigError,
     Limits,
     Policy,
-    ReplayError,
     Result,
     RunError,
     Runtime,
     Session,
-    SessionError,
 )
 from coderuntime.adapters import _tools
-from coderuntime.adapters._conversations import Busy, Conversation, Conversations
-from coderuntime.adapters._texts import UNRESUMABLE
 from coderuntime.adapters._tools import Tool
-from coderuntime.api.awaiting import offload
+from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.observation import observe
+from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.describe import describe
 from coderuntime.core.gate.menu import Menu
-from coderuntime.core.threads import Threads
 
-_log = logging.getLogger("coderuntime")
 _SESSIONS, _MOST_MENUS = 64, 32
-_running: ContextVar[tuple[Conversation, ...]] = ContextVar("coderuntime_conversations", default=())
-
-
-class _Lost(Exception):
-    """A closed session, named here, can't be resumed. A new one would forget `max_calls` and `after`."""
+_running: ContextVar[tuple[Hashable, ...]] = ContextVar("coderuntime_conversations", default=())
 
 
 @dataclass(frozen=True)
@@ -82,11 +71,11 @@ class Bridge:
         capabilities = [capabilities] if isinstance(capabilities, Capability) else list(capabilities)
         _check(policy, limits, runtime, options, capabilities)
         if max_sessions is None:
-            max_sessions = (runtime and runtime._max_sessions) or _SESSIONS
+            max_sessions = (runtime and runtime.max_sessions) or _SESSIONS
         for name, number in (("max_sessions", max_sessions), ("idle_seconds", idle_seconds)):
             if type(number) not in (int, float) or not 0 < number < math.inf:
                 raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
-        self.conversations = Conversations(max_sessions, idle_seconds)
+        self.conversations = Conversations(most=max_sessions, idle_seconds=idle_seconds)
         self.tool_options = dict(tool_options or {})
         self._labels = {"adapter": adapter, **(labels or {})}
         self._borrowed, self._runtime, self._in_use = runtime is not None, runtime, False
@@ -94,7 +83,9 @@ class Bridge:
         self._narrowing: dict[str, Any] = {"policy": policy, "limits": limits} if runtime else {}
         self._options = {**options, "capabilities": capabilities, "policy": policy, "limits": limits}
         self._menus: dict[str, Capability] = {}
-        self._lock, self._threads = threading.RLock(), Threads()
+        self._preludes: weakref.WeakKeyDictionary[Session, str] = weakref.WeakKeyDictionary()
+        """The set-up code that each session's worker has run."""
+        self._lock = threading.RLock()
         self.limits = self.runtime.limits.narrow(limits) if limits else self.runtime.limits
 
     @property
@@ -109,7 +100,7 @@ class Bridge:
             return self._runtime
 
     def close_with(self, owner: object) -> None:
-        weakref.finalize(owner, self.conversations.later, self.close).atexit = False
+        self.conversations.after_collection(owner, self.close)
 
     def close(self) -> None:
         """End every conversation, and a runtime of its own. Later use starts afresh."""
@@ -118,7 +109,7 @@ class Bridge:
             atexit.unregister(self.close)
             runtime = None if self._borrowed else self._runtime
             self._runtime = self._runtime if self._borrowed else None
-        self.conversations.close()
+        self.conversations.close(cancel=True)
         if runtime is not None:
             runtime.close()
 
@@ -151,41 +142,51 @@ class Bridge:
 
     def run(self, step: Step) -> Result:
         try:
-            with self._turn(step) as conversation:
-                session = self._session(conversation, step)
-                if step.variables or conversation.prelude != step.prelude:
-                    result = session.run(step.prelude, inputs=step.variables)
-                    if not _prepared(conversation, step, result):
-                        return self._conclude(conversation, result)
-                return self._conclude(conversation, session.run(step.code, inputs=step.inputs))
-        except (Busy, _Lost) as error:
+            with self._turn(step) as block, block as session:
+                ready = Result("ok")
+                if self._needs_prelude(session, step):
+                    ready = session.run(step.prelude, inputs=step.variables)
+                result = session.run(step.code, inputs=step.inputs) if ready.ok else ready
+                return self._conclude(session, step, ready, result)
+        except (NoRoom, Unresumable) as error:
             return _refusal(error)
 
     async def arun(self, step: Step) -> Result:
         try:
-            with self._turn(step) as conversation:
-                session = await offload(self._threads, lambda: self._session(conversation, step))
-                if step.variables or conversation.prelude != step.prelude:
-                    result = await session.arun(step.prelude, inputs=step.variables)
-                    if not _prepared(conversation, step, result):
-                        return self._conclude(conversation, result)
-                return self._conclude(conversation, await session.arun(step.code, inputs=step.inputs))
-        except (Busy, _Lost) as error:
+            with self._turn(step) as block:
+                async with block as session:
+                    ready = Result("ok")
+                    if self._needs_prelude(session, step):
+                        ready = await session.arun(step.prelude, inputs=step.variables)
+                    result = await session.arun(step.code, inputs=step.inputs) if ready.ok else ready
+                    return self._conclude(session, step, ready, result)
+        except (NoRoom, Unresumable) as error:
             return _refusal(error)
 
     @contextmanager
-    def _turn(self, step: Step) -> Iterator[Conversation]:
-        with self.conversations.holding(step.key) as conversation, _tools.offering(step.tools):
-            if conversation in _running.get():
-                raise Busy("this conversation's code is waiting for the tool that sent this snippet.")
-            token = _running.set((*_running.get(), conversation))
-            try:
-                yield conversation
-            except BaseException:  # Cancelled, and the worker may have been killed for it.
-                conversation.prelude = ""
-                raise
-            finally:
-                _running.reset(token)
+    def _turn(self, step: Step) -> Iterator[Block]:
+        runtime, tools = self.runtime, self._capability(step.tools)
+        key = object() if step.key is None else step.key
+        if (self, key) in _running.get():
+            raise NoRoom("this conversation's code is waiting for the tool that sent this snippet.")
+        block = self.conversations.block(
+            runtime,
+            key,
+            labels={**step.labels, **self._labels},
+            context=step.context if self._context is None else self._context,
+            capabilities=[tools] if tools else [],
+            approver=None if runtime.approver == "pause" else runtime.approver,
+            **self._narrowing,
+        )
+        block.keep = step.key is not None
+        token = _running.set((*_running.get(), (self, key)))
+        try:
+            with _tools.offering(step.tools):
+                yield block
+        finally:
+            _running.reset(token)
+            if step.key is None:
+                self.conversations.end(key)
 
     def _capability(self, tools: Sequence[Tool]) -> Capability | None:
         if not tools:
@@ -200,39 +201,16 @@ class Bridge:
                     del self._menus[next(iter(self._menus))]
             return self._menus[shape]
 
-    def _session(self, conversation: Conversation, step: Step) -> Session:
-        tools = self._capability(step.tools)
-        own = [tools] if tools else []
-        with conversation.opening:
-            if conversation.session is None:
-                conversation.session = self._open(conversation, step, own)
-            conversation.tools = tools
-            context = step.context if self._context is None else self._context
-            conversation.session._renew(context=context, capabilities=own)
-            return conversation.session
+    def _needs_prelude(self, session: Session, step: Step) -> bool:
+        """It counts as not run until the step concludes, since a cancellation may kill the worker."""
+        return self._preludes.pop(session, "") != step.prelude or bool(step.variables)
 
-    def _open(self, conversation: Conversation, step: Step, own: list[Capability]) -> Session:
-        runtime = self.runtime
-        approver: Any = None if runtime.approver == "pause" else runtime.approver
-        terms: dict[str, Any] = {"capabilities": own, "approver": approver}
-        if conversation.earlier is None:
-            return runtime.session(labels={**step.labels, **self._labels}, **terms, **self._narrowing)
-        with suppress(AuditError, ReplayError, SessionError):
-            return runtime.resume(conversation.earlier, **terms)
-        try:
-            session = runtime.resume(conversation.earlier, **terms, variables=False)
-        except (AuditError, ReplayError, SessionError) as error:
-            raise _Lost(conversation.earlier) from error
-        conversation.state_lost = True
-        return session
-
-    def _conclude(self, conversation: Conversation, result: Result) -> Result:
-        if result.state_lost:
-            conversation.prelude = ""
-        elif conversation.state_lost:
+    def _conclude(self, session: Session, step: Step, ready: Result, result: Result) -> Result:
+        if ready.ok and not result.state_lost:
+            self._preludes[session] = step.prelude
+        if ready.state_lost and not result.state_lost:  # The model never sees the prelude's result.
             notice = observe(Result("ok", state_lost=True), "", self.limits.observation_chars)
             result = replace(result, state_lost=True, observation=f"{result.observation}\n{notice}")
-        conversation.state_lost = False
         return result
 
 
@@ -278,17 +256,9 @@ def _check(
         raise ConfigError(f"With runtime=, give {name} to that Runtime. Only policy and limits narrow it.")
 
 
-def _prepared(conversation: Conversation, step: Step, result: Result) -> bool:
-    if result.ok:
-        conversation.prelude = step.prelude
-        conversation.state_lost |= result.state_lost
-    return result.ok
-
-
-def _refusal(error: Busy | _Lost) -> Result:
-    if isinstance(error, Busy):
+def _refusal(error: NoRoom | Unresumable) -> Result:
+    if isinstance(error, NoRoom):
         problem = RunError("budget", "Busy", f"nothing ran: {error}", retryable=True)
-    else:  # The cause names the host's files, so it is not for the model.
-        _log.error("The session %s can't be resumed, so a step was refused: %s", error, error.__cause__)
-        problem = RunError("audit", "SessionLost", f"nothing ran: {UNRESUMABLE}")
+    else:
+        problem = RunError("audit", "SessionLost", f"nothing ran: {error}")
     return Result("error", error=problem, observation=f"{problem.type}: {problem.message}")

@@ -10,10 +10,6 @@ from coderuntime.api.observation import observe
 
 NAME = "run_python"
 BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'
-UNRESUMABLE = (
-    "this conversation's session was closed and can't be resumed from its log, so what the policy has "
-    "already counted is unknown. Tell the user: the log must be restored, or a new conversation started."
-)
 
 
 def code_schema() -> dict[str, Any]:

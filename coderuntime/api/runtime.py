@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from coderuntime import __version__
 from coderuntime.api.awaiting import OnEvent, offload, running_loop
+from coderuntime.api.conversations import Block, Conversations, id_for_key, make_room
 from coderuntime.api.forms import RuntimeForms
 from coderuntime.api.lifecycle import Lifecycle
 from coderuntime.api.options import SAME, as_approver, as_capabilities, as_labels, expect, several, terms
 from coderuntime.api.session import Session
+from coderuntime.api.session_request import NoRoom
 from coderuntime.authoring import Capability
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
@@ -107,6 +109,7 @@ class Runtime(RuntimeForms[Session]):
         self._held: list[Provider] | None = None
         self._loop: AbstractEventLoop | None = None
         self._sessions = _Sessions()
+        self._conversations = Conversations(most_idle=200, idle_seconds=900, shared=True)
 
     @property
     def audit(self) -> Path:
@@ -131,6 +134,10 @@ class Runtime(RuntimeForms[Session]):
     @property
     def imports(self) -> tuple[str, ...]:
         return self._shared.imports
+
+    @property
+    def max_sessions(self) -> int | None:
+        return self._max_sessions
 
     @property
     def protected(self) -> Protected:
@@ -175,6 +182,31 @@ class Runtime(RuntimeForms[Session]):
             raise
         return session
 
+    def conversation(
+        self,
+        key: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        context: Any = None,
+        capabilities: Iterable[Capability] = (),
+        policy: Policy | None = None,
+        limits: Limits | None = None,
+        approver: Approver | Literal["pause"] | None = SAME,
+        variables: bool | None = None,
+    ) -> Block:
+        """For `with` and `async with`: the session of that key, opened or resumed."""
+        given = {
+            "id": (id := id_for_key(key)),
+            "labels": None if labels is None else as_labels(labels),
+            "context": context,
+            "capabilities": as_capabilities(capabilities),
+            "policy": expect(policy, Policy),
+            "limits": expect(limits, Limits),
+        }
+        if approver is not SAME:
+            given["approver"] = as_approver(approver)
+        return self._conversations.block(self, id, variables=variables, **given)
+
     def run(
         self,
         code: str,
@@ -184,7 +216,7 @@ class Runtime(RuntimeForms[Session]):
         **session: Any,
     ) -> Result:
         """A session of one run. Other keywords go to `session`. At `max_sessions` it waits for a place."""
-        with self._session_when_free(session) as opened:
+        with session_when_free(self, session) as opened:
             return opened.run(code, inputs=inputs, on_event=on_event)
 
     def reload(self, capability: Capability) -> None:
@@ -228,6 +260,7 @@ class Runtime(RuntimeForms[Session]):
         with sessions.changed:
             self._closed = True
             sessions.changed.notify_all()
+        self._conversations.close()
         give_up = time.monotonic() + grace
         while time.monotonic() < give_up and any(each._runs for each in list(sessions.open)):
             time.sleep(0.01)
@@ -252,7 +285,7 @@ class Runtime(RuntimeForms[Session]):
         **session: Any,
     ) -> Result:
         given_up = threading.Event()
-        wait = partial(self._session_when_free, session, given_up)
+        wait = partial(session_when_free, self, session, given_up)
         async with await offload(self._threads, wait, given_up.set, undo=Session.close) as opened:
             return await opened.arun(code, inputs=inputs, on_event=on_event)
 
@@ -286,31 +319,39 @@ class Runtime(RuntimeForms[Session]):
     def _is_full(self) -> bool:
         return self._max_sessions is not None and len(self._sessions.open) >= self._max_sessions
 
-    def _session_when_free(self, options: dict[str, Any], given_up: threading.Event | None = None) -> Session:
-        if self._max_sessions is None:
-            return self.session(**options)
-        until = time.monotonic() + self.limits.wall_seconds
-        with self._sessions.changed:
-            while self._is_full() and not self._closed and time.monotonic() < until:
-                if given_up is not None and given_up.is_set():
-                    break
-                self._sessions.changed.wait(0.05)
-            return self.session(**options)
-
     def _admit(self, session: Session) -> None:
-        with self._sessions.changed:
-            if self._closed:
-                raise SessionError("The runtime is closed.")
-            if self._is_full():
-                raise SessionError(
-                    f"All {self._max_sessions} sessions are open. Close one, or raise max_sessions."
-                )
-            self._sessions.open.add(session)
+        while True:
+            with self._sessions.changed:
+                if self._closed:
+                    raise SessionError("The runtime is closed.")
+                if not self._is_full():
+                    return self._sessions.open.add(session)
+            if not make_room(self) and self._is_full():
+                raise NoRoom(f"All {self._max_sessions} sessions are open. Close one, or raise max_sessions.")
 
     def _forget(self, session: Session) -> None:
         with self._sessions.changed:
             self._sessions.open.discard(session)
             self._sessions.changed.notify()
+
+
+def session_when_free(
+    runtime: Runtime, options: dict[str, Any], given_up: threading.Event | None = None
+) -> Session:
+    """`runtime.session(**options)`, which at `max_sessions` waits for a place as long as a run may take."""
+    if runtime.max_sessions is None:
+        return runtime.session(**options)
+    until = time.monotonic() + runtime.limits.wall_seconds
+    options = options | {"capabilities": several(options.get("capabilities", ()))}  # It may be an iterator.
+    while True:
+        try:
+            return runtime.session(**options)
+        except NoRoom:
+            if time.monotonic() > until or (given_up is not None and given_up.is_set()):
+                raise
+        with runtime._sessions.changed:
+            if runtime._is_full() and not runtime._closed:
+                runtime._sessions.changed.wait(0.05)
 
 
 class _Sessions:

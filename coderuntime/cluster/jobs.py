@@ -7,6 +7,7 @@ from typing import Any
 
 from coderuntime import Limits, Result, RunError, Session
 from coderuntime.api.observation import observe
+from coderuntime.api.runtime import session_when_free
 from coderuntime.cluster.actor import Job, portable
 from coderuntime.core.cancel import failure
 
@@ -35,7 +36,7 @@ def failed(error: RunError, session_id: str, limits: Limits, *, state_lost: bool
 
 
 def run_once(job: Job, code: str, inputs: Mapping[str, Any] | None, options: dict[str, Any]) -> Result:
-    with job.runtime._session_when_free(options) as job.session:
+    with session_when_free(job.runtime, options) as job.session:
         return run(job, job.session, code, inputs)
 
 

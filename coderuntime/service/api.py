@@ -12,7 +12,7 @@ import coderuntime
 from coderuntime.service import following, models, views
 from coderuntime.service.refusals import Refusal
 from coderuntime.service.service import Service
-from coderuntime.service.sessions import digest
+from coderuntime.service.staging import digest
 from coderuntime.service.store import Status, TaskRow
 from coderuntime.service.tokens import Caller
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy
+from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy, SessionError
+from coderuntime.api.conversations import Block, Conversations
 from coderuntime.core import logs
 from coderuntime.serialize import result_to_json
-from coderuntime.service import task_log
+from coderuntime.service import task_log, terms
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.protocols import AgentLike, RuntimeLike, SessionLike
-from coderuntime.service.sessions import Sessions, staged
+from coderuntime.service.staging import staged
 from coderuntime.service.store import SessionRow, Status, TaskRow, TaskStore, now
 
 MOST_CRASHES = 5
@@ -30,7 +31,8 @@ class RunningTask:
     session_id: str
     cancelled: threading.Event = field(default_factory=threading.Event)
     session: SessionLike | None = None
-    """Set while the job has it."""
+    block: Block | None = None
+    """These two are set while the job has the session."""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def interrupt(self) -> None:
@@ -46,9 +48,18 @@ class Attempts:
     runtime: RuntimeLike
     agent: AgentLike | None
     store: TaskStore
-    sessions: Sessions
+    conversations: Conversations
     feeds: Feeds
     key: bytes | None
+
+    def conversation(self, row: SessionRow) -> Block:
+        """The row's session: warm, new, or rebuilt from its log."""
+        if row.started and not task_log.log_path(self.runtime.audit, row.id).exists():
+            # A new log would forget what ran, and what the policy has counted.
+            raise SessionError(f"The log of the session {row.id} is gone, so it can't go on. Open another.")
+        keywords = terms.session_keywords(row.terms, self.runtime.limits)
+        keywords |= {"id": row.id, "capabilities": self.agent.capabilities if self.agent else ()}
+        return self.conversations.block(self.runtime, row.id, begun=row.started, variables=True, **keywords)
 
     def make(self, job: RunningTask) -> None:
         """Raises only for trouble that may pass, and then the task is tried again."""
@@ -90,7 +101,9 @@ class Attempts:
                 f"The server stopped {task.crashes} times during this task, so it was given up."
             )
         try:
-            job.session = session = self.sessions.take(row)
+            block = self.conversation(row)
+            session = block.__enter__()
+            job.session, job.block = session, block
         except ReplayError:
             if not ended:
                 raise
@@ -134,9 +147,10 @@ class Attempts:
 
     def _let_go(self, job: RunningTask, *, keep: bool) -> None:
         with job.lock:
-            session, job.session = job.session, None
-        if session is not None:
-            self.sessions.put_back(session, keep=keep)
+            block, job.block, job.session = job.block, None, None
+        if block is not None:
+            block.keep &= keep
+            block.__exit__()
 
     def _settle(
         self, task: TaskRow, row: SessionRow, outcome: dict[str, Any], changes: dict[str, Any]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
+from coderuntime.api.conversations import Conversations
 from coderuntime.audit.prune import PRUNE_LOG
 from coderuntime.core import logs
 from coderuntime.core.journal.folder import LogFile
@@ -21,7 +22,7 @@ from coderuntime.service.models import Decision, NewSession, NewTask, RequestBod
 from coderuntime.service.protocols import AgentLike, RuntimeLike, SessionLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.scheduler import Scheduler
-from coderuntime.service.sessions import Sessions, digest, staged
+from coderuntime.service.staging import digest, staged
 from coderuntime.service.store import FINAL, SessionRow, TaskRow, TaskStore, new_id, now
 
 
@@ -44,9 +45,9 @@ class Service:
     def __init__(self, runtime: RuntimeLike, agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
         self.store, self.feeds = TaskStore(runtime.audit), Feeds()
-        self._sessions = Sessions(runtime, agent.capabilities if agent else (), options.idle_sessions)
-        attempts = Attempts(runtime, agent, self.store, self._sessions, self.feeds, options.key)
-        self._scheduler = Scheduler(attempts, options.workers)
+        self._conversations = Conversations(most_idle=options.idle_sessions)
+        self._attempts = Attempts(runtime, agent, self.store, self._conversations, self.feeds, options.key)
+        self._scheduler = Scheduler(self._attempts, options.workers)
         self._pruned_size = 0
         self._closing = threading.Event()
         self._scheduler.mend()
@@ -142,7 +143,7 @@ class Service:
                 self._require_no_tasks(session_id)
                 self.store.update(row, closed=True)
             if not row.staged:
-                self._sessions.drop(session_id)
+                self._conversations.end(session_id)
 
     def reset_session(self, session_id: str) -> None:
         with self._at_rest(session_id) as row:
@@ -173,7 +174,7 @@ class Service:
         self.feeds.close()
         self._keeper.join()
         left = self._scheduler.close(grace)
-        self._sessions.close()
+        self._conversations.close()
         if not left:
             self.store.close()
         return left
@@ -200,16 +201,16 @@ class Service:
 
     @contextlib.contextmanager
     def _opened(self, row: SessionRow) -> Iterator[SessionLike]:
-        session = self._sessions.take(row)
-        try:
-            if session.open_run:  # That of a task which failed.
-                session.abandon()
-            yield session
-        except (CapabilityError, PermissionDenied) as error:
-            raise Refusal(409, str(error)) from None
-        finally:
-            row = self.store.session(row.id) or row
-            self._sessions.put_back(session, keep=bool(row.staged or (row.lasting and not row.closed)))
+        with (block := self._attempts.conversation(row)) as session:
+            try:
+                if session.open_run:  # That of a task which failed.
+                    session.abandon()
+                yield session
+            except (CapabilityError, PermissionDenied) as error:
+                raise Refusal(409, str(error)) from None
+            finally:
+                row = self.store.session(row.id) or row
+                block.keep &= bool(row.staged or (row.lasting and not row.closed))
 
     def _catch_up(self, task: TaskRow) -> None:
         """Bring a paused task up to date with its log, where `coderuntime approve` may have answered too."""

@@ -28,6 +28,16 @@ def session_terms(body: NewSession, ceiling: Limits, labels: Mapping[str, str]) 
     )
 
 
+def session_keywords(stored: str, ceiling: Limits) -> dict[str, Any]:
+    """What `session_terms` gave, as the keywords of `Runtime.session`."""
+    terms = json.loads(stored)
+    return {
+        "labels": terms["labels"],
+        "policy": Policy.from_data(terms["policy"]) if terms["policy"] else None,
+        "limits": replace(ceiling, **terms["limits"]) if terms["limits"] else None,
+    }
+
+
 def check_task(body: NewTask, ceiling: Limits, has_model: bool) -> None:
     if (body.code is None) == (body.task is None):
         raise BadField("Give either code, a snippet to run, or task, something for the model to do.", "code")

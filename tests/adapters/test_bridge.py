@@ -248,3 +248,41 @@ def test_the_documented_mcp_block_runs(tmp_path):
             return await client.call_tool("run_python", {"code": "print(caps.fs.read('a.txt'))"})
 
     assert asyncio.run(main()).content[0].text == "hello"
+
+
+def test_a_run_keeps_its_context_while_another_step_waits(make_bridge):
+    me, began, seen = Capability("me"), threading.Event(), []
+
+    @me.action
+    def name(ctx: Context) -> str:
+        began.set()
+        return ctx.context
+
+    bridge = make_bridge(me, policy=Policy(allow=["me.*"]))
+    code = "import time\nfirst = caps.me.name(); time.sleep(0.3); [first, caps.me.name()]"
+    thread = threading.Thread(target=lambda: seen.append(step(bridge, "a", code, context="ada").value))
+    thread.start()
+    assert began.wait(30)
+    assert step(bridge, "a", "caps.me.name()", context="bob").value == "bob"
+    thread.join()
+    assert seen == [["ada", "ada"]]
+
+
+def test_steps_at_once_each_get_their_own_tools(make_bridge):
+    def tools(word):
+        return [Tool(word, "", [], lambda args: word)]
+
+    async def main():
+        steps = [Step("a", f"{w}()", tools(w), bridge.bare_names(tools(w))) for w in ("tea", "jam") * 3]
+        return [each.value for each in await asyncio.gather(*map(bridge.arun, steps))]
+
+    bridge = make_bridge()
+    assert asyncio.run(main()) == ["tea", "jam"] * 3
+
+
+def test_an_idle_conversation_gives_its_place_to_the_runtime_that_it_borrowed(make_bridge, make_runtime):
+    runtime = make_runtime(policy=ANYTHING, max_sessions=1)
+    bridge = make_bridge(runtime=runtime)
+    step(bridge, "a", "n = 1")
+    runtime.session().close()
+    assert step(bridge, "a", "n").value == 1

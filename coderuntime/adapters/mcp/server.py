@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from coderuntime import ApprovalRequest, CodeRuntimeError, Runtime, SessionError, __version__
 from coderuntime.adapters.mcp import menu, questions
-from coderuntime.adapters.mcp.clients import Client, Clients, Run, Waiting
+from coderuntime.adapters.mcp.clients import Client, ClientRun, Clients, Waiting
 from coderuntime.core.text import visible
 
 Request = ServerRequestContext[Any, Any]
@@ -31,9 +30,11 @@ def transport_key(session_id: str) -> str:
 
 
 class CodeServer:
-    def __init__(self, runtime: Runtime, *, max_sessions: int, labels: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, runtime: Runtime, *, max_sessions: int, idle_seconds: float, labels: Mapping[str, str] | None
+    ) -> None:
         self._runtime = runtime
-        self.clients = Clients(runtime, max_sessions, labels or {})
+        self.clients = Clients(runtime, max_sessions, idle_seconds, labels or {})
         self.server: Server[Any] = Server(
             "coderuntime", version=__version__, on_list_tools=self._list_tools, on_call_tool=self._call_tool
         )
@@ -51,30 +52,24 @@ class CodeServer:
         if params.name == menu.SEARCH:
             return _text(menu.search(self._runtime, text))
         try:
-            client = self._client(ctx, params)
-            client.calls += 1
-            try:
-                async with client.turn:
-                    return await self._run(ctx, params, client, text)
-            finally:
-                client.calls -= 1
-                client.used = time.monotonic()
+            async with self.clients.calling(self._key(ctx, params)) as client:
+                return await self._run(ctx, params, client, text)
         except CodeRuntimeError as error:
             return _text(str(error), failed=True)
 
-    def _client(self, ctx: Request, params: types.CallToolRequestParams) -> Client:
+    def _key(self, ctx: Request, params: types.CallToolRequestParams) -> str:
         key = _connection(ctx)
         if key is None and (handle := (params.arguments or {}).get("session")):
             key = f"{_HANDLE}{handle}"
             if not self.clients.knows(key):
                 raise SessionError("There is no such session. Leave `session` out to start a new one.")
         if params.request_state is None:
-            return self.clients.get(key or _HANDLE + secrets.token_urlsafe(16))
+            return key or _HANDLE + secrets.token_urlsafe(16)
         holder = self.clients.holder(params.request_state)
         # A first call has no handle to send back, so there the ticket alone shows whose run it is.
         if holder is None or not (holder.key == key if key else holder.anonymous):
             raise SessionError(_STALE)
-        return holder
+        return holder.key
 
     async def _run(
         self, ctx: Request, params: types.CallToolRequestParams, client: Client, code: str
@@ -101,8 +96,10 @@ class CodeServer:
                 else:
                     return _input_required(run, waiting[0])
         except BaseException:
-            self.clients.abandon(run)
+            run.cancel()
             raise
+        if run.task.cancelled():
+            raise SessionError("The session has ended, and its snippet was cancelled.")
         result = run.task.result()
         notes, client.notes = client.notes, []
         answer = _text(
@@ -117,7 +114,7 @@ class CodeServer:
         return answer
 
 
-async def _elicit(ctx: Request, run: Run, waiting: Waiting) -> None:
+async def _elicit(ctx: Request, run: ClientRun, waiting: Waiting) -> None:
     request, answered = waiting
     form = questions.question(request)
     asking = asyncio.create_task(ctx.session.elicit_form(form.message, form.requested_schema, ctx.request_id))
@@ -130,7 +127,7 @@ async def _elicit(ctx: Request, run: Run, waiting: Waiting) -> None:
         asking.cancel()
 
 
-def _input_required(run: Run, request: ApprovalRequest) -> types.InputRequiredResult:
+def _input_required(run: ClientRun, request: ApprovalRequest) -> types.InputRequiredResult:
     run.ticket = secrets.token_urlsafe(32)
     run.shown.append(request.id)
     asked = types.ElicitRequest(params=questions.question(request))

@@ -1,7 +1,7 @@
 """The server over stdio, and over streamable HTTP behind a token."""
 
-import asyncio
 import hmac
+import math
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -29,7 +29,7 @@ _LOCAL_PAGES = [f"http://{host}:*" for host in ("localhost", "127.0.0.1", "[::1]
 
 async def serve_stdio(runtime: Runtime, *, labels: Mapping[str, str] | None = None) -> None:
     """Serve one client on standard input and output, until it hangs up."""
-    code = CodeServer(runtime, max_sessions=1, labels=labels)
+    code = CodeServer(runtime, max_sessions=1, idle_seconds=math.inf, labels=labels)
     try:
         async with stdio_server() as (incoming, outgoing):
             await code.server.run(incoming, outgoing, code.server.create_initialization_options())
@@ -57,7 +57,7 @@ def http_app(
         raise ConfigError("The token must be printable ASCII without spaces, and not empty.")
     if max_sessions < 1 or not idle_seconds > 0:
         raise ConfigError("max_sessions and idle_seconds must be above zero.")
-    code = CodeServer(runtime, max_sessions=max_sessions, labels=labels)
+    code = CodeServer(runtime, max_sessions=max_sessions, idle_seconds=idle_seconds, labels=labels)
     if not session_handles:
         code.server.add_request_handler("server/discover", types.RequestParams, _prefer_handshake)
     manager = StreamableHTTPSessionManager(
@@ -68,19 +68,12 @@ def http_app(
         max_sessions=16 * max_sessions,
     )
 
-    async def sweep() -> None:
-        while True:
-            await asyncio.sleep(min(idle_seconds, 60))
-            code.clients.drop_idle(idle_seconds)
-
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        sweeper = asyncio.create_task(sweep())
         try:
             async with manager.run():
                 yield
         finally:
-            sweeper.cancel()
             await code.clients.close()
 
     door = _Door(token, manager, code.clients)
@@ -106,4 +99,4 @@ class _Door:
             return
         await self._manager.handle_request(scope, receive, send)
         if scope["method"] == "DELETE":
-            self._clients.drop(transport_key(headers.get("mcp-session-id", "")))
+            await self._clients.drop(transport_key(headers.get("mcp-session-id", "")))
