@@ -1,6 +1,7 @@
 """Reading a task back from its session's log."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Usage
 from coderuntime.agent.modes import Act
 from coderuntime.agent.transcript import Transcript
+from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import Record, read
@@ -18,26 +20,28 @@ DELEGATIONS = ("llm.ask", "agent.run")
 _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
 
 
+def read_log(path: str | os.PathLike[str]) -> Iterator[Record]:
+    return read(LogFile(Path(path)), chain=Chain())
+
+
 def is_agent_log(log: str | os.PathLike[str]) -> bool:
     """Whether an agent started a task in this session, so that `Agent.resume` is the way to go on."""
-    return any(record.event == "agent.start" for record in read(LogFile(Path(log)), chain=Chain()))
+    return any(record.event == "agent.start" for record in read_log(log))
 
 
 def fields_of(record: Record) -> dict[str, Any]:
     """A record's own fields as Python values."""
     if any(map(record.is_digest, record.fields)):
-        raise ReplayError(
-            f"{record.log}, record {record.line - 1}, holds only digests. Log full values to resume."
-        )
+        raise ReplayError(f"{record} holds only digests. Log full values to resume.")
     return {name: record.value(name) for name in record.fields if name not in _ENVELOPE}
 
 
 def restore(log: Path, budget: int | None) -> Transcript:
     """The state of the last task in a log. Resuming the session has already checked the log's key."""
     transcript = None
-    delegated: set[int] = set()
+    calls = CallJoiner()
     redacted = False
-    for record in read(LogFile(log), chain=Chain()):
+    for record in read_log(log):
         event = record.event
         try:
             if event == "agent.start":
@@ -54,15 +58,11 @@ def restore(log: Path, budget: int | None) -> Transcript:
                         "was unanswered, so its outcome is lost. Start a new task."
                     )
                 transcript.begun = not transcript.stopped  # After a stop, a run is the application's own.
-            elif event == "call.start" and record.fields["name"] in DELEGATIONS:
-                delegated.add(record.fields["call"])
-            elif event == "call.end" and record.fields["call"] in delegated:
+            elif (call := calls.take(record)) and record is call.end and call.name in DELEGATIONS:
                 details = record.value("details", {})
                 transcript.meter.add(Usage(**details.get("usage", {})))
         except (KeyError, TypeError, IndexError) as error:
-            raise ReplayError(
-                f"{record.log}, record {record.line - 1}, is no valid {event}: {error!r}."
-            ) from None
+            raise ReplayError(f"{record} is malformed: {error!r}.") from None
     if transcript is None:
         raise SessionError(f"No agent ran in {log}. Go on with `coderuntime resume`, or Session.proceed().")
     if redacted:

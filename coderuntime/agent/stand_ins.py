@@ -9,9 +9,11 @@ from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
 from coderuntime.agent.restore import fields_of
 from coderuntime.agent.transcript import reply_from
+from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import read
+from coderuntime.core.journal.store import StoredLog
 
 Line = str | ToolCall | Reply
 
@@ -56,31 +58,25 @@ class RecordedModel:
         self.name = f"recorded:{Path(log).stem}"
         self._tasks: dict[str, list[Reply]] = {}
         self._answers: dict[str, str] = {}
-        self._load(Path(log))
+        self._load(LogFile(Path(log)))
         if not self._tasks:
             raise ConfigError(f"{log} holds no agent's task. Give the log of `coderuntime agent`.")
 
-    def _load(self, log: Path) -> None:
+    def _load(self, log: StoredLog) -> None:
         replies: list[Reply] = []
-        prompts: dict[int, str] = {}
-        for logged in read(LogFile(log), chain=Chain()):
-            record = logged.fields
-            event = record["event"]
-            if event == "agent.start":
-                start = fields_of(logged)
+        calls = CallJoiner()
+        for record in read(log, chain=Chain()):
+            if record.event == "agent.start":
+                start = fields_of(record)
                 replies = self._tasks[start.get("opening", start["task"])] = []
-            elif event == "model.response" and "error" not in record:
-                if {"text", "calls"} & set(record.get("redacted", ())):
-                    raise ConfigError(
-                        f"{log}, record {record['seq']}, is redacted, so it can't be run again."
-                    )
-                replies.append(reply_from(fields_of(logged)))
-            elif event == "call.start" and record["name"] == "llm.ask" and record["decision"] != "invalid":
-                prompts[record["call"]] = fields_of(logged)["args"]["prompt"]
-            elif event == "call.end" and record["call"] in prompts and record["status"] == "ok":
-                self._answers[prompts[record["call"]]] = fields_of(logged)["result"]
-            elif event == "session.child" and (child := log.with_stem(record["child"])).exists():
+            elif record.event == "model.response" and "error" not in record.fields:
+                if {"text", "calls"} & set(record.items("redacted", str)):
+                    raise ConfigError(f"{record} is redacted, so it can't be run again.")
+                replies.append(reply_from(fields_of(record)))
+            elif record.event == "session.child" and (child := log.store.log(record.text("child"))).size():
                 self._load(child)
+            elif (call := calls.take(record)) and call.name == "llm.ask" and record.text("status") == "ok":
+                self._answers[fields_of(call.intent)["args"]["prompt"]] = fields_of(record)["result"]
 
     def complete(self, request: Request) -> Reply:
         asked = request.messages[0].content

@@ -7,12 +7,12 @@ import json
 import sqlite3
 import threading
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy, SessionError
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.core import logs
+from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
 from coderuntime.service import task_log, terms
 from coderuntime.service.feeds import Feed, Feeds
@@ -48,13 +48,14 @@ class Attempts:
     runtime: RuntimeLike
     agent: AgentLike | None
     store: TaskStore
+    logs: Store
     conversations: Conversations
     feeds: Feeds
     key: bytes | None
 
     def conversation(self, row: SessionRow) -> Block:
         """The row's session: warm, new, or rebuilt from its log."""
-        if row.started and not task_log.log_path(self.runtime.audit, row.id).exists():
+        if row.started and not self.logs.log(row.id).size():
             # A new log would forget what ran, and what the policy has counted.
             raise SessionError(f"The log of the session {row.id} is gone, so it can't go on. Open another.")
         keywords = terms.session_keywords(row.terms, self.runtime.limits)
@@ -90,7 +91,7 @@ class Attempts:
 
     def _advance(self, job: RunningTask, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
         """The task's result, or None if it was cancelled before it began."""
-        log = self._log(task)
+        log = self.logs.log(row.id)
         begun = ended = False
         if task.log_start is not None:
             begun, ended = task_log.progress(log, task.log_start, task.kind)
@@ -111,7 +112,7 @@ class Attempts:
             return task_log.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
         if not begun and session.open_run:  # An earlier task's, which failed and must not go on now.
             session.abandon()
-        feed = self._begin(task, row, task.log_start if begun else log.stat().st_size)
+        feed = self._begin(task, row, task.log_start if begun else log.size())
 
         def hear(event: Any) -> None:
             feed.hear(event)
@@ -157,15 +158,12 @@ class Attempts:
     ) -> None:
         if (feed := self.feeds.live.get(task.id)) is not None:
             outcome |= {"events": feed.save(), "preview": _storable(feed.preview)}
-        if (log := self._log(task)).exists():
-            outcome["log_end"] = log.stat().st_size
+        if size := self.logs.log(row.id).size():
+            outcome["log_end"] = size
         with self.store.transaction():
             self.store.update(task, **outcome, finished_at=None if outcome["status"] == "paused" else now())
             if changes and changes["changes"] != row.changes:
                 self.store.update(row, **changes, review=None)
-
-    def _log(self, task: TaskRow) -> Path:
-        return task_log.log_path(self.runtime.audit, task.session_id)
 
 
 def _status(result: dict[str, Any] | None) -> Status:

@@ -14,7 +14,7 @@ from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied,
 from coderuntime.api.conversations import Conversations
 from coderuntime.audit.prune import PRUNE_LOG
 from coderuntime.core import logs
-from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.folder import FolderStore, LogFile
 from coderuntime.service import task_log, terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.feeds import Feeds
@@ -44,9 +44,11 @@ class Service:
 
     def __init__(self, runtime: RuntimeLike, agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
-        self.store, self.feeds = TaskStore(runtime.audit), Feeds()
+        self.store, self.logs, self.feeds = TaskStore(runtime.audit), FolderStore(runtime.audit), Feeds()
         self._conversations = Conversations(most_idle=options.idle_sessions)
-        self._attempts = Attempts(runtime, agent, self.store, self._conversations, self.feeds, options.key)
+        self._attempts = Attempts(
+            runtime, agent, self.store, self.logs, self._conversations, self.feeds, options.key
+        )
         self._scheduler = Scheduler(self._attempts, options.workers)
         self._pruned_size = 0
         self._closing = threading.Event()
@@ -63,9 +65,6 @@ class Service:
         if (row := self.store.session(session_id)) is None:
             raise Refusal(404, f"There is no session {session_id[:100]!r}.")
         return row
-
-    def log(self, session_id: str) -> Path:
-        return task_log.log_path(self.runtime.audit, session_id)
 
     def submit(self, body: NewTask, key: str | None) -> str:
         """The task's id. The task is on the disk by then, with the id of the session that it will have."""
@@ -214,9 +213,9 @@ class Service:
 
     def _catch_up(self, task: TaskRow) -> None:
         """Bring a paused task up to date with its log, where `coderuntime approve` may have answered too."""
-        log, result = self.log(task.session_id), json.loads(task.result or "{}")
+        log, result = self.logs.log(task.session_id), json.loads(task.result or "{}")
         try:
-            size, answered = log.stat().st_size, task_log.answered(log, task.log_start or 0)
+            size, answered = log.size(), task_log.answered(log, task.log_start or 0)
             waiting = [each for each in result["pending"] if each["id"] not in answered]
         except (AuditError, OSError):  # The next attempt fails, and says why.
             size, waiting = None, []
@@ -237,7 +236,7 @@ class Service:
 
     def _wake_paused(self) -> None:
         for each in self.store.paused():
-            changed = _size(self.log(each["session_id"])) != each["log_end"]
+            changed = self.logs.log(each["session_id"]).size() != each["log_end"]
             if changed or each["cancelled_by"] or _past(each["expires_at"]):
                 with contextlib.suppress(Refusal), self._scheduler.holding(each["session_id"], patience=0):
                     if (task := self.task(each["id"])).status == "paused":
@@ -245,10 +244,10 @@ class Service:
 
     def _forget_pruned(self) -> None:
         """Pruning is how a tenant's data is erased, so the store must not keep a copy."""
-        ledger = self.runtime.audit / PRUNE_LOG
+        ledger = LogFile(self.runtime.audit / PRUNE_LOG)
         # A removal is recorded before it is done, so wait until prune has let go of its record.
-        if (size := _size(ledger)) and size != self._pruned_size and not LogFile(ledger).is_leased():
-            self.store.forget([id for id in self.store.started_sessions() if not self.log(id).exists()])
+        if (size := ledger.size()) and size != self._pruned_size and not ledger.is_leased():
+            self.store.forget([id for id in self.store.started_sessions() if not self.logs.log(id).size()])
             self._pruned_size = size
 
 
@@ -271,10 +270,3 @@ def _require_open(row: SessionRow) -> None:
 
 def _past(moment: str | None) -> bool:
     return moment is None or datetime.fromisoformat(moment) <= datetime.now(UTC)
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0

@@ -6,34 +6,35 @@ they have that digest, and only if the task supplied them or was allowed to read
 
 import hashlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coderuntime.audit.reader import SESSION_ID
 from coderuntime.capabilities.fs.changes import WITHHELD
+from coderuntime.core.journal.calls import CallJoiner
+from coderuntime.core.journal.reader import Record, with_children
+from coderuntime.core.journal.store import StoredLog
 from coderuntime.service import task_log
-from coderuntime.service.task_log import load_value
 
 MOST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class _Step:
-    """The call that first gave some file a certain content. `args` is its field in `log`, not yet loaded."""
+    """A call that gave some file a certain content. Its arguments are loaded only when needed."""
 
-    log: Path
-    args: Any
+    start: Record
     before: str | None
 
 
 class TaskFiles:
-    def __init__(self, log: Path, start: int, end: int | None) -> None:
+    def __init__(self, log: StoredLog, start: int, end: int | None) -> None:
         self.digests: dict[str, str] = {}
         """By path, for the files that the task left in place."""
         self._steps: dict[str, list[_Step]] = {}
         self._readable: set[str] = set()
-        self._read(log, start, end)
+        self._read(task_log.records(log, start, end))
 
     def content(self, path: str, root: Path | None) -> bytes | None:
         digest = self.digests[path]
@@ -42,20 +43,14 @@ class TaskFiles:
             data = _from_disk(root / path, digest)
         return data
 
-    def _read(self, log: Path, start: int, end: int | None) -> None:
-        arguments = {}
-        for record in task_log.records(log, start, end):
-            if record["event"] == "session.child" and SESSION_ID.fullmatch(record["child"]):
-                if (child := log.with_stem(record["child"])).exists():
-                    self._read(child, 0, None)
-            elif record["event"] == "call.start":
-                arguments[record["call"]] = record["args"]
-            elif record["event"] == "call.end":
-                args, details = arguments.pop(record["call"], {}), load_value(log, record.get("details", {}))
-                files = details.get("files")
+    def _read(self, records: Iterator[Record]) -> None:
+        calls = CallJoiner()
+        for record in with_children(records, lambda log: task_log.records(log) if log.size() else iter(())):
+            if (call := calls.take(record)) and record is call.end:
+                files = record.value("details", {}).get("files")
                 for file in files if isinstance(files, list) else ():
                     if isinstance(file, dict) and isinstance(file.get("path"), str):
-                        self._take(file, _Step(log, args, file.get("before")))
+                        self._take(file, _Step(call.intent, file.get("before")))
 
     def _take(self, file: dict[str, Any], step: _Step) -> None:
         if not isinstance(after := file.get("after"), str):
@@ -85,7 +80,7 @@ class TaskFiles:
 
 
 def _redo(step: _Step, old: bytes, digest: str) -> bytes | None:
-    args = load_value(step.log, step.args)
+    args = step.start.value("args", {})
 
     def given(name: str) -> bytes:
         value = args.get(name)

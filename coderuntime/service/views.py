@@ -70,7 +70,7 @@ def files_of(service: Service, task: TaskRow) -> TaskFiles | None:
     return (
         None
         if task.log_start is None
-        else TaskFiles(service.log(task.session_id), task.log_start, task.log_end)
+        else TaskFiles(service.logs.log(task.session_id), task.log_start, task.log_end)
     )
 
 
@@ -95,7 +95,7 @@ def disarmed(html: str) -> str:
 
 
 def require_log(service: Service, task: TaskRow) -> None:
-    if not service.log(task.session_id).exists():
+    if not service.logs.log(task.session_id).size():
         raise Refusal(404, "The task has no log: it has not begun, or the log was pruned.")
 
 
@@ -103,7 +103,7 @@ def report(service: Service, task: TaskRow) -> Document:
     from coderuntime.audit.report import content_security_policy, render_report
 
     require_log(service, task)
-    html = render_report(service.log(task.session_id), service.options.key)
+    html = render_report(str(service.logs.log(task.session_id)), service.options.key)
     return Document(html, f"sandbox allow-scripts; {content_security_policy()}")
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 from coderuntime.agent.model import ModelError
+from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.text import to_text, visible
 
 _OVERFLOW = re.compile(
@@ -47,10 +48,7 @@ def is_secret(key: str) -> bool:
 
 def scrub(text: str, key: str) -> str:
     """Servers quote a rejected key back, and may escape it on the way."""
-    if is_secret(key):
-        for spelling in (key, json.dumps(key)[1:-1], key.replace("/", "\\/")):
-            text = text.replace(spelling, "[redacted]")
-    return text
+    return Scrubber(key, shortest=_SHORTEST_SECRET).scrub(text)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,12 @@
 """The store that keeps each log as `<session>.jsonl`, and its values and state in `<session>/` beside it."""
 
+import math
 import os
 import stat
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -68,9 +68,17 @@ class LogFile:
     def state_folder(self) -> Path:
         return self.path.with_suffix("") / "state"
 
-    def lines(self) -> Iterator[bytes]:
+    def size(self) -> int:
+        try:
+            return self.path.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def lines(self, start: int = 0, end: float = math.inf) -> Iterator[bytes]:
         with _open_regular(self.path) as file:
-            yield from iter(partial(file.readline, MAX_LINE), b"")
+            file.seek(start)
+            while (line := file.readline(MAX_LINE)) and (start := start + len(line)) <= end:
+                yield line
 
     def tail(self, size: int) -> bytes:
         with _open_regular(self.path) as file:

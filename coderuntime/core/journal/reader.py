@@ -104,7 +104,13 @@ class Record:
             raise self.error(f"its {self.event} is malformed ({type(error).__name__}: {error})") from None
 
 
-def read(log: StoredLog, on_damage: OnDamage | None = None, chain: Chain | None = None) -> Iterator[Record]:
+def read(
+    log: StoredLog,
+    on_damage: OnDamage | None = None,
+    chain: Chain | None = None,
+    start: int = 0,
+    end: float = math.inf,
+) -> Iterator[Record]:
     """The records of a log, in constant memory. A torn last line is left out.
 
     Only with a `chain` does reading prove anything: each line must then follow from those before it.
@@ -113,7 +119,7 @@ def read(log: StoredLog, on_damage: OnDamage | None = None, chain: Chain | None 
     report = on_damage or _raise
     damaged = False
     try:
-        for number, line in enumerate(log.lines(), 1):
+        for number, line in enumerate(log.lines(start, end), 1):
             if line[-1:] != b"\n" and chain is not None and len(line) < MAX_LINE:
                 chain.torn = line
                 return

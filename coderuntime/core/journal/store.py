@@ -1,5 +1,6 @@
 """Where logs are kept. Only a store knows how its logs, values and state are laid out."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,7 +32,10 @@ class StoredLog(Protocol):
     def state_folder(self) -> Path:
         """Where the session's capabilities keep what must outlive the process."""
 
-    def lines(self) -> Iterator[bytes]:
+    def size(self) -> int:
+        """In bytes, and 0 if there is no such log. A size can later be the `start` or `end` of a read."""
+
+    def lines(self, start: int = 0, end: float = math.inf) -> Iterator[bytes]:
         """Each line with its newline, which a torn last one lacks."""
 
     def tail(self, size: int) -> bytes: ...
