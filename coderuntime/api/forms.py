@@ -1,12 +1,22 @@
-"""The async forms of blocking methods, and `with`, for sessions and runtimes here and on a cluster."""
+"""What sessions and runtimes have in common here and on a cluster: runs, async forms and `with`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from coderuntime.api.awaiting import clean_up, offload
+from coderuntime.api.awaiting import OnEvent, clean_up, listener, offload, running_loop
+from coderuntime.core.cancel import failure
+from coderuntime.core.gate.run import Run
+from coderuntime.core.limits import Limits
 from coderuntime.core.results import Approval, ApprovalRequest, Changes, Result
 from coderuntime.core.threads import Threads
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_CANCELLED = failure("cancelled", "the run was cancelled.")
 
 
 class _Closable(ABC):
@@ -32,8 +42,19 @@ class _Closable(ABC):
 
 
 class SessionForms(_Closable):
+    """Every way to start or stop a run. A subclass says how one is performed."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._runs: set[Run] = set()
+        """The one under way, and those that wait their turn."""
+
+    @property
     @abstractmethod
-    def abandon(self) -> Result: ...
+    def id(self) -> str: ...
+    @property
+    @abstractmethod
+    def open_run(self) -> bool: ...
     @abstractmethod
     def reset(self) -> None: ...
     @abstractmethod
@@ -42,6 +63,66 @@ class SessionForms(_Closable):
     def commit(self) -> Changes: ...
     @abstractmethod
     def discard(self) -> None: ...
+
+    def run(
+        self,
+        code: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        on_event: OnEvent | None = None,
+        context: Any = None,
+    ) -> Result:
+        """Run a snippet. Nothing that the snippet does makes this raise. `context` is for this run alone."""
+        return self._perform(self._new_run(on_event, context, None), self._run, code, inputs or {})
+
+    def call(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        on_event: OnEvent | None = None,
+        context: Any = None,
+    ) -> Result:
+        """Make one JSON tool call, through the same gate. `name` is `fs.read`, or its name in `tools`."""
+        return self._perform(self._new_run(on_event, context, None), self._call, name, args or {})
+
+    def proceed(self, *, on_event: OnEvent | None = None, context: Any = None) -> Result:
+        """Finish the run that paused or crashed. If there is none, give the last result again."""
+        return self._perform(self._new_run(on_event, context, None), self._proceed)
+
+    def abandon(self) -> Result:
+        """End the run that paused or crashed as cancelled, without letting it make another call."""
+        run = self._new_run(None, None, None)
+        run.token.cancel(_CANCELLED)
+        return self._perform(run, self._proceed)
+
+    def cancel(self) -> None:
+        """Stop the run under way, and those that wait their turn. Returns at once."""
+        for run in list(self._runs):
+            run.token.cancel(_CANCELLED)
+
+    async def arun(
+        self,
+        code: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        on_event: OnEvent | None = None,
+        context: Any = None,
+    ) -> Result:
+        return await self._aperform(on_event, context, self._run, code, inputs or {})
+
+    async def acall(
+        self,
+        name: str,
+        args: Mapping[str, Any] | None = None,
+        *,
+        on_event: OnEvent | None = None,
+        context: Any = None,
+    ) -> Result:
+        return await self._aperform(on_event, context, self._call, name, args or {})
+
+    async def aproceed(self, *, on_event: OnEvent | None = None, context: Any = None) -> Result:
+        return await self._aperform(on_event, context, self._proceed)
 
     async def aabandon(self) -> Result:
         return await offload(self._threads, self.abandon)
@@ -58,11 +139,55 @@ class SessionForms(_Closable):
     async def adiscard(self) -> None:
         await offload(self._threads, self.discard)
 
+    @abstractmethod
+    def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
+        """Take the session's turn for `job(run, *args)`, which is one of the three below. Then `_drop` it."""
+
+    @abstractmethod
+    def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result: ...
+    @abstractmethod
+    def _call(self, run: Run, name: str, args: Mapping[str, Any]) -> Result: ...
+    @abstractmethod
+    def _proceed(self, run: Run) -> Result: ...
+
+    def _inherited(self) -> tuple[Any, Run | None]:
+        """A run's default context, and the run that it is a child of."""
+        return None, None
+
+    def _new_run(self, on_event: OnEvent | None, context: Any, loop: "AbstractEventLoop | None") -> Run:
+        default, parent = self._inherited()
+        hear = on_event and listener(on_event, self._threads, loop)
+        run = Run(
+            default if context is None else context, hear, loop or (parent.loop if parent else None), parent
+        )
+        self._runs.add(run)
+        return run
+
+    async def _aperform(
+        self, on_event: OnEvent | None, context: Any, job: Callable[..., Result], *args: Any
+    ) -> Result:
+        run = self._new_run(on_event, context, running_loop())
+        try:
+            stop = partial(run.token.cancel, _CANCELLED)
+            return await offload(self._threads, partial(self._perform, run, job, *args), stop)
+        finally:  # If no thread could start, `_perform` has not done this.
+            self._drop(run)
+
+    def _drop(self, run: Run) -> None:
+        self._runs.discard(run)
+        run.token.detach()
+
 
 S = TypeVar("S", bound=SessionForms)
 
 
 class RuntimeForms(_Closable, Generic[S]):
+    @property
+    @abstractmethod
+    def audit(self) -> Path: ...
+    @property
+    @abstractmethod
+    def limits(self) -> Limits: ...
     @abstractmethod
     def pending(self) -> list[ApprovalRequest]: ...
     @abstractmethod

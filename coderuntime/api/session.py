@@ -4,11 +4,9 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.api.forms import SessionForms
 from coderuntime.api.lifecycle import Lifecycle
 from coderuntime.api.observation import observe, past_result
@@ -18,7 +16,6 @@ from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list, tool_names
 from coderuntime.core import logs
 from coderuntime.core.binding.action import Action, Provider
-from coderuntime.core.cancel import failure
 from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy, SessionError
 from coderuntime.core.gate.menu import Menu
 from coderuntime.core.gate.run import Run
@@ -35,7 +32,6 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _TICK = 0.05
-_CANCELLED = failure("cancelled", "the run was cancelled.")
 _RESERVED = frozenset({"v", "seq", "ts", "session", "prev", "mac", "redacted", "tape"})
 
 
@@ -51,11 +47,11 @@ class Session(SessionForms):
     _state: SessionState
 
     def __init__(self, owner: Owner, shared: Shared, lifecycle: Lifecycle) -> None:
-        self._owner, self._shared, self._lifecycle, self._threads = owner, shared, lifecycle, shared.threads
+        super().__init__(shared.threads)
+        self._owner, self._shared, self._lifecycle = owner, shared, lifecycle
         self._turn = threading.Lock()
         self._turn_holder: int | None = None
         self._close_due = False
-        self._runs: set[Run] = set()
         self._status: Literal["open", "parked", "paused", "closed"] = "open"
         self._pid = os.getpid()
         self._held: list[Provider] | None = None
@@ -103,43 +99,6 @@ class Session(SessionForms):
     def state_lost(self) -> bool:
         """Whether it was resumed without its variables. The next result says so too."""
         return self._state.state_lost
-
-    def run(
-        self,
-        code: str,
-        *,
-        inputs: Mapping[str, Any] | None = None,
-        on_event: OnEvent | None = None,
-        context: Any = None,
-    ) -> Result:
-        """Run a snippet. Nothing that the snippet does makes this raise. `context` is for this run alone."""
-        return self._perform(self._new_run(on_event, context, None), self._run, code, inputs or {})
-
-    def call(
-        self,
-        name: str,
-        args: Mapping[str, Any] | None = None,
-        *,
-        on_event: OnEvent | None = None,
-        context: Any = None,
-    ) -> Result:
-        """Make one JSON tool call, through the same gate. `name` is `fs.read`, or its name in `tools`."""
-        return self._perform(self._new_run(on_event, context, None), self._call, name, args or {})
-
-    def proceed(self, *, on_event: OnEvent | None = None, context: Any = None) -> Result:
-        """Finish the run that paused or crashed. If there is none, give the last result again."""
-        return self._perform(self._new_run(on_event, context, None), self._proceed)
-
-    def abandon(self) -> Result:
-        """End the run that paused or crashed as cancelled, without letting it make another call."""
-        run = self._new_run(None, None, None)
-        run.token.cancel(_CANCELLED)
-        return self._perform(run, self._proceed)
-
-    def cancel(self) -> None:
-        """Stop the run under way, and those that wait their turn. Returns at once."""
-        for run in list(self._runs):
-            run.token.cancel(_CANCELLED)
 
     def reset(self) -> None:
         """Forget the variables. What the policy has counted, and staged writes, remain."""
@@ -206,29 +165,6 @@ class Session(SessionForms):
             elif self._status == "open":
                 self._let_go("paused" if self._unfinished else "closed", opening.last_record(self._history))
 
-    async def arun(
-        self,
-        code: str,
-        *,
-        inputs: Mapping[str, Any] | None = None,
-        on_event: OnEvent | None = None,
-        context: Any = None,
-    ) -> Result:
-        return await self._aperform(on_event, context, self._run, code, inputs or {})
-
-    async def acall(
-        self,
-        name: str,
-        args: Mapping[str, Any] | None = None,
-        *,
-        on_event: OnEvent | None = None,
-        context: Any = None,
-    ) -> Result:
-        return await self._aperform(on_event, context, self._call, name, args or {})
-
-    async def aproceed(self, *, on_event: OnEvent | None = None, context: Any = None) -> Result:
-        return await self._aperform(on_event, context, self._proceed)
-
     def __repr__(self) -> str:
         return f"<Session {self.id}, {self._status}>"
 
@@ -275,28 +211,9 @@ class Session(SessionForms):
         fresh = state.menu.base is self._shared.menu
         return state.menu if fresh else opening.menu_for(self._shared, state.own, state.narrowing)
 
-    def _new_run(self, on_event: OnEvent | None, context: Any, loop: "AbstractEventLoop | None") -> Run:
+    def _inherited(self) -> tuple[Any, Run | None]:
         state = self._state
-        parent = state.parent.run if state.parent else None
-        on_event = listener(on_event, self._threads, loop)
-        loop = loop or (parent.loop if parent else None)
-        run = Run(state.context if context is None else context, on_event, loop, parent)
-        self._runs.add(run)
-        return run
-
-    async def _aperform(
-        self, on_event: OnEvent | None, context: Any, job: Callable[..., Result], *args: Any
-    ) -> Result:
-        run = self._new_run(on_event, context, running_loop())
-        try:
-            stop = partial(run.token.cancel, _CANCELLED)
-            return await offload(self._threads, partial(self._perform, run, job, *args), stop)
-        finally:  # If no thread could start, `_perform` has not done this.
-            self._drop(run)
-
-    def _drop(self, run: Run) -> None:
-        self._runs.discard(run)
-        run.token.detach()
+        return state.context, state.parent.run if state.parent else None
 
     def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
         held = []

@@ -6,7 +6,7 @@ import signal
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Any
 
 import typer
 
@@ -19,8 +19,9 @@ from coderuntime.core.journal.chain import read_key
 from coderuntime.service.tokens import APPROVERS_VARIABLE, CLIENT_VARIABLE, STRONG_LENGTH, Tokens, load_tokens
 
 if TYPE_CHECKING:
+    from coderuntime.api.forms import RuntimeForms
     from coderuntime.service.guard import Site
-    from coderuntime.service.protocols import AgentLike, RuntimeLike
+    from coderuntime.service.protocols import AgentLike
 
 app = make_app()
 
@@ -110,7 +111,7 @@ def _start(
     approvers: Path | None,
     ray: str | None,
     ray_actors: int | None,
-) -> tuple["RuntimeLike", "AgentLike | None"]:
+) -> tuple["RuntimeForms[Any]", "AgentLike | None"]:
     hide = [approvers] if approvers else []
     if settings.root is not None and settings.root.resolve().parts[:2] in (("/",), ("/", "proc")):
         hide.append(Path("/proc"))  # It shows the environment that this process started with.

@@ -15,7 +15,7 @@ NEVER_STARTED = failure("cancelled", "the run was cancelled before it started.")
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class SessionFacts:
     """A session's properties, as they were after its last request."""
 
     id: str
@@ -37,23 +37,23 @@ def failed(error: RunError, session_id: str, limits: Limits, *, state_lost: bool
 
 def run_once(job: Job, code: str, inputs: Mapping[str, Any] | None, options: dict[str, Any]) -> Result:
     with session_when_free(job.runtime, options) as job.session:
-        return run(job, job.session, code, inputs)
+        return begin(job, job.session, "run", (code,), {"inputs": inputs})
 
 
-def open_session(job: Job, key: str, options: dict[str, Any]) -> Standing:
+def open_session(job: Job, key: str, options: dict[str, Any]) -> SessionFacts:
     session = job.sessions[key] = job.runtime.session(**_with_agent(job, options))
-    return _standing(session)
+    return _facts(session)
 
 
-def resume_session(job: Job, key: str, session_id: str, options: dict[str, Any]) -> Standing:
+def resume_session(job: Job, key: str, session_id: str, options: dict[str, Any]) -> SessionFacts:
     session = job.sessions[key] = job.runtime.resume(session_id, **_with_agent(job, options))
-    return _standing(session)
+    return _facts(session)
 
 
-def close_session(job: Job, key: str) -> Standing:
+def close_session(job: Job, key: str) -> SessionFacts:
     session = job.sessions.pop(key)
     session.close()
-    return _standing(session)
+    return _facts(session)
 
 
 def ask_runtime(job: Job, method: str, *arguments: Any) -> Any:
@@ -62,29 +62,29 @@ def ask_runtime(job: Job, method: str, *arguments: Any) -> Any:
 
 def in_session(
     job: Job, key: str, step: Callable[..., Any], *arguments: Any
-) -> tuple[Any, Exception | None, Standing]:
-    """A step that fails can change the session too, so its standing comes back either way."""
+) -> tuple[Any, Exception | None, SessionFacts]:
+    """A step that fails can change the session too, so its facts come back either way."""
     session = job.session = job.sessions[key]
     try:
-        return step(job, session, *arguments), None, _standing(session)
+        return step(job, session, *arguments), None, _facts(session)
     except Exception as error:
-        return None, portable(error), _standing(session)
+        return None, portable(error), _facts(session)
 
 
-def run(job: Job, session: Session, code: str, inputs: Mapping[str, Any] | None) -> Result:
+def begin(
+    job: Job, session: Session, method: str, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Result:
+    """`method` is `run` or `call`."""
     if job.cancelled.is_set():
         return failed(NEVER_STARTED, session.id, session.limits)
-    return session.run(code, inputs=inputs, on_event=job.on_event)
+    result: Result = getattr(session, method)(*arguments, on_event=job.on_event, **options)
+    return result
 
 
-def call(job: Job, session: Session, name: str, args: Mapping[str, Any] | None) -> Result:
+def proceed(job: Job, session: Session, context: Any) -> Result:
     if job.cancelled.is_set():
-        return failed(NEVER_STARTED, session.id, session.limits)
-    return session.call(name, args, on_event=job.on_event)
-
-
-def proceed(job: Job, session: Session) -> Result:
-    return session.abandon() if job.cancelled.is_set() else session.proceed(on_event=job.on_event)
+        return session.abandon()
+    return session.proceed(on_event=job.on_event, context=context)
 
 
 def ask(job: Job, session: Session, method: str, *arguments: Any) -> Any:
@@ -101,6 +101,6 @@ def _with_agent(job: Job, options: dict[str, Any]) -> dict[str, Any]:
     return options | {"capabilities": [*job.agent.capabilities, *options.get("capabilities", ())]}
 
 
-def _standing(session: Session) -> Standing:
+def _facts(session: Session) -> SessionFacts:
     states = (session.paused, session.open_run, session.state_lost, session.runs)
-    return Standing(session.id, session.log, dict(session.labels), session.limits, *states)
+    return SessionFacts(session.id, session.log, dict(session.labels), session.limits, *states)

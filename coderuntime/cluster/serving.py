@@ -37,16 +37,15 @@ class RemoteAgent:
         on_event: Callable[[Any], object],
         cancel: threading.Event,
     ) -> "AgentResult":
-        result: AgentResult = session._use(
-            _run, task, inputs, hear=on_event, cancelled=cancel, past_crash=True
-        )
-        return result
+        run = session._new_run(on_event, None, None)
+        return session._use(_run, task, inputs, run=run, cancelled=cancel, past_crash=True)
 
     def resume(
         self, session: RaySession, *, on_event: Callable[[Any], object], cancel: threading.Event
     ) -> "AgentResult":
-        result: AgentResult = session._use(_resume, hear=on_event, cancelled=cancel, proceeds=True)
-        return result
+        return session._use(
+            _resume, run=session._new_run(on_event, None, None), cancelled=cancel, proceeds=True
+        )
 
 
 def _run(job: Job, session: Session, task: str, inputs: Mapping[str, Any] | None) -> "AgentResult":

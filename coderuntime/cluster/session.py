@@ -3,36 +3,37 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from coderuntime import AuditError, Changes, Limits, Result, SessionBusy, SessionError
-from coderuntime.api.awaiting import OnEvent, listener, offload, running_loop
 from coderuntime.api.forms import SessionForms
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, ActorCall
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import request
+from coderuntime.core.gate.run import Run
 from coderuntime.core.threads import Threads
 
+T = TypeVar("T")
 _UNLOGGED = ("context", "capabilities", "approver")
 
 
 class RaySession(SessionForms):
     """Made by `RayPool.session` and `RayPool.resume`. Its methods are those of `Session`."""
 
-    _standing: jobs.Standing
+    _facts: jobs.SessionFacts
 
     def __init__(self, fleet: Fleet, threads: Threads, options: Mapping[str, Any]) -> None:
-        self._fleet, self._threads = fleet, threads
+        super().__init__(threads)
+        self._fleet = fleet
         self._terms = {name: options[name] for name in _UNLOGGED if name in options}
         self._key = os.urandom(8).hex()
         self._place: Place | None = None
         self._turn = threading.Lock()
-        self._cancels: set[threading.Event] = set()
         self._secrets: list[Any] = []
         self._closed = False
         self._crashed = False
@@ -42,56 +43,32 @@ class RaySession(SessionForms):
 
     @property
     def id(self) -> str:
-        return self._standing.id
+        return self._facts.id
 
     @property
     def log(self) -> Path:
         """The path on the node."""
-        return self._standing.log
+        return self._facts.log
 
     @property
     def labels(self) -> Mapping[str, str]:
-        return self._standing.labels
+        return self._facts.labels
 
     @property
     def limits(self) -> Limits:
-        return self._standing.limits
+        return self._facts.limits
 
     @property
     def paused(self) -> bool:
-        return self._standing.paused
+        return self._facts.paused
 
     @property
     def open_run(self) -> bool:
-        return self._standing.open_run
+        return self._facts.open_run
 
     @property
     def state_lost(self) -> bool:
-        return self._standing.state_lost
-
-    def run(
-        self, code: str, *, inputs: Mapping[str, Any] | None = None, on_event: OnEvent | None = None
-    ) -> Result:
-        return self._perform(on_event, jobs.run, code, inputs)
-
-    def call(
-        self, name: str, args: Mapping[str, Any] | None = None, *, on_event: OnEvent | None = None
-    ) -> Result:
-        return self._perform(on_event, jobs.call, name, args)
-
-    def proceed(self, *, on_event: OnEvent | None = None) -> Result:
-        """Finish the run that paused or crashed. Calls that the log shows are not made again."""
-        return self._perform(on_event, jobs.proceed)
-
-    def abandon(self) -> Result:
-        cancelled = threading.Event()
-        cancelled.set()
-        return self._result(None, cancelled, jobs.proceed)
-
-    def cancel(self) -> None:
-        """Stop the run under way, and those that wait their turn. Returns at once."""
-        for cancelled in list(self._cancels):
-            cancelled.set()
+        return self._facts.state_lost
 
     def reset(self) -> None:
         self._use(jobs.ask, "reset", past_crash=True)
@@ -126,65 +103,48 @@ class RaySession(SessionForms):
                 return
             try:
                 with contextlib.suppress(Lost):
-                    self._standing = self._send(place, jobs.close_session, self._key)
+                    self._facts = self._send(place, jobs.close_session, self._key)
             finally:
                 self._fleet.release(place)
-
-    async def arun(
-        self, code: str, *, inputs: Mapping[str, Any] | None = None, on_event: OnEvent | None = None
-    ) -> Result:
-        return await self._aperform(on_event, jobs.run, code, inputs)
-
-    async def acall(
-        self, name: str, args: Mapping[str, Any] | None = None, *, on_event: OnEvent | None = None
-    ) -> Result:
-        return await self._aperform(on_event, jobs.call, name, args)
-
-    async def aproceed(self, *, on_event: OnEvent | None = None) -> Result:
-        return await self._aperform(on_event, jobs.proceed)
 
     def __repr__(self) -> str:
         return f"<RaySession {self.id}>"
 
-    def _perform(self, on_event: OnEvent | None, step: Callable[..., Result], *arguments: Any) -> Result:
-        return self._result(listener(on_event, self._threads, None), threading.Event(), step, *arguments)
-
-    async def _aperform(
-        self, on_event: OnEvent | None, step: Callable[..., Result], *arguments: Any
-    ) -> Result:
-        hear = listener(on_event, self._threads, running_loop())
-        with self._cancellable(threading.Event()) as cancelled:
-            return await offload(
-                self._threads, lambda: self._result(hear, cancelled, step, *arguments), cancelled.set
-            )
-
-    def _result(
-        self, hear: OnEvent | None, cancelled: threading.Event, step: Callable[..., Result], *arguments: Any
-    ) -> Result:
-        proceeds = step is jobs.proceed
+    def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
         try:
-            result: Result = self._use(
-                step, *arguments, hear=hear, cancelled=cancelled, past_crash=not proceeds, proceeds=proceeds
-            )
+            return job(run, *args)
         except Lost:
             return jobs.failed(CRASHED, self.id, self.limits, state_lost=True)
-        return result
+
+    def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result:
+        return self._use(
+            jobs.begin, "run", (code,), {"inputs": inputs, "context": run.context}, run=run, past_crash=True
+        )
+
+    def _call(self, run: Run, name: str, args: Mapping[str, Any]) -> Result:
+        return self._use(jobs.begin, "call", (name, args), {"context": run.context}, run=run, past_crash=True)
+
+    def _proceed(self, run: Run) -> Result:
+        return self._use(jobs.proceed, run.context, run=run, proceeds=True)
 
     def _use(
         self,
-        step: Callable[..., Any],
+        step: Callable[..., T],
         *arguments: Any,
-        hear: Callable[[Any], object] | None = None,
+        run: Run | None = None,
         cancelled: threading.Event | None = None,
         past_crash: bool = False,
         proceeds: bool = False,
-    ) -> Any:
+    ) -> T:
         """Do a step in the session. One that moves `past_crash` first ends the run that crashed."""
-        with self._cancellable(cancelled or threading.Event()) as cancelled, self._turn:
+        run, cancelled = run or self._new_run(None, None, None), cancelled or threading.Event()
+        run.token.watch(cancelled.set)
+        with contextlib.ExitStack() as stack, self._turn:
+            stack.callback(self._drop, run)
             self._fleet.check_open()
             if self._place is None or self._place.gone:
                 self._rebuild(proceeds)
-            if proceeds and self._lost_run is not None and self._lost_run > self._standing.runs:
+            if proceeds and self._lost_run is not None and self._lost_run > self._facts.runs:
                 raise SessionError(
                     "The run that crashed never began, so there is none to finish. Run it again."
                 )
@@ -193,17 +153,17 @@ class RaySession(SessionForms):
                     self._step(jobs.ask, "abandon")
                 self._crashed, self._lost_run = False, None
             try:
-                return self._step(step, *arguments, hear=hear, cancelled=cancelled)
+                return self._step(step, *arguments, hear=run.on_event, cancelled=cancelled)  # type: ignore[no-any-return]
             except Lost:
                 if past_crash or proceeds:
-                    self._crashed, self._standing = True, replace(self._standing, paused=False)
-                if step in (jobs.run, jobs.call):
-                    self._lost_run = self._standing.runs + 1
+                    self._crashed, self._facts = True, replace(self._facts, paused=False)
+                if step is jobs.begin:
+                    self._lost_run = self._facts.runs + 1
                 raise
 
     def _step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         assert self._place is not None
-        value, error, self._standing = self._send(
+        value, error, self._facts = self._send(
             self._place, jobs.in_session, self._key, step, *arguments, **options
         )
         if error is not None:
@@ -229,10 +189,10 @@ class RaySession(SessionForms):
         if self._secrets:
             self._step(jobs.ask, "conceal", *self._secrets)
 
-    def _attach(self, opening: Callable[..., jobs.Standing], *arguments: Any) -> None:
+    def _attach(self, opening: Callable[..., jobs.SessionFacts], *arguments: Any) -> None:
         place = self._fleet.wait_for_place()
         try:
-            self._standing = self._send(place, opening, self._key, *arguments)
+            self._facts = self._send(place, opening, self._key, *arguments)
         except BaseException:
             self._fleet.release(place)
             raise
@@ -246,11 +206,3 @@ class RaySession(SessionForms):
         cancelled: threading.Event | None = None,
     ) -> Any:
         return ActorCall(self._fleet, place, request(*job), hear, cancelled).finish()
-
-    @contextlib.contextmanager
-    def _cancellable(self, cancelled: threading.Event) -> Iterator[threading.Event]:
-        self._cancels.add(cancelled)
-        try:
-            yield cancelled
-        finally:
-            self._cancels.discard(cancelled)

@@ -11,12 +11,13 @@ from typing import Any
 
 from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy, SessionError
 from coderuntime.api.conversations import Block, Conversations
+from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.core import logs
 from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
 from coderuntime.service import task_log, terms
 from coderuntime.service.feeds import Feed, Feeds
-from coderuntime.service.protocols import AgentLike, RuntimeLike, SessionLike
+from coderuntime.service.protocols import AgentLike
 from coderuntime.service.staging import staged
 from coderuntime.service.store import SessionRow, Status, TaskRow, TaskStore, now
 
@@ -30,7 +31,7 @@ class RunningTask:
     task_id: str
     session_id: str
     cancelled: threading.Event = field(default_factory=threading.Event)
-    session: SessionLike | None = None
+    session: SessionForms | None = None
     block: Block | None = None
     """These two are set while the job has the session."""
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -45,7 +46,7 @@ class RunningTask:
 
 @dataclass(frozen=True, slots=True)
 class Attempts:
-    runtime: RuntimeLike
+    runtime: RuntimeForms[Any]
     agent: AgentLike | None
     store: TaskStore
     logs: Store
@@ -177,7 +178,7 @@ def _status(result: dict[str, Any] | None) -> Status:
     return "done" if ok else ending if ending in ("paused", "cancelled") else "failed"
 
 
-def _staged(session: SessionLike) -> dict[str, Any]:
+def _staged(session: SessionForms) -> dict[str, Any]:
     """The task's result stands even if its changes can't be listed."""
     try:
         return staged(session)

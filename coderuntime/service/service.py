@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
 from coderuntime.api.conversations import Conversations
+from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.audit.prune import PRUNE_LOG
 from coderuntime.core import logs
 from coderuntime.core.journal.folder import FolderStore, LogFile
@@ -19,7 +20,7 @@ from coderuntime.service import task_log, terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.feeds import Feeds
 from coderuntime.service.models import Decision, NewSession, NewTask, RequestBody
-from coderuntime.service.protocols import AgentLike, RuntimeLike, SessionLike
+from coderuntime.service.protocols import AgentLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.scheduler import Scheduler
 from coderuntime.service.staging import digest, staged
@@ -42,7 +43,7 @@ class ServiceOptions:
 class Service:
     """Starts on the tasks in its store at once. Any thread may call it."""
 
-    def __init__(self, runtime: RuntimeLike, agent: AgentLike | None, options: ServiceOptions) -> None:
+    def __init__(self, runtime: RuntimeForms[Any], agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
         self.store, self.logs, self.feeds = TaskStore(runtime.audit), FolderStore(runtime.audit), Feeds()
         self._conversations = Conversations(most_idle=options.idle_sessions)
@@ -199,7 +200,7 @@ class Service:
             yield self.session(session_id)
 
     @contextlib.contextmanager
-    def _opened(self, row: SessionRow) -> Iterator[SessionLike]:
+    def _opened(self, row: SessionRow) -> Iterator[SessionForms]:
         with (block := self._attempts.conversation(row)) as session:
             try:
                 if session.open_run:  # That of a task which failed.

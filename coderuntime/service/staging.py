@@ -5,10 +5,10 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from coderuntime.service.protocols import SessionLike
+from coderuntime.api.forms import SessionForms
 
 
-def staged(session: SessionLike) -> dict[str, Any]:
+def staged(session: SessionForms) -> dict[str, Any]:
     """The columns of a session's row that say what waits for review."""
     files = [asdict(each) for each in session.changes().files]
     return {"staged": len(files), "changes": json.dumps(files)}

@@ -252,3 +252,15 @@ def test_closing_cancels_runs_and_ends_the_actors(make_pool, pool, book, meanwhi
     with pytest.raises(SessionError, match="pool is closed"):
         own.run("1")
     assert pool.run("1").ok
+
+
+def test_a_cancelled_asession_gives_its_place_back(pool):
+    async def main():
+        opening = asyncio.create_task(pool.asession())
+        await asyncio.sleep(0)
+        opening.cancel()
+        await asyncio.wait([opening])
+
+    before = sum(member.sessions for member in pool._fleet.members)
+    asyncio.run(main())
+    assert sum(member.sessions for member in pool._fleet.members) == before
