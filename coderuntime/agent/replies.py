@@ -9,7 +9,7 @@ from coderuntime.agent.meter import measured
 from coderuntime.agent.model import Model, ModelError, Reply, Request, ToolCall
 from coderuntime.agent.transcript import Transcript
 from coderuntime.api.awaiting import call
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 
 async def ask(model: Model, request: Request) -> Reply:

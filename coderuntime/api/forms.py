@@ -156,7 +156,7 @@ class SessionForms(_Closable):
 
     def _new_run(self, on_event: OnEvent | None, context: Any, loop: "AbstractEventLoop | None") -> Run:
         default, parent = self._inherited()
-        hear = on_event and listener(on_event, self._threads, loop)
+        hear = listener(on_event, self._threads, loop)
         run = Run(
             default if context is None else context, hear, loop or (parent.loop if parent else None), parent
         )

@@ -6,7 +6,7 @@ import signal
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 

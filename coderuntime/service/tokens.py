@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from coderuntime import ConfigError
-from coderuntime.core.text import read_text
+from coderuntime.text import read_text
 
 CLIENT_VARIABLE, APPROVERS_VARIABLE = "CODERUNTIME_TOKEN", "CODERUNTIME_APPROVERS"
 STRONG_LENGTH = 16

@@ -11,11 +11,11 @@ import time
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from coderuntime.core.text import to_text
 from coderuntime.service.refusals import Refusal
 from coderuntime.service.service import Service
 from coderuntime.service.store import TaskRow
 from coderuntime.service.task_files import MOST_BYTES, TaskFiles
+from coderuntime.text import to_text
 
 _PAGES = (".html", ".htm")
 _IMAGES = {".svg": "svg+xml", ".jpg": "jpeg"} | {f".{x}": x for x in ("png", "jpeg", "gif", "webp", "avif")}

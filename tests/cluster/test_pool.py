@@ -254,6 +254,12 @@ def test_closing_cancels_runs_and_ends_the_actors(make_pool, pool, book, meanwhi
     assert pool.run("1").ok
 
 
+def test_a_run_can_have_a_context_of_its_own(pool):
+    with pool.session(context={"customer": "ada"}) as session:
+        assert session.run("caps.shop.customer()", context={"customer": "bob"}).value == "bob"
+        assert session.call("shop.customer").value == "ada"
+
+
 def test_a_cancelled_asession_gives_its_place_back(pool):
     async def main():
         opening = asyncio.create_task(pool.asession())

@@ -3,7 +3,7 @@
 from mcp import types
 
 from coderuntime import Approval, ApprovalRequest
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 _CHANNEL = "mcp elicitation"
 _SCHEMA = {

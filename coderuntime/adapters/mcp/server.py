@@ -13,7 +13,7 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from coderuntime import ApprovalRequest, CodeRuntimeError, Runtime, SessionError, __version__
 from coderuntime.adapters.mcp import menu, questions
 from coderuntime.adapters.mcp.clients import Client, ClientRun, Clients, Waiting
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 Request = ServerRequestContext[Any, Any]
 Answer = types.CallToolResult | types.InputRequiredResult

@@ -7,7 +7,7 @@ from typing import Any
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.events import EventStream
 from coderuntime.agent.model import Reply
-from coderuntime.core.text import to_text
+from coderuntime.text import to_text
 
 _STREAM_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _LONGEST_START = 16

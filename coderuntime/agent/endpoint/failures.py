@@ -13,8 +13,7 @@ from typing import Any
 import httpx
 
 from coderuntime.agent.model import ModelError
-from coderuntime.core.journal.scrubber import Scrubber
-from coderuntime.core.text import to_text, visible
+from coderuntime.text import Scrubber, to_text, visible
 
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|maximum context|prompt is too long|exceeds? the max.{0,30}tokens", re.I

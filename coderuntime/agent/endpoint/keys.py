@@ -9,7 +9,7 @@ from pathlib import Path
 from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError
 from coderuntime.api.awaiting import call
-from coderuntime.core.text import read_text
+from coderuntime.text import read_text
 
 Key = str | Callable[[], str | Awaitable[str]]
 
