@@ -25,7 +25,7 @@ from coderuntime.capabilities.fs.changes import refuse_forged_journal
 from coderuntime.capabilities.fs.disk import Disk, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, refuse_staged
 from coderuntime.capabilities.offload import Offload, Stopped
-from coderuntime.capabilities.turns import working
+from coderuntime.capabilities.turns import largest_load, working
 
 __all__ = ["Database"]
 
@@ -77,7 +77,7 @@ class Database(Capability):
                 or not 0 < value < math.inf
             ):
                 raise ConfigError(f"The {name} setting {setting} must be a number above zero, not {value!r}.")
-        self._limits = {"max_rows": max_rows, "max_bytes": max_bytes}
+        self._max_rows, self._max_bytes = max_rows, max_bytes
         self._timeout = timeout
         self._engine = Offload(_ENGINE.stem)
         if path is not None:
@@ -183,7 +183,8 @@ class Database(Capability):
         try:
             with working(ctx):
                 seconds = max(min(self._timeout, ctx.deadline - time.monotonic()), 0)
-                job = {"action": action, "sql": sql, "params": bound, "seconds": seconds, **self._limits}
+                job = {"action": action, "sql": sql, "params": bound, "seconds": seconds}
+                job |= {"max_rows": self._max_rows, "max_bytes": self._max_bytes, "most": largest_load(ctx)}
                 file_is = os.fspath(self._disk.root.path / file), self._identity(ctx, file)
                 outcome, value = self._engine(ctx, seconds + _GRACE_SECONDS, _ENGINE, "handle", *file_is, job)
         except Stopped:

@@ -131,7 +131,7 @@ def _statement(connection: sqlite3.Connection, job: dict[str, Any], reasons: lis
     connection.set_authorizer(_authorizer(writing, reasons))
     with closing(connection.cursor()) as cursor:
         cursor.execute(job["sql"], job["params"])
-        rows = _rows(cursor, job["max_rows"], job["max_bytes"])
+        rows = _rows(cursor, job["max_rows"], min(job["max_bytes"], job["most"]))
         if not writing:
             return rows
         connection.set_authorizer(None)

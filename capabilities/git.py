@@ -1,6 +1,5 @@
 """`caps.git`: status, diffs, history and commits, limited to the files that `fs.read` allows."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -84,7 +83,7 @@ class Git(Capability):
             ("log", self._log),
             ("show", self._show),
         ):
-            self.action(name=name, effect="read", errors=(ValueError,))(handler)
+            self.action(name=name, effect="read", errors=(ValueError,), names_only=name == "status")(handler)
         self.action(name="commit", effect="write", errors=(ValueError,), preview=self._preview)(self._commit)
 
     def _join(self, others: Sequence[Capability]) -> None:
@@ -183,18 +182,8 @@ class Git(Capability):
     def _listing(self, ctx: Context, repository: Repository, chosen: dict[str, str]) -> str:
         names = [name for name in chosen if self._may_commit(ctx, name)]
         facts = [(repository.scratch / "HEAD").read_bytes(), *(self._content(ctx, name) for name in names)]
-        pinned = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-        listed = "".join(f"{chosen[name]}: {name!r}\n" for name in names) + _left_out(
-            len(chosen) - len(names)
-        )
-        # The list shows no content, so it has to say when that is no longer what was first asked about.
-        first = ctx.state_dir / hashlib.sha256(ctx.call_id.encode()).hexdigest()[:16]
-        if not first.exists():
-            first.parent.mkdir(0o700, parents=True, exist_ok=True)
-            first.write_bytes(pinned.encode())
-        if first.read_bytes() == pinned.encode():
-            return listed
-        return f"{listed}(the branch or these files have changed since the first request; digest: {pinned})\n"
+        listed = "".join(f"{chosen[name]}: {name!r}\n" for name in names)
+        return listed + _left_out(len(chosen) - len(names)) + previews.change_notice(ctx, facts)
 
     def _content(self, ctx: Context, name: str) -> object:
         """What git would store for a file."""

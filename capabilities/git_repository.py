@@ -19,6 +19,7 @@ from pathlib import Path
 from coderuntime import CapabilityError, Context
 from coderuntime.capabilities.fs.paths import SCRATCH_PREFIX
 from coderuntime.capabilities.offload import STARTING
+from coderuntime.capabilities.turns import largest_load
 
 _MOST_OUTPUT = 32 << 20
 _SHARED = ("objects", "refs", "packed-refs", "shallow", "reftable", "info")
@@ -123,7 +124,7 @@ class Repository:
         return output
 
     def _collect(self, descriptor: int) -> bytes:
-        output = bytearray()
+        output, most = bytearray(), min(_MOST_OUTPUT, largest_load(self._ctx))
         ready = select.poll()
         ready.register(descriptor, select.POLLIN)
         while not self._ctx.cancelled.is_set() and time.monotonic() < self._ctx.deadline:
@@ -131,8 +132,8 @@ class Repository:
                 if not (block := os.read(descriptor, 1 << 16)):
                     return bytes(output)
                 output += block
-                if len(output) > _MOST_OUTPUT:
-                    raise CapabilityError(f"git's output is over {_MOST_OUTPUT >> 20} MiB. Name fewer paths.")
+                if len(output) > most:
+                    raise CapabilityError(f"git's output is over {most >> 20} MiB. Name fewer paths.")
         raise CapabilityError("git was stopped: the call ran out of time or was cancelled.")
 
     def _cause(self, complaints: bytes) -> str:

@@ -1,5 +1,6 @@
 """An approval is for what its preview showed, so a handler makes sure that the preview is still true."""
 
+import hashlib
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
@@ -19,6 +20,22 @@ def confirm(ctx: Context, subject: str, preview_now: Callable[[], str]) -> bool:
     if (preview := _shown.get(ctx)) is not None and preview != preview_now():
         raise outdated(subject)
     return preview is not None
+
+
+def change_notice(ctx: Context, facts: object) -> str:
+    """For a preview that does not show `facts`: a line, once they differ from those first asked about."""
+    now = _digest(facts)
+    first = ctx.state_dir / f"asked-{_digest(ctx.call_id)}"  # The answer may come to another process.
+    if not first.exists():
+        first.parent.mkdir(0o700, parents=True, exist_ok=True)
+        first.write_bytes(now.encode())
+    if first.read_bytes() == now.encode():
+        return ""
+    return f"(the files have changed since this was first asked; their digest is now {now})\n"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def outdated(subject: str) -> CapabilityError:

@@ -14,6 +14,7 @@ from coderuntime import CapabilityError, Context
 
 Key = TypeVar("Key")
 _SPARE = min(max(os.cpu_count() or 2, 2), 8)
+_UNKNOWN_AT_ONCE = 4
 _POLL_SECONDS = 0.25
 
 
@@ -84,8 +85,18 @@ def heed(cancelled: threading.Event) -> None:
         raise CapabilityError("The call was cancelled.", retryable=True)
 
 
-def working(ctx: Context) -> AbstractContextManager[None]:
-    """For costly work. A session can always have one such call running, and more while cores are idle."""
+def largest_load(ctx: Context) -> int:
+    """More bytes than this can't become a result that the run may have, so they need not be loaded."""
+    return max(2 * ctx.limits.value_bytes, 1 << 20)
+
+
+def working(ctx: Context, *, loads: int | None = None) -> AbstractContextManager[None]:
+    """For costly work. A session can always have one such call running, and more while cores are idle.
+
+    `loads` is the size of the result, if that is known. Room for it is made first: a call that waited for
+    room during its turn could be waiting for a call that waits for the turn.
+    """
+    ctx.reserve(ctx.limits.value_bytes // _UNKNOWN_AT_ONCE if loads is None else loads)
     return _WORK.turn(ctx, ctx.session_id)
 
 

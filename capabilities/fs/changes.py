@@ -34,7 +34,7 @@ _LOGGED = _Reader(20_000, ("allow",))
 _PREVIEWED = _Reader(200_000, ("allow", "ask"))  # An approver who could allow the read may see the content.
 
 
-def read_all(tree: Tree, name: str, most: int) -> bytes:
+def read_all(tree: Tree, name: str, most: int, reserve: Callable[[int], None] | None = None) -> bytes:
     with tree.open(name) as stream:
         size = stream.seek(0, 2)
         stream.seek(0)
@@ -42,6 +42,8 @@ def read_all(tree: Tree, name: str, most: int) -> bytes:
             raise ValueError(
                 f"{name} has {size:,} bytes, over the limit of {most:,}. search can still scan it."
             )
+        if reserve is not None:
+            reserve(size)
         return stream.read(size)
 
 
@@ -171,10 +173,10 @@ class Changer:
 
     def preview_move(self, source: str, target: str) -> str:
         records = self._moves(source, target)
-        text = "".join(record["diff"] for record in records)
-        if len(text) > _PREVIEWED.chars:
-            text = f"{text[: _PREVIEWED.chars]}\n(and so on, for {len(records) // 2:,} files in all)\n"
-        return text and text + _pinned(hashlib.sha256(ascii(records).encode()).hexdigest())
+        # The arguments say what moves where. They don't say that a file would be lost.
+        replaced = records[1]["before"] if records and source != target else None
+        lost = diff.notice(target, f"replaced by {source}") + _pinned(replaced) if replaced else ""
+        return lost + previews.change_notice(self._ctx, records)
 
     def _moves(self, source: str, target: str) -> list[dict[str, Any]]:
         tree, ctx, records = self._tree, self._ctx, []

@@ -12,12 +12,12 @@ from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import content as contents
 from coderuntime.capabilities.fs.changes import Changer, move_needs, read_all
 from coderuntime.capabilities.fs.disk import Disk, Info, Tree, require_file
-from coderuntime.capabilities.fs.paths import Root, failure, join, scratch_name
+from coderuntime.capabilities.fs.paths import LinkSwapped, Root, failure, join, scratch_name
 from coderuntime.capabilities.fs.search import Hit, search
 from coderuntime.capabilities.fs.summary import Summaries, Summary
 from coderuntime.capabilities.fs.walk import divide, is_literal, walk
 from coderuntime.capabilities.offload import Offload, Stopped
-from coderuntime.capabilities.turns import changing, holding, working
+from coderuntime.capabilities.turns import changing, holding, largest_load, working
 
 _ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, OSError, ValueError)
 _QUICK_EDIT_BYTES = 256 << 10
@@ -34,6 +34,10 @@ class Stat(TypedDict):
 def _allowed(ctx: Context) -> str:
     """The name that the policy saw. A folder's has a final slash there."""
     return ctx.resources[0].name.removesuffix("/")
+
+
+def _target(ctx: Context) -> str:
+    return next(each.name for each in ctx.resources if each.operation == "fs.write")
 
 
 def _refuse_folder(path: str) -> None:
@@ -103,7 +107,7 @@ class Files(Capability):
 
     def _read_bytes(self, ctx: Context, path: str) -> bytes:
         """A file's bytes."""
-        return read_all(self._tree(ctx), _allowed(ctx), self._max_bytes)
+        return read_all(self._tree(ctx), _allowed(ctx), min(self._max_bytes, largest_load(ctx)), ctx.reserve)
 
     def _list(self, ctx: Context, path: str = ".") -> list[str]:
         """The sorted paths of a folder's files and folders, from the root."""
@@ -192,7 +196,7 @@ class Files(Capability):
 
     def _move(self, ctx: Context, source: str, target: str) -> None:
         """Move a file or folder to the path `target`, replacing a file there."""
-        old, new = _allowed(ctx), next(each.name for each in ctx.resources if each.operation == "fs.write")
+        old, new = _allowed(ctx), _target(ctx)
         with self._changing(ctx, partial(self._changer(ctx).preview_move, old, new), old, new) as changer:
             if target.endswith("/") and (info := self._tree(ctx).info(old)) and info.kind == "file":
                 _refuse_folder(target)
@@ -239,22 +243,17 @@ class Files(Capability):
         source, target = (self._root.resolve(path, follow=False) for path in (source, target))
         return move_needs(self._root, self._tree(ctx), source, target, ctx)
 
-    def _preview_write(
-        self, ctx: Context, path: str, content: str | bytes, encoding: str | None, append: bool
-    ) -> str:
-        name = self._name(ctx, path, writing=True)
-        return _offered(ctx, partial(self._write_diff, ctx, name, content, encoding, append))
+    def _preview_write(self, ctx: Context, content: str | bytes, encoding: str | None, append: bool) -> str:
+        return _offered(ctx, partial(self._write_diff, ctx, _allowed(ctx), content, encoding, append))
 
-    def _preview_edit(self, ctx: Context, path: str, old: str, new: str, encoding: str | None) -> str:
-        name = self._name(ctx, path, writing=True)
-        return _offered(ctx, partial(self._edit_diff, ctx, name, old, new, encoding))
+    def _preview_edit(self, ctx: Context, old: str, new: str, encoding: str | None) -> str:
+        return _offered(ctx, partial(self._edit_diff, ctx, _allowed(ctx), old, new, encoding))
 
-    def _preview_delete(self, ctx: Context, path: str) -> str:
-        return _offered(ctx, partial(self._delete_diff, ctx, self._to_delete(ctx, path).name))
+    def _preview_delete(self, ctx: Context) -> str:
+        return _offered(ctx, partial(self._delete_diff, ctx, _allowed(ctx)))
 
-    def _preview_move(self, ctx: Context, source: str, target: str) -> str:
-        source, target = (self._root.resolve(path, follow=False) for path in (source, target))
-        return _offered(ctx, partial(self._changer(ctx).preview_move, source, target))
+    def _preview_move(self, ctx: Context) -> str:
+        return _offered(ctx, partial(self._changer(ctx).preview_move, _allowed(ctx), _target(ctx)))
 
     def _write_diff(
         self, ctx: Context, name: str, new: str | bytes, encoding: str | None, append: bool
@@ -324,5 +323,7 @@ def _offered(ctx: Context, preview: Callable[[], str]) -> str:
     with changing(ctx):
         try:
             return previews.shown(ctx, preview())
+        except LinkSwapped:  # The name no longer means what the policy saw, so there is nothing to ask.
+            raise
         except (OSError, ValueError) as error:
             return previews.shown(ctx, f"This call would fail: {error}")

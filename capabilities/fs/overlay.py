@@ -113,7 +113,7 @@ class Overlay:
                 self._journal.drop_unrecorded()
 
     def _secret(self, data: bytes) -> bool:
-        return self._ctx.keeps_values and getattr(self._ctx, "holds_secret", lambda _: False)(data)
+        return self._ctx.keeps_values and self._ctx.holds_secret(data)
 
     def _can_extend(self, name: str, entry: Entry, data: bytes) -> bool:
         """False if the addition would put a secret on the disk, whole or by completing it."""

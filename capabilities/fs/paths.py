@@ -151,8 +151,12 @@ class Root:
             raise PermissionDenied(f"{name} holds or leads to protected files, whatever the policy says.")
 
 
-def link_refused(name: str) -> PermissionDenied:
-    return PermissionDenied(f"{name} passes a link that loops, or that changed after the path was checked.")
+class LinkSwapped(PermissionDenied):
+    """A name that had no links when it was resolved has one now."""
+
+
+def link_refused(name: str) -> LinkSwapped:
+    return LinkSwapped(f"{name} passes a link that loops, or that changed after the path was checked.")
 
 
 def refuse_staged(capability: str, place: Path, others: Sequence[Capability]) -> None:

@@ -13,7 +13,6 @@ from coderuntime.capabilities.turns import heed
 
 _MATCHING = Path(__file__).with_name("matching.py")
 MOST_MATCHES = 100_000
-_MOST_CHARS = 64 << 20
 _BATCH_CHARS = 1 << 20
 _BATCH_SECONDS = 10.0
 _LONGEST_LINE = 16 << 20  # A longer one is searched in pieces.
@@ -30,7 +29,7 @@ def search(
     tree: Tree, names: Iterable[str], pattern: str, encoding: str | None, offload: Offload, ctx: Context
 ) -> list[Hit]:
     hits: list[Hit] = []
-    chars = 0
+    chars, most_chars = 0, ctx.limits.value_bytes
     for batch in _batches(tree, names, encoding, ctx):
         texts, room = [text for _, _, text in batch], MOST_MATCHES + 1 - len(hits)
         try:
@@ -41,8 +40,8 @@ def search(
             ) from None
         hits += (Hit(path=batch[i][0], line=batch[i][1] + n, text=text) for i, n, text in found)
         chars += sum(len(batch[i][0]) + len(text) for i, _, text in found)
-        if len(hits) > MOST_MATCHES or chars > _MOST_CHARS:
-            many = f"{_MOST_CHARS:,} characters of" if chars > _MOST_CHARS else f"{MOST_MATCHES:,}"
+        if len(hits) > MOST_MATCHES or chars > most_chars:
+            many = f"{most_chars:,} characters of" if chars > most_chars else f"{MOST_MATCHES:,}"
             raise ValueError(f"More than {many} lines match. Narrow the pattern or the glob.")
     return hits
 

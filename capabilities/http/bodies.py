@@ -7,8 +7,7 @@ from email.message import Message
 from typing import IO, Any
 
 from coderuntime import CapabilityError
-from coderuntime.capabilities.http.credentials import Scrubber
-from coderuntime.text import marked_encoding, to_text
+from coderuntime.text import Scrubber, marked_encoding, to_text
 
 
 async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int, body: IO[bytes]) -> None:
@@ -42,10 +41,10 @@ async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int, body: IO
 
 
 def interpret(
-    body: bytes, content_type: str, scrub: Scrubber, parse: Callable[[str], Any]
+    body: bytes, content_type: str, scrubber: Scrubber, parse: Callable[[str], Any]
 ) -> tuple[str | None, Any, bytes | None]:
     """The body as (text, JSON, bytes). What doesn't decode exactly is bytes, never garbled text."""
-    header = Message()
+    header, scrub = Message(), scrubber.scrub
     header["content-type"] = content_type
     encoding = marked_encoding(body) or header.get_content_charset("utf-8")
     try:
@@ -61,7 +60,7 @@ def interpret(
         return text, None, None
     try:
         value = parse(text)
-        if scrub and scrub(plain := json.dumps(value)) != plain:  # An echo spelled with \u escapes.
+        if scrubber and scrub(plain := json.dumps(value)) != plain:  # An echo spelled with \u escapes.
             return scrub(plain), parse(scrub(plain)), None
     except (ValueError, RecursionError):
         return text, None, None

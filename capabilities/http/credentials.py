@@ -1,14 +1,11 @@
 """Headers that the host adds for one origin, and their removal from what comes back."""
 
 import base64
-import html
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, AnyStr
-from urllib.parse import quote, quote_plus
+from typing import Any
 
 from coderuntime import CapabilityError, ConfigError
 from coderuntime.capabilities.http.urls import parse
@@ -96,33 +93,3 @@ def secrets_in(headers: Mapping[str, str]) -> set[str]:
                 user, _, password = base64.b64decode(token).decode().partition(":")
                 found |= {f"{user}:{password}", password if len(password) >= 4 else user}
     return {secret for secret in found if len(secret) >= 4}
-
-
-class Scrubber:
-    """Takes secrets out of a response, in the spellings that servers echo them in."""
-
-    def __init__(self) -> None:
-        self._spellings: list[str] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._spellings)
-
-    def add(self, secrets: Iterable[str]) -> None:
-        spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-        self._spellings = sorted({*self._spellings, *spellings}, key=len, reverse=True)
-
-    def __call__(self, data: AnyStr) -> AnyStr:
-        for spelling in self._spellings:
-            if isinstance(data, str):
-                data = data.replace(spelling, "[redacted]")
-            else:
-                data = data.replace(spelling.encode(), b"[redacted]")
-        return data
-
-
-def _spellings(secret: str) -> Iterator[str]:
-    escaped = json.dumps(secret)[1:-1]
-    yield from (secret, escaped, escaped.replace("/", "\\/"), html.escape(secret))
-    yield from (quote(secret), quote(secret, safe=""), quote_plus(secret))
-    for encode in (base64.b64encode, base64.urlsafe_b64encode):
-        yield encode(secret.encode()).decode().rstrip("=")

@@ -17,10 +17,11 @@ import httpx
 from coderuntime import CapabilityError, Context, OutcomeUnknown, PermissionDenied, __version__
 from coderuntime.capabilities.http import bodies, parsing
 from coderuntime.capabilities.http.addresses import Address, PrivateHosts, literal
-from coderuntime.capabilities.http.credentials import Credentials, Scrubber, secrets_in
+from coderuntime.capabilities.http.credentials import Credentials, secrets_in
 from coderuntime.capabilities.http.urls import Url, parse
 from coderuntime.capabilities.offload import Offload, Stopped
-from coderuntime.capabilities.turns import working
+from coderuntime.capabilities.turns import largest_load, working
+from coderuntime.text import Scrubber
 
 T = TypeVar("T")
 SAFE_METHODS = ("get", "head", "options")
@@ -86,7 +87,7 @@ async def resolve(host: str, port: int) -> list[Address]:
 class Exchange:
     def __init__(self, settings: Settings, ctx: Context, request: Request) -> None:
         self._settings, self._ctx, self._first = settings, ctx, request
-        self._scrub = Scrubber()
+        self._scrubber = Scrubber()
         self._hops: list[dict[str, Any]] = []
         self._sent = False
 
@@ -98,7 +99,9 @@ class Exchange:
         except TimeoutError:
             raise self._failure(f"gave no complete answer within {max(seconds, 0):.3g} s") from None
         except (httpx.TransportError, ssl.SSLError) as error:
-            raise self._failure(f"failed: {self._scrub(str(error))[:200] or type(error).__name__}") from None
+            raise self._failure(
+                f"failed: {self._scrubber.scrub(str(error))[:200] or type(error).__name__}"
+            ) from None
         except (PermissionDenied, CapabilityError) as error:
             if not self._hops or self._first.method in SAFE_METHODS:
                 raise
@@ -153,7 +156,7 @@ class Exchange:
         credentials = self._settings.credentials.headers(url.origin, self._ctx.context)
         if secrets := secrets_in(credentials):
             self._ctx.conceal(*secrets)
-            self._scrub.add(secrets)
+            self._scrubber.add(secrets)
         headers = {"host": url.authority, **_DEFAULTS, **request.headers, **credentials}
         tls = self._settings.tls or _default_tls(url.scheme == "https")
         # A bare transport for each request: no proxy, no cookies, and no connection that another name opened.
@@ -197,7 +200,7 @@ class Exchange:
     def _redirected(self, request: Request, status: int, location: str) -> Request:
         try:
             # Normalising undoes escapes, so an echoed credential may show only afterwards.
-            url = parse(self._scrub(str(parse(self._scrub(location), request.url))))
+            url = parse(self._scrubber.scrub(str(parse(self._scrubber.scrub(location), request.url))))
         except ValueError as error:
             raise CapabilityError(f"{request.url} redirects to a URL that can't be used: {error}.") from None
         headers = request.headers
@@ -212,30 +215,34 @@ class Exchange:
         return replace(request, url=url, headers=headers)
 
     async def _read(self, url: Url, response: httpx.Response) -> Response:
-        scrub, encoding = self._scrub, self._scrub(response.headers.get("content-encoding", ""))
+        scrub = self._scrubber.scrub
+        encoding = scrub(response.headers.get("content-encoding", ""))
         kind = response.headers.get("content-type", "")
+        most = min(self._settings.max_bytes, largest_load(self._ctx))
         # Large bodies wait on the disk for their turn, since a session may fetch many at once.
         with SpooledTemporaryFile(_SMALL_BODY) as body:
             try:
-                await bodies.read(response.aiter_raw(), encoding, self._settings.max_bytes, body)
+                await bodies.read(response.aiter_raw(), encoding, most, body)
             except ssl.SSLError:
                 raise
             except OSError as error:
                 raise CapabilityError(f"The host can't store the response: {error.strerror}.") from None
-            large = body.tell() > _SMALL_BODY
+            size = body.tell()
             body.seek(0)
-            if large:
-                text, value, content = await in_thread(self._interpret_large, body, kind)
+            if size > _SMALL_BODY:
+                text, value, content = await in_thread(self._interpret_large, body, size, kind)
             else:
-                text, value, content = bodies.interpret(body.read(), kind, scrub, parsing.parsed)
+                text, value, content = bodies.interpret(body.read(), kind, self._scrubber, parsing.parsed)
         headers = {scrub(name): scrub(field) for name, field in response.headers.items()}
-        if scrub:
+        if self._scrubber:
             headers.pop("set-cookie", None)  # Given in return for a credential, a cookie is one too.
         return Response(
             status=response.status_code, url=str(url), headers=headers, text=text, json=value, content=content
         )
 
-    def _interpret_large(self, body: IO[bytes], content_type: str) -> tuple[str | None, Any, bytes | None]:
+    def _interpret_large(
+        self, body: IO[bytes], size: int, content_type: str
+    ) -> tuple[str | None, Any, bytes | None]:
         def parse(text: str) -> Any:
             try:
                 return self._settings.offload(
@@ -244,5 +251,6 @@ class Exchange:
             except Stopped:
                 raise CapabilityError("The response's JSON is too large or too deep to parse.") from None
 
-        with working(self._ctx):
-            return bodies.interpret(body.read(), content_type, self._scrub, parse)
+        # The body is held as bytes, as text, and as parsed objects, which are many times larger.
+        with working(self._ctx, loads=8 * size):
+            return bodies.interpret(body.read(), content_type, self._scrubber, parse)

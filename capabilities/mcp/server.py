@@ -12,8 +12,8 @@ from typing import Any, Literal, TypedDict
 from urllib.parse import parse_qsl, urlsplit
 
 from coderuntime import Capability, CapabilityError, ConfigError, Context, OutcomeUnknown
-from coderuntime.capabilities.http.credentials import Scrubber, secrets_in
-from coderuntime.text import visible
+from coderuntime.capabilities.http.credentials import secrets_in
+from coderuntime.text import Scrubber, visible
 
 try:
     from mcp import Client, StdioServerParameters, types
@@ -78,8 +78,7 @@ class McpServer(Capability):
         fields = [*(env or {}).items(), *(headers or {}).items(), *parse_qsl(urlsplit(url or "").query)]
         named = {key.lower(): value for key, value in fields if _SECRET_NAME.search(key) and len(value) >= 8}
         self._secrets = {secret for secret in secrets_in(named) if len(secret) >= 8}
-        self._scrub = Scrubber()
-        self._scrub.add(self._secrets)
+        self._scrubber = Scrubber(*self._secrets)
         self._timeout = timeout
         if isinstance(target, StdioServerParameters):
             self.sources += _code_of(target)
@@ -106,7 +105,10 @@ class McpServer(Capability):
         try:
             return self._link.submit(survey).result()
         except Exception as error:
-            reason = visible(self._scrub(str(error)), one_line=True) or "it did not list its tools in time"
+            reason = (
+                visible(self._scrubber.scrub(str(error)), one_line=True)
+                or "it did not list its tools in time"
+            )
             raise ConfigError(f"MCP server {self.name} can't be used: {reason}") from None
 
     def _offer(self, tools: list[types.Tool], include: Any, effects: Any, options: Mapping[str, Any]) -> None:
@@ -145,7 +147,7 @@ class McpServer(Capability):
                 effects=False,
             )
 
-        self.action(name=f"{prefix}list_resources", effect="read")(list_resources)
+        self.action(name=f"{prefix}list_resources", effect="read", names_only=True)(list_resources)
         self.action(name=f"{prefix}read_resource", effect="read", resource="uri")(read_resource)
 
     async def _call(self, tool: str, args: dict[str, Any], ctx: Context) -> Any:
@@ -174,12 +176,12 @@ class McpServer(Capability):
         except ConnectionClosedError:
             problem = f"went away during {what}"
         except Unreachable as error:
-            message = f"The MCP server {self.name} can't be reached: {self._scrub(str(error))}"
+            message = f"The MCP server {self.name} can't be reached: {self._scrubber.scrub(str(error))}"
             raise CapabilityError(message, retryable=True) from None
         except (CapabilityError, MCPError) as error:
-            raise CapabilityError(self._scrub(str(error))) from None
+            raise CapabilityError(self._scrubber.scrub(str(error))) from None
         except (RuntimeError, ValueError) as error:  # How the SDK reports a result that breaks its schema.
-            detail = self._scrub(str(error)).partition("\n")[0][:300]
+            detail = self._scrubber.scrub(str(error)).partition("\n")[0][:300]
             problem = f"gave an unusable answer to {what} ({detail})"
         finally:
             if self._link.connections != before:
@@ -189,15 +191,15 @@ class McpServer(Capability):
         raise CapabilityError(f"The MCP server {self.name} {problem}.", retryable=True)
 
     def _cleaned(self, value: Any) -> Any:
-        if not self._scrub:
+        if not self._scrubber:
             return value
         if isinstance(value, dict):
             return {self._cleaned(key): self._cleaned(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._cleaned(item) for item in value]
         if isinstance(value, bytes):
-            return self._scrub(value)
-        return self._scrub(value) if isinstance(value, str) else value
+            return self._scrubber.scrub(value)
+        return self._scrubber.scrub(value) if isinstance(value, str) else value
 
 
 def _code_of(server: StdioServerParameters) -> list[Path]:

@@ -73,3 +73,17 @@ def test_an_edit_does_not_erase_what_another_program_saves_meanwhile(make_runtim
         except CapabilityError as error:
             assert "changed on disk" in str(error)
     assert snapshot(root)["other"] == b"by hand"
+
+
+@pytest.mark.parametrize(("code", "old", "newer"), CASES.values(), ids=CASES)
+def test_a_call_is_asked_about_again_only_while_its_facts_change(make_runtime, root, code, old, newer):
+    fill(root, {} if old is None else {"f": old})
+    asked = []
+
+    def approver(request):
+        asked.append(request.preview)
+        fill(root, {"f": newer})  # The second time, only its time of change is new.
+        return True
+
+    assert make_runtime([Files(root), Git(root)], policy=ASKING, approver=approver).run(code).ok
+    assert len(asked) == len(set(asked)) == 2

@@ -169,3 +169,13 @@ def test_one_statement_cannot_fill_the_disk(runtime, root):
         assert "may grow a file to" in error.message
         assert Caller(session, "db")("schema") == []
     assert (root / "shop.db").stat().st_size < 10_000
+
+
+def test_what_could_never_be_a_result_is_not_loaded(runtime, root):
+    fill(root, {"big": "some line\n" * 200_000})
+    for code, cause in [
+        ("caps.fs.read('big')", "over the limit of 1,048,576"),
+        ("caps.fs.search('line', 'big')", "More than 100,000 characters"),
+        ("caps.db.query('select zeroblob(2e6)')", "over the limit of 1,048,576"),
+    ]:
+        assert cause in runtime.run(code, limits=Limits(value_bytes=100_000)).error.message

@@ -7,7 +7,7 @@ import sys
 import pytest
 from workspaces import Caller, fill, snapshot
 
-from coderuntime import CapabilityError, ConfigError, Policy
+from coderuntime import Capability, CapabilityError, ConfigError, Context, Policy
 from coderuntime.capabilities import Database, Files, Git
 from coderuntime.capabilities.fs import commit
 
@@ -219,3 +219,37 @@ def test_staged_content_has_a_limit_and_a_refused_move_leaves_no_copies(open_fs,
     assert len(list(fs.session.log.with_suffix("").rglob("*.blob"))) == 1
     fs("delete", path="a")
     fs("write", path="b", content="y" * 40)
+
+
+@pytest.mark.parametrize("pieces", [["key=s3cret-token"], ["key=s3cr", "et-token"], ["", "key=s3cret-token"]])
+def test_staged_content_with_a_secret_stays_in_memory(make_runtime, root, tmp_path, caplog, pieces):
+    vault = Capability("vault", "Secrets.")
+
+    @vault.action(effect="read")
+    def unlock(ctx: Context) -> None:
+        ctx.conceal("s3cret-token")
+
+    def start():
+        return make_runtime([Files(root, staged=True), vault], policy=Policy(allow=["fs.*", "vault.*"]))
+
+    with start().session() as first:
+        fs = Caller(first, "fs")
+        Caller(first, "vault")("unlock")
+        fs("write", path="plain", content="kept")
+        for piece in pieces:
+            fs("write", path="conf", content=piece, append=True)
+        assert fs("read", path="conf") == "key=s3cret-token"
+        state = snapshot(first.log.with_suffix("") / "state")
+        assert b"kept" in state.values() and not any(b"s3cr" in (data or b"") for data in state.values())
+    with start().resume(first.id, variables=False) as second:
+        fs = Caller(second, "fs")
+        assert "content of conf held a secret" in caplog.text
+        assert "content of conf held a secret" in fs.fails("read", path="conf").message
+        assert "was lost" in second.changes()
+        with pytest.raises(CapabilityError, match=r"Nothing was committed.* conf held a secret"):
+            second.commit()
+        fs("write", path="conf", content="again")
+        Caller(second, "vault")("unlock")
+        assert "name holds a secret" in fs.fails("write", path="s3cret-token", content="x").message
+        second.commit()
+    assert [(root / name).read_text() for name in ("plain", "conf")] == ["kept", "again"]
