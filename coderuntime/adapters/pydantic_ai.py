@@ -68,11 +68,11 @@ class CodeMode(Closing, AbstractCapability[Any]):
         return (ctx.user_id, self._bridge.conversations.key_for(ctx.usage) if name is None else name), labels
 
 
-class _Arguments(TypedDict):
+class _Code(TypedDict):
     code: str
 
 
-_VALIDATOR: Any = TypeAdapter(_Arguments).validator
+_VALIDATOR: Any = TypeAdapter(_Code).validator
 
 
 @dataclass(kw_only=True)

@@ -147,7 +147,7 @@ class Conversations:
         """Close the idle sessions now, and the others as their blocks end. Later blocks start afresh."""
         with self._lock:
             self._chores.put(None)
-            self._chores, self._janitor = SimpleQueue(), None
+            janitor, self._janitor, self._chores = self._janitor, None, SimpleQueue()
             self._earlier.clear()
             for conversation in self._all.values():
                 for block in conversation.queue:
@@ -158,11 +158,13 @@ class Conversations:
             pass
         threads, self._threads = self._threads, Threads()
         threads.close()
+        if janitor is not None and janitor is not threading.current_thread():
+            janitor.join(1)
 
     def _join(self, block: "Block") -> _Conversation:
         with self._lock:
             conversation = self._all.setdefault(block.key, _Conversation(block.key, block.request))
-            if any(map(block.would_deadlock, conversation.queue)):
+            if block.would_deadlock(conversation):
                 raise SessionBusy(
                     "This thread or task has the conversation already, so it would wait for ever. "
                     "Use the session that it has. In async code, use `async with`."
@@ -257,6 +259,7 @@ class Block:
     """Whether the session stays warm after the block."""
     turn: "Future[None]" = field(init=False, repr=False)
     _conversation: _Conversation | None = None
+    _task: Any = None
 
     def __enter__(self) -> Session:
         conversation = self._join(blocking=True)
@@ -285,7 +288,8 @@ class Block:
 
     def __exit__(self, *_: object) -> None:
         cache, conversation = self._cache, self._conversation
-        assert conversation is not None
+        if conversation is None or conversation is not cache._all.get(self.key):
+            return  # This is a forked child, and the session is its parent's.
         try:
             if self._has_session:
                 self._put_back(conversation)
@@ -303,13 +307,14 @@ class Block:
         else:
             self.__exit__()
 
-    def would_deadlock(self, ahead: "Block") -> bool:
-        if self._blocking and self._task and ahead._task and ahead._task.get_loop() is self._task.get_loop():
-            return True
+    def would_deadlock(self, conversation: _Conversation) -> bool:
+        if self._blocking and self._task:  # It would stop the loop, and with it the loop's other tasks.
+            loops = (each._task.get_loop() for each in conversation.queue if each._task)
+            if self._task.get_loop() in loops:
+                return True
         # The thread alone does not tell: a web framework leaves a block open, and lends its thread out.
-        return (ahead._thread, ahead._task) == (self._thread, self._task) and weakref.ref(
-            ahead
-        ) in _entered.get()
+        around = (each for each in _open_blocks() if each._conversation is conversation)
+        return any((each._thread, each._task) == (self._thread, self._task) for each in around)
 
     def _join(self, *, blocking: bool) -> _Conversation:
         if self._conversation is not None:
@@ -317,8 +322,7 @@ class Block:
         self._blocking, self._thread, self._task = blocking, threading.get_ident(), _current_task()
         self._has_session, self._waiting_since = False, math.inf
         self._conversation = self._cache._join(self)
-        still_open = [each for each in _entered.get() if (block := each()) and block._conversation]
-        _entered.set((*still_open, weakref.ref(self)))
+        _entered.set(tuple(map(weakref.ref, {*_open_blocks(), self})))
         return self._conversation
 
     def _take(self, conversation: _Conversation) -> Session | None:
@@ -363,6 +367,13 @@ class Block:
             if not kept:
                 conversation.session = None
                 session.close()
+                if self._cache.shared:
+                    session._park()
+
+
+def _open_blocks() -> list[Block]:
+    """Those that this code is inside, or was inside when its task or thread began."""
+    return [block for each in _entered.get() if (block := each()) and block._conversation]
 
 
 def _current_task() -> Any:

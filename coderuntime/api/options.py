@@ -1,5 +1,7 @@
 """Check what an application passes to a runtime or a session."""
 
+import os
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +11,11 @@ from coderuntime.core.gate.state import Approver
 
 SAME: Any = object()
 """For an approver: the runtime's."""
+
+
+def new_id() -> str:
+    """For a session that was given none. These sort by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
 
 
 def terms(context: Any, capabilities: Iterable[Capability], approver: Any) -> dict[str, Any]:

@@ -14,7 +14,16 @@ from coderuntime.api.awaiting import OnEvent, offload, running_loop
 from coderuntime.api.conversations import Block, Conversations, id_for_key, make_room
 from coderuntime.api.forms import RuntimeForms
 from coderuntime.api.lifecycle import Lifecycle
-from coderuntime.api.options import SAME, as_approver, as_capabilities, as_labels, expect, several, terms
+from coderuntime.api.options import (
+    SAME,
+    as_approver,
+    as_capabilities,
+    as_labels,
+    expect,
+    new_id,
+    several,
+    terms,
+)
 from coderuntime.api.session import Session
 from coderuntime.api.session_request import NoRoom
 from coderuntime.authoring import Capability
@@ -176,7 +185,7 @@ class Runtime(RuntimeForms[Session]):
         session, labels = Session(self, self._shared, self._lifecycle), as_labels(labels)
         self._admit(session)
         try:
-            session._state = open_session(self._shared, id, labels, *narrower, parent, given)
+            session._state = open_session(self._shared, id or new_id(), labels, *narrower, parent, given)
         except BaseException:
             self._forget(session)
             raise

@@ -171,7 +171,9 @@ class Session(SessionForms):
     def _park(self) -> None:
         """Let go of the lease, but keep the worker and the state."""
         with self._turn:
-            if self._status == "open":
+            if self._status == "paused":  # Its `proceed` would take the lease outside any block.
+                self._status = "closed"
+            elif self._status == "open":
                 self._status = "parked"
                 try:
                     self._state.log.park()

@@ -1,15 +1,14 @@
 """Sessions of one run: a single one, or many at once with a bounded number in flight."""
 
 import contextlib
-import os
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from coderuntime import ConfigError, Result, RunError
 from coderuntime.api.awaiting import OnEvent
+from coderuntime.api.options import new_id
 from coderuntime.cluster import jobs
 from coderuntime.cluster.actor import Lost
 from coderuntime.cluster.exchange import CRASHED, ActorCall, never_placed
@@ -25,8 +24,7 @@ def session_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """With an id chosen here, so that the result of a run that crashed can name its log."""
     if unknown := [name for name in given if name not in _SESSION_OPTIONS]:
         raise ConfigError(f"A session on Ray takes {', '.join(_SESSION_OPTIONS)}, not {unknown[0]!r}.")
-    fresh = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
-    options = {**given, "id": given.get("id") or fresh}
+    options = {**given, "id": given.get("id") or new_id()}
     if isinstance(options.get("capabilities"), Iterable):  # It may be needed again, to resume.
         options["capabilities"] = list(options["capabilities"])
     return options

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
+from coderuntime.api.options import new_id
 from coderuntime.audit.prune import PRUNE_LOG
 from coderuntime.core import logs
 from coderuntime.core.journal.folder import FolderStore, LogFile
@@ -24,7 +25,7 @@ from coderuntime.service.protocols import AgentLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.scheduler import Scheduler
 from coderuntime.service.staging import digest, staged
-from coderuntime.service.store import FINAL, SessionRow, TaskRow, TaskStore, new_id, now
+from coderuntime.service.store import FINAL, SessionRow, TaskRow, TaskStore, now
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,7 +4,6 @@ import fcntl
 import os
 import sqlite3
 import threading
-import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -40,10 +39,6 @@ CREATE INDEX tasks_by_session ON tasks (session_id, status, seq);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-
-
-def new_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
 
 
 def now() -> str:

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import re
 import subprocess
 import sys
@@ -191,6 +192,8 @@ def test_a_paused_run_waits_for_its_approval_and_ends_in_another_runtime(make_ru
     paused = say(first, "a", "n = caps.kit.act('refund')")
     with first.conversation("a") as session:
         assert session.open_run
+    with pytest.raises(SessionError, match="closed"):
+        session.proceed()
     (request,) = second.pending()
     second.decide(paused.session_id, request.id, True)
     with second.conversation("a") as session:
@@ -310,3 +313,47 @@ def test_a_cause_that_can_be_mended_does_not_cost_the_variables(make_runtime):
     with pytest.raises(ReplayError, match="kit"):
         say(make_runtime(policy=EVERYTHING), "a", "n")
     assert say(make_runtime([kit()], policy=EVERYTHING), "a", "n").value == 1
+
+
+def test_more_conversations_than_places_lose_no_turn(make_runtime):
+    runtime = make_runtime(max_sessions=2)
+
+    def count(number):
+        assert say(runtime, str(number % 3), "n = globals().get('n', 0) + 1").ok
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(count, [*range(30), *sorted(range(15), key=lambda number: number % 3)]))
+    assert [say(runtime, key, "n").value for key in "012"] == [15] * 3
+
+
+def test_a_block_that_arrives_while_its_session_is_closing_waits_for_that(make_runtime):
+    closing, arrived, slow = threading.Event(), threading.Event(), Capability("slow")
+
+    @slow.on_close
+    def linger():
+        closing.set()
+        arrived.wait(30)
+
+    runtime = make_runtime(max_sessions=1)
+    say(runtime, "a", "n = 1", capabilities=[slow])
+    with ThreadPoolExecutor(1) as threads:
+        other = threads.submit(runtime.run, "2")
+        assert closing.wait(30)
+        threading.Timer(0.1, arrived.set).start()
+        assert say(runtime, "a", "n", capabilities=[slow]).value == 1
+        assert other.result().ok
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_that_leaves_the_block_does_not_disturb_its_parent(make_runtime):
+    runtime, child = make_runtime(), None
+    try:
+        with runtime.conversation("a") as session:
+            worker = worker_pid(session)
+            if child := os.fork():
+                os.waitpid(child, 0)
+                assert worker_pid(session) == worker
+    finally:
+        if child == 0:
+            os._exit(0)
+    assert not say(runtime, "a", "1").state_lost

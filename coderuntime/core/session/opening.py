@@ -1,7 +1,5 @@
 """Open a session, resume one, change what it is offered, and close it."""
 
-import os
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from types import MappingProxyType
@@ -28,7 +26,7 @@ _LIMITS = [each.name for each in fields(Limits)]
 
 def open_session(
     shared: Shared,
-    id: str | None,
+    id: str,
     labels: Mapping[str, str],
     limits: Limits | None,
     policy: Policy | None,
@@ -39,7 +37,6 @@ def open_session(
 
     A child takes its parent's terms, and can only narrow them.
     """
-    id = id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(6).hex()}"
     stored, above = shared.store.log(id), parent.session if parent else None
     terms, narrowing = {"approver": (above or shared).approver, **given}, policy
     if parent is not None and above is not None:
