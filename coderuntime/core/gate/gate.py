@@ -46,7 +46,7 @@ class Gate:
                 self._refuse(call, error)
                 return
             yield True
-            receipt = self._session.log.commit(durable=call.action.effect != "read")
+            receipt = self._session.log.commit(durable=call.action.effect != "read", records=call.logged)
             self._execute(call, receipt)
             self._log_outcome(call)
         except approval.Waiting:

@@ -56,6 +56,7 @@ class Writer:
         self._session = log.session
         self._second, self._head = 0, b""
         self._queue = bytearray()
+        self._receipt = Receipt(0, False)
         self._parked_at: object = None
         self._forward = logs.audit_logger()
 
@@ -142,17 +143,22 @@ class Writer:
             facts = {name: value for name, value in record.items() if type(value) in (str, int, float, bool)}
             self._forward.info(record["event"], audit={"session": self._session, **facts})
 
-    def commit(self, *, durable: bool = False) -> Receipt:
-        """Write what is queued, so that it survives this process, and if `durable`, a power cut."""
+    def commit(self, *, durable: bool = False, records: int | None = None) -> Receipt:
+        """Write what is queued, so that it survives this process, and if `durable`, a power cut.
+
+        Whoever needs only the first `records` is spared the write if another commit has covered them.
+        """
+        if records is not None and not durable and records <= self._receipt.records:
+            return self._receipt
         with self._lock:
             if self._queue:
                 self._lease.append(self._queue)
-            receipt = Receipt(self.records, durable)
-            if durable:
-                self._lease.check()
-        if durable:
-            self._lease.sync()
-        return receipt
+            self._receipt = receipt = Receipt(self.records, False)
+            if not durable:
+                return receipt
+            self._lease.check()
+        self._lease.sync()
+        return Receipt(receipt.records, True)
 
     def check(self) -> object:
         """Commit, and make sure that the log is still in its place and that nothing else wrote to it."""
