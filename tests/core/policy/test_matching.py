@@ -193,3 +193,18 @@ def test_a_url_past_the_limit_is_refused_by_name():
     ledger = Policy(allow=["x.y:https://a.test"]).ledger()
     decision = ledger.decide("x.y", "read", {}, [("x.y", "https://a.test/" + "%41" * 20_000)])
     assert decision.verdict == "deny" and "32,768" in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("operation", "piece", "limit"),
+    [("x.y", "a/", 262_144), ("x.y", "\u0301\u0316", 8192), ("shell.run", "é ", 262_144)],
+)
+def test_a_resource_past_the_limit_is_refused_by_name_wherever_a_pattern_would_read_it(
+    operation, piece, limit
+):
+    longest = piece * (limit // 2)
+    policy = Policy(allow=["*"], deny=[f"{operation}:secret/**"])
+    assert verdict(policy, operation, longest) == "allow"
+    decision = policy.ledger().decide(operation, "read", {}, [(operation, longest + "a")])
+    assert decision.verdict == "deny" and f"{limit:,} characters" in decision.reason
+    assert allows("**", longest + "a", operation)
