@@ -25,6 +25,7 @@ _BATCH = 256
 _SMALL = _BATCH * _ELEMENT  # A part that took more work is written out at once.
 _STEP = 3 << 19  # The most for one call into C. base64 needs a multiple of three.
 _PLAIN_LEVELS = 12
+_FEW = 8  # So few items are quicker to walk than to look over first.
 _LONG = 10**4299  # The decoder reads numbers of up to 4,300 characters, their sign included.
 _RESERVED = frozenset({"$type", "$sha256"})
 _BASES: tuple[tuple[Any, Any], ...] = ((str, str.__str__), (int, int.__int__), (float, float.__float__))
@@ -183,13 +184,13 @@ class _Encoding:
         is_dict, is_set = isinstance(item, dict), isinstance(item, (set, frozenset))
         values = item.values() if is_dict else item
         runs: Iterable[Any]
+        name = "tuple" if isinstance(item, tuple) else ""
         if is_set:
-            runs = self._members(item, depth)
+            name, runs = "set" if isinstance(item, set) else "frozenset", self._members(item, depth)
         elif len(item) <= _BATCH:
             runs = [self._run(list(values), depth)]
         else:
             runs = (self._run(batch, depth) for batch in batches(values, _BATCH))
-        name = next((kind.__name__ for kind in (tuple, set, frozenset) if isinstance(item, kind)), "")
         if is_dict:
             keys = [self.walk(key, depth) for key in item]
             as_object = all(type(x) is _WrittenText or (type(x) is str and x not in _RESERVED) for x in keys)
@@ -202,7 +203,7 @@ class _Encoding:
         return _tag(name, tree) if name else tree
 
     def _run(self, batch: list[Any], depth: int) -> list[Any]:
-        work = _plain_work(batch, self._max_depth - depth, _STEP)
+        work = _plain_work(batch, self._max_depth - depth, _STEP) if len(batch) > _FEW else None
         if work is not None:
             self._spend(work)
             return batch
