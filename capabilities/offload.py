@@ -21,13 +21,14 @@ _LOOP = Path(__file__).with_name("offload_loop.py")
 _MOST_IDLE = 8
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.3
+_STOPPED = "The work was stopped: it ran out of time or memory, or was cancelled. Do less in one call."
 
 STARTING = threading.RLock()
 """Held to start a process. A fork just then would keep its pipes open, and the start would hang."""
 _children: "WeakSet[_Helper]" = WeakSet()
 
 
-class Stopped(Exception):
+class Stopped(CapabilityError):
     """The job ran out of time, was cancelled or died, and its process is gone."""
 
 
@@ -72,7 +73,7 @@ class _Helper:
             with open(self._replies.fileno(), "rb", closefd=False) as reply:
                 return _PlainData(reply).load()
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise Stopped from None
+            raise Stopped(_STOPPED) from None
 
     def usable(self) -> bool:
         return not self._requests.closed and self._process.poll() is None
@@ -94,7 +95,7 @@ class _Helper:
             if cancelled.is_set() or time.monotonic() > deadline:
                 self._process.terminate()  # A job that can stop cleanly, and roll back, does so now.
                 if not ready.poll(_GRACE_SECONDS * 1000):
-                    raise Stopped
+                    raise Stopped(_STOPPED)
 
 
 def _forked() -> None:

@@ -10,7 +10,7 @@ from functools import cache
 from importlib.machinery import SourceFileLoader
 
 _MEMORY_BYTES = 768 << 20
-_QUICK_SECONDS = 0.1
+_QUICK_SECONDS = 0.05
 _NICENESS = 10
 
 
@@ -23,7 +23,7 @@ def _load(job: str) -> dict[str, object]:
 
 def _answer(seconds: float, job: str, function: str, args: tuple[object, ...]) -> bytes:
     """(the result, what was wrong, whether this process is fit for another job)."""
-    signal.alarm(int(seconds) + 2)  # Ends a runaway job even if the host was killed meanwhile.
+    signal.alarm(int(min(seconds, 1e9)) + 2)  # Ends a runaway job even if the host was killed meanwhile.
     handle, priority = _load(job)[function], os.nice(0)
     assert callable(handle)
     # A long job gives way to everyone's quick ones. Only root could take that back afterwards.

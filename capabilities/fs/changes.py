@@ -12,7 +12,7 @@ from coderuntime.capabilities.fs import diff
 from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, Lost, Tree, digest, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, join, within
 from coderuntime.capabilities.fs.summary import Summary
-from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import heed, holding
 from coderuntime.text import marked_encoding
 
@@ -276,7 +276,7 @@ def diff_aside(
         return diff.unified(name, old, new, limit, skipped)
     try:
         return str(offload(ctx, _DIFF_SECONDS, diff.__file__, "unified", name, old, new, limit, skipped))
-    except (Stopped, CapabilityError, ValueError):
+    except (CapabilityError, ValueError):
         why = "not shown: the host had no time, memory or process to spare for it"
         return diff.notice(name, why, existed=old is not None, exists=new is not None)
 

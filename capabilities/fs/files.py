@@ -1,13 +1,14 @@
 """The actions of `caps.fs`. Each resolves its paths for the policy, then acts on just those names."""
 
 import errno
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Literal, TypedDict
 
-from coderuntime import Capability, CapabilityError, ConfigError, Context, Resource
+from coderuntime import Capability, ConfigError, Context, Resource
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import content as contents
 from coderuntime.capabilities.fs.changes import Changer, move_needs, read_all
@@ -16,12 +17,11 @@ from coderuntime.capabilities.fs.paths import LinkSwapped, Root, failure, join, 
 from coderuntime.capabilities.fs.search import Hit, search
 from coderuntime.capabilities.fs.summary import Summaries, Summary
 from coderuntime.capabilities.fs.walk import divide, is_literal, walk
-from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import changing, holding, largest_load, working
 
 _ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, OSError, ValueError)
 _QUICK_EDIT_BYTES = 256 << 10
-_EDIT_SECONDS = 30
 
 
 class Stat(TypedDict):
@@ -93,13 +93,13 @@ class Files(Capability):
         reads(name="search", resource=self._to_search, added=("encoding",))(self._search)
         reads(name="stat", resource=self._to_stat)(self._stat)
         writes = partial(self.action, effect="write", errors=_ERRORS, operations=("fs.write",))
-        writes(name="write", resource=self._to_write, preview=self._preview_write)(self._write)
-        writes(name="edit", resource=self._to_edit, preview=self._preview_edit)(self._edit)
+        writes(name="write", resource=self._to_write, preview=_offered(self._preview_write))(self._write)
+        writes(name="edit", resource=self._to_edit, preview=_offered(self._preview_edit))(self._edit)
         writes(name="mkdir", resource=self._to_write)(self._mkdir)
         deletes = partial(writes, operations=("fs.delete",))
-        deletes(name="delete", resource=self._to_delete, preview=self._preview_delete)(self._delete)
+        deletes(name="delete", resource=self._to_delete, preview=_offered(self._preview_delete))(self._delete)
         moves = partial(writes, operations=("fs.read", "fs.delete", "fs.write"))
-        moves(name="move", resource=self._to_move, preview=self._preview_move)(self._move)
+        moves(name="move", resource=self._to_move, preview=_offered(self._preview_move))(self._move)
 
     def _read(self, ctx: Context, path: str, encoding: str | None = None) -> str:
         """A file's text. UTF-8 unless it has a byte order mark or you give `encoding`."""
@@ -161,7 +161,7 @@ class Files(Capability):
         """Create or replace a file, and its folders. `exclusive` fails if it exists."""
         name = _allowed(ctx)
         _refuse_folder(path)
-        preview = partial(self._write_diff, ctx, name, content, encoding, append)
+        preview = partial(self._preview_write, ctx, content, encoding, append)
         with self._changing(ctx, preview, name) as changer:
             tree = self._tree(ctx)
             if not append or exclusive or (info := tree.info(name)) is None:
@@ -177,9 +177,9 @@ class Files(Capability):
     def _edit(self, ctx: Context, path: str, old: str, new: str, encoding: str | None = None) -> None:
         """Replace `old`, which must occur exactly once, with `new`."""
         name = _allowed(ctx)
-        preview = partial(self._edit_diff, ctx, name, old, new, encoding)
+        preview = partial(self._preview_edit, ctx, old, new, encoding)
         with self._changing(ctx, preview, name, reads=True) as changer:
-            changer.write(name, self._edited(ctx, name, old, new, encoding))
+            changer.write(name, self._edited(ctx, old, new, encoding))
 
     def _mkdir(self, ctx: Context, path: str) -> None:
         """Make a folder and its parents, unless it exists."""
@@ -190,14 +190,14 @@ class Files(Capability):
     def _delete(self, ctx: Context, path: str) -> None:
         """Delete a file or an empty folder."""
         name = _allowed(ctx)
-        with self._changing(ctx, partial(self._delete_diff, ctx, name), name) as changer:
+        with self._changing(ctx, partial(self._preview_delete, ctx), name) as changer:
             self._root.require_removable(name, ctx.protected)
             changer.delete(name)
 
     def _move(self, ctx: Context, source: str, target: str) -> None:
         """Move a file or folder to the path `target`, replacing a file there."""
         old, new = _allowed(ctx), _target(ctx)
-        with self._changing(ctx, partial(self._changer(ctx).preview_move, old, new), old, new) as changer:
+        with self._changing(ctx, partial(self._preview_move, ctx), old, new) as changer:
             if target.endswith("/") and (info := self._tree(ctx).info(old)) and info.kind == "file":
                 _refuse_folder(target)
             changer.move(old, new)
@@ -244,30 +244,20 @@ class Files(Capability):
         return move_needs(self._root, self._tree(ctx), source, target, ctx)
 
     def _preview_write(self, ctx: Context, content: str | bytes, encoding: str | None, append: bool) -> str:
-        return _offered(ctx, partial(self._write_diff, ctx, _allowed(ctx), content, encoding, append))
+        name, changer = _allowed(ctx), self._changer(ctx)
+        if append and (info := self._tree(ctx).info(name)):
+            return changer.preview_append(name, *self._addition(ctx, name, info, content, encoding))
+        return changer.preview(name, self._whole(name, content, encoding))
 
     def _preview_edit(self, ctx: Context, old: str, new: str, encoding: str | None) -> str:
-        return _offered(ctx, partial(self._edit_diff, ctx, _allowed(ctx), old, new, encoding))
+        return self._changer(ctx).preview(_allowed(ctx), self._edited(ctx, old, new, encoding))
 
     def _preview_delete(self, ctx: Context) -> str:
-        return _offered(ctx, partial(self._delete_diff, ctx, _allowed(ctx)))
+        info = self._tree(ctx).info(_allowed(ctx))  # A folder or a link has no content to show.
+        return self._changer(ctx).preview(_allowed(ctx), None) if info and info.kind == "file" else ""
 
     def _preview_move(self, ctx: Context) -> str:
-        return _offered(ctx, partial(self._changer(ctx).preview_move, _allowed(ctx), _target(ctx)))
-
-    def _write_diff(
-        self, ctx: Context, name: str, new: str | bytes, encoding: str | None, append: bool
-    ) -> str:
-        if append and (info := self._tree(ctx).info(name)):
-            return self._changer(ctx).preview_append(name, *self._addition(ctx, name, info, new, encoding))
-        return self._changer(ctx).preview(name, self._whole(name, new, encoding))
-
-    def _edit_diff(self, ctx: Context, name: str, old: str, new: str, encoding: str | None) -> str:
-        return self._changer(ctx).preview(name, self._edited(ctx, name, old, new, encoding))
-
-    def _delete_diff(self, ctx: Context, name: str) -> str:
-        info = self._tree(ctx).info(name)  # A folder or a link has no content to show.
-        return self._changer(ctx).preview(name, None) if info and info.kind == "file" else ""
+        return self._changer(ctx).preview_move(_allowed(ctx), _target(ctx))
 
     def _whole(self, name: str, new: str | bytes, encoding: str | None) -> bytes:
         data = contents.encode(new, name, encoding) if isinstance(new, str) else new
@@ -284,17 +274,13 @@ class Files(Capability):
         self._require_fits(name, old.size + len(new))
         return old, new
 
-    def _edited(self, ctx: Context, name: str, old: str, new: str, encoding: str | None) -> bytes:
+    def _edited(self, ctx: Context, old: str, new: str, encoding: str | None) -> bytes:
+        name = _allowed(ctx)
         data = read_all(self._tree(ctx), name, self._max_bytes)
+        args = data, old, new, name, encoding
         if len(data) + len(old) + len(new) <= _QUICK_EDIT_BYTES:
-            return self._whole(name, contents.edited(data, old, new, name, encoding), None)
-        try:
-            data = self._offload(
-                ctx, _EDIT_SECONDS, contents.__file__, "edited", data, old, new, name, encoding
-            )
-        except Stopped:
-            raise CapabilityError(f"Editing {name} took too long, and changed nothing. Use write.") from None
-        return self._whole(name, data, None)
+            return self._whole(name, contents.edited(*args), None)
+        return self._whole(name, self._offload(ctx, math.inf, contents.__file__, "edited", *args), None)
 
     def _require_fits(self, name: str, size: int) -> None:
         if size > self._max_bytes:
@@ -319,11 +305,15 @@ class Files(Capability):
             yield changer
 
 
-def _offered(ctx: Context, preview: Callable[[], str]) -> str:
-    with changing(ctx):
-        try:
-            return previews.shown(ctx, preview())
-        except LinkSwapped:  # The name no longer means what the policy saw, so there is nothing to ask.
-            raise
-        except (OSError, ValueError) as error:
-            return previews.shown(ctx, f"This call would fail: {error}")
+def _offered(preview: Callable[..., str]) -> Callable[..., str]:
+    @wraps(preview)
+    def offer(ctx: Context, **args: object) -> str:
+        with changing(ctx):
+            try:
+                return previews.shown(ctx, preview(ctx, **args))
+            except LinkSwapped:  # The name no longer means what the policy saw, so there is nothing to ask.
+                raise
+            except (OSError, ValueError) as error:
+                return previews.shown(ctx, f"This call would fail: {error}")
+
+    return offer

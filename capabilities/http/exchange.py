@@ -19,7 +19,7 @@ from coderuntime.capabilities.http import bodies, parsing
 from coderuntime.capabilities.http.addresses import Address, PrivateHosts, literal
 from coderuntime.capabilities.http.credentials import Credentials, secrets_in
 from coderuntime.capabilities.http.urls import Url, parse
-from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import largest_load, working
 from coderuntime.text import Scrubber
 
@@ -243,14 +243,9 @@ class Exchange:
     def _interpret_large(
         self, body: IO[bytes], size: int, content_type: str
     ) -> tuple[str | None, Any, bytes | None]:
-        def parse(text: str) -> Any:
-            try:
-                return self._settings.offload(
-                    self._ctx, self._settings.timeout, parsing.__file__, "parsed", text
-                )
-            except Stopped:
-                raise CapabilityError("The response's JSON is too large or too deep to parse.") from None
-
+        parse = functools.partial(
+            self._settings.offload, self._ctx, self._settings.timeout, parsing.__file__, "parsed"
+        )
         # The body is held as bytes, as text, and as parsed objects, which are many times larger.
         with working(self._ctx, loads=8 * size):
             return bodies.interpret(body.read(), content_type, self._scrubber, parse)
