@@ -19,7 +19,7 @@ try:
 except ImportError:  # Windows can read logs, but never runs a session.
     fcntl = None  # type: ignore[assignment]
 
-_SUFFIX = ".jsonl"
+_SUFFIX, _RETIRED = ".jsonl", ".pruned-"
 _LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
 _sync = getattr(os, "fdatasync", os.fsync)
 
@@ -44,9 +44,13 @@ class FolderStore:
             raise ConfigError(f"{session!r} is no session id. One has only letters, digits, - and _.")
         return LogFile(self.folder / f"{session}{_SUFFIX}")
 
-    def logs(self) -> list["LogFile"]:
+    def logs(self, *, retired: bool = False) -> list["LogFile"]:
         names = sorted(os.listdir(self.folder)) if self.folder.exists() else []
-        return [LogFile(self.folder / name) for name in names if name.endswith(_SUFFIX)]
+        found = (name for name in names if (_RETIRED in name if retired else name.endswith(_SUFFIX)))
+        return [LogFile(self.folder / name) for name in found]
+
+    def prune_log(self) -> "LogFile":
+        return LogFile(self.folder / "prune.log")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +102,7 @@ class LogFile:
             return False
 
     def lease(self, *, create: bool = False) -> "FileLease":
-        flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_NOFOLLOW if create else 0)
+        flags = os.O_WRONLY | os.O_APPEND | _BINARY | (os.O_CREAT | _NO_LINK if create else 0)
         try:
             return FileLease(self.path, flags)
         except FileNotFoundError:
@@ -111,6 +115,20 @@ class LogFile:
             return FileLease(self.path, flags)
         except OSError as error:
             raise _failure(self.path, error) from None
+
+    def retire(self, note: str) -> "LogFile":
+        return LogFile(self.path.rename(self.path.with_suffix(_RETIRED + note)))
+
+    def remove(self, *, keep_name: bool = False) -> None:
+        import shutil
+
+        values, own = self.path.with_suffix(""), self.path.with_suffix(_SUFFIX)
+        if values.is_dir() and (self.path == own or not own.exists()):  # Or a new session has taken the id.
+            (os.unlink if values.is_symlink() else shutil.rmtree)(values)
+        if not keep_name:
+            self.path.unlink(missing_ok=True)
+        elif not self.path.is_symlink() and self.path.stat().st_nlink == 1:  # Another name may be a backup.
+            os.truncate(self.path, 0)
 
 
 class FileLease:
@@ -137,9 +155,7 @@ class FileLease:
         self.size = self._opened.st_size
 
     def append(self, lines: bytearray) -> None:
-        if not os.access(
-            self._name, os.F_OK
-        ):  # A third of the cost of `check`, so every write can afford it.
+        if not os.access(self._name, os.F_OK):  # A third of the cost of `check`: every write can afford it.
             self.check()
         try:
             while lines:
@@ -157,9 +173,7 @@ class FileLease:
     def put_value(self, digest: str, data: bytes) -> bool:
         self.check()
         path = self._path.with_suffix("") / digest
-        draft = path.with_name(
-            "draft"
-        )  # Renamed into place, so that a file under its digest is always whole.
+        draft = path.with_name("draft")  # Renamed into place, so that a file under its digest is whole.
         try:
             if path.exists():
                 return False
@@ -205,8 +219,9 @@ class FileLease:
                 return
             size, files = self.size, self._unsynced[:]
             folders = [self._path.with_suffix("")] if files else []
+            folders += [self._path.parent] if files or not self._synced else []
             try:
-                for path in [*files, *folders, *([self._path.parent] if files or not self._synced else [])]:
+                for path in files + (folders if fcntl else []):  # Windows can't open a folder.
                     fd = os.open(path, os.O_RDONLY)
                     try:
                         os.fsync(fd)
@@ -226,7 +241,7 @@ class FileLease:
     forked = release
 
 
-_NEVER_BLOCK = getattr(os, "O_NONBLOCK", 0)
+_NEVER_BLOCK, _NO_LINK, _BINARY = (getattr(os, name, 0) for name in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 
 
 def _open_regular(path: Path) -> BinaryIO:

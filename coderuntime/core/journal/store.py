@@ -16,7 +16,9 @@ class Store(Protocol):
     def log(self, session: str) -> "StoredLog":
         """The log of that session, which need not exist. Raises ConfigError for a malformed id."""
 
-    def logs(self) -> Sequence["StoredLog"]: ...
+    def logs(self, *, retired: bool = False) -> Sequence["StoredLog"]: ...
+
+    def prune_log(self) -> "StoredLog": ...
 
 
 class StoredLog(Protocol):
@@ -46,6 +48,12 @@ class StoredLog(Protocol):
 
     def lease(self, *, create: bool = False) -> "Lease":
         """Become its only writer. Raises SessionBusy, NoSuchSession or AuditError."""
+
+    def retire(self, note: str) -> "StoredLog":
+        """Move it to the `retired` logs, which takes no room. `str()` of it then ends with the note."""
+
+    def remove(self, *, keep_name: bool = False) -> None:
+        """Delete its values and state, and last the log itself, or with `keep_name` only its lines."""
 
 
 class Lease(Protocol):
