@@ -6,7 +6,7 @@ from pathlib import Path
 
 from audit_support import KEY
 
-from coderuntime import Approval, Capability, OutcomeUnknown, Policy, Runtime
+from coderuntime import Approval, Capability, Context, Deny, OutcomeUnknown, Policy, Resource, Runtime
 from coderuntime.agent import Agent, ScriptedModel, ToolCall
 from coderuntime.capabilities import Files
 
@@ -97,6 +97,44 @@ def record(logs: Path, root: Path):
         runtime.session(id="digests") as session,
     ):
         session.run(TIDY)
+    record_additions(logs / "additions", root)
+
+
+def record_additions(logs: Path, root: Path):
+    """The session `additions` has each part that format 1 has gained since the first release."""
+    crm = Capability("crm", "Customers.")
+
+    @crm.action(effect="read", resource="name")
+    def lookup(name: str) -> None: ...
+
+    @crm.action(effect="write")
+    def bill(name: str, ctx: Context) -> None:
+        ctx.require("crm.lookup", name)
+
+    @crm.action(resource=lambda pages: [Resource(page, kind="command") for page in pages])
+    def publish(pages: list[str], token: str = "") -> None: ...
+
+    def no_drafts(call):
+        return Deny("It is a draft.") if "draft" in call.resources else None
+
+    def edit_then_approve(request):
+        (root / "notes.md").write_text("newer\n")
+        return Approval(True, "alice")
+
+    (root / "notes.md").write_text("older\n")
+    policy = Policy(
+        allow=["fs.read", "crm.bill", "crm.publish:draft"],
+        ask=["fs.write"],
+        rules=[{"decision": "allow", "calls": ["crm.lookup"], "max_calls": 5}],
+    )
+    options = {"policy": policy, "audit": logs, "hooks": [no_drafts], "approver": edit_then_approve}
+    with Runtime([Files(root), crm], **options) as runtime:
+        with runtime.session(id="additions") as session:
+            session.run("caps.fs.list(); caps.crm.bill('ann'); caps.fs.write('notes.md', 'mine')")
+            session.run("caps.crm.publish(['draft'])")
+            session.run("caps.crm.publish(['home'], token='hunter2' * 5000)")
+            session.run("caps.crm.publish([f'pages/{number}' for number in range(3000)])")
+        runtime.resume("additions").close()
 
 
 def _agent(runtime):

@@ -1,13 +1,15 @@
 import json
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 from audit_scenarios import record
 from audit_support import FIXTURES, KEY, audit
 from jsonschema import Draft202012Validator
 
-from coderuntime.audit.reader import read
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.reader import read
 
 SCHEMA = json.loads((files("coderuntime.audit") / "log.schema.json").read_text())
 VALIDATOR = Draft202012Validator(SCHEMA)
@@ -19,7 +21,7 @@ def records_in(folder):
         each
         for log in folder.rglob("*.jsonl")
         if "state" not in log.relative_to(folder).parts
-        for each in read(log)
+        for each in read(LogFile(log))
     ]
 
 
@@ -35,18 +37,40 @@ def test_todays_logs_and_the_stored_ones_fit_the_schema(fresh):
     for folder in (fresh, FIXTURES):
         records = records_in(folder)
         # Whether a fresh recording has agent.resume turns on a race between a cancellation and a reply.
-        assert {each.event for each in records} | ({"agent.resume"} if folder is fresh else set()) == EVENTS
+        # The first release had no call.check.
+        assert {each.event for each in records} | {
+            "agent.resume" if folder is fresh else "call.check"
+        } == EVENTS
         for each in records:
             VALIDATOR.validate(each.fields)
             described = SCHEMA["properties"] | SCHEMA["$defs"][each.event]["properties"]
             assert each.fields.keys() <= described.keys(), each.event
 
 
+def test_todays_logs_fit_the_schema_of_the_first_release(fresh):
+    released = Draft202012Validator(json.loads(Path(__file__).with_name("released.schema.json").read_text()))
+    for each in records_in(fresh):
+        released.validate(each.fields)
+
+
+def test_the_recording_has_each_added_field(fresh):
+    fields = {name for each in records_in(fresh / "additions") for name in each.fields}
+    assert fields >= {
+        "hooks",
+        "refused_by",
+        "kinds",
+        "names_only",
+        "args_cut",
+        "resources_cut",
+        "checks_logged",
+    }
+
+
 @pytest.mark.parametrize(
     "wrong", [{"v": 2}, {"prev": "0"}, {"decision": "maybe"}, {"args": {"$sha256": "../x"}}]
 )
 def test_the_schema_refuses_a_wrong_record(wrong):
-    start = next(each for each in read(FIXTURES / "refunds.jsonl") if each.event == "call.start")
+    start = next(each for each in read(LogFile(FIXTURES / "refunds.jsonl")) if each.event == "call.start")
     assert not VALIDATOR.is_valid(start.fields | wrong)
 
 
@@ -59,7 +83,7 @@ def test_stored_logs_of_format_1_verify_and_open():
     for log in FIXTURES.glob("*.jsonl"):
         assert verify_log(log, KEY).status == "intact"
     assert verify_log(FIXTURES / "digests" / "digests.jsonl").status == "intact"
-    end = next(each for each in read(FIXTURES / "values.jsonl") if each.event == "call.end")
+    end = next(each for each in read(LogFile(FIXTURES / "values.jsonl")) if each.event == "call.end")
     assert "$sha256" in end.fields["result"]
     assert end.value("result") == "a line of text\n" * 1200
 
