@@ -23,6 +23,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--ask": (("policy", "ask"), _MANY, "RULE", _RIGHTS, "Ask before these calls."),
     "--deny": (("policy", "deny"), _MANY, "RULE", _RIGHTS, "Deny these calls, whatever else allows them."),
     "--policy": (("policy", "files"), list[Path] | None, "FILE", _RIGHTS, "Add the rules of a policy file."),
+    "--hook": (("hooks",), _MANY, "FILE.py:NAME", _RIGHTS, "Let this function, Hook or list vet each call."),
     "--audit": (("audit",), Path | None, "DIR", _LOG, "The folder of the logs."),
     "--label": ((), _MANY, "NAME=VALUE", _LOG, "Label the session, to find it later."),
     "--key-file": (("audit_key_file",), Path | None, "FILE", _LOG, "The key that signs the log."),
@@ -31,6 +32,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--cpu-seconds": (("limits", "cpu_seconds"), float | None, "N", _LIMITS, "CPU time for a run."),
     "--wall-seconds": (("limits", "wall_seconds"), float | None, "N", _LIMITS, "Clock time for a run."),
     "--memory-mb": (("limits", "memory_mb"), int | None, "N", _LIMITS, "Memory for the session."),
+    "--log-mb": (("limits", "log_mb"), int | None, "N", _LIMITS, "Disk for the session's log."),
     "--isolation": (("isolation",), str | None, "kernel|process", _LIMITS, "process is not a sandbox."),
     "--config": ((), Path | None, "FILE", _CONFIG, "Use this instead of ./coderuntime.toml, and trust it."),
     "--profile": ((), str | None, "NAME", _CONFIG, "Apply a profile of the configuration."),
@@ -70,7 +72,7 @@ def _argv(given: dict[str, Any]) -> Iterator[str]:
     for flag, values in given.items():
         for value in values if isinstance(values, (list, tuple)) else [values]:
             yield flag
-            if isinstance(value, Path) or (flag == "--capability" and is_file_spec(value)):
+            if isinstance(value, Path) or (flag in ("--capability", "--hook") and is_file_spec(value)):
                 yield os.path.abspath(os.path.expanduser(value))
             elif value is not True:
                 yield str(value)

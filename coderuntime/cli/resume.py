@@ -21,7 +21,7 @@ def resume(
 ) -> None:
     """Go on with a paused or crashed session. No earlier effect is repeated.
 
-    Give the capabilities and the policy again: the log records them, but grants nothing.
+    Give the capabilities, the policy and the hooks again: the log records them, but grants nothing.
     """
     from coderuntime.agent import is_agent_log
 

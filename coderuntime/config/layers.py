@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from coderuntime.config import trust
-from coderuntime.config.schema import OPTIONS, Key, checked, flatten, from_text, is_file_spec, option
+from coderuntime.config.schema import OPTIONS, Key, checked, file_of, flatten, from_text, is_file_spec, option
 from coderuntime.config.settings import Entry, Settings
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
@@ -35,12 +35,10 @@ class ConfigFile:
     @property
     def named_files(self) -> list[str]:
         """The policies, code and server lists that it would load."""
-        found = []
+        found: list[str] = []
         for entry in self.everything:
-            if entry.key == ("load",):
-                found += [
-                    spec.rpartition(".py:")[0] + ".py" if ".py:" in spec else spec for spec in entry.value
-                ]
+            if option(entry.key).kind == "specs":
+                found += map(file_of, entry.value)
             elif option(entry.key).kind == "paths":
                 found += entry.value
         return [path for path in found if is_file_spec(path)]

@@ -35,6 +35,7 @@ class Option:
 OPTIONS: dict[Key, Option] = {
     ("root",): Option("path"),
     ("load",): Option("specs"),
+    ("hooks",): Option("specs"),
     ("mcp_config",): Option("paths"),
     ("imports",): Option("texts"),
     ("isolation",): Option("text", "kernel", ("kernel", "process")),
@@ -163,6 +164,11 @@ def from_text(key: Key, text: str) -> Any:
 
 def is_file_spec(spec: str) -> bool:
     return spec.partition(":")[0].endswith(".py") or "/" in spec
+
+
+def file_of(spec: str) -> str:
+    """A spec without the name that it picks from its file."""
+    return spec.rpartition(".py:")[0] + ".py" if ".py:" in spec else spec
 
 
 def dotted(key: Key) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from coderuntime.config.schema import Key, checked, dotted, is_file_spec, option
+from coderuntime.config.schema import Key, checked, dotted, file_of, is_file_spec, option
 from coderuntime.config.trust import FILE_NAME
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.limits import Limits
@@ -152,9 +152,12 @@ class Settings:
         return load(spec, root=self.root, settings=settings or None)
 
     def make_runtime(self, capabilities: Iterable["Capability"] | None = None, **options: Any) -> "Runtime":
-        """`options` are Runtime's own and win, but `protect` and `hide` add to the configuration's."""
+        """`options` are Runtime's own and win, but `hooks`, `protect` and `hide` add to these settings."""
+        from coderuntime.api.options import several
         from coderuntime.api.runtime import Runtime
+        from coderuntime.config.hooks import load_hooks
 
+        hooks, sources = load_hooks(self.get("hooks"))
         chosen: dict[str, Any] = {
             "policy": self.policy(),
             "audit": self._path("audit"),
@@ -165,7 +168,8 @@ class Settings:
             "isolation": self.get("isolation"),
             "approval_seconds": self.get("approval_seconds"),
             **options,
-            "protect": [*self.protected(), *options.get("protect", ())],
+            "hooks": [*hooks, *several(options.get("hooks", ()))],
+            "protect": [*self.protected(), *sources, *options.get("protect", ())],
             "hide": [*self.hidden(), *options.get("hide", ())],
         }
         return Runtime(self.capabilities() if capabilities is None else list(capabilities), **chosen)
@@ -178,6 +182,8 @@ class Settings:
         for entry in self.entries:
             if entry.key == ("policy", "files"):
                 paths += map(Path, entry.value)
+            elif entry.key == ("hooks",):
+                paths += [Path(file_of(spec)) for spec in entry.value if is_file_spec(spec)]
         return list(dict.fromkeys(paths))
 
     def hidden(self) -> list[Path]:
