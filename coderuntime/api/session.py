@@ -79,7 +79,10 @@ class Session(SessionForms):
     @property
     def depth(self) -> int:
         """How many parents it has."""
-        return self._state.depth
+        depth, state = 0, self._state
+        while state.parent is not None:
+            depth, state = depth + 1, state.parent.session
+        return depth
 
     @property
     def runs(self) -> int:
@@ -215,7 +218,7 @@ class Session(SessionForms):
 
     def _inherited(self) -> tuple[Any, Run | None]:
         state = self._state
-        return state.context, state.parent.run if state.parent else None
+        return state.context, state.parent.call.run if state.parent else None
 
     def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
         held = []

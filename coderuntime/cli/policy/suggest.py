@@ -17,13 +17,13 @@ from coderuntime.audit.masking import mask
 from coderuntime.audit.reader import find_logs
 from coderuntime.cli.options import AsJson, Settings
 from coderuntime.cli.policy.history import Attempt, History, read_history
+from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy import Need, Policy
 from coderuntime.core.policy.globs import escape
 from coderuntime.core.policy.urls import has_scheme
 from coderuntime.core.text import visible
-from coderuntime.core.tomlfile import toml_value
 
 Table = dict[str, Any]
 _MOST_CHOICES = 50

@@ -22,12 +22,15 @@ _CALLBACK_SECONDS = 15 * 60
 _PAUSE_SECONDS = 24 * 3600
 _MOST_ASKED = 3
 
+Obstacle = Callable[[], str | None]
+"""Says what would keep the session from resuming, if anything."""
+
 
 class Waiting(Exception):
     """The call waits for a decision that will come through the log, or its run has stopped."""
 
 
-def obtain(session: SessionState, call: Invocation, why_no_pause: Callable[[], str | None]) -> None:
+def obtain(session: SessionState, call: Invocation, why_no_pause: Obstacle) -> None:
     """Return if the call is approved for what it would do now. A yes to an outdated preview is no yes."""
     request, answer = _logged(session, call)
     asked = 0
@@ -39,8 +42,18 @@ def obtain(session: SessionState, call: Invocation, why_no_pause: Callable[[], s
         if answer is not None:
             break
         request = request or _new_request(session, call, preview)
-        asked += 1
-        answer = _ask(session, call, request, why_no_pause, asked)
+        call.run.unanswered[request.id] = call
+        if (asked := asked + 1) > _MOST_ASKED:
+            answer = refusal(f"what it would do changed after each of {_MOST_ASKED} approvals")
+        elif session.approver == "pause":
+            answer = _pause(session, call, request, why_no_pause)
+        else:
+            answer = _ask_callback(session, call, request)
+        with session.memory.lock:
+            if call.run.token.reason:
+                raise Waiting
+            log_decision(session.log, request.id, call.id, answer)
+            del call.run.unanswered[request.id]
     assert request is not None
     call.approval = {"id": request.id, "approved": answer.approved, "by": answer.by}
     if not answer.approved:
@@ -75,11 +88,8 @@ def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | 
     if call.past is None or call.past.asked is None:
         return None, None
     request, given = as_request(call.past.asked, session.labels, call.run.code), call.past.answer
-    args = {
-        name: value
-        for name, value in call.args.items()
-        if name in request.args or name not in call.action.added
-    }
+    newer = set(call.action.added) - set(request.args)
+    args = {name: value for name, value in call.args.items() if name not in newer}
     if encode(request.args) != encode(args, rich=True) or request.resources != call.names:
         return None, None
     answer = None
@@ -111,43 +121,22 @@ def _new_request(session: SessionState, call: Invocation, preview: str) -> Appro
             raise Waiting
         record = open_record(session, call, "approval.request", call.decision.rule)
         record |= {"id": request.id, "reason": request.reason, "expires_at": request.expires_at}
-        session.log.append(
-            record, {"args": call.encoded_args} | ({"preview": encode(preview)} if preview else {})
-        )
+        shown = {"preview": encode(preview)} if preview else {}
+        session.log.append(record, {"args": call.encoded_args, **shown})
         call.run.unanswered[request.id] = call
     session.log.commit()
     return request
 
 
-def _ask(
-    session: SessionState,
-    call: Invocation,
-    request: ApprovalRequest,
-    why_no_pause: Callable[[], str | None],
-    asked: int,
-) -> Approval:
-    run = call.run
-    run.unanswered[request.id] = call
-    if asked > _MOST_ASKED:
-        answer = refusal(f"what it would do changed after each of {_MOST_ASKED} approvals")
-    elif session.approver != "pause":
-        answer = _ask_callback(session, call, request)
-    elif (
-        call.action.sensitive_args
-        or scrub_value(session.log.scrubber, call.encoded_args) != call.encoded_args
-    ):
-        answer = refusal(f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold")
-    elif not run.pending and (obstacle := why_no_pause()):
-        answer = refusal(f"{NO_PAUSE}: {obstacle}")
-    else:
-        run.pending.append(request)
-        raise Waiting
-    with session.memory.lock:
-        if run.token.reason:
-            raise Waiting
-        log_decision(session.log, request.id, call.id, answer)
-        del run.unanswered[request.id]
-    return answer
+def _pause(session: SessionState, call: Invocation, request: ApprovalRequest, why_not: Obstacle) -> Approval:
+    """Raise Waiting, or give the refusal if the session could not come back."""
+    logged = scrub_value(session.log.scrubber, call.encoded_args)
+    if call.action.sensitive_args or logged != call.encoded_args:
+        return refusal(f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold")
+    if obstacle := why_not():
+        return refusal(f"{NO_PAUSE}: {obstacle}")
+    call.run.pending.append(request)
+    raise Waiting
 
 
 def _ask_callback(session: SessionState, call: Invocation, request: ApprovalRequest) -> Approval:

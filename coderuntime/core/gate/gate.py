@@ -1,7 +1,7 @@
 """The seven steps of a call. Snippets, JSON tool calls, MCP and the adapters all come through here."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
@@ -19,11 +19,15 @@ from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.policy import Decision, Need, Usage
 from coderuntime.core.wire import frames, values
 
+_FOR_THE_MODEL = (PermissionDenied, InvalidCall, CapabilityError)
+
 
 class Gate:
-    """The gate for one run. `why_no_pause` says what would keep the session from resuming."""
+    """The gate for one run."""
 
-    def __init__(self, session: SessionState, run: Run, why_no_pause: Callable[[], str | None]) -> None:
+    _obstacles: tuple[str | None, ...] = ()
+
+    def __init__(self, session: SessionState, run: Run, why_no_pause: approval.Obstacle) -> None:
         self._session, self._run, self._why_no_pause = session, run, why_no_pause
         self._lock, self._hooks = session.memory.lock, session.shared.hooks
 
@@ -55,10 +59,10 @@ class Gate:
         except AuditError as error:
             self._run.token.cancel(log_failure(error))
 
-    def flush(self) -> None:
-        """Write the records so far, and stop the run if its log is no longer sound."""
+    def flush(self, check: bool) -> None:
+        """Write the records so far, and with `check`, look at the log closely. A failure stops the run."""
         try:
-            self._session.log.check()
+            self._session.log.check() if check else self._session.log.commit()
         except AuditError as error:
             self._run.token.cancel(log_failure(error))
 
@@ -76,24 +80,22 @@ class Gate:
                 call = unanswered.pop(id)
                 approval.log_decision(session.log, id, call.id, approval.refusal(why))
                 call.approval = {"id": id, "approved": False, "by": None}
-                call.outcome = failed(
-                    session, call, PermissionDenied(f"{call.name} needs approval, but {why}.")
-                )
+                denied = PermissionDenied(f"{call.name} needs approval, but {why}.")
+                call.outcome = failed(session, call, denied)
                 records.write_start(session, call, "ask", call.decision.rule, why)
                 self._log_outcome(call)
 
     def abandon(self) -> None:
         """Close the calls that a stopped run leaves open."""
+        session = self._session
         if self._run.token.reason is not PAUSED:
             self.refuse_unanswered("the run ended before an answer came")
         with self._lock:  # Whoever was about to log an intent has done so, or never will.
             left = list(self._run.open.values())
         for call in left:
-            given_up = call.outcome or failed(
-                self._session, call, handlers.abandon(self._session.shared.threads, call)
-            )
+            outcome = call.outcome or failed(session, call, handlers.abandon(session.shared.threads, call))
             with contextlib.suppress(AuditError):  # The run's own last record will meet it too.
-                self._log_outcome(call, given_up)
+                self._log_outcome(call, outcome)
 
     def _validate(self, call: Invocation) -> None:
         menu, limits = self._session.menu, self._session.limits
@@ -115,9 +117,8 @@ class Gate:
             shown = call.args
             if entry and call.action.sensitive_args:
                 if call.name in menu.sensitive:
-                    self._session.log.scrubber.add(
-                        [call.args.get(name) for name in call.action.sensitive_args]
-                    )
+                    secrets = [call.args.get(name) for name in call.action.sensitive_args]
+                    self._session.log.scrubber.add(secrets)
                 shown = records.shown_args(call)
             call.encoded_args = values.encode(shown, 2 * limits.value_bytes, limits.depth + 1, rich=True)
 
@@ -151,7 +152,7 @@ class Gate:
         # A refusal stands even if the policy has since stopped asking.
         if call.decision.verdict != "allow" or (call.past is not None and call.past.asked is not None):
             call.decision, call.refused_by = call.decision._replace(verdict="ask"), "capability"
-            approval.obtain(self._session, call, self._why_no_pause)
+            approval.obtain(self._session, call, self._first_obstacle)
 
     def _log_intent(self, call: Invocation) -> None:
         session, usage = self._session, call.usage
@@ -221,6 +222,11 @@ class Gate:
         if self._run.on_event is not None:
             records.announce(call, "call.end")
 
+    def _first_obstacle(self) -> str | None:
+        """Looked for once a run, since that takes a reading of the log. It is done again before a pause."""
+        self._obstacles = self._obstacles or (self._why_no_pause(),)
+        return self._obstacles[0]
+
     def _ruling(self, call: Invocation) -> Decision:
         """The policy's decision, unless that is to deny."""
         paid = () if call.usage is None else call.usage.paid
@@ -231,13 +237,10 @@ class Gate:
         return decision
 
     def _view(self, call: Invocation) -> hooks.Call:
-        session = self._session
-        args = values.decode(values.encode(call.args, rich=True))  # A hook can't change what was allowed.
+        session, effect = self._session, call.action.effect
+        copy = MappingProxyType(values.decode(values.encode(call.args, rich=True)))  # Not ours to change.
         earlier = hooks.Earlier(session.memory.calls, call.record)
-        effect = call.action.effect
-        return hooks.Call(
-            call.name, MappingProxyType(args), call.names, effect, session.labels, session.id, earlier
-        )
+        return hooks.Call(call.name, copy, call.names, effect, session.labels, session.id, earlier)
 
     def _refuse(self, call: Invocation, error: BaseException) -> None:
         """Give a call that won't run its pair of records."""
@@ -245,13 +248,10 @@ class Gate:
         if isinstance(error, (values.TooLarge, values.Malformed)):
             ending = "budget" if isinstance(error, values.TooLarge) else "crashed"
             error = InvalidCall(f"the arguments of {call.name} were refused: {error}")
-        elif not (
-            isinstance(error, (PermissionDenied, InvalidCall, CapabilityError)) or is_declared(call, error)
-        ):
+        elif not (isinstance(error, _FOR_THE_MODEL) or is_declared(call, error)):
             logs.logger().error("a call failed before its handler", session=session.id, exc_info=error)
-            error = PermissionDenied(
-                f"{call.name} is refused: checking it failed with {type(error).__name__}."
-            )
+            cause = type(error).__name__
+            error = PermissionDenied(f"{call.name} is refused: checking it failed with {cause}.")
         call.outcome = failed(session, call, error)
         asked = call.approval is not None and call.decision.verdict == "ask"
         verdict = "ask" if asked else "deny" if isinstance(error, PermissionDenied) else "invalid"
@@ -259,9 +259,8 @@ class Gate:
             if self._run.token.reason:
                 raise approval.Waiting
             rule = call.decision.rule if asked or call.decision.verdict == "deny" else None
-            records.write_start(
-                session, call, verdict, rule, values.load_json(call.outcome[1]["error"])["message"]
-            )
+            reason = values.load_json(call.outcome[1]["error"])["message"]
+            records.write_start(session, call, verdict, rule, reason)
         if self._run.on_event is not None:
             records.announce(call, "call.start")
         self._log_outcome(call)
@@ -279,7 +278,7 @@ def _need(call: Invocation, resource: Resource) -> Need:
 
 
 def _parse(request: bytes, max_bytes: int) -> tuple[list[Any], dict[str, Any]]:
-    if request[:1] == frames.REFUSED:
+    if request.startswith(frames.REFUSED):
         raise InvalidCall(f"{str(values.decode(request[1:], max_bytes))[:500]}.")
     parts = values.decode(request, max_bytes)
     if not (type(parts) is list and len(parts) == 2 and type(parts[0]) is list and type(parts[1]) is dict):

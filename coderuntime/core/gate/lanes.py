@@ -28,8 +28,8 @@ class Lanes:
         self._allowance = run.allowance = Allowance(limits.value_bytes, run.token)
         self._received = 0
         self._queue: deque[tuple[Invocation, Iterator[bool], bool]] = deque()
-        self._finished: list[Invocation] = []
-        """Calls of a map whose replies have yet to be sent."""
+        self._finished: deque[tuple[int, bytes]] = deque()
+        """The replies of a map that have yet to be sent."""
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._lanes, self._lane_coming, self._wake_at = 0, False, -1
@@ -75,12 +75,14 @@ class Lanes:
                 batch.append((call, steps, False))
                 size += len(call.request)
                 room = _READ_BATCH if call.action.effect == "read" else concurrency - self.in_flight
-                if len(batch) >= room or size > most_bytes:
+                # What an approver was shown must not go stale in a batch, nor be changed by the next call.
+                previewed = call.approval is not None and call.action.preview is not None
+                if len(batch) >= room or size > most_bytes or previewed:
                     self._start(batch)
-                    self._wait_for_room(concurrency - 1, most_bytes)
+                    self._wait_for_room(0 if previewed else concurrency - 1, most_bytes)
                     batch, size = [], 0
             else:
-                self._finish(call)
+                self._answer(call)
             if self._token.reason:
                 break
         self._start(batch)
@@ -93,23 +95,12 @@ class Lanes:
         if self._allowance.expected:
             self._allowance.give_back(call.id, call.name)
 
-    def _finish(self, call: Invocation) -> None:
-        """A map's small replies wait to be sent together. A large one goes at once, to free its memory."""
-        if len(call.reply) > LARGE or self._allowance.expected or not call.reply:
-            return self._answer(call)
-        call.args, call.encoded_args, call.request = {}, b"", b""
-        with self._lock:
-            self._finished.append(call)
-        if len(self._finished) > 2 * _READ_BATCH:
-            self._send_finished()
-
     def _send_finished(self) -> None:
-        with self._lock:
-            calls, self._finished = self._finished, []
-        calls.sort(key=lambda call: call.id)
-        for _, group in groupby(enumerate(calls), lambda pair: pair[1].id - pair[0]):
-            part = [call for _, call in group]  # Calls that follow one another.
-            self._reply(part[0].id - self._run.first_call, b"\n".join([call.reply for call in part]))
+        """Send each stretch of replies that follow one another as one frame."""
+        replies = sorted([self._finished.popleft() for _ in range(len(self._finished))])
+        for offset, stretch in groupby(enumerate(replies), lambda each: each[1][0] - each[0]):
+            places, pairs = zip(*stretch, strict=True)
+            self._reply(offset + places[0] - self._run.first_call, b"\n".join([pair[1] for pair in pairs]))
 
     def _wait_for_room(self, calls: int, size: int) -> None:
         """Wait until no more than these are in flight."""
@@ -133,17 +124,13 @@ class Lanes:
         self._add_lane()
 
     def _room_for_lanes(self) -> int:
-        if not self._queue:
-            return 0
-        if not self._allowance.expected:
-            return self._limits.concurrency
         return min(self._limits.concurrency, self._allowance.lanes_for(self._queue[0][0].name))
 
     def _add_lane(self) -> None:
         """Each lane calls up one more. That one gets the GIL only if a handler blocks, so quick handlers
         share a thread or two and slow ones get one each."""
         with self._lock:
-            if self._lane_coming or self._lanes >= self._room_for_lanes():
+            if self._lane_coming or not self._queue or self._lanes >= self._room_for_lanes():
                 return
             self._lane_coming = True
             self._lanes += 1
@@ -170,7 +157,7 @@ class Lanes:
                     if self.in_flight <= self._wake_at:
                         self._wake_at = -1
                         self._progress.notify()
-                if self._lanes > self._room_for_lanes():
+                if not queue or (self._allowance.expected and self._lanes > self._room_for_lanes()):
                     self._lanes -= 1
                     return
                 call, steps, alone = queue.popleft()
@@ -179,6 +166,10 @@ class Lanes:
             size = len(call.request)
             try:
                 run.variables.copy().run(next, steps, None)
-                self._answer(call) if alone else self._finish(call)
+                # A map's small replies wait to be sent together. A large one goes at once, to free memory.
+                if alone or not 0 < len(call.reply) <= LARGE or self._allowance.expected:
+                    self._answer(call)
+                else:
+                    self._finished.append((call.id, call.reply))
             except Exception as error:
                 run.fail("crashed", f"the host failed with {type(error).__name__} during {call.name}.")

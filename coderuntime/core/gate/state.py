@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
@@ -15,13 +16,14 @@ from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.store import Store
 from coderuntime.core.journal.writer import Writer
-from coderuntime.core.limits import Limits
+from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.policy import Ledger, Policy
 from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire.values import dump_json
 
 if TYPE_CHECKING:
+    from coderuntime.core.gate.context import CallContext
     from coderuntime.core.gate.run import Invocation
 
 Approver = Callable[[ApprovalRequest], Any]
@@ -57,7 +59,7 @@ class Shared:
         }
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Memory:
     """What a session has done that bears on its later calls. Its children share it, and its lock."""
 
@@ -72,28 +74,33 @@ class Memory:
     """Open calls that have made checks which the log does not have yet."""
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, eq=False)
 class SessionState:
     """`memory.lock` guards the ledger, the memory and the calls of a run. The rest changes between runs."""
 
     shared: Shared
-    id: str
+    log: Writer
     labels: Mapping[str, str]
     limits: Limits
+    ledger: Ledger
+    menu: Menu
+    narrowing: Policy | None
+    """This and `own` are what the session adds to its runtime, and hands on to its children."""
+    own: Sequence[Provider]
     approver: Approver | str | None
     context: Any
     """The default for its runs."""
-    own: Sequence[Provider]
-    narrowing: Policy | None
-    """`own` and `narrowing` are what the session adds to its runtime, and hands on to its children."""
-    parent: "Invocation | None"
-    depth: int
-    log: Writer
-    ledger: Ledger
-    memory: Memory
-    sandbox: Sandbox
-    menu: Menu
+    parent: "CallContext | None" = None
     runs: int = 0
     next_call: int = 1
     state_lost: bool = False
     """Variables were lost outside a run, and the next result has to say so."""
+    id: str = field(init=False)
+    memory: Memory = field(init=False)
+    sandbox: Sandbox = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.id, self.labels = self.log.log.session, MappingProxyType(dict(self.labels))
+        self.memory = self.parent.session.memory if self.parent else Memory(self.log.log.state_folder)
+        self.sandbox = Sandbox(self.shared.pool, self.limits)
+        self.log.most_bytes = self.limits.log_mb * MIB

@@ -155,7 +155,7 @@ class FileLease:
         self.size = self._opened.st_size
 
     def append(self, lines: bytearray) -> None:
-        if not os.access(self._name, os.F_OK):  # A third of the cost of `check`: every write can afford it.
+        if not os.access(self._name, os.F_OK):  # Cheaper than `check`, so every write can afford it.
             self.check()
         try:
             while lines:

@@ -28,6 +28,8 @@ class Scrubber:
     """
 
     def __init__(self, *secrets: Any, shortest: int = 4) -> None:
+        self.active = False
+        """Whether it knows any secret."""
         self._shortest = shortest
         self._adding = threading.Lock()  # Searching needs no lock, since the lists only grow.
         self._known: set[str] = set()
@@ -37,8 +39,8 @@ class Scrubber:
         if secrets:
             self.add(secrets)
 
-    def __len__(self) -> int:
-        return len(self._spellings)
+    def __bool__(self) -> bool:
+        return self.active
 
     def add(self, value: Any) -> None:
         """Add every text, number and date in `value`. The keys of a dict are taken for field names."""
@@ -78,6 +80,7 @@ class Scrubber:
             self._spellings.append(entry)
             self._chars += len(text)
             self._known.add(text)
+            self.active = True
 
     def _find_in_text(self, text: str) -> list[str] | None:
         return self._find(dump_json(text.encode(errors="replace").decode()))

@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
+from types import MappingProxyType
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -106,19 +107,18 @@ class Writer:
         """The verified records of this log, or of another under the same key."""
         return read(log, chain=Chain(self._key))
 
-    def append(self, record: Fields, values: dict[str, bytes] | None = None) -> None:
+    def append(self, record: Fields, values: Mapping[str, bytes] = MappingProxyType({})) -> None:
         """Queue a record. `values` are its fields that hold users' data, already encoded.
 
         Only a record without them is sure of room under `most_bytes`, so that what began can be seen to end.
         """
         with self._lock:
-            if secrets := len(self.scrubber):
+            plain = not (self.scrubber.active or self.digests_only)
+            if not plain:
                 self._scrub_fields(record)
-            if values:
-                plain = not (secrets or self.digests_only)
-                for name, data in values.items():
-                    small = plain and len(data) <= INLINE_BYTES
-                    record[name] = Raw(data) if small else self._store(record, name, data)
+            for name in values:
+                small = plain and len(values[name]) <= INLINE_BYTES
+                record[name] = Raw(values[name]) if small else self._store(record, name, values[name])
             try:
                 body = dump_json(record)
             except UnicodeEncodeError:
@@ -133,7 +133,7 @@ class Writer:
             if self._key is not None:
                 line = sign(line[:-1], self._key)
             used, prev = self._used + len(line) + 1, sha256(line).hexdigest().encode()
-            if values and used > self.most_bytes:
+            if used > self.most_bytes and values:
                 raise self._full()
             # No call between these, so Ctrl-C can't land between them and fork the chain.
             self._queue += line + b"\n"
@@ -161,14 +161,17 @@ class Writer:
         return Receipt(receipt.records, True)
 
     def check(self) -> object:
-        """Commit, and make sure that the log is still in its place and that nothing else wrote to it."""
+        """Make sure that the log is still in its place and that nothing else wrote to it, then commit."""
         with self._lock:
-            self.commit()
-            return self._lease.check()
+            mark = self._lease.check()
+            if self._queue:
+                self._lease.append(self._queue)
+            return mark
 
     def park(self) -> None:
         """Let go of the lease for now."""
         try:
+            self.commit()
             self._parked_at = self.check()
         finally:
             self.release()

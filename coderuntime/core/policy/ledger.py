@@ -115,6 +115,8 @@ class Ledger:
         self._waiting = [(account, rule) for account in accounts for rule in account.layer.waiting]
         self.remembers = bool(self._waiting) or any(account.limited for account in accounts)
         """Whether one call can change the decision on another."""
+        self._settled: dict[tuple[str, str | None], Decision] = {}
+        """For calls that name no resource, where neither arguments nor earlier calls have a say."""
 
     def narrow(self, policy: "Policy") -> "Ledger":
         """A ledger that shares this one's state, and in which `policy` must permit each call too."""
@@ -132,6 +134,9 @@ class Ledger:
 
         `paid` has the rules that this very call has drawn on, which can't be spent as far as it goes.
         """
+        bare = len(needs) == 1 and needs[0] == (name, None)
+        if bare and (decision := self._settled.get((name, effect))):
+            return decision
         try:
             chosen: Rule | None = None
             needs = _with_own(name, needs)
@@ -151,7 +156,12 @@ class Ledger:
                         chosen = winner
             if chosen is None:
                 return Decision("deny", None, f"{name} says nothing of what it touches, so it is refused.")
-            return Decision(chosen.decision, chosen.id, chosen.reason)
+            decision = Decision(chosen.decision, chosen.id, chosen.reason)
+            if bare and not self.remembers:
+                rules = [each.layer.candidates(name, name, effect) for each in self._accounts]
+                if not any(rule.args for layer in rules for rule in layer):
+                    self._settled[name, effect] = decision
+            return decision
         except Exception as error:
             # Only our own messages are shown: another's might quote a sensitive argument.
             cause = str(error) if type(error) is MalformedUrl else type(error).__name__

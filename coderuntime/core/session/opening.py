@@ -1,8 +1,8 @@
 """Open a session, resume one, change what it is offered, and close it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import fields, replace
-from types import MappingProxyType
 from typing import Any
 
 from msgspec import Raw
@@ -10,14 +10,13 @@ from msgspec import Raw
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.menu import Menu
-from coderuntime.core.gate.state import Memory, SessionState, Shared
+from coderuntime.core.gate.state import SessionState, Shared
 from coderuntime.core.isolation.launch import HASH_SEED
-from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.history import History
 from coderuntime.core.journal.reader import with_children
 from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.journal.writer import Fields, Writer
-from coderuntime.core.limits import MIB, Limits
+from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
 from coderuntime.core.session.resume import restore
 
@@ -37,45 +36,30 @@ def open_session(
 
     A child takes its parent's terms, and can only narrow them.
     """
-    stored, above = shared.store.log(id), parent.session if parent else None
+    above = parent.session if parent else None
     terms, narrowing = {"approver": (above or shared).approver, **given}, policy
-    if parent is not None and above is not None:
+    if parent and above:
         replaced = {each.name for each in given["own"]}
         terms["own"] = [*(each for each in above.own if each.name not in replaced), *given["own"]]
         terms["context"] = parent.context if given["context"] is None else given["context"]
         labels = {**labels, **above.labels}
         if above.narrowing is not None:
             narrowing = above.narrowing if policy is None else above.narrowing.narrow(policy)
-    ceiling, ledger = (above or shared).limits, above.ledger if above else shared.policy.ledger()
-    limits, menu = (
-        ceiling if limits is None else ceiling.narrow(limits),
-        menu_for(shared, terms["own"], narrowing),
-    )
-    log = Writer.create(stored, shared.key)
+    ledger = above.ledger if above else shared.policy.ledger()
+    ledger = ledger if policy is None else ledger.narrow(policy)
+    limits = (above or shared).limits if limits is None else (above or shared).limits.narrow(limits)
+    menu = menu_for(shared, terms["own"], narrowing)
+    log = Writer.create(shared.store.log(id), shared.key)
     try:
-        log.digests_only, log.most_bytes = shared.digests_only, limits.log_mb * MIB
-        session = SessionState(
-            shared=shared,
-            id=id,
-            labels=MappingProxyType(dict(labels)),
-            limits=limits,
-            narrowing=narrowing,
-            parent=parent.call if parent else None,
-            depth=above.depth + 1 if above else 0,
-            log=log,
-            ledger=ledger if policy is None else ledger.narrow(policy),
-            memory=above.memory if above else Memory(folder=stored.state_folder),
-            sandbox=Sandbox(shared.pool, limits),
-            menu=menu,
-            **terms,
-        )
+        log.digests_only = shared.digests_only
+        session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, parent=parent, **terms)
         record = _start_record(session, "approver" in given)
-        if parent is not None and above is not None:
+        if parent and above:
             log.scrubber = above.log.scrubber
             record["parent"] = {"session": above.id, "call": parent.call.id}
         log.append(record)
         log.commit()
-        if parent is not None and above is not None:
+        if parent and above:
             above.log.append({"event": "session.child", "child": id, "call": parent.call.id})
             above.log.commit(durable=True)  # Or a resumed parent would forget what its child spent.
     except BaseException:
@@ -88,48 +72,25 @@ def resume_session(
     shared: Shared, id: str, given: Mapping[str, Any], variables: bool, scrubber: Scrubber | None = None
 ) -> tuple[SessionState, History]:
     log, records, torn = Writer.reopen(shared.store.log(id), shared.key)
-    sandbox = None
-    try:
+    with ExitStack() as undo:
+        undo.callback(log.release)
+        log.scrubber = log.scrubber if scrubber is None else scrubber
         history = History(log.log, with_children(iter(records), log.read_back))
-        start = history.start
-        with start.blamed():
+        with (start := history.start).blamed():
             limits = shared.limits.narrow(replace(shared.limits, **start.fields["limits"]))
-            labels = MappingProxyType(dict(start.fields["labels"]))
+            labels = dict(start.fields["labels"])
             narrowing = Policy.from_data(start.value("narrowing")) if "narrowing" in start.fields else None
         # If the session had an approver of its own, the runtime's must not stand in for it.
-        approver = {"": shared.approver, "pause": "pause"}.get(start.text("approver"))
-        log.most_bytes, sandbox = limits.log_mb * MIB, Sandbox(shared.pool, limits)
-        log.scrubber = log.scrubber if scrubber is None else scrubber
-        session = SessionState(
-            shared=shared,
-            id=id,
-            labels=labels,
-            limits=limits,
-            narrowing=narrowing,
-            parent=None,
-            depth=0,
-            log=log,
-            ledger=_policy(shared, narrowing).ledger(),
-            memory=Memory(folder=log.log.state_folder),
-            sandbox=sandbox,
-            menu=menu_for(shared, given["own"], narrowing),
-            **{"approver": approver, **given},
-        )
+        terms = {"approver": {"": shared.approver, "pause": "pause"}.get(start.text("approver")), **given}
+        ledger, menu = _policy(shared, narrowing).ledger(), menu_for(shared, given["own"], narrowing)
+        session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, **terms)
+        undo.callback(session.sandbox.stop)
         closing = restore(session, history, variables)
-        record = {
-            "event": "session.resume",
-            "state_lost": session.state_lost,
-            **shared.facts,
-            **_offer(session.menu),
-        }
+        record = {"event": "session.resume", "state_lost": session.state_lost, **shared.facts, **_offer(menu)}
         for each in (record | ({"torn": torn.decode(errors="replace")} if torn else {}), *closing):
             log.append(each)
         log.commit(durable=True)
-    except BaseException:
-        log.release()
-        if sandbox is not None:
-            sandbox.stop()
-        raise
+        undo.pop_all()
     return session, history
 
 
@@ -137,16 +98,8 @@ def last_record(history: History | None) -> Fields | None:
     """What a closing session writes. One that resumed a paused run and never went on is still paused."""
     if history is None or (run := history.open_run) is None:
         return {"event": "session.end"}
-    if not run.paused:
-        return None
-    waiting = [request.id for request in history.pending()]
-    return {
-        "event": "run.pause",
-        "run": run.start.integer("run"),
-        "requests": waiting,
-        "stdout": "",
-        "stderr": "",
-    }
+    paused = {"event": "run.pause", "run": run.start.integer("run"), "stdout": "", "stderr": ""}
+    return paused | {"requests": [request.id for request in history.pending()]} if run.paused else None
 
 
 def close_session(session: SessionState, last: Fields | None) -> None:

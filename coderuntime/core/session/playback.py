@@ -1,5 +1,6 @@
 """Serve a run's calls from its record. A recorded call never reaches a handler again if it had effects."""
 
+import sys
 from collections.abc import Callable, Iterator
 
 from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
@@ -8,7 +9,7 @@ from coderuntime.core.gate.records import request_digest
 from coderuntime.core.gate.run import Invocation
 from coderuntime.core.journal.calls import LoggedCall
 from coderuntime.core.journal.history import LoggedRun
-from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.wire import frames
 
 Recall = Callable[[Invocation], None]
@@ -42,9 +43,9 @@ class Playback:
             if past is None or self._matched == len(self._logged.calls):
                 call.run.fail("cancelled", "the record ends here.")
 
-    def flush(self) -> None:
+    def flush(self, check: bool) -> None:
         if self._live is not None:
-            self._live.flush()
+            self._live.flush(check)
 
     def abandon(self) -> None:
         if self._live is not None:
@@ -90,6 +91,8 @@ def needed(record: Record, name: str) -> bytes:
 
 
 def diverged(record: Record, what: str) -> ReplayError:
-    return Unreplayable(
-        f"The replay diverged at {record}: {what}. Code that depends on object addresses can't be replayed."
-    )
+    then = str(next(read(record.log)).value("versions", {}).get("python"))
+    cause = "Code that depends on object addresses can't be replayed"
+    if not then.startswith(f"{sys.version_info.major}.{sys.version_info.minor}."):
+        cause += f", and the session began under Python {then}, which may act otherwise. Try that version"
+    return Unreplayable(f"The replay diverged at {record}: {what}. {cause}.")

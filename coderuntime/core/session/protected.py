@@ -30,9 +30,10 @@ def protected_paths(
 
 @cache
 def _installation() -> tuple[Path, ...]:
-    """The interpreter, its packages and this one: writing there would run code in the host."""
+    """The interpreter, its libraries, its packages and this one: writing there would run code in the host."""
     package = Path(__file__).parents[2]
     ours = [package] if (package / "capabilities").is_dir() else [package, package.with_name("capabilities")]
     prefixes = [sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix]
     user = [site.USER_SITE] if site.ENABLE_USER_SITE and site.USER_SITE else []
-    return real_paths([*prefixes, *ours, *user])
+    libraries = filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    return real_paths([*prefixes, *ours, *user, *libraries])

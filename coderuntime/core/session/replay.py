@@ -66,16 +66,17 @@ def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, recall: Recall 
                 end, "the snippet made a further call" if playback.overran else stopped.message.rstrip(".")
             )
         with end.blamed():
-            _compare(end, driver, exact=recall is None)
+            _compare(end, driver, limits.value_bytes, exact=recall is None)
 
 
-def _compare(end: Record, driver: Driver, exact: bool) -> None:
+def _compare(end: Record, driver: Driver, most_bytes: int, exact: bool) -> None:
     assert driver.done is not None
     was, error, status = end.value("error", {}).get("type"), driver.done.error, end.text("status")
     if (error is not None) != (status == "error") or (error and was and error.type != was):
         now = f"raised {error.type}: {error.message[:200]}" if error else "succeeded"
         raise diverged(end, f"the run {now}, but the record has {was or status}")
-    found = {"value": decode(driver.value), "stdout": driver.stdout.text(), "stderr": driver.stderr.text()}
+    output = {"stdout": driver.stdout.text(), "stderr": driver.stderr.text()}
+    found = {"value": decode(driver.value, most_bytes), **output}
     for name, value in found.items():
         if end.is_withheld(name):
             continue

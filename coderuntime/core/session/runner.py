@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -25,6 +26,7 @@ from coderuntime.core.session.playback import Playback, needed
 from coderuntime.core.session.replay import prepare
 from coderuntime.core.session.resumable import why_no_pause
 from coderuntime.core.wire import frames, values
+from coderuntime.core.wire.values import dump_json
 
 _KINDS: dict[str, ErrorKind] = {"PermissionDenied": "denied", "InvalidCall": "invalid_call"}
 
@@ -36,14 +38,7 @@ class Runner:
 
     def __init__(self, session: SessionState, run: Run) -> None:
         self._session, self._run, self._limits = session, run, session.limits
-        obstacles: list[str | None] = []
-
-        def first_obstacle() -> str | None:
-            """Looked for once a run, since that takes a reading of the log. `_pause` looks again."""
-            obstacles[:] = obstacles or [why_no_pause(session)]
-            return obstacles[0]
-
-        self._gate = Gate(session, run, first_obstacle)
+        self._gate = Gate(session, run, partial(why_no_pause, session))
         run.begin(session.limits.wall_seconds, session.limits.calls)
 
     def run_code(self, code: str, inputs: Mapping[str, Any]) -> Result:
@@ -60,10 +55,8 @@ class Runner:
         if run.token.reason:
             return self._end(Result("error", error=run.token.reason), {"skipped": True})
         run.code = code
-        head = frames.Run(run.number)
-        return self._drive(
-            self._gate, sandbox.frame(head, fields["code"], fields.get("inputs", b""), session.menu.encoded)
-        )
+        parts = fields["code"], fields.get("inputs", b""), session.menu.encoded
+        return self._drive(self._gate, sandbox.frame(frames.Run(run.number), *parts))
 
     def call_tool(self, name: str, args: Mapping[str, Any]) -> Result:
         session, limits = self._session, self._limits
@@ -88,10 +81,8 @@ class Runner:
     def proceed(self, logged: LoggedRun) -> Result:
         """Finish a run that paused or crashed: its logged calls come from the log, the rest are live."""
         run, playback = self._run, Playback(logged, self._gate, self._gate.recall)
-        run.number, run.first_call = (
-            logged.start.fields["run"],
-            min(logged.calls, default=self._session.next_call),
-        )
+        run.number = logged.start.fields["run"]
+        run.first_call = min(logged.calls, default=self._session.next_call)
         if logged.has_code:
             return self._drive(playback, prepare(logged, self._session.sandbox, run, len(logged.calls)))
         answered = any(call.end for call in logged.calls.values())
@@ -159,9 +150,8 @@ class Runner:
         encoded = b"null"
         if (claim := done.error) is not None:
             if claim.kind == "memory" and (error is None or (error.kind == "crashed" and done.spent)):
-                error = failure(
-                    "memory", f"the run passed its limit of {limits.memory_mb} MB. Use less at once."
-                )
+                passed = f"the run passed its limit of {limits.memory_mb} MB"
+                error = failure("memory", f"{passed}. Use less at once.")
             error = _located(error, claim) if error else RunError(**msgspec.structs.asdict(claim))
         elif error is None and driver.value != b"null":
             try:
@@ -210,10 +200,9 @@ class Runner:
             return self._end(result, {"interrupted": True} if run.code else {})
         result.status, result.pending = "paused", run.pending
         record = {"event": "run.pause", "run": run.number, "requests": [each.id for each in run.pending]}
+        output = {"stdout": values.encode(result.stdout), "stderr": values.encode(result.stderr)}
         try:
-            log.append(
-                record, {"stdout": values.encode(result.stdout), "stderr": values.encode(result.stderr)}
-            )
+            log.append(record, output)
             log.commit(durable=True)
         except AuditError as error:
             result.pending, result.error, result.state_lost = [], log_failure(error), True
@@ -222,20 +211,10 @@ class Runner:
 
     def _end(self, result: Result, facts: Fields, value: bytes = b"null") -> Result:
         log, run = self._session.log, self._run
-        record = {
-            "event": "run.end",
-            "run": run.number,
-            "status": "error" if result.error else "ok",
-            "wall_ms": milliseconds(time.monotonic() - run.began),
-            "cpu_ms": 0,
-            "peak_memory_mb": 0,
-            **facts,
-        }
-        fields = {
-            "value": value,
-            "stdout": values.dump_json(result.stdout),
-            "stderr": values.dump_json(result.stderr),
-        }
+        wall_ms = milliseconds(time.monotonic() - run.began)
+        brief = {"event": "run.end", "run": run.number, "wall_ms": wall_ms, "cpu_ms": 0, "peak_memory_mb": 0}
+        record = {**brief, "status": "error" if result.error else "ok", **facts}
+        fields = {"value": value, "stdout": dump_json(result.stdout), "stderr": dump_json(result.stderr)}
         if result.error is not None:
             fields["error"] = values.encode(asdict(result.error))
         if result.state_lost:
@@ -246,9 +225,6 @@ class Runner:
             try:
                 log.append(record, fields)
             except AuditError as error:  # No room for its values. The run must still be seen to end.
-                brief = {
-                    name: record[name] for name in ("event", "run", "wall_ms", "cpu_ms", "peak_memory_mb")
-                }
                 empty = {"value": None, "stdout": "", "stderr": "", "error": asdict(log_failure(error))}
                 log.append({**brief, "status": "error", "interrupted": True, **empty})
                 log.commit()

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coderuntime import ConfigError, Policy
+from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.core.policy import Usage
 from coderuntime.core.policy.globs import compile_glob
-from coderuntime.core.tomlfile import parse_toml, toml_value
+from coderuntime.core.tomlfile import parse_toml
 
 pytestmark = pytest.mark.stress
 
