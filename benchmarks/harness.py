@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
+COLUMNS = ["Work", "Beside", "Ours", "Theirs", "Ratio", "Quartiles", "Best rounds", "Target"]
+
 Timed = Callable[[], float]
 """Does the work, checks its answer, and gives the seconds that one unit of it took."""
 
@@ -19,7 +21,7 @@ class Row:
     beside: str
     ours: list[float]
     theirs: list[float]
-    reach: float | None
+    target: float | None
 
     @property
     def ratios(self) -> list[float]:
@@ -43,8 +45,8 @@ def timed(work: Callable[[], object], expected: object, *, times: int = 1, units
     return measure
 
 
-def compare(work: str, beside: str, ours: Timed, theirs: Timed, reach: float | None, rounds: int) -> Row:
-    row = Row(work, beside, [], [], reach)
+def compare(work: str, beside: str, ours: Timed, theirs: Timed, target: float | None, rounds: int) -> Row:
+    row = Row(work, beside, [], [], target)
     ours(), theirs()
     for turn in range(rounds):
         for measure, into in [(ours, row.ours), (theirs, row.theirs)][:: 1 if turn % 2 else -1]:
@@ -59,9 +61,13 @@ def duration(seconds: float) -> str:
 
 def cells(row: Row) -> list[str]:
     low, _, high = statistics.quantiles(row.ratios, n=4)
-    reach = "" if row.reach is None else f"{row.reach:g}" + ("" if row.ratio <= row.reach else " (missed)")
+    target = (
+        "" if row.target is None else f"{row.target:g}" + ("" if row.ratio <= row.target else " (missed)")
+    )
     times = [duration(statistics.median(each)) for each in (row.ours, row.theirs)]
-    return [row.work, row.beside, *times, f"{row.ratio:.2f}", f"{low:.2f} to {high:.2f}", reach]
+    ours, theirs = min(row.ours), min(row.theirs)
+    best = f"{ours / theirs:.2f} ({duration(ours)} to {duration(theirs)})"
+    return [row.work, row.beside, *times, f"{row.ratio:.2f}", f"{low:.2f} to {high:.2f}", best, target]
 
 
 def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
@@ -72,7 +78,12 @@ def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
     print()
 
 
+def cores() -> int:
+    """How many this process may use, which `taskset` lowers."""
+    return len(psutil.Process().cpu_affinity())
+
+
 def machine() -> str:
     memory = psutil.virtual_memory().total / 2**30
     system = f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}"
-    return f"{os.cpu_count()} cores, {memory:.0f} GiB, {system}, CPython {platform.python_version()}"
+    return f"{cores()} of {os.cpu_count()} cores, {memory:.0f} GiB, {system}, CPython {platform.python_version()}"

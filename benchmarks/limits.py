@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from harness import cells, compare, duration, machine, print_table, timed
+from harness import COLUMNS, cells, compare, duration, machine, print_table, timed
 
 from coderuntime import Capability, Limits, Policy, Runtime
 
@@ -79,4 +79,4 @@ if __name__ == "__main__":
         Runtime([slow], policy=Policy(allow=["*"]), audit=logs) as shared,
     ):
         print_table([f"With a limit of {LIMIT:g} s", "Kind", "Ended after", "Variables"], endings(shared))
-        print_table(["Work", "Beside", "Ours", "Theirs", "Ratio", "Quartiles", "Reach"], ratios(shared, logs))
+        print_table(COLUMNS, ratios(shared, logs))

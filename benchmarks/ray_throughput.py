@@ -27,7 +27,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from ray_cluster import LoopbackCluster
 
 LOOP = "total = 0\nfor n in range(count):\n    total += n % 7\ntotal"
-REACH = 0.8
+TARGET = 0.8
 RUNS_PER_CORE = 2
 SESSIONS = 50
 CORES = len(os.sched_getaffinity(0))
@@ -102,7 +102,7 @@ def throughput(
             sides = metered(ours, everything, spent[0]), metered(theirs, without_ray, spent[1])
             row = compare(name, "local", *sides, None, rounds)
             low, share, high = statistics.quantiles([1 / ratio for ratio in row.ratios], n=4)
-            missed = f", below the aim of {REACH:.0%}" if count and share < REACH else ""
+            missed = f", below the aim of {TARGET:.0%}" if count and share < TARGET else ""
             rates = [f"{1 / statistics.median(each) / CORES:.0f}" for each in (row.ours, row.theirs)]
             yield [
                 f"{name}: runs a second per core",

@@ -20,13 +20,15 @@ from typing import Any
 import opentelemetry.trace  # noqa: F401 (Monty is several times slower where this is not installed.)
 import psutil
 import workloads
-from harness import Row, Timed, cells, compare, machine, print_table, timed
+from harness import COLUMNS, Row, Timed, cells, compare, cores, machine, print_table, timed
 from pydantic_monty import Monty
 
 from coderuntime import Capability, Policy, Runtime
 
 FUNCTIONS = {each.__name__: each for each in (workloads.orders, workloads.customer, workloads.double)}
 POLICY = Policy(allow=["shop.*"], deny=["shop.refund"])
+# With no second core only CPU cost counts, so the targets differ.
+ON_ONE_CORE = {"10,000 calls through .map": 0.8, "one read call": 1.8, "trivial run, warm session": 3}
 Case = tuple[str, str, Callable[[], tuple[Timed, Timed]], float | None]
 # A process of its own, so that it has as clean a heap as a worker does.
 PLAIN_PYTHON = """
@@ -141,9 +143,7 @@ def idle_sessions(scratch: Path, count: int = 1000) -> str:
         time.sleep(0.5)
         workers = sum(each.memory_full_info().uss for each in set(me.children(recursive=True)) - others)
         host = me.memory_full_info().uss - before
-    return (
-        f"{count:,} idle sessions: {(workers + host) / count / 1e6:.2f} MB of private memory each (reach: 3)."
-    )
+    return f"{count:,} idle sessions: {(workers + host) / count / 1e6:.2f} MB of private memory each (target: 3)."
 
 
 def main() -> None:
@@ -157,9 +157,10 @@ def main() -> None:
         return not options.words or any(word in name for word in options.words)
 
     def measure(cases: Iterator[Case]) -> Iterator[list[str]]:
-        for name, peer, prepare, reach in cases:
+        for name, peer, prepare, target in cases:
             if wanted(name):
-                rows.append(compare(name, peer, *prepare(), reach, options.rounds))
+                target = target if cores() > 1 else ON_ONE_CORE.get(name)
+                rows.append(compare(name, peer, *prepare(), target, options.rounds))
                 yield cells(rows[-1])
 
     print(f"{machine()}, pydantic-monty {version('pydantic-monty')}. Medians of {options.rounds} rounds.\n")
@@ -169,9 +170,9 @@ def main() -> None:
             cases = itertools.chain(
                 beside_monty(runtime, stack), beside_cpython(runtime, stack, Path(folder))
             )
-            print_table(["Work", "Beside", "Ours", "Theirs", "Ratio", "Quartiles", "Reach"], measure(cases))
+            print_table(COLUMNS, measure(cases))
         if compute := [row.ratio for row in rows if row.work.startswith("compute")]:
-            print(f"Mean of the compute ratios: {statistics.mean(compute):.2f} (reach: 1.05).")
+            print(f"Mean of the compute ratios: {statistics.mean(compute):.2f} (target: 1.05).")
         if wanted("idle sessions"):
             print(idle_sessions(Path(folder)))
 
