@@ -1,7 +1,6 @@
 """What every adapter does: hold a runtime, and run a snippet in a conversation with a framework's tools."""
 
 import atexit
-import math
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -10,23 +9,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from coderuntime import (
-    Capability,
-    ConfigError,
-    Limits,
-    Policy,
-    Result,
-    RunError,
-    Runtime,
-    Session,
-)
+from coderuntime import Capability, ConfigError, Limits, Policy, Result, RunError, Runtime, Session
 from coderuntime.adapters import _tools
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.observation import observe
+from coderuntime.api.options import expect, positive, several
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.describe import describe
+from coderuntime.authoring.names import python_name
 from coderuntime.core.gate.menu import Menu
 
 _SESSIONS, _MOST_MENUS = 64, 32
@@ -68,13 +60,11 @@ class Bridge:
         idle_seconds: float = 900,
         **options: Any,
     ) -> None:
-        capabilities = [capabilities] if isinstance(capabilities, Capability) else list(capabilities)
+        capabilities = several(capabilities)
         _check(policy, limits, runtime, options, capabilities)
         if max_sessions is None:
             max_sessions = (runtime and runtime.max_sessions) or _SESSIONS
-        for name, number in (("max_sessions", max_sessions), ("idle_seconds", idle_seconds)):
-            if type(number) not in (int, float) or not 0 < number < math.inf:
-                raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
+        positive(max_sessions=max_sessions, idle_seconds=idle_seconds or 0)
         self.conversations = Conversations(most=max_sessions, idle_seconds=idle_seconds)
         self.tool_options = dict(tool_options or {})
         self._labels = {"adapter": adapter, **(labels or {})}
@@ -126,10 +116,15 @@ class Bridge:
             raise
 
     def names(self, tools: Sequence[Tool]) -> dict[str, str]:
-        return _tools.action_names(tools, self.tool_options)
+        """What snippets and rules call each tool: `get-sum` is `get_sum`."""
+        chosen = self.tool_options
+        return {t.name: chosen.get(t.name, {}).get("name") or python_name(t.name, "tool") for t in tools}
 
     def bare_names(self, tools: Sequence[Tool]) -> str:
-        return _tools.bare_names(self.names(tools).values())
+        """Code that makes each tool callable without `caps.tools`."""
+        return "".join(
+            f"{name} = caps.tools.{name}\n" for name in self.names(tools).values() if name != "caps"
+        )
 
     def describe(self, tools: Sequence[Tool]) -> str:
         runtime, narrowing = self.runtime, self._narrowing.get("policy")
@@ -247,9 +242,7 @@ def _check(
     if options.get("approver") == "pause":
         raise ConfigError('A framework can\'t wait for approver="pause". Pass a function as the approver.')
     for value, kind in ((policy, Policy), (limits, Limits), (runtime, Runtime)):
-        if value is not None and not isinstance(value, kind):
-            name = kind.__name__
-            raise ConfigError(f"{name.lower()} must be a {name}, not {type(value).__name__}.")
+        expect(value, kind)
     if runtime is None:
         return
     for name in [*options, *(["capabilities"] if capabilities else [])]:

@@ -1,7 +1,7 @@
 """A framework's tools as the capability `tools`."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -54,16 +54,6 @@ def build(tools: Sequence[Tool], options: Mapping[str, Options]) -> Capability:
             chosen.setdefault("name", python_name(tool.name, "tool"))
             capability.action(_function(tool, tool.parameters), **chosen)
     return capability
-
-
-def action_names(tools: Sequence[Tool], options: Mapping[str, Options]) -> dict[str, str]:
-    """What snippets and rules call each tool: `get-sum` is `get_sum`."""
-    return {t.name: options.get(t.name, {}).get("name") or python_name(t.name, "tool") for t in tools}
-
-
-def bare_names(names: Iterable[str]) -> str:
-    """Code that makes each tool callable without `caps.tools`."""
-    return "".join(f"{name} = caps.tools.{name}\n" for name in names if name != "caps")
 
 
 def check_options(tools: Sequence[Tool], options: Mapping[str, Options]) -> None:

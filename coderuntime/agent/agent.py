@@ -28,8 +28,8 @@ from coderuntime.agent.modes import MODES, Mode
 from coderuntime.agent.outcome import AgentEvent, AgentResult
 from coderuntime.agent.restore import restore
 from coderuntime.agent.transcript import Transcript
-from coderuntime.agent.validation import one_of, positive
 from coderuntime.api import awaiting
+from coderuntime.api.options import one_of, positive
 
 
 class ResumeOptions(TypedDict, total=False):

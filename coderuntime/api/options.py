@@ -1,8 +1,9 @@
-"""Check what an application passes to a runtime or a session."""
+"""Check what an application passes to a runtime, a session or what is built on them."""
 
+import math
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from coderuntime.authoring import Capability
@@ -40,6 +41,17 @@ def expect(value: Any, kind: type[Any]) -> Any:
     if value is not None and not isinstance(value, kind):
         raise ConfigError(f"{kind.__name__.lower()} must be a {kind.__name__}, not {type(value).__name__}.")
     return value
+
+
+def one_of(name: str, value: str | None, choices: Sequence[str | None]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}.")
+
+
+def positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
+            raise ConfigError(f"{name} must be a number above zero, not {value!r}.")
 
 
 def as_approver(approver: Any) -> Approver | str | None:

@@ -31,7 +31,7 @@ _EARLY_CANCELS = 1000
 _WATCH_SECONDS = 30
 
 
-class Lost(SessionError):
+class ActorLost(SessionError):
     """The actor died or was cut off, so nobody knows how far a request got."""
 
 

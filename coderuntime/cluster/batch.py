@@ -10,7 +10,7 @@ from coderuntime import ConfigError, Result, RunError
 from coderuntime.api.awaiting import OnEvent
 from coderuntime.api.options import new_id
 from coderuntime.cluster import jobs
-from coderuntime.cluster.actor import Lost
+from coderuntime.cluster.actor import ActorLost
 from coderuntime.cluster.exchange import CRASHED, ActorCall, never_placed
 from coderuntime.cluster.fleet import Fleet, Unavailable
 from coderuntime.cluster.pickling import request
@@ -61,7 +61,7 @@ class SingleRun:
         assert self.exchange is not None
         try:
             return self.exchange.finish()  # type: ignore[no-any-return]
-        except Lost:
+        except ActorLost:
             return self.failed(CRASHED, state_lost=True)
         finally:
             self._fleet.release(self.place)

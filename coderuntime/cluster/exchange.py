@@ -11,7 +11,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from coderuntime import RunError
-from coderuntime.cluster.actor import Lost
+from coderuntime.cluster.actor import ActorLost
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import unpack
 from coderuntime.core.cancel import failure
@@ -51,7 +51,7 @@ class ActorCall:
             self._actor.cancel.remote(self._ticket)
 
     def finish(self) -> Any:
-        """Deliver the events, and return or raise what the function did. Raises `Lost` if nobody knows."""
+        """Deliver the events, and return or raise what the function did. `ActorLost` if nobody knows."""
         try:
             return self._follow()
         except (KeyboardInterrupt, SystemExit):  # See it stop, so that nothing happens after Ctrl-C.
@@ -95,6 +95,6 @@ class ActorCall:
             raise self._lost(cause)
         return pickle.loads(reply)
 
-    def _lost(self, cause: str) -> Lost:
+    def _lost(self, cause: str) -> ActorLost:
         self._fleet.lose(self._place.member, self._place.life)
-        return Lost(f"The actor crashed ({cause}). What it had started may have taken effect.")
+        return ActorLost(f"The actor crashed ({cause}). What it had started may have taken effect.")

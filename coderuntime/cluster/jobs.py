@@ -40,13 +40,13 @@ def run_once(job: Job, code: str, inputs: Mapping[str, Any] | None, options: dic
         return begin(job, job.session, "run", (code,), {"inputs": inputs})
 
 
-def open_session(job: Job, key: str, options: dict[str, Any]) -> SessionFacts:
-    session = job.sessions[key] = job.runtime.session(**_with_agent(job, options))
-    return _facts(session)
-
-
-def resume_session(job: Job, key: str, session_id: str, options: dict[str, Any]) -> SessionFacts:
-    session = job.sessions[key] = job.runtime.resume(session_id, **_with_agent(job, options))
+def open_session(
+    job: Job, key: str, method: str, arguments: tuple[str, ...], options: dict[str, Any]
+) -> SessionFacts:
+    """`method` is the runtime's `session` or `resume`."""
+    if job.agent is not None:
+        options["capabilities"] = [*job.agent.capabilities, *options.get("capabilities", ())]
+    session = job.sessions[key] = getattr(job.runtime, method)(*arguments, **options)
     return _facts(session)
 
 
@@ -93,12 +93,6 @@ def ask(job: Job, session: Session, method: str, *arguments: Any) -> Any:
 
 def record(job: Job, session: Session, event: str, fields: dict[str, Any]) -> None:
     session.record(event, **fields)
-
-
-def _with_agent(job: Job, options: dict[str, Any]) -> dict[str, Any]:
-    if job.agent is None:
-        return options
-    return options | {"capabilities": [*job.agent.capabilities, *options.get("capabilities", ())]}
 
 
 def _facts(session: Session) -> SessionFacts:

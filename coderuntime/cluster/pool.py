@@ -89,7 +89,7 @@ class RayPool(RuntimeForms[RaySession]):
         """Open a session on the least busy actor. It takes the keywords of `Runtime.session` but `parent`."""
         options = session_options(options)
         session = RaySession(self._fleet, self._threads, options)
-        session._attach(jobs.open_session, options)
+        session._attach("session", (), options)
         return session
 
     def run(
@@ -155,7 +155,7 @@ class RayPool(RuntimeForms[RaySession]):
         """It takes the keywords of `Runtime.resume`."""
         options = {name: value for name, value in session_options(options).items() if name in options}
         session = RaySession(self._fleet, self._threads, options)
-        session._attach(jobs.resume_session, session_id, options)
+        session._attach("resume", (session_id,), options)
         return session
 
     def close(self, grace: float = 0) -> None:

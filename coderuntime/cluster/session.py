@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from coderuntime import AuditError, Changes, Limits, Result, SessionBusy, SessionError
 from coderuntime.api.forms import SessionForms
 from coderuntime.cluster import jobs
-from coderuntime.cluster.actor import Lost
+from coderuntime.cluster.actor import ActorLost
 from coderuntime.cluster.exchange import CRASHED, ActorCall
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import request
@@ -102,7 +102,7 @@ class RaySession(SessionForms):
             if place is None or place.gone:
                 return
             try:
-                with contextlib.suppress(Lost):
+                with contextlib.suppress(ActorLost):
                     self._facts = self._send(place, jobs.close_session, self._key)
             finally:
                 self._fleet.release(place)
@@ -113,7 +113,7 @@ class RaySession(SessionForms):
     def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
         try:
             return job(run, *args)
-        except Lost:
+        except ActorLost:
             return jobs.failed(CRASHED, self.id, self.limits, state_lost=True)
 
     def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result:
@@ -154,7 +154,7 @@ class RaySession(SessionForms):
                 self._crashed, self._lost_run = False, None
             try:
                 return self._step(step, *arguments, hear=run.on_event, cancelled=cancelled)  # type: ignore[no-any-return]
-            except Lost:
+            except ActorLost:
                 if past_crash or proceeds:
                     self._crashed, self._facts = True, replace(self._facts, paused=False)
                 if step is jobs.begin:
@@ -177,8 +177,8 @@ class RaySession(SessionForms):
         if self._closed and not self.paused:
             raise SessionError(f"The session {self.id} is closed. Open another, or resume it.")
         try:
-            self._attach(jobs.resume_session, self.id, self._terms)
-        except (Lost, SessionBusy):
+            self._attach("resume", (self.id,), self._terms)
+        except (ActorLost, SessionBusy):
             raise
         except (AuditError, SessionError) as error:
             raise SessionError(
@@ -189,10 +189,10 @@ class RaySession(SessionForms):
         if self._secrets:
             self._step(jobs.ask, "conceal", *self._secrets)
 
-    def _attach(self, opening: Callable[..., jobs.SessionFacts], *arguments: Any) -> None:
+    def _attach(self, method: str, arguments: tuple[str, ...], options: Mapping[str, Any]) -> None:
         place = self._fleet.wait_for_place()
         try:
-            self._facts = self._send(place, opening, self._key, *arguments)
+            self._facts = self._send(place, jobs.open_session, self._key, method, arguments, options)
         except BaseException:
             self._fleet.release(place)
             raise

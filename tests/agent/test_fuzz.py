@@ -14,7 +14,7 @@ from coderuntime.agent.arguments import Unreadable, read_arguments, replayable
 from coderuntime.agent.endpoint import chat, messages, responses, wire
 from coderuntime.agent.endpoint.body import NotJson, ResponseBody
 from coderuntime.agent.endpoint.events import EventStream
-from coderuntime.agent.endpoint.failures import Diagnosis
+from coderuntime.agent.endpoint.failures import RequestFacts
 from coderuntime.agent.markup import CutOff
 from coderuntime.agent.modes import Mode
 
@@ -102,7 +102,7 @@ def test_event_data_arrives_as_it_was_sent(texts):
     st.text(),
 )
 def test_any_error_response_gives_one_printable_line(status, body, header):
-    attempt = Diagnosis("http://127.0.0.1/v1", "m", "chat", None, "", "KEY")
+    attempt = RequestFacts("http://127.0.0.1/v1", "m", "chat", None, "", "KEY")
     message = str(attempt.status(status, {"retry-after": header, "location": header}, body))
     assert len(message.splitlines()) == 1
     assert "\x1b" not in message

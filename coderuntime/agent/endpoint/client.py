@@ -12,12 +12,12 @@ import httpx
 
 from coderuntime import ConfigError, __version__
 from coderuntime.agent.endpoint import chat, messages, responses
-from coderuntime.agent.endpoint.failures import Diagnosis, RequestFailed, is_secret
+from coderuntime.agent.endpoint.failures import RequestFacts, RequestFailed, is_secret
 from coderuntime.agent.endpoint.keys import Key, KeySource, key_variables
 from coderuntime.agent.endpoint.transport import ModelExchange, proxy_from_environment
 from coderuntime.agent.endpoint.wire import RequestOptions
 from coderuntime.agent.model import ModelError, Reply, Request
-from coderuntime.agent.validation import one_of, positive
+from coderuntime.api.options import one_of, positive
 
 _WIRES = {"chat": chat.WIRE, "responses": responses.WIRE, "messages": messages.WIRE}
 _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
@@ -121,7 +121,7 @@ class Endpoint:
             **({"authorization": f"Bearer {key}"} if key else {}),
             **self._headers,
         }
-        attempt = Diagnosis(self._shown, self.name, self._protocol, self._proxy, key, str(self._keys))
+        attempt = RequestFacts(self._shown, self.name, self._protocol, self._proxy, key, str(self._keys))
         exchange = ModelExchange(attempt, self._url, headers, body)
         error = None
         try:

@@ -51,7 +51,7 @@ def scrub(text: str, key: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Diagnosis:
+class RequestFacts:
     """What a message may name about a request."""
 
     url: str

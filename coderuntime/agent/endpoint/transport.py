@@ -16,7 +16,7 @@ import httpx
 
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.body import NotJson, ResponseBody
-from coderuntime.agent.endpoint.failures import Diagnosis, RequestFailed, scrub
+from coderuntime.agent.endpoint.failures import RequestFacts, RequestFailed, scrub
 from coderuntime.agent.model import ModelError, Reply
 
 # Streams spend some 300 bytes on each token, so this holds the longest reply that any API gives.
@@ -29,7 +29,7 @@ _CONNECT_SECONDS = 15
 class ModelExchange:
     """A request, and as much of its response as has come."""
 
-    attempt: Diagnosis
+    attempt: RequestFacts
     url: str
     headers: dict[str, str]
     body: dict[str, Any]
