@@ -1,4 +1,4 @@
-"""The host that tests/runtime/test_soak.py runs: python soak.py FOLDER SESSIONS"""
+"""The host that tests/core/session/test_soak.py runs: python soak.py FOLDER SESSIONS"""
 
 import contextlib
 import gc
