@@ -3,9 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from coderuntime.kernel import refuse_windows
-
-refuse_windows()  # Or a program would first meet a missing name of `os`, and never reach `Runtime`.
+# On Windows this raises, with the way forward. Or a program would first meet a missing name of `os`.
+import coderuntime.kernel  # noqa: F401
 
 if TYPE_CHECKING:
     from coderuntime.capabilities.db import Database

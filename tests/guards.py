@@ -24,7 +24,7 @@ GUARDS = {
     "memory rlimit": ("core/isolation/pool.py", 'if base := server.hello["bytes"]:', "if base := 0:", KERNEL),
     "file size rlimit": (CONFINE, "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "pass", KERNEL),
     "no new privileges": ("core/isolation/kernel.py", 'call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, what="no_new_privs")', "pass", KERNEL),
-    "closing descriptors": (CONFINE, "os.closerange(CHANNEL_FD + 1, 1 << 16)", "pass", KERNEL),
+    "closing descriptors": (CONFINE, "os.closerange(CHANNEL_FD + 1, SERVER_FILES)", "pass", KERNEL),
     "fixed environment": ("core/isolation/launch.py", "env=environment", "env=os.environ | environment", KERNEL),
     "death signal": (CONFINE, "kernel.die_with_parent()", "pass", PROCESSES),
     "idle patrol": ("core/isolation/pool.py", "if busy and worker", "if False and worker", HOSTILE),

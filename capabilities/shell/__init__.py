@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Final
 
 from coderuntime import Capability, CapabilityError, ConfigError, ConfinementError, Context, InvalidCall
 from coderuntime.capabilities.fs.paths import refuse_staged
@@ -13,11 +14,8 @@ from coderuntime.capabilities.shell.view import check_root
 
 __all__ = ["Completed", "Shell", "run_confined"]
 
-_PATH_CHARS, _WORD_CHARS, _COMMAND_CHARS = (
-    4096,
-    128 << 10,
-    2 << 20,
-)  # About the most that Linux starts a program with.
+# About the most that Linux starts a program with.
+_PATH_CHARS, _WORD_CHARS, _COMMAND_CHARS = 4096, 128 << 10, 2 << 20
 _TIME_TO_ANSWER = 0.25  # Stop this long before the call is abandoned, so that the output gets back.
 
 
@@ -51,8 +49,8 @@ class Shell(Capability):
             raise ConfigError('shell: env must map names to strings, such as {"CI": "1"}.')
         if isinstance(readable, str | os.PathLike):
             raise ConfigError(f"shell: readable must be a list of paths, such as [{os.fspath(readable)!r}].")
-        self._readable = [os.path.abspath(os.path.expanduser(path)) for path in readable]
-        for path in self._readable:
+        readable = [os.path.abspath(os.path.expanduser(path)) for path in readable]
+        for path in readable:
             if path == "/" or not os.path.exists(path):
                 raise ConfigError(f"shell: the readable path {path} must exist, and can't be / itself.")
         self._root = Path(root).expanduser().resolve()
@@ -66,16 +64,10 @@ class Shell(Capability):
             "shell", f"Run programs in the workspace, {'with' if network else 'without'} network."
         )
         self.root = self._root
-        self._network, self._env = network, environment(env)
-        self._timeout, self._max_output, self._memory_mb, self._disk_mb = (
-            timeout,
-            max_output,
-            memory_mb,
-            disk_mb,
-        )
-        self.action(effect="external" if network else "write", resource=self._command, errors=(OSError,))(
-            self.run
-        )
+        self._env, self._timeout = environment(env), timeout
+        self._settings: dict[str, Any] = {"network": network, "env": self._env, "readable": readable, **sizes}
+        effect: Final = "external" if network else "write"
+        self.action(effect=effect, resource=self._command, errors=(OSError,))(self.run)
         self.on_join(lambda others: refuse_staged("shell", self._root, others))
 
     def run(
@@ -104,13 +96,8 @@ class Shell(Capability):
                 cwd=cwd,
                 stdin=stdin.encode(errors="surrogatepass") if isinstance(stdin, str) else stdin,
                 timeout=seconds,
-                network=self._network,
-                env=self._env,
-                readable=self._readable,
-                max_output=self._max_output,
-                memory_mb=self._memory_mb,
-                disk_mb=self._disk_mb,
                 cancelled=ctx.cancelled,
+                **self._settings,
             )
         except ConfinementError as error:
             raise CapabilityError(str(error)) from None
@@ -129,26 +116,17 @@ class Shell(Capability):
         program = argv[0]
         if "/" in program:
             path = Path(locate(program, self._root / cwd, ""))
+            inside = path.is_relative_to(self._root)
             try:
-                found = Path(locate(path.name, self._root, self._env["PATH"]))
-                known = found.samefile(path) and not path.is_relative_to(self._root)
+                known = not inside and path.samefile(locate(path.name, self._root, self._env["PATH"]))
             except OSError:
                 known = False
-            if known:
-                program = path.name
-            else:
-                program = (
-                    f"./{path.relative_to(self._root)}" if path.is_relative_to(self._root) else str(path)
-                )
+            program = path.name if known else f"./{path.relative_to(self._root)}" if inside else str(path)
         return shlex.join([program, *argv[1:]])
 
 
 def _is_variable(item: tuple[object, object]) -> bool:
     name, value = item
-    return (
-        isinstance(name, str)
-        and isinstance(value, str)
-        and bool(name)
-        and "=" not in name
-        and "\0" not in name + value
-    )
+    if not (isinstance(name, str) and isinstance(value, str)):
+        return False
+    return bool(name) and "=" not in name and "\0" not in name + value

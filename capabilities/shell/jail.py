@@ -28,7 +28,7 @@ _NOSUID_NODEV, _BIND, _RECURSIVE, _PRIVATE = 6, 1 << 12, 1 << 14, 1 << 18
 _READ_ONLY, _NOEXEC = 1, 8
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _DETACH = 442, -100, 0x8000, 2
 _OPEN_TREE, _MOVE_MOUNT, _CLONE_TREE, _NO_FOLLOW, _FROM_DESCRIPTOR = 428, 429, 1, 0x100, 4
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_SET_INTERFACE_FLAGS, _UP, _SET_DEATH_SIGNAL = 0x8914, 1, 1
 _PIDFD_OPEN = 434  # Python has no os.pidfd_open where it was built for an old kernel, as conda's are.
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _DESCRIPTORS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
@@ -61,10 +61,8 @@ def _pin_link(path: str) -> None:
 
 def _freeze(path: str, flags: int = _AT_RECURSIVE) -> None:
     """Make a mount read-only. Landlock alone would leave chmod, utime and setxattr open."""
-    change = struct.pack("QQQQ", 1, 0, 0, 0)
-    kernel.call(
-        _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(path), flags, change, len(change), what="mount_setattr"
-    )
+    name, change = os.fsencode(path), struct.pack("QQQQ", _READ_ONLY, 0, 0, 0)
+    kernel.call(_MOUNT_SETATTR, _AT_FDCWD, name, flags, change, len(change), what="mount_setattr")
 
 
 def _tmpfs(path: str, megabytes: int = 1) -> None:
@@ -87,7 +85,7 @@ def _build_view(plan: Plan) -> None:
     _mount("none", "/", None, _RECURSIVE | _PRIVATE)
     _tmpfs("/tmp")
     os.mkdir("/tmp" + _HOST)
-    kernel.call(plan["pivot_root"], b"/tmp", os.fsencode("/tmp" + _HOST), what="pivot_root")
+    kernel.call("pivot_root", b"/tmp", os.fsencode("/tmp" + _HOST))
     os.chdir("/")
     for path in _SCRATCH:
         _tmpfs(path, plan["scratch_mb"])
@@ -132,20 +130,12 @@ def _cover(plan: Plan) -> None:
 
 
 def _program(plan: Plan) -> None:
-    # Without `network` the namespace holds nothing but its own loopback, which test suites need.
-    ruleset = kernel.landlock_ruleset(
-        read=["/proc"], execute=plan["readable"], write=[plan["root"], *_SCRATCH, *_DEVICES], network=True
-    )
-    syscalls = kernel.SyscallFilter(plan["filter"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on.
         signal.signal(number, signal.SIG_DFL)
-    for name, most in plan["limits"].items():
-        kernel.lower_limit(name, most)
     os.nice(_NICENESS)
-    kernel.drop_privileges()
-    if plan["landlock"]:
-        kernel.landlock_restrict(ruleset)
-    syscalls.load()
+    # TCP stays open: without `network` the namespace holds only its own loopback, which test suites need.
+    files = {"read": ["/proc"], "execute": plan["readable"], "write": [plan["root"], *_SCRATCH, *_DEVICES]}
+    kernel.confine(limits=plan["limits"], files=files if plan["landlock"] else None, syscalls=plan["filter"])
     try:
         os.chdir(plan["cwd"])
         os.execve(plan["program"], plan["argv"], plan["env"])
@@ -217,7 +207,7 @@ def _entries(folder: str, examine: Callable[[str], os.stat_result]) -> Iterator[
 
 
 def _init(plan: Plan, warden: int) -> None:
-    kernel.die_with_parent()
+    kernel.call("prctl", _SET_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0, what="PR_SET_PDEATHSIG")
     if select.select([warden], [], [], 0)[0]:
         return
     os.setsid()  # Or `kill 0` would reach the warden.
@@ -227,7 +217,7 @@ def _init(plan: Plan, warden: int) -> None:
         with socket.socket() as probe:
             fcntl.ioctl(probe, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     meter = _Meter(plan)
-    program = os.fork() or _finish(plan, lambda: _program(plan))
+    program = os.fork() or _finish(plan, _program)
     ending, excess = select.poll(), ""
     ending.register(_watch(program), select.POLLIN)
     while not excess:
@@ -250,7 +240,7 @@ def _warden(plan: Plan) -> None:
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
     warden = _watch(os.getpid())
-    init = os.fork() or _finish(plan, lambda: _init(plan, warden))
+    init = os.fork() or _finish(plan, _init, warden)
     watched = select.poll()
     for descriptor in (host, plan["channel"], _watch(init)):
         watched.register(descriptor, select.POLLIN)
@@ -268,19 +258,19 @@ def _report(plan: Plan, kind: str, value: object) -> None:
     os.write(plan["channel"], f"{kind} {value}".replace("\n", " ").encode(errors="replace") + b"\n")
 
 
-def _finish(plan: Plan, role: Callable[[], None]) -> NoReturn:
+def _finish(plan: Plan, role: Callable[..., None], *arguments: int) -> NoReturn:
     try:
-        role()
+        role(plan, *arguments)
     except BaseException as error:
         _report(plan, "unconfined", error)
     finally:
         os._exit(0)
 
 
-def main(descriptor: int) -> None:
-    with open(descriptor, "rb") as file:
+def main() -> None:
+    with open(int(sys.argv[1]), "rb") as file:
         plan = marshal.load(file)
     os.set_inheritable(plan["channel"], False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _finish(plan, lambda: _warden(plan))
+    _finish(plan, _warden)

@@ -21,11 +21,9 @@ from coderuntime.capabilities.shell.view import disarm_new_repositories, library
 
 # By location, since importing it by name would load the host's side too.
 _START_JAIL = f"""
-import sys
-from importlib.util import module_from_spec, spec_from_file_location
-spec = spec_from_file_location("jail", {str(Path(__file__).with_name("jail.py"))!r})
-spec.loader.exec_module(jail := module_from_spec(spec))
-jail.main(int(sys.argv[1]))
+from importlib.machinery import SourceFileLoader
+exec(SourceFileLoader("jail", {str(Path(__file__).with_name("jail.py"))!r}).get_code("jail"))
+main()
 """
 _NOTHING = Protected()
 _POLL_SECONDS, _GRACE_SECONDS = 0.02, 5
@@ -106,13 +104,9 @@ def run_confined(
     deadline = time.monotonic() + timeout
 
     def why_stop() -> str:
-        return (
-            "timed out"
-            if time.monotonic() >= deadline
-            else "cancelled"
-            if cancelled and cancelled.is_set()
-            else ""
-        )
+        if time.monotonic() >= deadline:
+            return "timed out"
+        return "cancelled" if cancelled and cancelled.is_set() else ""
 
     if isinstance(argv, str) or not argv or any("\0" in word for word in argv):
         raise ValueError('argv must be a list of strings without NUL characters, such as ["ls", "-l"].')
@@ -128,15 +122,13 @@ def run_confined(
     landlock = abi > 1 or bool(extra)
     variables = ({"LD_LIBRARY_PATH": libraries} if libraries else {}) | environment(env)
     program = locate(argv[0], folder, variables["PATH"])
-    syscall_filter, pivot_root = syscalls.compiled(network)
+    syscall_filter = syscalls.compiled(network)
     output = _Output(max_output), _Output(max_output)
     with view(root, protected, extra, why_stop) as seen:
         plan = {
             "program": program, "argv": list(argv), "env": variables, "cwd": str(folder), "root": str(root),
-            "readable": seen.readable, "pinned": seen.pinned, "readonly": seen.readonly,
-            "hidden": seen.hidden, "links": seen.links, "landlock": landlock, "host": os.getpid(),
-            "network": network, "filter": syscall_filter, "pivot_root": pivot_root, "scratch_mb": _SCRATCH_MB,
-            "libraries": libraries,
+            **seen.mounts, "landlock": landlock, "host": os.getpid(), "network": network,
+            "filter": syscall_filter, "scratch_mb": _SCRATCH_MB, "libraries": libraries,
             "limits": {
                 "RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20,
                 "RLIMIT_FSIZE": disk_mb << 20,

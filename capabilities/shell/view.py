@@ -32,13 +32,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, slots=True)
 class View:
+    mounts: dict[str, object]
     """`readable` maps the paths that a program sees to real ones. The lists are in mounting order."""
-
-    readable: dict[str, str]
-    pinned: list[str]
-    links: list[str]
-    readonly: list[str]
-    hidden: list[str]
     repositories: frozenset[Path]
     closed: frozenset[Path]
 
@@ -103,15 +98,10 @@ def view(
             if _under(real, secret):
                 hidden.append(path)
             hidden += [path / s.relative_to(real) for s in secret if real in s.parents and s.exists()]
-        yield View(
-            readable={str(path): str(real) for path, real in shown.items()},
-            pinned=[str(path) for path in sorted(pinned)],
-            links=[str(path) for path in links],
-            readonly=[str(path) for path in readonly],
-            hidden=[str(path) for path in _outermost(hidden)],
-            repositories=frozenset(repositories),
-            closed=frozenset(closed),
-        )
+        lists = {"pinned": sorted(pinned), "links": links, "readonly": readonly, "hidden": _outermost(hidden)}
+        mounts: dict[str, object] = {kind: [*map(str, paths)] for kind, paths in lists.items()}
+        mounts["readable"] = {str(path): str(real) for path, real in shown.items()}
+        yield View(mounts, frozenset(repositories), frozenset(closed))
 
 
 def disarm_new_repositories(root: Path, before: View) -> list[Path]:

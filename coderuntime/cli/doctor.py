@@ -12,12 +12,12 @@ from typing import Literal
 import psutil
 import typer
 
-from coderuntime import __version__, kernel
+from coderuntime import __version__
 from coderuntime.api.runtime import Runtime
 from coderuntime.cli.options import AsJson, Settings, log_flags, make_app
 from coderuntime.cli.terminal import print_json
 from coderuntime.core.errors import CodeRuntimeError
-from coderuntime.core.isolation.kernel import has_seccomp
+from coderuntime.core.isolation import kernel
 from coderuntime.core.text import visible
 
 app = make_app()
@@ -83,7 +83,7 @@ def _landlock() -> Diagnosis:
 
 
 def _seccomp() -> Diagnosis:
-    if not has_seccomp():
+    if not kernel.has_seccomp():
         fix = "Use a kernel with CONFIG_SECCOMP_FILTER, and a container profile that allows prctl."
         return Diagnosis("seccomp", False, "the kernel takes no syscall filter", fix)
     try:

@@ -6,7 +6,7 @@ from collections import deque
 
 from coderuntime.core.isolation.confinement import CHANNEL_FD as FD
 from coderuntime.core.wire import frames
-from coderuntime.core.wire.spin import Spin
+from coderuntime.core.wire.spin import waiter
 from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
 _CHUNK = 1 << 16
@@ -25,7 +25,7 @@ class Channel:
         self._frames: deque[tuple[int, bytes]] = deque()
         self._poll = select.poll()
         self._poll.register(FD, select.POLLIN)
-        self._spin = Spin(FD, REAL_MONOTONIC_NS)
+        self._wait = waiter(FD, REAL_MONOTONIC_NS)
 
     def on_signal(self, *_: object) -> None:
         """The host repeats its signal until the run ends, so one that comes too early is not lost."""
@@ -54,13 +54,9 @@ class Channel:
         while not self._frames:
             if self.running and self.stopped:
                 raise Stopped
-            # Waiting consumes nothing, so this is where an interruption may safely land.
-            ready = timeout is None and self._spin.ready()
-            if (
-                self.running
-                and not ready
-                and not self._poll.poll(None if timeout is None else timeout * 1000)
-            ):
+            # Waiting consumes nothing, so this is where an interruption may safely land. Unlike a blocked
+            # `read`, it is also not woken for nothing each time that the host takes what we sent.
+            if not (self._wait(None) if timeout is None else self._poll.poll(timeout * 1000)):
                 return None
             self._shielded = True
             try:

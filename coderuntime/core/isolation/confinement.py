@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable
 from coderuntime.core.isolation import kernel
 
 CHANNEL_FD = 3
+SERVER_FILES = 1024
+"""The fork server holds no descriptor past this. Some Pythons close a range one by one, so it is short."""
 _OPEN_FILES = 64
 _UNCONFINED = 'Or pass isolation="process" (--isolation process), but hostile code could then get out'
 # Everything else fails with EPERM: sockets, fork, threads, exec, ptrace, prctl, ioctl and all signalling.
@@ -19,7 +21,6 @@ _ALWAYS = """
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall exit exit_group
     clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time
 """.split()  # noqa: SIM905
-_WITH_LANDLOCK = ("stat", "lstat", "newfstatat", "statx", "getdents64")
 
 
 def available_layers() -> list[str]:
@@ -40,7 +41,7 @@ class Confinement:
         self._rlimits = "rlimits" in layers
         self._ruleset = kernel.landlock_ruleset(read=readable) if "landlock" in layers else None
         self._filter = compile_filter(may_open="landlock" in layers) if "seccomp" in layers else None
-        self._confined = self._ruleset is not None or self._filter is not None
+        self._confined = "landlock" in layers or "seccomp" in layers
         self._server = os.getpid()
         # What children inherit anyway is done here, once.
         if self._rlimits:
@@ -62,7 +63,7 @@ class Confinement:
         if self._ruleset is not None:
             kernel.landlock_restrict(self._ruleset)
         os.dup2(channel, CHANNEL_FD)
-        os.closerange(CHANNEL_FD + 1, 1 << 16)
+        os.closerange(CHANNEL_FD + 1, SERVER_FILES)
         if self._rlimits:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
             resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
@@ -72,23 +73,13 @@ class Confinement:
 
 def compile_filter(*, may_open: bool) -> kernel.SyscallFilter:
     """The allowlist. Files may be opened, for reading, only where Landlock says which."""
-    seccomp = kernel.libseccomp()
-    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.EPERM))
-
-    def allow(name: str, *conditions: object) -> None:
-        if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Arm has no `open`, `stat` or `poll`.
-            rules.add_rule(seccomp.ALLOW, name, *conditions)
-
-    for name in _ALWAYS:
-        allow(name)
+    rules: list[tuple[object, ...]] = [(0, name) for name in _ALWAYS]
     for name in ("prlimit64", "sched_getaffinity"):  # On itself alone; with no capability, limits only fall.
-        allow(name, seccomp.Arg(0, seccomp.EQ, 0))
+        rules.append((0, name, (0, "EQ", 0)))
     for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL):  # Not F_SETOWN, which sends signals.
-        allow("fcntl", seccomp.Arg(1, seccomp.EQ, command))
+        rules.append((0, "fcntl", (1, "EQ", command)))
     if may_open:
-        for name in _WITH_LANDLOCK:
-            allow(name)
+        rules += [(0, name) for name in ("stat", "lstat", "newfstatat", "statx", "getdents64")]
         forbidden = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_PATH
-        allow("open", seccomp.Arg(1, seccomp.MASKED_EQ, forbidden, 0))
-        allow("openat", seccomp.Arg(2, seccomp.MASKED_EQ, forbidden, 0))
-    return kernel.SyscallFilter(kernel.export_filter(rules))
+        rules += [(0, "open", (1, "MASKED_EQ", forbidden, 0)), (0, "openat", (2, "MASKED_EQ", forbidden, 0))]
+    return kernel.SyscallFilter(kernel.syscall_filter(errno.EPERM, rules))

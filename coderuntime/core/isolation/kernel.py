@@ -40,6 +40,7 @@ def landlock_ruleset(
 
     Each right includes those before it. Paths that don't exist are skipped. Where the kernel can, the
     rules also deny TCP (unless `network`), signals and abstract sockets that lead out of the domain.
+    It is for a process that ends if this fails, and so leaves descriptors open then.
     """
     abi = landlock_abi()
     handled = (1 << {1: 13, 2: 14, 3: 15, 4: 15}.get(abi, 16)) - 1
@@ -47,26 +48,23 @@ def landlock_ruleset(
     attributes = struct.pack("QQQ", handled, tcp, 3 if abi >= 6 else 0)
     ruleset = call(_CREATE_RULESET, attributes, len(attributes), 0, what="landlock_create_ruleset")
     reading = _READ_FILE | _READ_DIR
-    try:
-        for paths, rights in ((read, reading), (execute, reading | _EXECUTE), (write, ~_MAKE_DEVICES)):
-            for path in paths:
-                _grant(ruleset, path, rights & handled)
-    except BaseException:
-        os.close(ruleset)
-        raise
+    for paths, rights in ((read, reading), (execute, reading | _EXECUTE), (write, ~_MAKE_DEVICES)):
+        for path in paths:
+            try:
+                target = os.open(path, os.O_PATH)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                continue
+            granted = rights & handled & (-1 if os.path.isdir(target) else _FILE_RIGHTS)
+            call(
+                _ADD_RULE,
+                ruleset,
+                1,
+                struct.pack("=Qi", granted, target),
+                0,
+                what=f"landlock_add_rule {path}",
+            )
+            os.close(target)
     return ruleset
-
-
-def _grant(ruleset: int, path: str, rights: int) -> None:
-    try:
-        target = os.open(path, os.O_PATH | os.O_CLOEXEC)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return
-    try:
-        rule = struct.pack("=Qi", rights if os.path.isdir(target) else rights & _FILE_RIGHTS, target)
-        call(_ADD_RULE, ruleset, 1, rule, 0, what=f"landlock_add_rule {path}")
-    finally:
-        os.close(target)
 
 
 def landlock_restrict(ruleset: int) -> None:
@@ -119,11 +117,20 @@ def libseccomp() -> Any:
     return pyseccomp
 
 
-def export_filter(rules: Any) -> bytes:
-    """The program for a `pyseccomp.SyscallFilter`. A pipe holds twice the longest that the kernel takes."""
-    reading, writing = os.pipe()
+def syscall_filter(default: int, rules: Iterable[tuple[Any, ...]]) -> bytes:
+    """Compile a seccomp program. `default`, and the first item of a rule, is an errno, or 0 to allow.
+
+    A rule goes on with the call's name and any conditions, as in `(EPERM, "socket", (0, "EQ", AF_VSOCK))`.
+    """
+    seccomp = libseccomp()
+    program = seccomp.SyscallFilter(seccomp.ERRNO(default) if default else seccomp.ALLOW)
+    for error, name, *conditions in rules:
+        if error or seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Arm has no `open` to allow.
+            tests = [seccomp.Arg(at, getattr(seccomp, test), *values) for at, test, *values in conditions]
+            program.add_rule(seccomp.ERRNO(error) if error else seccomp.ALLOW, name, *tests)
+    reading, writing = os.pipe()  # It holds twice the longest program that the kernel takes.
     with open(reading, "rb", 0) as output, open(writing, "wb") as pipe:
-        rules.export_bpf(pipe)
+        program.export_bpf(pipe)
         return output.read(1 << 16)
 
 

@@ -18,7 +18,6 @@ _INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "OPENBLAS_CORETYPE")  # Without t
 _BOOT = """
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
-sys.path += [entry for entry in {path!r} if entry not in sys.path]
 spec = spec_from_file_location("coderuntime", {package!r})
 sys.modules["coderuntime"] = module_from_spec(spec)
 spec.loader.exec_module(sys.modules["coderuntime"])
@@ -33,11 +32,11 @@ def prestart(imports: Sequence[str] = ()) -> None:
     _prestarted[os.getpid(), tuple(imports), None, True] = launch(imports, None, True)
 
 
-def fresh_python(code: str, path: Sequence[str] = (), site: bool = False) -> tuple[list[str], dict[str, str]]:
+def fresh_python(code: str) -> tuple[list[str], dict[str, str]]:
     """The command and environment that run `code` in a new Python, which can import this package."""
-    boot = _BOOT.format(path=[*path], package=sys.modules["coderuntime"].__file__)
+    boot = _BOOT.format(package=sys.modules["coderuntime"].__file__)
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    return [sys.executable, "-Ps" if site else "-PsS", "-c", boot + code], _ENVIRONMENT | inherited
+    return [sys.executable, "-Ps", "-S", "-c", boot + code], _ENVIRONMENT | inherited
 
 
 def refuse_windows() -> None:
@@ -53,27 +52,28 @@ def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: boo
     refuse_windows()
     if ready := _prestarted.pop((os.getpid(), tuple(imports), layers, language), None):
         return ready
+    arguments = (os.getpid(), [*imports], layers and [*layers], language)
+    argv, environment = fresh_python(
+        f"import gc; gc.disable(); sys.path += [at for at in {_search_path()!r} if at not in sys.path]\n"
+        f"from {__package__}.server import main; main(*{arguments!r})"
+    )
+    if imports:  # `site` is slow, and only extra imports can need its .pth files.
+        argv.remove("-S")
     ours, theirs = socket.socketpair()
     with theirs:
-        arguments = (theirs.fileno(), os.getpid(), [*imports], layers and [*layers], language)
-        code = f"import gc; gc.disable(); from {__package__}.server import main; main(*{arguments!r})"
-        # `site` is slow, and only extra imports can need its .pth files.
-        argv, environment = fresh_python(code, _search_path(), site=bool(imports))
         try:
-            process = subprocess.Popen(
+            return subprocess.Popen(
                 argv,
-                stdin=subprocess.DEVNULL,
+                stdin=theirs,  # Passed under its own number, it could lie past those that a worker closes.
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
                 cwd="/",
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the application. The workers share this group.
-            )
+            ), ours
         except BaseException:
             ours.close()
             raise
-    return process, ours
 
 
 def _search_path() -> list[str]:

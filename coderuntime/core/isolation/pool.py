@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import struct
 import subprocess
 import threading
 import time
@@ -11,11 +12,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from coderuntime.core import forks
 from coderuntime.core.errors import ConfinementError
 from coderuntime.core.isolation import kernel
 from coderuntime.core.isolation.launch import REQUEST, launch
-from coderuntime.core.isolation.process import Gone, WorkerProcess
+from coderuntime.core.isolation.process import QUIETLY, Gone, WorkerProcess
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import load_json
 
@@ -47,7 +50,7 @@ class Server:
                 self._control.settimeout(patience)
                 self.hello, self.silent_since = load_json(self._control.recv(1 << 16)), None
                 self._control.setblocking(False)
-            except (TimeoutError, ConnectionError, ValueError):
+            except (TimeoutError, ConnectionError, msgspec.DecodeError):
                 self.hello = {"error": "the fork server died or hung. Check that this Python starts"}
         if "error" in self.hello:
             self.close()
@@ -68,7 +71,8 @@ class Server:
         ours, theirs = socket.socketpair()
         with theirs, self._lock:
             try:
-                socket.send_fds(self._control, [REQUEST.pack(0)], [theirs.fileno()])
+                passed = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", theirs.fileno()))
+                self._control.sendmsg([REQUEST.pack(0)], [passed], QUIETLY)  # `send_fds` drops its flags.
             except OSError:
                 ours.close()
                 raise
@@ -78,12 +82,14 @@ class Server:
         with self._lock, contextlib.suppress(OSError):
             self._finished.append(pid)
             while self._finished:  # What a full queue does not take goes with the next one.
-                self._control.send(REQUEST.pack(self._finished[-1]))
+                self._control.send(REQUEST.pack(self._finished[-1]), QUIETLY)
                 self._finished.pop()
 
     def close(self, reap: bool = True) -> None:
         with self._lock:
             was_open = self._control.fileno() >= 0
+            with contextlib.suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)  # A fork of the application may hold it too.
             self._control.close()
         if was_open:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -229,9 +235,10 @@ def _is_ready(worker: WorkerProcess) -> bool:
     if not (received := worker.read()):
         return False
     kind, payload = received[0]
+    pid, _, problem = payload.partition(b" ")
+    worker.pid = int(pid)  # No snippet has run in it yet, so this is our own code's word.
     if kind != frames.READY:
-        raise OSError(payload.decode(errors="replace"))
-    worker.pid = int(payload)  # No snippet has run in it yet, so this is our own code's word.
+        raise OSError(problem.decode())
     if worker.hung_up():
         raise Gone("it died")
     return True

@@ -5,7 +5,6 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
@@ -13,12 +12,13 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from coderuntime.core.wire import frames
-from coderuntime.core.wire.spin import Spin
+from coderuntime.core.wire.spin import waiter
 
 TICK = 0.05
 """No read or write waits longer than this before the limits are looked at again."""
-_TIMEOUT = struct.pack("ll", 0, int(TICK * 1e6))
-_CHUNK = 1 << 16
+QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
+"""For every send: an application that has restored SIGPIPE must not die along with a worker."""
+_TICK_MS, _CHUNK = int(TICK * 1000), 1 << 16
 
 
 class Parent(Protocol):
@@ -42,15 +42,13 @@ class WorkerProcess:
         self._sending = threading.Lock()
         # One thread may close while another signals. A released pid may be reused, and 0 is our own group.
         self._signalling = threading.RLock()
-        self._spin = Spin(channel.fileno(), time.monotonic_ns)
-        channel.setblocking(True)  # The application may have set a default timeout.
-        # The kernel's own timeouts take one syscall per frame, where Python's take two.
-        channel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
-        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _TIMEOUT)
+        self._wait = waiter(channel.fileno(), time.monotonic_ns)
+        # All waiting is in `poll`. A socket's own timeout starts again after each signal, so might never end.
+        channel.setblocking(False)
 
     def read(self) -> list[tuple[int, bytes]]:
         """The frames that arrive within a tick."""
-        self._spin.ready()
+        self._wait(_TICK_MS)
         try:
             data = self._channel.recv(_CHUNK)
         except BlockingIOError:
@@ -74,7 +72,7 @@ class WorkerProcess:
                 return
             while True:
                 try:
-                    sent = self._channel.send(data)
+                    sent = self._channel.send(data, QUIETLY)
                 except BlockingIOError:
                     sent = 0
                 except OSError:
@@ -82,23 +80,27 @@ class WorkerProcess:
                 if sent == len(data):
                     return
                 data = memoryview(data)[sent:]
+                self._await(select.POLLOUT, _TICK_MS)
                 wanted()
         finally:
             self._sending.release()
 
     def hung_up(self) -> bool:
+        return self._await(select.POLLHUP, 0)
+
+    def _await(self, event: int, milliseconds: int) -> bool:
         poll = select.poll()
-        poll.register(self._channel, select.POLLHUP | select.POLLERR)
-        return bool(poll.poll(0))
+        poll.register(self._channel, event)
+        return bool(poll.poll(milliseconds))
 
     def cpu_seconds(self) -> float:
         """CPU time as the kernel counts it, or 0 once the worker is gone."""
-        if sys.platform == "linux":
-            try:
-                return time.clock_gettime((~self.pid << 3) | 2)  # What clock_getcpuclockid(3) gives.
-            except OSError:
-                return 0.0
-        return self._ask_psutil(lambda process: sum(process.cpu_times()[:2]))
+        if sys.platform != "linux":
+            return self._ask_psutil(lambda process: sum(process.cpu_times()[:2]))
+        try:  # The clock is what clock_getcpuclockid(3) gives. For pid 0 it would be the host's.
+            return time.clock_gettime((~pid << 3) | 2) if (pid := self.pid) else 0.0
+        except OSError:
+            return 0.0
 
     def resident_bytes(self) -> int:
         return int(self._ask_psutil(lambda process: process.memory_info().rss))

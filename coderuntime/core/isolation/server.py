@@ -5,6 +5,7 @@ the host is done with that worker: only then is it reaped, so the host never sig
 """
 
 import os
+import resource
 import select
 import signal
 import socket
@@ -16,7 +17,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from coderuntime.core.isolation import grants, kernel
-from coderuntime.core.isolation.confinement import Confinement, available_layers
+from coderuntime.core.isolation.confinement import SERVER_FILES, Confinement, available_layers
 from coderuntime.core.isolation.launch import REQUEST
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json
@@ -24,10 +25,11 @@ from coderuntime.core.wire.values import dump_json
 _CHECK_MS = 500
 
 
-def main(
-    control_fd: int, host: int, imports: list[str], wanted: list[str] | None, language: bool
-) -> NoReturn:
-    control = socket.socket(fileno=control_fd)
+def main(host: int, imports: list[str], wanted: list[str] | None, language: bool) -> NoReturn:
+    control = socket.socket(fileno=os.dup(0))
+    os.dup2(1, 0)  # Workers keep the standard streams, so all three must be /dev/null.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, SERVER_FILES), hard))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -81,7 +83,7 @@ def _serve(control: socket.socket, host: int, children: set[int], start: Callabl
             try:
                 children.add(start(fd))
             except OSError as error:
-                _refuse(fd, error)
+                _refuse(fd, 0, error)
             os.close(fd)
 
 
@@ -89,16 +91,15 @@ def _start_worker(fork: Callable[[], int], confinement: Confinement, run: Callab
     if pid := fork():
         return pid
     try:
-        try:
-            confinement.apply(fd)
-        except Exception as error:
-            _refuse(fd, error)
-        else:
-            run()
+        confinement.apply(fd)
+    except Exception as error:
+        _refuse(fd, os.getpid(), error)
+    else:
+        run()
     finally:
         os._exit(1)
 
 
-def _refuse(fd: int, error: Exception) -> None:
+def _refuse(fd: int, pid: int, error: Exception) -> None:
     with suppress(OSError):  # The host has stopped waiting for this worker.
-        os.write(fd, frames.pack(frames.FAILED, str(error).encode()))
+        os.write(fd, frames.pack(frames.FAILED, f"{pid} {error}".encode(errors="replace")))

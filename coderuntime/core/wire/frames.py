@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 # Worker to host.
-READY = 1  # The worker's pid, sent before any snippet has run. Or FAILED, with the reason.
+READY = 1  # The worker's pid, sent before any snippet has run. Or FAILED: that, a space and the reason.
 FAILED = 2
 STDOUT = 3  # UTF-8.
 STDERR = 4

@@ -9,7 +9,7 @@ from sessions import start_program
 
 REFUSE = """
 import errno, sys
-from coderuntime import kernel
+from coderuntime.core.isolation import kernel
 seccomp = kernel.libseccomp()
 rules = seccomp.SyscallFilter(seccomp.ALLOW)
 rules.add_rule(seccomp.ERRNO(errno.EPERM), {})
@@ -52,7 +52,7 @@ def cli(system, *arguments):
         (REFUSE.format('"landlock_create_ruleset"'), "landlock", ["missing", "5.13"]),
         (REFUSE.format('"unshare"'), "shell", ["user namespaces", "seccomp profile"]),
         ("import sys; sys.modules['pyseccomp'] = None", "seccomp", ["libseccomp", "apk add libseccomp"]),
-        pytest.param(WINDOWS, "worker", ["WSL 2"], marks=NEEDS_FCNTL),
+        (WINDOWS, "worker", ["WSL 2"]),
     ],
     ids=["no death signal", "no prctl", "no Landlock", "no namespaces", "no libseccomp", "Windows"],
 )
@@ -82,14 +82,13 @@ def test_libseccomp_is_found_without_ldconfig_or_a_compiler():
     source = """
         import ctypes.util
         ctypes.util.find_library = nothing = lambda name: None
-        from coderuntime import kernel
+        from coderuntime.core.isolation import kernel
         print(kernel.libseccomp().SyscallFilter.__name__, ctypes.util.find_library is nothing)
     """
     with start_program(source) as host:
         assert host.stdout.read() == "SyscallFilter True\n"
 
 
-@NEEDS_FCNTL
 @pytest.mark.parametrize("flags", [[], ["--isolation", "process"], ["--root", "."]], ids=str)
 def test_on_windows_a_run_is_refused_with_the_way_forward(tmp_path, flags):
     done = cli(WINDOWS, "run", "-c", "1", "--audit", tmp_path, *flags)
@@ -110,3 +109,18 @@ def test_on_windows_logs_can_be_read(make_runtime, tmp_path):
         done = cli(WINDOWS, "audit", *command, *logs)
         assert done.returncode == 0, done.stderr
     assert "from Linux" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_workers_that_cannot_be_confined_leave_no_zombies(tmp_path):
+    source = f"""{NO_DEATH_SIGNAL}
+import contextlib, psutil
+from sessions import eventually, server_pid
+from coderuntime import ConfinementError, Runtime
+with Runtime(audit=sys.argv[1]) as runtime:
+    for _ in range(4):
+        with contextlib.suppress(ConfinementError):
+            assert not runtime.run("1").ok
+    print(eventually(lambda: len(psutil.Process(server_pid(runtime)).children()) <= 3))  # The spares.
+"""
+    with start_program(source, tmp_path) as host:
+        assert host.stdout.read() == "True\n"

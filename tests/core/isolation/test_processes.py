@@ -209,3 +209,58 @@ def test_a_pool_that_cannot_start_its_thread_hands_out_no_worker_and_recovers(mo
             workers.take(lambda: False, 64)
         assert psutil.Process().num_fds() <= descriptors and not workers._taken
         workers.discard(workers.take(lambda: False, 64))
+
+
+def test_a_stream_of_signals_to_the_host_does_not_put_off_the_deadline(tmp_path):
+    source = """
+        import itertools, os, signal, sys
+        from coderuntime import Limits, Runtime
+        with Runtime(audit=sys.argv[1]) as runtime:
+            ticks = itertools.count()
+            signal.signal(signal.SIGALRM, lambda *_: next(ticks) < 2000 or os._exit(1))
+            signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)  # As a sampling profiler does.
+            print(runtime.run("import time; time.sleep(60)", limits=Limits(wall_seconds=0.3)).error.kind)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    with start_program(source, tmp_path) as host:
+        assert host.stdout.read() == "timeout\n"
+
+
+@pytest.mark.parametrize("victim", ["worker_pid(session)", "server_pid(runtime)"])
+def test_a_host_that_has_restored_sigpipe_outlives_its_processes(tmp_path, victim):
+    source = f"""
+        import os, signal, sys
+        from sessions import eventually, is_gone, server_pid, worker_pid
+        from coderuntime import Runtime
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        with Runtime(audit=sys.argv[1]) as runtime, runtime.session() as session:
+            worker = worker_pid(session)
+            os.kill({victim}, signal.SIGKILL)
+            assert eventually(lambda: is_gone(worker))
+            print(session.run("1").error.kind, session.run("2").value)
+    """
+    with start_program(source, tmp_path) as host:
+        assert host.stdout.read() == "crashed 2\n"
+
+
+@pytest.mark.parametrize("before", ["[os.dup(1) for _ in range(1100)]", "os.close(0), os.close(2)"])
+def test_a_worker_has_only_its_channel_whatever_descriptors_the_host_has(before):
+    source = f"""
+        import os, resource, sys
+        from coderuntime.core.isolation.pool import Pool
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        {before}
+        folder = f"/proc/{{(workers := Pool((), None)).take(lambda: False, 64).pid}}/fd"
+        print([os.readlink(f"{{folder}}/{{fd}}")[:6] for fd in sorted(os.listdir(folder))])
+        workers.close()
+    """
+    with start_program(source) as host:
+        assert host.stdout.read() == "['/dev/n', '/dev/n', '/dev/n', 'socket']\n"
+
+
+def test_a_fork_server_ends_by_itself_though_a_fork_of_the_host_holds_its_socket():
+    server = pool.Server((), None, True)
+    server.facts(60)
+    with server._control.dup():
+        server.close()
+    assert server._process.returncode == 0
