@@ -61,9 +61,7 @@ def duration(seconds: float) -> str:
 
 def cells(row: Row) -> list[str]:
     low, _, high = statistics.quantiles(row.ratios, n=4)
-    target = (
-        "" if row.target is None else f"{row.target:g}" + ("" if row.ratio <= row.target else " (missed)")
-    )
+    target = "" if row.target is None else f"{row.target:g}" + " (missed)" * (row.ratio > row.target)
     times = [duration(statistics.median(each)) for each in (row.ours, row.theirs)]
     ours, theirs = min(row.ours), min(row.theirs)
     best = f"{ours / theirs:.2f} ({duration(ours)} to {duration(theirs)})"
@@ -86,4 +84,5 @@ def cores() -> int:
 def machine() -> str:
     memory = psutil.virtual_memory().total / 2**30
     system = f"{platform.system()} {platform.release().partition('-')[0]} {platform.machine()}"
-    return f"{cores()} of {os.cpu_count()} cores, {memory:.0f} GiB, {system}, CPython {platform.python_version()}"
+    python = f"CPython {platform.python_version()}"
+    return f"{cores()} of {os.cpu_count()} cores, {memory:.0f} GiB, {system}, {python}"

@@ -143,7 +143,8 @@ def idle_sessions(scratch: Path, count: int = 1000) -> str:
         time.sleep(0.5)
         workers = sum(each.memory_full_info().uss for each in set(me.children(recursive=True)) - others)
         host = me.memory_full_info().uss - before
-    return f"{count:,} idle sessions: {(workers + host) / count / 1e6:.2f} MB of private memory each (target: 3)."
+    megabytes = (workers + host) / count / 1e6
+    return f"{count:,} idle sessions: {megabytes:.2f} MB of private memory each (target: 3)."
 
 
 def main() -> None:

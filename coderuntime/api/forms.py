@@ -48,6 +48,8 @@ class SessionForms(_Closable):
         self._threads = threads
         self._runs: set[Run] = set()
         """The one under way, and those that wait their turn."""
+        self._paused_with: Any = None
+        """The context of a run that has paused, which it keeps when it proceeds."""
 
     @property
     @abstractmethod
@@ -156,10 +158,10 @@ class SessionForms(_Closable):
 
     def _new_run(self, on_event: OnEvent | None, context: Any, loop: "AbstractEventLoop | None") -> Run:
         default, parent = self._inherited()
-        hear = listener(on_event, self._threads, loop)
-        run = Run(
-            default if context is None else context, hear, loop or (parent.loop if parent else None), parent
-        )
+        if context is None:
+            context = default if self._paused_with is None else self._paused_with
+        hear, loop = listener(on_event, self._threads, loop), loop or (parent.loop if parent else None)
+        run = Run(context, hear, loop, parent)
         self._runs.add(run)
         return run
 

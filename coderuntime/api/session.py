@@ -237,6 +237,7 @@ class Session(SessionForms):
                 self._check_open()
                 held = self._ready(run)
                 self._last = result = job(run, *args)
+                self._paused_with = run.context if result.status == "paused" else None
                 if result.status == "paused":
                     self._let_go("paused")
                 return result

@@ -112,9 +112,11 @@ class RaySession(SessionForms):
 
     def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
         try:
-            return job(run, *args)
+            result = job(run, *args)
         except ActorLost:
             return jobs.failed(CRASHED, self.id, self.limits, state_lost=True)
+        self._paused_with = run.context if result.status == "paused" else None
+        return result
 
     def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result:
         return self._use(

@@ -8,7 +8,7 @@ from typing import Any
 from coderuntime.core import logs
 from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.gate.handlers import Unanswered, wait_for
-from coderuntime.core.gate.records import open_record, shown_args
+from coderuntime.core.gate.records import cut_args, open_record, shown_args
 from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import as_request, source_line
@@ -41,14 +41,14 @@ def obtain(session: SessionState, call: Invocation, why_no_pause: Obstacle) -> N
             request = answer = None
         if answer is not None:
             break
-        request = request or _new_request(session, call, preview)
+        objection = _objection(session, call, why_no_pause, asked := asked + 1)
+        pausing = session.approver == "pause" and not objection
+        request = request or _new_request(session, call, preview, pausing)
         call.run.unanswered[request.id] = call
-        if (asked := asked + 1) > _MOST_ASKED:
-            answer = refusal(f"what it would do changed after each of {_MOST_ASKED} approvals")
-        elif session.approver == "pause":
-            answer = _pause(session, call, request, why_no_pause)
-        else:
-            answer = _ask_callback(session, call, request)
+        if pausing:
+            call.run.pending.append(request)
+            raise Waiting
+        answer = refusal(objection) if objection else _ask_callback(session, call, request)
         with session.memory.lock:
             if call.run.token.reason:
                 raise Waiting
@@ -100,8 +100,8 @@ def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | 
     return request, answer
 
 
-def _new_request(session: SessionState, call: Invocation, preview: str) -> ApprovalRequest:
-    usual = _PAUSE_SECONDS if session.approver == "pause" else _CALLBACK_SECONDS
+def _new_request(session: SessionState, call: Invocation, preview: str, pausing: bool) -> ApprovalRequest:
+    usual = _PAUSE_SECONDS if pausing else _CALLBACK_SECONDS
     request = ApprovalRequest(
         id=os.urandom(6).hex(),
         session_id=session.id,
@@ -122,21 +122,23 @@ def _new_request(session: SessionState, call: Invocation, preview: str) -> Appro
         record = open_record(session, call, "approval.request", call.decision.rule)
         record |= {"id": request.id, "reason": request.reason, "expires_at": request.expires_at}
         shown = {"preview": encode(preview)} if preview else {}
-        session.log.append(record, {"args": call.encoded_args, **shown})
+        args = call.encoded_args if pausing else cut_args(session, call, record)  # An intent has them whole.
+        session.log.append(record, {"args": args, **shown})
         call.run.unanswered[request.id] = call
     session.log.commit()
     return request
 
 
-def _pause(session: SessionState, call: Invocation, request: ApprovalRequest, why_not: Obstacle) -> Approval:
-    """Raise Waiting, or give the refusal if the session could not come back."""
+def _objection(session: SessionState, call: Invocation, why_no_pause: Obstacle, asked: int) -> str | None:
+    """Why nobody is to be asked."""
+    if asked > _MOST_ASKED:
+        return f"what it would do changed after each of {_MOST_ASKED} approvals"
+    if session.approver != "pause":
+        return None
     logged = scrub_value(session.log.scrubber, call.encoded_args)
     if call.action.sensitive_args or logged != call.encoded_args:
-        return refusal(f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold")
-    if obstacle := why_not():
-        return refusal(f"{NO_PAUSE}: {obstacle}")
-    call.run.pending.append(request)
-    raise Waiting
+        return f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold"
+    return (obstacle := why_no_pause()) and f"{NO_PAUSE}: {obstacle}"
 
 
 def _ask_callback(session: SessionState, call: Invocation, request: ApprovalRequest) -> Approval:

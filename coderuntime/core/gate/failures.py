@@ -11,7 +11,7 @@ from typing import Any
 from coderuntime.core.errors import CapabilityError, InvalidCall, OutcomeUnknown, PermissionDenied
 from coderuntime.core.gate.run import Invocation, Outcome
 from coderuntime.core.gate.state import SessionState
-from coderuntime.core.journal.scrubber import Scrubber
+from coderuntime.core.journal.scrubber import Scrubber, scrub_message
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json, encode
 
@@ -45,7 +45,7 @@ def failed(
         if foreign and call.started:
             fields["traceback"] = encode(Scrubber(secrets).scrub("".join(traceback.format_exception(error))))
         private = Scrubber(secrets, shortest=4 if foreign or error.__context__ else _SHORTEST_IN_OWN_WORDS)
-        failure.message = session.log.scrubber.scrub(private.scrub(failure.message))[:_MESSAGE_CHARS]
+        failure.message = scrub_message(session.log.scrubber, private.scrub(failure.message))[:_MESSAGE_CHARS]
         if failure.filename:
             failure.filename = session.log.scrubber.scrub(private.scrub(failure.filename))[:_MESSAGE_CHARS]
     except Exception:  # Better no text than one that was not searched.

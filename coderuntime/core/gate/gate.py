@@ -59,10 +59,10 @@ class Gate:
         except AuditError as error:
             self._run.token.cancel(log_failure(error))
 
-    def flush(self, check: bool) -> None:
-        """Write the records so far, and with `check`, look at the log closely. A failure stops the run."""
+    def flush(self) -> None:
+        """Write the records so far, and stop the run if its log is no longer sound."""
         try:
-            self._session.log.check() if check else self._session.log.commit()
+            self._session.log.commit()
         except AuditError as error:
             self._run.token.cancel(log_failure(error))
 

@@ -31,10 +31,10 @@ def invoke(session: SessionState, call: Invocation, receipt: Receipt) -> Any:
     action, threads = call.action, session.shared.threads
     if receipt.records < call.logged or not (receipt.durable or action.effect == "read"):
         raise AuditError(f"The intent of call {call.id} is not in the log.")
-    if threads.abandoned:
-        _refuse_if_hung(session, call)
     retries = action.retries if action.effect == "read" or action.idempotent else 0
     while True:
+        if threads.abandoned:
+            _refuse_if_hung(session, call)
         call.attempts += 1
         try:
             if action.timeout is None and not action.is_async:
@@ -48,6 +48,7 @@ def invoke(session: SessionState, call: Invocation, receipt: Receipt) -> Any:
             # An abandoned call with effects may still finish, so it is never repeated.
             if action.effect != "read" or call.attempts > retries or call.run.token.reason:
                 raise abandon(threads, call) from None
+            threads.abandoned.setdefault(call.name, {})[id(call.busy)] = call.busy
         except BaseException as error:
             if call.attempts > retries or not is_transient(call, error):
                 raise

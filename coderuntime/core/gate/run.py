@@ -81,6 +81,9 @@ class Run:
     def overdue(self) -> bool:
         return not self._holds and time.monotonic() > self.deadline
 
+    def is_over(self) -> bool:
+        return self.token.reason is not None or self.overdue()
+
     @contextlib.contextmanager
     def clock_held(self, lock: threading.RLock) -> Iterator[None]:
         """Stop the wall clock, and that of the runs above this one."""

@@ -155,8 +155,6 @@ class FileLease:
         self.size = self._opened.st_size
 
     def append(self, lines: bytearray) -> None:
-        if not os.access(self._name, os.F_OK):  # Cheaper than `check`, so every write can afford it.
-            self.check()
         try:
             while lines:
                 written = os.write(self._fd, lines)

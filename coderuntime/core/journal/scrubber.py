@@ -3,10 +3,12 @@
 import base64
 import html
 import json
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from datetime import date
 from decimal import Decimal
+from itertools import islice
 from typing import Any, AnyStr
 from urllib.parse import quote, quote_plus
 
@@ -18,6 +20,8 @@ _DEEPEST = 20
 _LONGEST_ECHOED = 4096
 # A snippet chooses how many secrets there are. Past these bounds a value is withheld whole, not searched.
 _MOST_SPELLINGS, _MOST_CHARS, _MOST_WORK, _FEW = 100_000, 16 << 20, 1 << 30, 64
+_CUT = re.compile(r"""['"]?\.\.\.""")
+_SHORTEST_CUT, _LONGEST_CUT = 8, 300
 _BASE64_TAGS = (b'"$type":"bytes"', b'"$type":"str"')
 
 
@@ -107,6 +111,18 @@ def scrub_value(scrubber: Scrubber, encoded: bytes) -> bytes:
     tree = load_json(encoded)
     clean = _scrub_tree(tree, found, scrubber)
     return encoded if clean == tree else dump_json(clean)
+
+
+def scrub_message(scrubber: Scrubber, text: str) -> str:
+    """An error's text without the secrets, nor the start of one that it cut short with dots."""
+    text, by_start = scrubber.scrub(text), scrubber._by_start
+    for cut in [*islice(_CUT.finditer(text), _FEW)][::-1] if scrubber else ():
+        for at in range(max(cut.start() - _LONGEST_CUT, 0), cut.start() - _SHORTEST_CUT + 1):
+            kept = dump_json(text[at : cut.start()])[1:-1]
+            if any(form.startswith(kept) for form, _ in by_start.get(kept[: scrubber._shortest], ())):
+                text = text[:at] + REDACTED + text[cut.start() :]
+                break
+    return text
 
 
 def _scrub_tree(tree: Any, found: list[str], scrubber: Scrubber) -> Any:

@@ -146,33 +146,26 @@ class Writer:
     def commit(self, *, durable: bool = False, records: int | None = None) -> Receipt:
         """Write what is queued, so that it survives this process, and if `durable`, a power cut.
 
-        Whoever needs only the first `records` is spared the write if another commit has covered them.
+        It fails if the log has left its place, or anything else has written to it.
+        Whoever needs only the first `records` is spared all this if another commit has covered them.
         """
         if records is not None and not durable and records <= self._receipt.records:
             return self._receipt
         with self._lock:
+            self._lease.check()
             if self._queue:
                 self._lease.append(self._queue)
             self._receipt = receipt = Receipt(self.records, False)
-            if not durable:
-                return receipt
-            self._lease.check()
+        if not durable:
+            return receipt
         self._lease.sync()
         return Receipt(receipt.records, True)
-
-    def check(self) -> object:
-        """Make sure that the log is still in its place and that nothing else wrote to it, then commit."""
-        with self._lock:
-            mark = self._lease.check()
-            if self._queue:
-                self._lease.append(self._queue)
-            return mark
 
     def park(self) -> None:
         """Let go of the lease for now."""
         try:
             self.commit()
-            self._parked_at = self.check()
+            self._parked_at = self._lease.check()
         finally:
             self.release()
 

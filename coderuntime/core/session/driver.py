@@ -38,7 +38,7 @@ class CallServer(Protocol):
     """What serves a run's calls: the gate, or a playback of one."""
 
     def steps(self, call: Invocation) -> Iterator[bool]: ...
-    def flush(self, check: bool) -> None: ...
+    def flush(self) -> None: ...
     def abandon(self) -> None: ...
 
 
@@ -129,7 +129,7 @@ class Driver(Supervisor):
         self._watch_at = time.monotonic() + TICK / 2
         try:
             worker.send(frames.RUN, payload, self._watch)
-            self._gate.flush(False)  # `run.start` is written while the worker compiles, before any call.
+            self._gate.flush()  # `run.start` is written while the worker compiles, before any call.
             self._read_as_supervisor()
             if not self._over:
                 self._supervise()
@@ -159,7 +159,7 @@ class Driver(Supervisor):
                 break
             run.wait(TICK if not (run.token.reason or run.pending) else TICK / 5)
             if not pumped.is_set():
-                self._gate.flush(True)
+                self._gate.flush()
             self._watch()
         while lanes.in_flight and not run.token.reason:  # Calls that the snippet did not wait for.
             run.wait(TICK)

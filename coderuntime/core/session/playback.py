@@ -43,9 +43,9 @@ class Playback:
             if past is None or self._matched == len(self._logged.calls):
                 call.run.fail("cancelled", "the record ends here.")
 
-    def flush(self, check: bool) -> None:
+    def flush(self) -> None:
         if self._live is not None:
-            self._live.flush(check)
+            self._live.flush()
 
     def abandon(self) -> None:
         if self._live is not None:

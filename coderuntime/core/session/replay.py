@@ -33,7 +33,7 @@ def prepare(logged: LoggedRun, sandbox: Sandbox, run: Run, replayed: int) -> byt
     code, inputs = needed(start, "code"), needed(start, "inputs")
     tape = [mark for record in logged.tapes for mark in record.json("tape")]
     if "seed" in start.fields:
-        sandbox.start(bytes.fromhex(start.text("seed")), run.overdue)
+        sandbox.start(bytes.fromhex(start.text("seed")), run.is_over)
     elif sandbox.worker is None:
         raise diverged(start, "the worker that it ran in could not be brought back")
     run.code = decode(code)

@@ -46,7 +46,7 @@ class Runner:
         fields = self._encode(code, inputs)
         if sandbox.worker is None and not run.token.reason:
             try:
-                sandbox.start(os.urandom(32), lambda: bool(run.token.reason) or run.overdue())
+                sandbox.start(os.urandom(32), run.is_over)
             except ConfinementError as error:
                 run.fail("timeout" if run.overdue() else "crashed", str(error))
         start = {"seed": sandbox.seed.hex()} if sandbox.seed and not run.token.reason else {}
@@ -84,7 +84,13 @@ class Runner:
         run.number = logged.start.fields["run"]
         run.first_call = min(logged.calls, default=self._session.next_call)
         if logged.has_code:
-            return self._drive(playback, prepare(logged, self._session.sandbox, run, len(logged.calls)))
+            try:
+                payload = prepare(logged, self._session.sandbox, run, len(logged.calls))
+            except ConfinementError:
+                if (stopped := run.token.reason) is None:
+                    raise  # It stays paused, to be tried again.
+                return self._end(Result("error", error=stopped, state_lost=True), {"interrupted": True})
+            return self._drive(playback, payload)
         answered = any(call.end for call in logged.calls.values())
         request = b"" if answered else b"[[],%b]" % needed(logged.start, "args")
         return self._call(playback, logged.start.text("tool"), request)
@@ -121,7 +127,7 @@ class Runner:
         """Queue `run.start`, which the driver writes. If that fails, no `run.end` is due."""
         session = self._session
         try:
-            session.log.check()
+            session.log.commit()
             session.log.append({"event": "run.start", "run": session.runs + 1, **record}, fields)
         except AuditError as error:
             return log_failure(error)
@@ -229,7 +235,7 @@ class Runner:
                 log.append({**brief, "status": "error", "interrupted": True, **empty})
                 log.commit()
                 raise
-            log.check()
+            log.commit()
         except AuditError as error:
             result.value, result.error = None, log_failure(error)
         result.status = "error" if result.error else "ok"
