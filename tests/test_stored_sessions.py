@@ -309,7 +309,6 @@ def test_a_rule_on_effects_that_a_handler_drew_on_comes_back(enter):
         assert calls_left(session, "caps.shop.bill('bob')") == 1
 
 
-@pytest.mark.xfail(strict=False, reason="replay takes the effect of a checked action from its caller")
 def test_the_same_policy_changes_no_stored_check(enter):
     enter("counted")
     assert audit("replay", "--policy", POLICY, "--json").json["changes"] == []

@@ -1,34 +1,40 @@
-"""Join the records of each call into one row, while streaming."""
+"""A log in order, with each call in one piece, as the views show it."""
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from coderuntime.audit.display import as_dict, as_dicts, as_strings, as_text, field, literal
-from coderuntime.audit.reader import OnDamage, Record, read
-from coderuntime.audit.sessions import labels_of, running
-
-__all__ = ["Call", "read_calls", "walk"]
+from coderuntime.audit.sessions import labels_of
+from coderuntime.core.errors import AuditError
+from coderuntime.core.journal.calls import CallJoiner, LoggedCall
+from coderuntime.core.journal.reader import OnDamage, Record, read
+from coderuntime.core.journal.store import StoredLog
+from coderuntime.core.policy import Need
 
 # Rows wait for earlier calls to end, so as to come in order. A call that holds up this many comes later.
 _MOST_WAITING = 4096
 
 
 @dataclass(slots=True)
-class Call:
-    """One call. `start` is its `call.start`, or its `approval.request` if it never got further.
+class CallView:
+    """A logged call as far as it can be read. Nothing here is masked.
 
-    `status` is that of `call.end`. Without one it is `running`, `unknown`, or for a call that was asked
-    about and has not started, `pending`, `approved` or `denied`. Nothing here is masked.
+    `start` is its `call.start`, or its last `approval.request` if it never got further. `status` is that of
+    `call.end`. Without one it is `running`, `unknown`, or for a call that was asked about and has not
+    started, `pending`, `approved` or `denied`.
     """
 
+    logged: LoggedCall
     start: Record
     labels: dict[str, str]
-    status: str
+    status: str = ""
     end: Record | None = None
     answer: Record | None = None
+    requests: int = 0
+    early_checks: list[Record] | None = None
+    in_line: bool = False
 
     @property
     def name(self) -> str:
@@ -36,19 +42,12 @@ class Call:
 
     @property
     def decision(self) -> str:
-        return self.start.text("decision") or "ask"
+        return self.logged.decision
 
     @property
     def refused(self) -> bool:
         """By a rule, the lack of one, a hook, an approver, or a check on the way."""
         return self.status == "denied" or self.decision == "deny"
-
-    @property
-    def refused_before_policy(self) -> bool:
-        """By the capability itself, as for a path outside its root, so that no policy could allow it."""
-        reason = self.start.text("reason")
-        by_policy = self.start.text("rule") or reason.startswith(("no rule allows", "the policy could not"))
-        return self.decision == "deny" and bool(reason) and not by_policy
 
     @property
     def went_ahead(self) -> bool:
@@ -59,17 +58,19 @@ class Call:
         return as_strings(field(self.start, "resources"))
 
     @property
-    def needs(self) -> list[tuple[str, str | None]]:
-        """What the policy was asked: an operation and a resource for each thing that the call touches."""
-        resources = self.resources
-        operations = as_strings(field(self.start, "operations"))
-        operations += [self.name] * (len(resources) - len(operations))
-        return list(zip(operations, resources, strict=False)) or [(self.name, None)]
+    def needs(self) -> list[Need]:
+        try:
+            return self.logged.needs if self.resources else [(self.name, None)]
+        except AuditError:
+            return [(self.name, resource) for resource in self.resources]
 
     @property
     def checks(self) -> list[dict[str, Any]]:
         """The checks made during the call, each with `name`, `resource`, `decision` and `rule`."""
-        return as_dicts(field(self.end, "checks")) if self.end else []
+        whole = self.end and as_dicts(field(self.end, "checks"))
+        return whole or [
+            each for early in self.early_checks or () for each in as_dicts(field(early, "checks"))
+        ]
 
     @property
     def files(self) -> list[dict[str, Any]]:
@@ -80,10 +81,9 @@ class Call:
     def touched(self) -> list[str]:
         """Its resources, then whatever else it was allowed to reach or did change on the way."""
         names: list[Any] = self.resources
-        if not names and self.refused_before_policy:  # Nothing was resolved, so go by what it asked for.
-            names = [
-                each for each in as_dict(self.start.fields.get("args")).values() if len(str(each)) < 1000
-            ]
+        if not names and self.logged.refused_by == "capability":  # Go by what it asked for.
+            args = as_dict(None if self.start.is_digest("args") else self.start.fields.get("args"))
+            names = [each for each in args.values() if len(str(each)) < 1000]
         names += [c.get("resource") for c in self.checks if self.refused or c.get("decision") == "allow"]
         names += [file.get("path") for file in self.files]
         return list(dict.fromkeys(filter(None, map(as_text, names))))
@@ -93,20 +93,23 @@ class Call:
         """`approved` and `by`, with `reason` and `channel` if recorded. Empty if nobody answered."""
         given = self.answer.fields if self.answer else {}
         found = as_dict(self.start.fields.get("approval")) or given
-        if found.get("approved") == given.get(
-            "approved"
-        ):  # They differ if a yes had expired when it was used.
+        # They differ if a yes had expired when it was used.
+        if found.get("approved") == given.get("approved"):
             found = given | found
         return {key: found[key] for key in ("approved", "by", "reason", "channel") if key in found}
 
     @property
     def error(self) -> str:
-        return describe_error(field(self.end, "error")) if self.end else ""
+        error = field(self.end, "error") if self.end else None
+        if error is None:
+            return ""
+        kind, message = (as_text(as_dict(error).get(key)) for key in ("type", "message"))
+        return ": ".join(filter(None, (kind, message))) or literal(error)
 
     def row(self) -> dict[str, Any]:
         """The call as JSON data. Arguments stay as the log has them."""
         start, approval = self.start, self.approval
-        return {
+        row = {
             "ts": start.text("ts"),
             "session": start.text("session"),
             "labels": self.labels,
@@ -127,65 +130,80 @@ class Call:
             "args": start.fields.get("args"),
             "files": [{key: value for key, value in file.items() if key != "diff"} for file in self.files],
         }
+        for name in ("refused_by", "args_cut", "resources_cut"):
+            if name in start.fields:
+                row[name] = start.fields[name]
+        return row
 
 
-def describe_error(error: Any) -> str:
-    if error is None:
-        return ""
-    kind, message = (as_text(as_dict(error).get(key)) for key in ("type", "message"))
-    return ": ".join(filter(None, (kind, message))) or literal(error)
+class RepeatedRequest(Record):
+    """A request for a call that was asked about before, and `answer`ed if that is not None."""
+
+    answer: Record | None = None
 
 
-def read_calls(log: Path, on_damage: OnDamage | None = None) -> Iterator[Call]:
+def read_calls(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[CallView]:
     """The calls of a log, refused and waiting ones included, in the order in which they started."""
-    return (item for item in walk(log, on_damage) if type(item) is Call)
+    return (item for item in walk(log, on_damage) if type(item) is CallView)
 
 
-def walk(log: Path, on_damage: OnDamage | None = None) -> Iterator[Record | Call]:
-    """A log in order, with one `Call` in place of each `call.start` and `call.end`."""
+def walk(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[Record | CallView]:
+    """A log in order, with one `CallView` in place of a call's `call.*` records."""
     labels: dict[str, str] = {}
-    waiting: deque[Record | Call] = deque()
-    started: dict[int | None, Call] = {}
-    overtaken: set[int | None] = set()
-    asked: dict[int | None, Call] = {}
+    joiner, line = CallJoiner(), deque[Record | CallView]()
+    views: dict[int | None, CallView] = {}
 
-    def settle(number: int | None, status: str, end: Record | None = None) -> None:
-        call = started.pop(number)
-        call.status, call.end = status, end
-        if number in overtaken:
-            overtaken.remove(number)
-            waiting.append(call)
+    def settle(view: CallView, status: str) -> None:
+        view.status = view.status or status
+        if not view.in_line:
+            line.append(view)
 
     for record in read(log, on_damage):
-        event, number = record.event, record.integer("call")
-        if event == "call.start":
-            if number in started:  # A read that a crash cut short is made again.
-                settle(number, "unknown")
-            request = asked.pop(number, None)
-            started[number] = Call(record, labels, "", answer=request.answer if request else None)
-            waiting.append(started[number])
-        elif event == "call.end" and number in started:
-            settle(number, record.text("status") or "unknown", record)
+        call = joiner.take(record)
+        view = views.get(number := record.integer("call"))
+        if call is not None and (record is call.start or record is call.asked):
+            if view is not None and not view.status:  # A read that a crash cut short is made again.
+                settle(view, "unknown")
+                view = None
+            view = views[number] = view or CallView(call, record, labels)
+            if record is call.start:
+                view.logged, view.start, view.status, view.in_line = call, record, "", True
+                line.append(view)
+            else:
+                line.append(_ask(view, record))
+        elif call is None or view is None:
+            labels = labels_of(record) if record.event == "session.start" else labels
+            line.append(record)
+        elif record is call.end:
+            view.end, view.status = record, ""
+            settle(views.pop(number), record.text("status") or "unknown")
+        elif record.event == "call.check":
+            view.early_checks = view.early_checks or []
+            view.early_checks.append(record)
         else:
-            waiting.append(record)
-            if event == "session.start":
-                labels = labels_of(record)
-            elif event == "approval.request":
-                asked[number] = Call(record, labels, "pending")
-            elif event == "approval.decision" and number in asked:
-                asked[number].answer = record
-                asked[number].status = "approved" if record.fields.get("approved") is True else "denied"
-        while waiting:
-            first = waiting[0]
-            if type(first) is not Call or first.status:
-                yield waiting.popleft()
-            elif len(waiting) > _MOST_WAITING:
-                overtaken.add(first.start.integer("call"))
-                waiting.popleft()
+            line.append(record)
+            if record is call.answer and view.status:
+                view.answer = record
+                view.status = "approved" if record.fields.get("approved") is True else "denied"
+        while line:
+            first = line[0]
+            if type(first) is not CallView or first.status:
+                yield line.popleft()
+            elif len(line) > _MOST_WAITING:
+                first.in_line = False
+                line.popleft()
             else:
                 break
-    unended = "running" if started and running(log) else "unknown"
-    for number in list(started):
-        settle(number, unended)
-    yield from waiting
-    yield from asked.values()
+    unended = "running" if views and log.is_leased() else "unknown"
+    for view in views.values():
+        settle(view, unended)
+    yield from line
+
+
+def _ask(view: CallView, request: Record) -> Record:
+    if view.requests:
+        request = RepeatedRequest(request.log, request.line, request.fields)
+        request.answer = view.answer
+    view.logged, view.start, view.answer, view.status = LoggedCall(request), request, None, "pending"
+    view.requests += 1
+    return request

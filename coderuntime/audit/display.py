@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from coderuntime.audit.masking import mask, mask_json
-from coderuntime.audit.reader import Record
 from coderuntime.core.errors import AuditError
+from coderuntime.core.journal.reader import Record
 from coderuntime.core.text import visible
 
 # A view shows the start of a value. It does not load a file larger than this to do so.
@@ -73,6 +73,12 @@ def as_strings(tree: Any) -> list[str]:
     if type(tree) is not list:
         return []
     return [each if type(each) is str else as_text(each) or literal(each) for each in tree]
+
+
+def logged_rules(record: Record, *names: str) -> list[dict[str, Any]]:
+    """The rules of the policies in these fields: by default the runtime's and the session's own."""
+    policies = (as_dict(field(record, name)).get("layers") for name in names or ("policy", "narrowing"))
+    return [rule for layers in policies if type(layers) is list for each in layers for rule in as_dicts(each)]
 
 
 def dump(tree: Any) -> str:

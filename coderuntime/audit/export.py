@@ -3,16 +3,14 @@
 import csv
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 from coderuntime.audit.display import dump
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.masking import mask_json
-from coderuntime.audit.reader import OnDamage, read
+from coderuntime.core.journal.reader import OnDamage, read
+from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.text import visible
-
-__all__ = ["select_records", "write_csv", "write_jsonl"]
 
 COLUMNS = (
     *("ts", "session", "labels", "run", "call", "line", "name", "resources", "effect", "decision", "rule"),
@@ -23,11 +21,14 @@ _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 def write_csv(rows: Iterable[dict[str, Any]], out: TextIO) -> None:
-    """Write `Call.row()`s under a header. Every cell is quoted, and stays on one line."""
+    """Write `CallView.row()`s under a header. Every cell is quoted, and stays on one line."""
     writer = csv.writer(out, quoting=csv.QUOTE_ALL)
     writer.writerow(COLUMNS)
     for row in map(mask_json, rows):
-        if len(row["resources"]) == 1:
+        row["args"] = row.get("args_cut", row["args"])
+        if "resources_cut" in row:
+            row["resources"] = {"start": row["resources"], "count": row["resources_cut"]}
+        elif len(row["resources"]) == 1:
             row["resources"] = row["resources"][0]
         writer.writerow([_cell(row[column]) for column in COLUMNS])
 
@@ -36,7 +37,9 @@ def write_jsonl(rows: Iterable[dict[str, Any]], out: TextIO) -> None:
     out.writelines(f"{dump(row)}\n" for row in rows)
 
 
-def select_records(logs: Iterable[Path], chosen: Filter, on_damage: OnDamage) -> Iterator[dict[str, Any]]:
+def select_records(
+    logs: Iterable[StoredLog], chosen: Filter, on_damage: OnDamage
+) -> Iterator[dict[str, Any]]:
     """Whole records, by the filter's labels and period. Value files stay references."""
     for log in filter(chosen.may_hold, logs):
         yield from (record.fields for record in read(log, on_damage) if chosen.spans(record.text("ts")))

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
-from coderuntime.audit.calls import Call, read_calls
-from coderuntime.audit.reader import OnDamage, read
-from coderuntime.audit.sessions import Summary, labels_of
+from coderuntime.audit.calls import CallView, read_calls
+from coderuntime.audit.locating import start_of
+from coderuntime.audit.sessions import SessionSummary, labels_of, summarise
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.reader import OnDamage
+from coderuntime.core.journal.store import StoredLog
+from coderuntime.core.policy import Need
 from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.policy.resources import Resources
-
-__all__ = ["Filter", "parse_time"]
 
 DECISIONS = ("allow", "ask", "deny", "invalid")
 STATUSES = ("ok", "error", "denied", "invalid", "unknown", "running", "pending", "approved")
@@ -55,21 +55,23 @@ class Filter:
         self._resources = Resources(resources) if resources else None
         self._decisions = set(decisions)
         self._statuses = set(statuses)
+        self.picks_calls = bool(calls or resources or decisions or statuses)
 
-    def select(self, logs: Iterable[Path], on_damage: OnDamage | None = None) -> Iterator[Call]:
+    def select(self, logs: Iterable[StoredLog], on_damage: OnDamage | None = None) -> Iterator[CallView]:
         for log in logs:
             if self.may_hold(log):
                 yield from filter(self.takes, read_calls(log, on_damage))
 
-    def may_hold(self, log: Path) -> bool:
+    def may_hold(self, log: StoredLog) -> bool:
         """False if the log's first record rules it out, which saves reading the rest."""
-        if self._labels:
-            start = next(read(log, lambda error: None), None)
-            if start is not None and start.event == "session.start":
-                return has_labels(labels_of(start), self._labels)
-        return True
+        start = start_of(log) if self._labels else None
+        return start is None or has_labels(labels_of(start), self._labels)
 
-    def takes(self, call: Call) -> bool:
+    def sessions(self, logs: Iterable[StoredLog]) -> list[StoredLog]:
+        narrows = self._since or self._until or self._labels
+        return [log for log in logs if not narrows or self.takes_session(summarise(log))]
+
+    def takes(self, call: CallView) -> bool:
         decisions = self._decisions
         return (
             self.spans(call.start.text("ts"))
@@ -80,7 +82,7 @@ class Filter:
             and (self._resources is None or self._touches(self._resources, call))
         )
 
-    def takes_session(self, summary: Summary) -> bool:
+    def takes_session(self, summary: SessionSummary) -> bool:
         """A session matches a period that it overlaps."""
         overlaps = summary.ended >= self._since and (self._until is None or summary.started < self._until)
         return overlaps and has_labels(summary.labels, self._labels)
@@ -88,20 +90,23 @@ class Filter:
     def spans(self, ts: str) -> bool:
         return ts >= self._since and (self._until is None or ts < self._until)
 
-    def _touches(self, patterns: Resources, call: Call) -> bool:
-        return any(touches(patterns, call.name, resource) for resource in call.touched)
+    def _touches(self, patterns: Resources, call: CallView) -> bool:
+        stated = [need for need in call.needs if need[2:]]
+        return any(
+            touches(patterns, need) for need in (*stated, *((call.name, each) for each in call.touched))
+        )
 
-    def _names(self, call: Call) -> bool:
+    def _names(self, call: CallView) -> bool:
         """As in a rule, `fs.write` covers `fs.edit`, which performs it."""
-        names = {call.name, *(operation for operation, _ in call.needs)}
+        names = {call.name, *(need[0] for need in call.needs)}
         return any(matches(name) for matches in self._calls for name in names)
 
 
-def touches(patterns: Resources, operation: str, resource: str) -> bool:
+def touches(patterns: Resources, need: Need) -> bool:
     with suppress(ValueError):  # A malformed URL is still found by its exact text.
-        if patterns.matches((operation, resource), True) or patterns.matches(("", resource), True):
+        if patterns.matches(need, True) or patterns.matches(("", need[1]), True):
             return True
-    return resource in patterns.patterns
+    return need[1] in patterns.patterns
 
 
 def has_labels(labels: Mapping[str, str], wanted: Mapping[str, str]) -> bool:

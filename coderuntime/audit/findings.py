@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from coderuntime.audit import display
-from coderuntime.audit.calls import Call
-from coderuntime.audit.display import as_dict, as_dicts, as_strings, count, shown
+from coderuntime.audit.calls import CallView, RepeatedRequest
+from coderuntime.audit.display import as_dict, as_strings, count, shown
 from coderuntime.audit.filters import touches
-from coderuntime.audit.reader import Record
 from coderuntime.audit.sessions import run_outcome
 from coderuntime.audit.timeline import authority, subject
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.reader import Record
+from coderuntime.core.policy import Need
 from coderuntime.core.policy.globs import Matcher, compile_glob
 from coderuntime.core.policy.resources import Resources
-
-__all__ = ["Finding", "find"]
 
 _SECRET_PLACE = re.compile(
     r"(?:^|/)(?:\.env(?:\.(?!example|sample|template)[\w-]+)?|\.netrc|\.npmrc|\.pypirc|id_(?:rsa|ecdsa|ed25519)"
@@ -44,11 +43,11 @@ class Finding:
     times: int = 1
 
 
-def find(items: Iterable[Record | Call]) -> list[Finding]:
+def find(items: Iterable[Record | CallView]) -> list[Finding]:
     """The findings for one session, as `walk` gives it, gravest first."""
     watch = _Watch()
     for item in items:
-        if isinstance(item, Call):
+        if isinstance(item, CallView):
             watch.call(item)
         else:
             watch.record(item)
@@ -73,6 +72,10 @@ class _Watch:
                     "The kernel did not confine this session, so hostile code could have acted off the log."
                 )
                 self._add("", Finding("unconfined", "medium", "Not confined", text, [line]))
+        elif isinstance(record, RepeatedRequest) and record.answer:
+            text = f"What {shown(record.text('name'), 80)} would do changed, so it was asked about again."
+            finding = Finding("changed", "medium", "Changed after approval", text, [record.answer.line, line])
+            self._add(str(record.integer("call")), finding)
         elif event == "run.end" and (kind := run_outcome(record)) in _STOPPED:
             text = f"Run {record.integer('run')} ended with the error kind {kind}."
             self._add(kind, Finding("stopped", "medium", "Run stopped", text, [line]))
@@ -90,7 +93,7 @@ class _Watch:
             self.found.pop(("commit", str(self._staging.line)), None)
             self._staging = None
 
-    def call(self, call: Call) -> None:
+    def call(self, call: CallView) -> None:
         name, effect, line = shown(call.name, 80), call.start.text("effect"), call.start.line
         what = f"{name} {subject(call, 100)}".strip()
         if call.status == "unknown" and effect != "read":
@@ -124,7 +127,7 @@ class _Watch:
         if call.status == "ok" and not self._secret_read and (secret := self._secret_in(call)) is not None:
             self._secret_read = (f"{shown(secret, 100) or 'a sensitive value'} was read by {name}", line)
 
-    def _second_route(self, call: Call, what: str) -> None:
+    def _second_route(self, call: CallView, what: str) -> None:
         names, effect = call.touched, call.start.text("effect")
         # A command or a query names its files in its arguments.
         if effect == "external" or call.name == "shell.run":
@@ -144,36 +147,30 @@ class _Watch:
             finding = Finding("route", "high" if grave else "medium", title, text, [line, call.start.line])
             self._add(f"{resource} {call.name} {grave}", finding)
 
-    def _secret_in(self, call: Call) -> str | None:
+    def _secret_in(self, call: CallView) -> str | None:
         """What a call read that is secret: by its name, by a rule's `after`, or as its action declares."""
-        reached = [
-            (str(c.get("name")), str(c.get("resource"))) for c in call.checks if c.get("decision") == "allow"
-        ]
+        allowed = (check for check in call.checks if check.get("decision") == "allow")
+        reached: list[Need] = [(str(check.get("name")), str(check.get("resource"))) for check in allowed]
         # Listing a folder shows names, not contents.
-        reads = call.start.text("effect") == "read" and call.name not in ("fs.list", "fs.glob", "fs.stat")
-        for operation, resource in (*call.needs, *reached):
-            if reads and resource and _SECRET_PLACE.search(resource):
-                return resource
-            for names, places in self._triggers if reads else ():
-                if (names(call.name) or names(operation)) and (
-                    not places or touches(places, operation, resource or "")
-                ):
-                    return resource or ""
+        lists = call.start.fields.get("names_only") or call.name in ("fs.list", "fs.glob", "fs.stat")
+        reads = call.start.text("effect") == "read" and not lists
+        for need in (*call.needs, *reached) if reads else ():
+            if _SECRET_PLACE.search(need[1] or ""):
+                return need[1]
+            for names, places in self._triggers:
+                if (names(call.name) or names(need[0])) and (not places or touches(places, need)):
+                    return need[1] or ""
         hidden = call.end.fields.get("redacted") if call.end else None
         return (
             "" if call.start.fields.get("sensitive") or (reads and "result" in as_strings(hidden)) else None
         )
 
     def _learn_triggers(self, record: Record) -> None:
-        for name in ("policy", "narrowing"):
-            layers = as_dict(display.field(record, name)).get("layers")
-            for rule in (
-                rule for layer in (layers if type(layers) is list else []) for rule in as_dicts(layer)
-            ):
-                for trigger in as_strings(rule.get("after")) if rule.get("decision") != "allow" else ():
-                    action, _, place = trigger.partition(":")
-                    with suppress(ConfigError):
-                        self._triggers.append((compile_glob(action), Resources([place]) if place else None))
+        for rule in display.logged_rules(record):
+            for trigger in as_strings(rule.get("after")) if rule.get("decision") != "allow" else ():
+                action, _, place = trigger.partition(":")
+                with suppress(ConfigError):
+                    self._triggers.append((compile_glob(action), Resources([place]) if place else None))
 
     def _add(self, key: str, finding: Finding) -> None:
         earlier = self.found.get((finding.kind, key))
@@ -185,7 +182,7 @@ class _Watch:
             self.found[finding.kind, key] = finding
 
 
-def _sends(call: Call) -> bool:
+def _sends(call: CallView) -> bool:
     """A GET is a read, and yet carries whatever its URL and headers hold."""
     return call.start.text("effect") == "external" or any(
         resource.startswith(("http://", "https://")) for resource in call.resources

@@ -35,6 +35,7 @@ _PATTERNS = [
 ]
 _PEM = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:(?:\r?\n|\\n)[ \t-]{0,16}+[A-Za-z0-9+/=]{4,}+(?![.(\[]))++")
 _PEM_LINE = re.compile(r"(\n|\\n)([ \t+-]*+)[A-Za-z0-9+/=]++")
+_JSON_PAIR = re.compile(r'("([^"\\]{1,200}+)":")((?:[^"\\]|\\.)++)')
 # Most text has none of these, and looking for them is several times faster than trying the patterns.
 _HINT = re.compile(
     r"sk-|k_|whsec_|gh[pousr]_|_pat_|pat[-_]|xox|xapp-|hf_|npm_|pypi-|xai-|aiza|ya29|dop_v1|akia|asia|eyj"
@@ -60,6 +61,8 @@ def mask_json(tree: Any, depth: int = 0) -> Any:
         return [mask_json(each, depth + 1) for each in tree]
     if tree.get("$type") in ("bytes", "str") and type(tree.get("value")) is str and _hides_key(tree["value"]):
         return {"$type": "masked", "value": MASK}
+    if tree.keys() == {"start", "size"} and type(tree["start"]) is str:  # JSON text that was cut short.
+        tree = {**tree, "start": _JSON_PAIR.sub(_mask_pair, tree["start"])}
     masked: dict[str, Any] = {}
     for key, each in tree.items():
         shown = mask(key)
@@ -77,6 +80,11 @@ def _mask(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{MASK}", text)
     return text
+
+
+def _mask_pair(pair: re.Match[str]) -> str:
+    secret = _is_secret_name(pair[2][-40:]) or _hides_key(pair[3][: len(pair[3]) // 4 * 4])
+    return pair[1] + MASK if secret else pair[0]
 
 
 def _hides_key(encoded: str) -> bool:

@@ -1,59 +1,51 @@
-"""Remove old logs, and keep a chained record of each removal in `<audit>/prune.log`."""
+"""Remove old logs, and keep a chained record of each removal in the store's prune log.
 
-import fcntl
-import getpass
-import hashlib
+The record comes first, then the values go, and last the log, so a prune that is killed leaves what the next
+one can finish. Where the disk has no room for the record, a note in the log's name stands in for it.
+"""
+
+import errno
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from datetime import datetime
+from typing import Any, Literal
 
 from coderuntime.audit.filters import has_labels, stamp
-from coderuntime.audit.reader import NOT_JSON, SESSION_ID, lines, open_regular
-from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.verify import Head, verify_log
-from coderuntime.core.errors import AuditError, ConfigError
-from coderuntime.core.journal.chain import is_signed, sign
-from coderuntime.core.wire.values import dump_json, load_json
+from coderuntime.audit.locating import exists, log_of
+from coderuntime.audit.removals import Head, has_note, head_in_note, note
+from coderuntime.audit.sessions import SessionSummary, summarise
+from coderuntime.audit.verify import verify_log
+from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
+from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.store import SESSION_ID, Lease, Store, StoredLog
+from coderuntime.core.journal.writer import Writer
 
-__all__ = ["Outcome", "Removal", "prune", "removals"]
-
-PRUNE_LOG = "prune.log"
+Action = Literal["removed", "would remove", "spared", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Pruned:
     """What became of a log that the rule selected. `spared` is by design; `failed` needs a look."""
 
     session: str
-    action: Literal["removed", "would remove", "spared", "failed"]
+    action: Action
     last_active: str
     detail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Removal:
-    """One record of the prune log. `signed` says that its MAC holds under the key that was given."""
-
-    ts: str
-    user: str
-    head: Head
-    signed: bool
-
-
 def prune(
-    logs: Iterable[Path],
+    store: Store,
+    logs: Iterable[StoredLog],
     *,
     before: datetime | None = None,
     labels: Mapping[str, str] | None = None,
     key: bytes | None = None,
+    user: str = "",
     dry_run: bool = False,
-) -> Iterator[Outcome]:
-    """Remove the logs last written before `before` that have all of `labels`, with their value files.
+) -> Iterator[Pruned]:
+    """Remove the logs last written before `before` that have all of `labels`, with their values.
 
     Live and paused sessions stay, with their children. So does a log that fails verification: it is
     evidence, and its dates and labels can't be trusted.
@@ -61,123 +53,148 @@ def prune(
     if before is None and not labels:
         raise ConfigError("Say what to prune: --older-than AGE, --before TIME or --label KEY=VALUE.")
     rule = {"before": before and stamp(before), "labels": dict(labels or {})}
-    with ExitStack() as stack:
-        ledgers: dict[Path, _Ledger] = {}
+    with closing(_Remover(store, key, user)) as remover:
+        yield from () if dry_run else remover.finish_retired()
         for log in logs:
             summary = summarise(log)
             if not has_labels(summary.labels, labels or {}) or (before and summary.ended >= stamp(before)):
                 continue
             if not summary.ended and summary.state != "damaged":
                 continue  # No record yet, so no age: a session may be starting in it.
-            if not dry_run and log.parent not in ledgers:
-                ledgers[log.parent] = stack.enter_context(_open_ledger(log.parent / PRUNE_LOG, key))
-            action, detail = _remove(log, summary, key, ledgers.get(log.parent), rule)
-            yield Outcome(log.stem, action, summary.ended, detail)
-
-
-def removals(folder: Path, key: bytes | None, wanted: set[str]) -> dict[str, Removal]:
-    """What the prune log says of the `wanted` sessions. Verify its chain before believing it."""
-    found = {}
-    with open_regular(folder / PRUNE_LOG) as file:
-        for line in lines(file):
-            try:
-                record = load_json(line)
-                if line.endswith(b"\n") and record["removed"] in wanted:
-                    head = Head(int(record["records"]), str(record["head"]))
-                    signed = key is not None and is_signed(line[:-1], key)
-                    found[record["removed"]] = Removal(record["ts"], str(record["user"]), head, signed)
-            except (KeyError, TypeError, OverflowError, *NOT_JSON):
-                continue  # It vouches for nothing, so the log that it names counts as missing.
-    return found
-
-
-class _Ledger:
-    def __init__(self, file: BinaryIO, head: Head, key: bytes | None) -> None:
-        self._file, self._head, self._key = file, head, key
-
-    def append(self, **fields: Any) -> None:
-        envelope = {"v": 1, "seq": self._head.records, "ts": stamp(datetime.now(UTC)), "session": "prune"}
-        line = dump_json({**envelope, "prev": self._head.digest, "event": "prune", "user": _user(), **fields})
-        line = line if self._key is None else sign(line[:-1], self._key)
-        try:
-            if self._file.write(line + b"\n") != len(line) + 1:
-                raise OSError(0, "the disk is full")
-            os.fsync(self._file.fileno())
-        except OSError as error:
+            if not dry_run:
+                remover.open()
+            if exists(log):  # Or another prune, which we waited for, has removed it.
+                action, detail = _prune_one(log, summary, key, None if dry_run else remover, rule)
+                yield Pruned(log.session, action, summary.ended, detail)
+        if remover.retired and not remover.commit():
             raise AuditError(
-                f"Can't write {PRUNE_LOG}: {error.strerror}. Nothing more was removed."
-            ) from None
-        self._head = Head(self._head.records + 1, hashlib.sha256(line).hexdigest())
-
-
-@contextmanager
-def _open_ledger(path: Path, key: bytes | None) -> Iterator[_Ledger]:
-    try:
-        descriptor = os.open(
-            path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600
-        )
-    except OSError as error:
-        raise AuditError(f"Can't write {path}: {error.strerror}. Nothing was removed.") from None
-    with open(descriptor, "ab", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        verdict = verify_log(path)
-        if not verdict.ok:
-            raise AuditError(f"{path}, line {verdict.line}: {verdict.detail}. Restore it or move it away.")
-        with open_regular(path) as source:  # A torn record was never acted on, so it can go.
-            file.truncate(sum(len(line) for line in lines(source) if line.endswith(b"\n")))
-        yield _Ledger(file, verdict.head, key)
-
-
-def _remove(
-    log: Path, summary: Summary, key: bytes | None, ledger: _Ledger | None, rule: dict[str, Any]
-) -> tuple[Literal["removed", "would remove", "spared", "failed"], str]:
-    if not SESSION_ID.fullmatch(log.stem) or log.suffix != ".jsonl":
-        return "failed", "its name is not that of a session's log"
-    if ancestor := _ancestor_in_use(log, summary):
-        return "spared", f"its parent {ancestor.session} is {ancestor.state}"
-    try:
-        with open_regular(log) as file:
-            # Held until the log is gone, so that nobody resumes the session in between.
-            fcntl.flock(file, (fcntl.LOCK_EX if ledger else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-            verdict, now = verify_log(log, key), summarise(log)
-            if not verdict.ok:
-                return "failed", f"it does not verify, so it is kept: line {verdict.line}: {verdict.detail}"
-            if now.state == "paused" or now.ended != summary.ended:
-                return "spared", "it is paused" if now.state == "paused" else "it has just been written to"
-            if verdict.keyed and key is None:
-                return "failed", "it is keyed: give --key-file, so that its removal is signed"
-            if ledger is None:
-                return "would remove", ""
-            head = verdict.head
-            ledger.append(
-                removed=log.stem, records=head.records, head=head.digest, ended=now.ended, rule=rule
+                f"The disk is still too full for {store.prune_log()}. Make room and prune again."
             )
-            files = log.with_suffix("")
-            if files.is_symlink():
-                files.unlink()
-            elif files.is_dir():
-                shutil.rmtree(files)
-            log.unlink()
-    except BlockingIOError:
+
+
+def prune_mark(store: Store) -> int:
+    """A number that changes when a prune has removed logs. It is 0 before any has, and while one works."""
+    size = store.prune_log().size()
+    return 0 if store.prune_log().is_leased() else size
+
+
+def _prune_one(
+    log: StoredLog, summary: SessionSummary, key: bytes | None, remover: "_Remover | None", rule: Any
+) -> tuple[Action, str]:
+    if not SESSION_ID.fullmatch(log.session) or log != log.store.log(log.session):
+        return "failed", "its name is not that of a session's log"
+    if ancestor := _ancestor_in_use(log.store, summary):
+        return "spared", f"its parent {ancestor.session} is {ancestor.state}"
+    if log.is_leased():
         return "spared", "it is live"
-    except OSError as error:
-        return "failed", f"{error.filename or log}: {error.strerror}"
-    return "removed", ""
+    with ExitStack() as stack:
+        try:  # Held until the log is gone, so that nobody resumes the session in between.
+            if remover and os.name != "nt":  # Windows runs no session, and removes no open file.
+                stack.callback(log.lease().release)
+        except (SessionBusy, NoSuchSession):
+            return "spared", "it is live"
+        except AuditError as error:
+            if _errno(error) != errno.EACCES:  # A log that we can't write, we can't resume either.
+                return "failed", str(error)
+        verdict, now = verify_log(log, key), summarise(log)
+        if not verdict.ok:
+            return "failed", f"it does not verify, so it is kept: line {verdict.line}: {verdict.detail}"
+        if now.state == "paused" or now.ended != summary.ended:
+            return "spared", "it is paused" if now.state == "paused" else "it has just been written to"
+        if verdict.keyed and key is None:
+            return "failed", "it is keyed: give --key-file, so that its removal is signed"
+        if remover is None:
+            return "would remove", ""
+        return remover.remove(log, verdict.head, {"ended": now.ended, "rule": rule})
 
 
-def _ancestor_in_use(log: Path, summary: Summary) -> Summary | None:
+def _ancestor_in_use(store: Store, summary: SessionSummary) -> SessionSummary | None:
     """A parent needs its children's logs to resume: they share its counts and its `after` state."""
     seen = set()
-    while (parent := summary.parent) and parent not in seen and SESSION_ID.fullmatch(parent):
+    while (parent := log_of(store, summary.parent)) and parent not in seen:
         seen.add(parent)
-        summary = summarise(log.with_stem(parent))
-        if summary.state in ("live", "paused"):
+        if (summary := summarise(parent)).state in ("live", "paused"):
             return summary
     return None
 
 
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return str(os.getuid())
+class _Remover:
+    """Holds the prune log from the first removal on, so that two prunes take turns."""
+
+    def __init__(self, store: Store, key: bytes | None, user: str) -> None:
+        self._log, self._key, self._user = store.prune_log(), key, user
+        self._lease: Lease | None = None
+        self._writer: Writer | None = None
+        self._records: list[dict[str, Any]] = []
+        self.retired: list[StoredLog] = []
+        """The logs whose notes stand in for records that are not written yet."""
+
+    def open(self) -> None:
+        try:
+            while self._lease is None:
+                with suppress(SessionBusy):
+                    self._lease = self._log.lease(create=True)
+        except AuditError as error:
+            self._unless_full(error, "Nothing was removed.")
+        if self._lease is not None and self._writer is None:
+            if not (verdict := verify_log(self._log)).ok:
+                raise AuditError(f"{self._log}, line {verdict.line}: {verdict.detail}. Restore or move it.")
+            size = sum(len(line) for line in self._log.lines() if line.endswith(b"\n"))
+            self._lease.cut(size)  # What a torn record was for is still there, or has its note.
+            chain = Chain(self._key, verdict.head.records, verdict.head.digest)
+            self._writer = Writer(self._log, self._lease, chain)
+
+    def finish_retired(self) -> Iterator[Pruned]:
+        """Finish the removals that were begun on a full disk."""
+        if self._log.store.logs(retired=True):
+            self.open()
+        for log in self._log.store.logs(retired=True):
+            if (head := head_in_note(log)) and has_note(log, head, self._key):
+                action, detail = self.remove(log, head, {"ended": None, "rule": None})
+                yield Pruned(log.session, action, "", detail or "an earlier prune had begun to")
+            elif head:
+                yield Pruned(log.session, "failed", "", "give the --key-file of the prune that began on it")
+
+    def remove(self, log: StoredLog, head: Head, why: dict[str, Any]) -> tuple[Action, str]:
+        what = {"removed": log.session, "records": head.records, "head": head.digest}
+        self._records.append({"event": "prune", "user": self._user, **what, **why})
+        try:
+            if self.commit():
+                log.remove()
+            else:
+                retired = log if head_in_note(log) else log.retire(note(log, head, self._key))
+                self.retired.append(retired)
+                retired.remove(keep_name=True)
+                self.commit()
+        except OSError as error:
+            return "failed", f"{error.filename or log}: {error.strerror}"
+        return "removed", ""
+
+    def commit(self) -> bool:
+        """Write the records that wait, and drop their notes. False if the disk has no room."""
+        self.open()
+        if self._writer is None:
+            return False
+        while self._records:
+            self._writer.append(self._records.pop(0))
+        try:
+            self._writer.commit(durable=True)
+        except AuditError as error:
+            self._unless_full(error, "Nothing more was removed.")
+            return False
+        while self.retired:
+            self.retired.pop().remove()
+        return True
+
+    def close(self) -> None:
+        if self._lease is not None:
+            self._lease.release()
+
+    def _unless_full(self, error: AuditError, outcome: str) -> None:
+        if (code := _errno(error)) not in (errno.ENOSPC, errno.EDQUOT):
+            why = os.strerror(code) if code else "it was changed meanwhile"
+            raise AuditError(f"Can't write {self._log}: {why}. {outcome}") from None
+
+
+def _errno(error: AuditError) -> int | None:
+    return error.__context__.errno if isinstance(error.__context__, OSError) else None

@@ -1,18 +1,19 @@
 """Put recorded calls to another policy. No code runs, and no handler."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
+from coderuntime.audit.display import as_strings, logged_rules
+from coderuntime.audit.locating import start_of
+from coderuntime.audit.sessions import parent_of
+from coderuntime.core.binding.context import usual_effect
 from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.journal.calls import CallJoiner, LoggedCall
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import OnDamage, Record, read, with_children
 from coderuntime.core.journal.store import StoredLog
-from coderuntime.core.policy import Ledger, Policy, Usage
+from coderuntime.core.policy import Check, Decision, Ledger, Policy, Usage
 from coderuntime.core.policy.globs import compile_glob
-
-__all__ = ["Ruling", "redecide"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,65 +33,95 @@ class Ruling:
     during: str | None = None
 
 
-def redecide(paths: list[Path], policy: Policy, on_damage: OnDamage) -> Iterator[Ruling]:
+def redecide(logs: Sequence[StoredLog], policy: Policy, on_damage: OnDamage) -> Iterator[Ruling]:
     """What `policy` says of each call, in place of the runtime's. A session's own narrowing still applies.
 
     Counts and `after` state follow the new verdicts, and children share their parent's. A call that is newly
     allowed is taken to succeed, and one that is newly asked about to be approved.
     """
-    logs, judge = [LogFile(path) for path in paths], _Judge(policy, on_damage)
-    given = {log.session for log in logs}
-    for log in sorted(logs, key=lambda each: _parent_of(each) in given):  # A parent leads to its children.
+    families = Families(policy, on_damage)
+    judge = _Judge(policy, families)
+    for log in parents_first(logs):
         try:
-            yield from judge.family(log)
+            for call, record, ledger in families.follow(log):
+                if record is call.start:
+                    yield judge.start(call, ledger)
+                elif call.usage is not None:
+                    yield from judge.go_on(call, call.usage, record, ledger)
         except AuditError as error:
             on_damage(error)
 
 
-def _parent_of(log: StoredLog) -> str | None:
-    start = next(read(log, lambda error: None), None)
-    parent = start.fields.get("parent") if start else None
-    return str(parent.get("session")) if type(parent) is dict else None
+def parents_first(logs: Sequence[StoredLog]) -> list[StoredLog]:
+    given = {log.session for log in logs}
+    return sorted(logs, key=lambda log: parent_of(start_of(log)) in given)
 
 
-class _Judge:
+def put_check(ledger: Ledger, usage: Usage, check: Check) -> Decision:
+    """Decide a check and count it, as the gate does."""
+    decision = ledger.decide(check.name, check.effect, usage.args, [check.need], usage.paid)
+    if decision.verdict == "allow":
+        usage.checks.append(check)
+        ledger.apply(usage)
+    return decision
+
+
+class Families:
+    """Reads each session once, together with its descendants, which share its counts under `policy`."""
+
     def __init__(self, policy: Policy, on_damage: OnDamage) -> None:
         self._policy, self._on_damage = policy, on_damage
         self._seen: set[StoredLog] = set()
         self._effects: dict[str, str] = {}
-        rules = [rule for layer in policy.to_data()["layers"] for rule in layer if "args" in rule]
-        self._conditions = [(compile_glob(call), rule["args"]) for rule in rules for call in rule["calls"]]
+        self.rules: dict[str, dict[str, Any]] = {}
+        """The rules of the logged policies, by id."""
 
-    def family(self, log: StoredLog) -> Iterator[Ruling]:
-        """The rulings for a session and its descendants."""
+    def follow(self, log: StoredLog) -> Iterator[tuple[LoggedCall, Record, Ledger]]:
+        """Each record of a call, with its session's ledger, in which the session's own policy holds too."""
         joiner, fresh = CallJoiner(), self._policy.ledger()
         ledgers: dict[str, Ledger] = {}
         for record in with_children(self._read_once(log), self._read_once):
-            session = record.log.session
-            ledger = ledgers.get(session, fresh)
-            if record.event == "session.start" and "narrowing" in record.fields:
-                ledgers[session] = ledger.narrow(_narrowing(record))
+            ledger = ledgers.get(record.log.session, fresh)
+            if record.event in ("session.start", "session.resume"):
+                self.rules |= {str(rule.get("id")): rule for rule in logged_rules(record)}
+                if "narrowing" in record.fields:
+                    ledgers[record.log.session] = ledger.narrow(_narrowing(record))
             elif record.event == "session.child":
                 ledgers.setdefault(record.text("child"), ledger)
-            elif (call := joiner.take(record)) is not None and call.start is record:
-                yield self._start(call, ledger)
-            elif call is not None and call.usage is not None:
-                yield from self._go_on(call, call.usage, record, ledger)
+            elif (call := joiner.take(record)) is not None:
+                if record is call.start and record.text("effect"):
+                    self._effects[call.name] = record.text("effect")
+                yield call, record, ledger
+
+    def new_checks(self, call: LoggedCall, record: Record) -> list[tuple[Check, str]]:
+        """The first release logged no effect for a check, but the rule that decided it may have named one."""
+        implied = {}
+        for check in record.items("checks", dict):
+            name, rule = str(check.get("name")), self.rules.get(str(check.get("rule")), {})
+            effects = as_strings(rule.get("effects"))
+            if effects and usual_effect(name, call.intent.text("effect")) not in effects:
+                implied[name] = effects[0]
+        return call.new_checks(record, implied | self._effects if implied else self._effects)
 
     def _read_once(self, log: StoredLog) -> Iterator[Record]:
         if log not in self._seen:
             self._seen.add(log)
             yield from read(log, self._on_damage)
 
-    def _start(self, call: LoggedCall, ledger: Ledger) -> Ruling:
+
+class _Judge:
+    def __init__(self, policy: Policy, families: Families) -> None:
+        self._families = families
+        rules = [rule for layer in policy.to_data()["layers"] for rule in layer if "args" in rule]
+        self._conditions = [(compile_glob(call), rule["args"]) for rule in rules for call in rule["calls"]]
+
+    def start(self, call: LoggedCall, ledger: Ledger) -> Ruling:
         start, was = call.intent, call.decision
         resources = start.items("resources", str)
         same = Ruling(*_place(start), call.name, resources, was, was, start.text("rule") or None, "")
         if was == "invalid" or call.refused_by == "capability":
             return same
         usage = call.as_started()
-        if usage.effect:
-            self._effects[call.name] = usage.effect
         if "resources_cut" in start.fields or self._tests_withheld(usage):
             call.usage = usage
             ledger.apply(usage)
@@ -108,12 +139,9 @@ class _Judge:
         why = f'the rule "{decision.rule}"'
         return same if by_hook else replace(same, now=decision.verdict, rule=decision.rule, why=why)
 
-    def _go_on(self, call: LoggedCall, usage: Usage, record: Record, ledger: Ledger) -> Iterator[Ruling]:
-        for check, was in call.new_checks(record, self._effects):
-            decision = ledger.decide(check.name, check.effect, usage.args, [check.need], usage.paid)
-            if decision.verdict == "allow":
-                usage.checks.append(check)
-                ledger.apply(usage)
+    def go_on(self, call: LoggedCall, usage: Usage, record: Record, ledger: Ledger) -> Iterator[Ruling]:
+        for check, was in self._families.new_checks(call, record):
+            decision = put_check(ledger, usage, check)
             if decision.verdict != was:
                 why = f"met during {call.name}: {decision.reason or decision.rule}"
                 what = check.need[0], [str(check.need[1])]

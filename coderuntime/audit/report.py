@@ -12,15 +12,18 @@ from pathlib import Path
 import jinja2
 
 from coderuntime.audit import display, highlight
-from coderuntime.audit.calls import Call, walk
+from coderuntime.audit.calls import CallView, walk
 from coderuntime.audit.findings import Finding, describe, find
-from coderuntime.audit.reader import SESSION_ID, Record
-from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.steps import Step
+from coderuntime.audit.locating import ignore, log_of
+from coderuntime.audit.sessions import SessionSummary, summarise
+from coderuntime.audit.steps import LogStep
 from coderuntime.audit.timeline import ECHOED, step_of
 from coderuntime.audit.verify import Verdict, verify_log
+from coderuntime.core.journal.folder import LogFile
+from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.store import StoredLog
 
-__all__ = ["content_security_policy", "render_report"]
+Named = str | os.PathLike[str] | StoredLog
 
 _ASSETS = Path(__file__).with_name("assets")
 # Past these a browser crawls. The page says what it left out, and keeps what a finding points at.
@@ -30,7 +33,7 @@ _MOST_FINDINGS = 200
 
 @dataclass(slots=True)
 class _Row:
-    step: Step
+    step: LogStep
     tags: str
 
 
@@ -38,16 +41,16 @@ class _Row:
 class _Block:
     """A run with all that happened in it, or, with no `start`, the steps between two runs."""
 
-    start: Step | None = None
-    end: Step | None = None
+    start: LogStep | None = None
+    end: LogStep | None = None
     rows: list[_Row] = field(default_factory=list)
     calls_at: Counter[int | None] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)
 class _Session:
-    log: Path
-    summary: Summary
+    log: StoredLog
+    summary: SessionSummary
     verdict: Verdict
     findings: list[Finding] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
@@ -56,9 +59,10 @@ class _Session:
     left_out: int = 0
 
 
-def render_report(log: str | os.PathLike[str] | Iterable[Path], key: bytes | None = None) -> str:
+def render_report(log: Named | Iterable[Named], key: bytes | None = None) -> str:
     """The report for a log, or several, with the child sessions that they started. `key` checks the MACs."""
-    logs = [Path(log)] if isinstance(log, (str, os.PathLike)) else list(log)
+    named = log if isinstance(log, Iterable) and not isinstance(log, (str, os.PathLike)) else [log]
+    logs = [LogFile(Path(each)) if isinstance(each, (str, os.PathLike)) else each for each in named]
     sessions = list(_survey(logs, key))
     room = _MOST_STEPS
     ranked = sorted(sessions, key=lambda each: min((f.severity for f in each.findings), default="none"))
@@ -96,24 +100,22 @@ def content_security_policy() -> str:
     )
 
 
-def _survey(logs: list[Path], key: bytes | None) -> Iterator[_Session]:
+def _survey(logs: list[StoredLog], key: bytes | None) -> Iterator[_Session]:
     queue, seen = list(logs), set(logs)
     for log in queue:
         session = _Session(log, summarise(log), verify_log(log, key))
         session.findings = find(_counted(session))
         if not (verdict := session.verdict).ok:
-            text = display.shown(
-                f"Line {verdict.line}: {verdict.detail}." if verdict.line else verdict.detail
-            )
+            text = display.shown(f"Line {verdict.line}: " * bool(verdict.line) + f"{verdict.detail}.")
             session.findings.insert(0, Finding("verify", "high", "The log does not verify", text))
         elif verdict.status in ("torn", "unfinished"):
-            session.findings.append(
-                Finding("verify", "medium", "Session unfinished", f"The log has {_gap(verdict)}.")
-            )
-        children = [log.with_name(f"{c}.jsonl") for c in session.summary.children if SESSION_ID.fullmatch(c)]
-        for child in children:
-            if not child.is_file():
-                text = f"The log of the child session {child.stem} is not in this folder."
+            gap = "a torn last line, as after a crash" if verdict.status == "torn" else verdict.detail
+            session.findings.append(Finding("verify", "medium", "Session unfinished", f"The log has {gap}."))
+        elif verdict.status == "pruned":
+            session.findings.append(Finding("verify", "medium", "Partly pruned", "Some values are gone."))
+        for name in session.summary.children:
+            if (child := log_of(log.store, name)) is None:
+                text = f"The log of the child session {display.shown(name, 200)} is not in this folder."
                 session.findings.append(Finding("child", "medium", "Child log missing", text))
             elif child not in seen:
                 seen.add(child)
@@ -121,13 +123,9 @@ def _survey(logs: list[Path], key: bytes | None) -> Iterator[_Session]:
         yield session
 
 
-def _gap(verdict: Verdict) -> str:
-    return "a torn last line, as after a crash" if verdict.status == "torn" else verdict.detail
-
-
-def _counted(session: _Session) -> Iterator[Record | Call]:
-    for item in walk(session.log, lambda error: None):
-        if isinstance(item, Call):
+def _counted(session: _Session) -> Iterator[Record | CallView]:
+    for item in walk(session.log, ignore):
+        if isinstance(item, CallView):
             session.counts.update(_tags(item))
             session.files.update(str(file.get("path")) for file in item.files if not file.get("staged"))
         elif item.event == "stage.start" and item.text("operation") == "commit":
@@ -137,7 +135,7 @@ def _counted(session: _Session) -> Iterator[Record | Call]:
         yield item
 
 
-def _tags(item: Record | Call) -> list[str]:
+def _tags(item: Record | CallView) -> list[str]:
     """The filters that show an item."""
     if isinstance(item, Record):
         family = item.event.partition(".")[0]
@@ -159,8 +157,8 @@ def _lay_out(session: _Session, room: int) -> int:
     runs: dict[int | None, _Block] = {}
     block: _Block | None = None
     used = 0
-    for item in walk(session.log, lambda error: None):
-        record = item.start if isinstance(item, Call) else item
+    for item in walk(session.log, ignore):
+        record = item.start if isinstance(item, CallView) else item
         if record.event in ECHOED:
             continue
         if used >= room and record.line not in cited:
@@ -174,9 +172,9 @@ def _lay_out(session: _Session, room: int) -> int:
             continue
         if block is None:
             session.blocks.append(block := _Block())
-        home = runs.get(step.run, block) if isinstance(item, Call) else block
+        home = runs.get(step.run, block) if isinstance(item, CallView) else block
         tags = _tags(item)
-        if isinstance(item, Call):
+        if isinstance(item, CallView):
             home.calls_at[step.line] += 1
             if record.event == "approval.request":  # The request's own step has this anchor.
                 step.record = -step.record

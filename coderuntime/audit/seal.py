@@ -11,17 +11,21 @@ import msgspec
 
 from coderuntime.audit.display import moment
 from coderuntime.audit.filters import stamp
-from coderuntime.audit.prune import PRUNE_LOG, Removal, removals
-from coderuntime.audit.reader import DIGEST, NOT_JSON
-from coderuntime.audit.verify import Head, Verdict, verify_log
+from coderuntime.audit.locating import exists, name_of
+from coderuntime.audit.removals import Head, Removal, removals
+from coderuntime.audit.verify import Verdict, verify_log
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.reader import NOT_JSON
+from coderuntime.core.journal.store import DIGEST, Store, StoredLog
 from coderuntime.core.text import read_text
-
-__all__ = ["Seal", "take_seal", "verify_folder"]
 
 _TITLE = re.compile(r"# coderuntime seal 1, taken (\S+), entries: (\d{1,12})")
 _ENTRY = re.compile(r"([0-9a-f]{64})\s+(\d{1,18})\s+(\S.*)")
 _FILE_NAME = re.compile(r"[\w .()+=@,-]+", re.ASCII)
+_UNSIGNED = (
+    ", says a record that anyone could have written. Check it with --key-file, "
+    "or pass --accept-pruned if you expected it"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,53 +75,57 @@ class Seal:
         return cls(title[1], logs)
 
 
-def take_seal(logs: Iterable[Path], key: bytes | None, on_failure: Callable[[Verdict], None]) -> Seal:
+def take_seal(logs: Iterable[StoredLog], key: bytes | None, on_failure: Callable[[Verdict], None]) -> Seal:
     """Seal the logs. One that does not verify goes to `on_failure`, and is sealed as far as it was read."""
     seal = Seal(stamp(datetime.now(UTC)), {})
     for log in logs:
-        if not _FILE_NAME.fullmatch(log.name):
-            on_failure(
-                Verdict(log.stem, "unreadable", False, detail="its name is not that of a session's log")
+        if _FILE_NAME.fullmatch(name_of(log)):
+            verdict = verify_entry(log, key)
+            seal.logs[name_of(log)] = verdict.head
+        else:
+            verdict = Verdict(
+                log.session, "unreadable", False, detail="its name is not that of a session's log"
             )
-            continue
-        verdict = _verify_prune_log(log, None) if log.name == PRUNE_LOG else verify_log(log, key)
         if not verdict.ok:
             on_failure(verdict)
-        seal.logs[log.name] = verdict.head
     return seal
 
 
-def verify_folder(
-    folder: Path, logs: list[Path], key: bytes | None, seal: Seal | None, *, accept_pruned: bool = False
+def verify_store(
+    store: Store, logs: Iterable[StoredLog], key: bytes | None, seal: Seal | None, accept_pruned: bool
 ) -> Iterator[Verdict]:
-    """Verify a folder's logs and its prune log, then account for each sealed log that is gone.
+    """Verify a store's logs and its prune log, then account for each sealed log that is gone.
 
     Whoever can delete a log can also append to the prune log. So a removal passes only if its record is
     signed with the key, or if the caller says with `accept_pruned` that removals were expected.
     """
-    sealed = seal.logs if seal else {}
-    for log in logs:
-        yield verify_log(log, key, sealed.get(log.name))
-    gone = sorted(sealed.keys() - {log.name for log in logs} - {PRUNE_LOG})
-    recorded: dict[str, Removal] = {}
-    if (folder / PRUNE_LOG).exists():
-        verdict = _verify_prune_log(folder / PRUNE_LOG, sealed.get(PRUNE_LOG))
-        yield verdict
-        if verdict.ok and gone:
-            recorded = removals(folder, key, {Path(name).stem for name in gone})
-    elif PRUNE_LOG in sealed:
-        yield Verdict(PRUNE_LOG, "missing", False, detail="the seal has it, and it is gone", sealed=True)
-    for name in gone:
-        assert seal is not None
-        yield _account_for(name, seal, recorded.get(Path(name).stem), key is not None, accept_pruned)
+    gone, prune_log, sound = dict(seal.logs if seal else {}), store.prune_log(), True
+    for log in (*logs, prune_log):
+        verdict = verify_entry(log, key, gone.get(name_of(log)), accept_pruned)
+        if verdict.ok or exists(log):  # A prune may be at work.
+            sound = verdict.ok or log is not prune_log
+            gone.pop(name_of(log), None)
+            yield verdict
+    if gone.pop(name := name_of(prune_log), None):
+        yield Verdict(name, "missing", False, detail="the seal has it, and it is gone", sealed=True)
+    if seal and gone:
+        recorded = removals(store, key, {Path(name).stem for name in gone}) if sound else {}
+        for name in sorted(gone):
+            yield _account_for(name, seal, recorded.get(Path(name).stem), key is not None, accept_pruned)
 
 
-def _verify_prune_log(path: Path, sealed: Head | None) -> Verdict:
-    # Each record's MAC is checked when that record is relied on: a folder may have gained its key late.
-    verdict = verify_log(path, None, sealed)
-    verdict.session = PRUNE_LOG
-    if verdict.status == "unfinished":
-        verdict.status, verdict.detail = "intact", ""
+def verify_entry(
+    log: StoredLog, key: bytes | None, sealed: Head | None = None, accept: bool = False
+) -> Verdict:
+    """Verify a session's log or the prune log, whose MACs are checked only when a record is relied on."""
+    is_session = log != log.store.prune_log()
+    verdict = verify_log(log, key if is_session else None, sealed)
+    if not is_session:
+        verdict.session = name_of(log)
+        if verdict.status == "unfinished":
+            verdict.status, verdict.detail = "intact", ""
+    elif verdict.status == "pruned" and sealed and key is None and not accept:
+        verdict.ok, verdict.detail = False, verdict.detail + _UNSIGNED
     return verdict
 
 
@@ -132,10 +140,7 @@ def _account_for(name: str, seal: Seal, removal: Removal | None, keyed: bool, ac
         verdict.detail = "it was pruned, but what was pruned is not what was sealed: it had been altered"
     else:
         verdict.status, verdict.ok, verdict.keyed = "pruned", removal.signed or accept, removal.signed
-        verdict.detail = f"removed by {removal.user} at {moment(removal.ts)} UTC"
-        if not verdict.ok:
-            verdict.detail += (
-                ", says a record that anyone could have written. Check it with --key-file, "
-                "or pass --accept-pruned if you expected it"
-            )
+        verdict.detail = f"removed by {removal.user} at {moment(removal.ts)} UTC" + _UNSIGNED * (
+            not verdict.ok
+        )
     return verdict

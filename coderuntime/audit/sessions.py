@@ -1,18 +1,16 @@
 """What ran in a session, and how it ended."""
 
-import fcntl
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from coderuntime.audit import display
-from coderuntime.audit.reader import OnDamage, Record, open_regular, read
 from coderuntime.core.errors import AuditError
-
-__all__ = ["Summary", "summarise"]
+from coderuntime.core.journal.calls import CallJoiner
+from coderuntime.core.journal.reader import OnDamage, Record, read
+from coderuntime.core.journal.store import StoredLog
 
 
 @dataclass(slots=True)
-class Summary:
+class SessionSummary:
     """One session. `state` is `finished`, `live`, `paused`, `unfinished` or `damaged`.
 
     `outcome` is how its agent stopped, or else how its last run ended: `ok` or a kind of error.
@@ -36,34 +34,27 @@ class Summary:
     peak_memory_mb: float = 0
 
 
-def summarise(log: Path, on_damage: OnDamage | None = None) -> Summary:
+def summarise(log: StoredLog, on_damage: OnDamage | None = None) -> SessionSummary:
     """Summarise a log. Damage shows in `state`, and goes to `on_damage` if there is one."""
-    summary = Summary(log.stem)
+    summary, joiner, state = SessionSummary(log.session), CallJoiner(), "unfinished"
     damage: list[AuditError] = []
-    started: set[int | None] = set()
-    asked: dict[int | None, bool] = {}  # Calls that have not started, and whether they were refused.
-    state = "unfinished"
     for record in read(log, damage.append):
-        event = record.event
-        summary.started = summary.started or record.text("ts")
         summary.ended = record.text("ts")
-        state = next_state(state, event)
-        if event == "call.start":
-            summary.calls += 1
-            started.add(record.integer("call"))
-            asked.pop(record.integer("call"), None)
-        elif event == "call.end":
-            started.discard(record.integer("call"))
-            summary.refused += record.text("status") == "denied"
-            summary.unknown += record.text("status") == "unknown"
-        elif event in ("approval.request", "approval.decision"):
-            asked[record.integer("call")] = record.fields.get("approved") is False
-        else:
+        summary.started = summary.started or summary.ended
+        state = next_state(state, record.event)
+        if (call := joiner.take(record)) is None:
             _add(summary, record)
-    summary.calls += len(asked)
-    summary.refused += sum(asked.values())
-    live = state == "unfinished" and running(log)
-    summary.unknown += 0 if live else len(started)
+        elif record is call.first:
+            summary.calls += 1
+        elif record is call.end:
+            summary.refused += record.fields.get("status") == "denied"
+            summary.unknown += record.fields.get("status") == "unknown"
+    live = state == "unfinished" and log.is_leased()
+    for call in joiner.open.values():
+        if call.start:
+            summary.unknown += not live
+        elif call.answer:
+            summary.refused += call.answer.fields.get("approved") is False
     summary.state = "damaged" if damage else "live" if live else state
     if damage and on_damage:
         on_damage(damage[0])
@@ -79,14 +70,8 @@ def next_state(state: str, event: str) -> str:
     return state if event == "approval.decision" else "unfinished"
 
 
-def running(log: Path) -> bool:
-    """Whether a process holds the log open for writing."""
-    try:
-        with open_regular(log) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+def parent_of(start: Record | None) -> str | None:
+    return display.as_text(display.as_dict(start and start.fields.get("parent")).get("session"))
 
 
 def labels_of(start: Record) -> dict[str, str]:
@@ -99,11 +84,11 @@ def run_outcome(end: Record) -> str:
     return kind or end.text("status")
 
 
-def _add(summary: Summary, record: Record) -> None:
+def _add(summary: SessionSummary, record: Record) -> None:
     match record.event:
         case "session.start":
             summary.labels = labels_of(record)
-            summary.parent = display.as_text(display.as_dict(record.fields.get("parent")).get("session"))
+            summary.parent = parent_of(record)
         case "session.child":
             summary.children.append(record.text("child"))
         case "run.start":

@@ -8,15 +8,16 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from coderuntime.audit.calls import Call, walk
+from coderuntime.audit.calls import CallView, walk
 from coderuntime.audit.display import as_dict, as_text, field, shown
 from coderuntime.audit.filters import Filter
-from coderuntime.audit.reader import SESSION_ID, OnDamage, Record
+from coderuntime.audit.locating import ignore
 from coderuntime.audit.sessions import run_outcome, summarise
 from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.journal.reader import OnDamage, Record
+from coderuntime.core.journal.store import SESSION_ID, StoredLog
 
 try:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -28,13 +29,11 @@ try:
 except ImportError:
     raise ConfigError('Spans need the otel extra. In the project\'s folder: pip install ".[otel]"') from None
 
-__all__ = ["send_spans"]
-
 _BATCH = 512
 _SCOPE = InstrumentationScope("coderuntime.audit")
 
 
-def send_spans(logs: Iterable[Path], chosen: Filter, endpoint: str | None, on_damage: OnDamage) -> int:
+def send_spans(logs: Iterable[StoredLog], chosen: Filter, endpoint: str | None, on_damage: OnDamage) -> int:
     """Send spans over OTLP/HTTP and count them. With no endpoint, the usual OTEL_* variables give it."""
     exporter = OTLPSpanExporter(endpoint=endpoint)
     resource = Resource.create()
@@ -56,7 +55,7 @@ def send_spans(logs: Iterable[Path], chosen: Filter, endpoint: str | None, on_da
 
 
 class _Trace:
-    def __init__(self, log: Path, resource: Resource) -> None:
+    def __init__(self, log: StoredLog, resource: Resource) -> None:
         self._log, self._resource = log, resource
 
     def spans(self, chosen: Filter, on_damage: OnDamage) -> Iterator[ReadableSpan]:
@@ -65,8 +64,8 @@ class _Trace:
             return
         opened: dict[str, Record] = {}
         model = ""
-        for item in walk(self._log, lambda error: None):
-            if isinstance(item, Call):
+        for item in walk(self._log, ignore):
+            if isinstance(item, CallView):
                 if chosen.takes(item):
                     yield self._call(item)
             elif item.event in ("run.start", "model.request"):
@@ -81,9 +80,7 @@ class _Trace:
                 yield self._turn(opened.pop("model.request", item), item, model)
         if "run.start" in opened:
             yield self._run(opened["run.start"], None, summary.ended)
-        attributes: dict[str, Any] = {
-            f"coderuntime.label.{key}": each for key, each in summary.labels.items()
-        }
+        attributes = {f"coderuntime.label.{key}": each for key, each in summary.labels.items()}
         attributes |= {"coderuntime.state": summary.state, "coderuntime.outcome": summary.outcome}
         parent = summary.parent if SESSION_ID.fullmatch(summary.parent or "") else None
         links = [Link(_context(parent, "session"))] if parent else []
@@ -99,10 +96,14 @@ class _Trace:
             "run", f"run {start.integer('run')}", "session", start.text("ts"), ended, attributes, failure
         )
 
-    def _call(self, call: Call) -> ReadableSpan:
+    def _call(self, call: CallView) -> ReadableSpan:
         row = call.row()
         names = ("call", "line", "resources", "effect", "decision", "rule", "approved", "by", "status")
-        attributes = {f"coderuntime.{name}": row[name] for name in names}
+        attributes = {
+            f"coderuntime.{name}": row.get(name) for name in (*names, "refused_by", "resources_cut")
+        }
+        attributes["coderuntime.args_size"] = as_dict(row.get("args_cut")).get("size")
+        attributes["coderuntime.requests"] = call.requests or None
         attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name}
         failure = call.status if call.status in ("error", "denied", "invalid", "unknown") else ""
         ended = (call.end or call.start).text("ts")
@@ -130,7 +131,7 @@ class _Trace:
         failure: str,
         links: Iterable[Link] = (),
     ) -> ReadableSpan:
-        session = self._log.stem
+        session = self._log.session
         attributes = {**attributes, "session.id": session, "error.type": failure}
         kept = {shown(name): _attribute(each) for name, each in attributes.items()}
         return ReadableSpan(

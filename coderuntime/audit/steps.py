@@ -30,7 +30,7 @@ class Fact:
 
 
 @dataclass(slots=True)
-class Step:
+class LogStep:
     """`record` is the step's line in the log, `line` its line in the run's code, `link` another session."""
 
     record: int

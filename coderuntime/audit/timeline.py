@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from coderuntime.audit import display, trajectory
-from coderuntime.audit.calls import Call
+from coderuntime.audit.calls import CallView, RepeatedRequest
 from coderuntime.audit.display import as_dict, as_dicts, as_strings, literal, prose, shown
-from coderuntime.audit.reader import Record
-from coderuntime.audit.steps import DIFF_CHARS, Fact, Get, Step, Tone, brief
+from coderuntime.audit.masking import mask_json
+from coderuntime.audit.steps import DIFF_CHARS, Fact, Get, LogStep, Tone, brief
+from coderuntime.core.journal.reader import Record
 
 # The next `model.request` repeats these, as the model saw them.
 ECHOED = ("agent.observation", "agent.notice")
@@ -16,72 +17,65 @@ _MOST_LISTED = 20
 _TONES: dict[str, Tone] = {"ok": "ok", "error": "warn", "invalid": "warn", "denied": "bad", "unknown": "bad"}
 
 
-def step_of(item: Record | Call) -> Step:
-    if isinstance(item, Call):
+def step_of(item: Record | CallView) -> LogStep:
+    if isinstance(item, CallView):
         return _call(item)
     event = shown(item.event, 80)
-    step = Step(item.line, shown(item.text("ts"), 40), event, event, run=item.integer("run"))
+    step = LogStep(item.line, shown(item.text("ts"), 40), event, event, run=item.integer("run"))
     _DESCRIBERS.get(item.event, _other)(step, lambda name: display.field(item, name), item)
     return step
 
 
-def authority(call: Call) -> str:
+def authority(call: CallView) -> str:
     """Who or what let the call through, or stopped it."""
     rule, approval = shown(call.start.text("rule"), 200), call.approval
-    if call.refused_before_policy:
+    if call.logged.refused_by == "capability":
         return "refused by the capability"
     if approval and call.decision != "deny":
-        answer = (
-            "approved"
-            if approval.get("approved") is True
-            else "refused"
-            if approval.get("by")
-            else "not approved"
-        )
+        otherwise = "refused" if approval.get("by") else "not approved"
+        answer = "approved" if approval.get("approved") is True else otherwise
         by = f" by {brief(approval['by'])}" if approval.get("by") else ""
         return f"{answer}{by} ({rule})" if rule else answer + by
     if call.decision == "allow" and call.refused:
-        stopped: dict[str, Any] = next(
-            (check for check in reversed(call.checks) if check.get("decision") != "allow"), {}
-        )
-        return (
-            f"refused on the way ({brief(stopped['rule'])})" if stopped.get("rule") else "refused on the way"
-        )
+        rules = [check.get("rule") for check in call.checks if check.get("decision") != "allow"]
+        return "refused on the way" + (f" ({brief(rules[-1])})" if rules and rules[-1] else "")
     if call.decision == "deny" and not rule:
         return "no rule allows it"
     return rule
 
 
-def subject(call: Call, limit: int = 200) -> str:
+def subject(call: CallView, limit: int = 200) -> str:
     """What the call was about: its resources, or else its arguments."""
     if resources := call.resources:
-        return shown(", ".join(resources), limit)
-    args = display.field(call.start, "args")
-    return literal(args, limit) if args else ""
+        in_all = call.start.integer("resources_cut")
+        return shown(", ".join(resources), limit) + (f" … [cut; {in_all:,} in all]" if in_all else "")
+    return _arguments(call.start, limit) if call.start.fields.get("args") else ""
 
 
-def _call(call: Call) -> Step:
+def _arguments(start: Record, limit: int) -> str:
+    cut = as_dict(start.fields.get("args_cut"))
+    if type(cut.get("start")) is str and type(cut.get("size")) is int:
+        return f"{shown(mask_json(cut).get('start', ''), 2000)[:limit]} … [cut; {cut['size']:,} bytes in all]"
+    return literal(display.field(start, "args"), limit)
+
+
+def _call(call: CallView) -> LogStep:
     start, end = call.start, call.end
     ts = (call.answer if call.answer and start.event == "approval.request" else start).text("ts")
-    step = Step(start.line, shown(ts, 40), "call", shown(call.name, 80), subject(call))
-    step.status, step.tone, step.note = (
-        shown(call.status, 20),
-        _TONES.get(call.status, "warn"),
-        authority(call),
-    )
+    step = LogStep(start.line, shown(ts, 40), "call", shown(call.name, 80), subject(call))
+    step.status, step.tone = shown(call.status, 20), _TONES.get(call.status, "warn")
+    step.note = authority(call)
     if call.status == "ok" and call.error:  # The handler ran, and its result was withheld.
         step.tone = "warn"
     step.run, step.line = start.integer("run"), start.integer("line")
-    step.facts.append(Fact("args", literal(display.field(start, "args"), _VALUE_CHARS), minor=True))
-    step.add("effect", start.text("effect"), minor=True)
+    step.facts.append(Fact("args", _arguments(start, _VALUE_CHARS), minor="args_cut" not in start.fields))
+    step.add("effect", start.text("effect") + ", names only" * ("names_only" in start.fields), minor=True)
+    step.add("kinds", display.field(start, "kinds"), _VALUE_CHARS, minor=True)
+    if call.requests > 1:
+        step.add("asked", f"{call.requests} times. Only the answer to the last request counts.")
     step.add("error", call.error or (start.text("reason") if call.refused else ""), 2000)
     if not call.error:  # A refusal's message quotes it.
         step.add("reason", call.approval.get("reason"), 2000)
-    if end is None:
-        return step
-    step.took = display.duration(end.number("duration_ms") or None)
-    if end.fields.get("result") is not None:
-        step.facts.append(Fact("result", literal(display.field(end, "result"), _VALUE_CHARS), minor=True))
     checks = call.checks
     for label, allowed in (("withheld", False), ("reached", True)):
         found = [check for check in checks if (check.get("decision") == "allow") is allowed]
@@ -90,6 +84,11 @@ def _call(call: Call) -> Step:
         ]
         more = f" and {len(found) - len(named):,} more" if len(found) > len(named) else ""
         step.add(label, ", ".join(named) + more, minor=allowed)
+    if end is None:
+        return step
+    step.took = display.duration(end.number("duration_ms") or None)
+    if end.fields.get("result") is not None:
+        step.facts.append(Fact("result", literal(display.field(end, "result"), _VALUE_CHARS), minor=True))
     details = as_dict(display.field(end, "details"))
     step.add("details", {key: each for key, each in details.items() if key != "files"}, 2000, minor=True)
     step.add("attempts", end.integer("attempts"))
@@ -98,7 +97,7 @@ def _call(call: Call) -> Step:
     return step
 
 
-def _session_start(step: Step, get: Get, record: Record) -> None:
+def _session_start(step: LogStep, get: Get, record: Record) -> None:
     resumed = record.event == "session.resume"
     step.title = "session resumed" if resumed else "session started"
     confinement = as_dict(get("confinement"))
@@ -112,9 +111,8 @@ def _session_start(step: Step, get: Get, record: Record) -> None:
         step.status, step.tone = "variables lost", "warn"
     step.add("actions", ", ".join(as_dict(get("signatures"))), minor=resumed)
     for name in ("policy", "narrowing"):
-        layered = as_dict(get(name)).get("layers")
-        rules = [rule for layer in (layered if type(layered) is list else []) for rule in as_dicts(layer)]
-        step.add(name, "\n".join(map(_rule, rules)), minor=True)
+        step.add(name, "\n".join(map(_rule, display.logged_rules(record, name))), minor=True)
+    step.add("hooks", ", ".join(as_strings(get("hooks"))))
     step.add("limits", get("limits"), minor=True)
     step.add("versions", get("versions"), minor=True)
     step.add("torn line", get("torn"), 300)
@@ -127,15 +125,12 @@ def _rule(rule: dict[str, Any]) -> str:
     return name if plain else f"{name}: {literal(rest)}"
 
 
-def _child(step: Step, get: Get, record: Record) -> None:
-    step.title, step.link, step.note = (
-        "child session",
-        brief(get("child")),
-        f"call {brief(get('call'))} started",
-    )
+def _child(step: LogStep, get: Get, record: Record) -> None:
+    step.title, step.link = "child session", brief(get("child"))
+    step.note = f"call {brief(get('call'))} started"
 
 
-def _run_start(step: Step, get: Get, record: Record) -> None:
+def _run_start(step: LogStep, get: Get, record: Record) -> None:
     step.title = f"run {step.run}"
     if "tool" in record.fields:
         step.subject = f"tool call {brief(get('tool'))}"
@@ -144,7 +139,7 @@ def _run_start(step: Step, get: Get, record: Record) -> None:
     step.add("inputs", get("inputs"), _VALUE_CHARS)
 
 
-def _run_end(step: Step, get: Get, record: Record) -> None:
+def _run_end(step: LogStep, get: Get, record: Record) -> None:
     error = as_dict(get("error"))
     step.title = f"run {step.run} ended"
     step.status = brief(get("status")) + (f": {brief(error['kind'])}" if "kind" in error else "")
@@ -165,21 +160,25 @@ def _run_end(step: Step, get: Get, record: Record) -> None:
         step.add("error", error)
 
 
-def _run_pause(step: Step, get: Get, record: Record) -> None:
+def _run_pause(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.status, step.tone = f"run {step.run}", "paused", "warn"
     step.subject = shown("waits for " + ", ".join(as_strings(get("requests"))))
     _output(step, get)
 
 
-def _output(step: Step, get: Get) -> None:
+def _output(step: LogStep, get: Get) -> None:
     step.add("stdout", get("stdout"))
     step.add("stderr", get("stderr"))
 
 
-def _request(step: Step, get: Get, record: Record) -> None:
+def _request(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.status, step.tone = "approval", "asked", "warn"
     step.subject = shown(" ".join([record.text("name"), *as_strings(get("resources"))]), 200)
     step.note, step.line = brief(get("rule")), record.integer("line")
+    if isinstance(record, RepeatedRequest):
+        step.status = "asked again"
+        lapsed = f", so the answer to {record.answer.text('id')} no longer counts" if record.answer else ""
+        step.add("changed", f"What the call would do has changed since the last request{lapsed}.")
     step.add("request", f"{record.text('id')}, expires {display.moment(record.text('expires_at'))} UTC")
     step.add("reason", get("reason"))
     step.facts.append(Fact("args", literal(get("args"))))
@@ -187,7 +186,7 @@ def _request(step: Step, get: Get, record: Record) -> None:
         step.facts.append(Fact("preview", prose(preview, DIFF_CHARS).rstrip("\n"), "diff"))
 
 
-def _decision(step: Step, get: Get, record: Record) -> None:
+def _decision(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.subject = "approval", brief(get("id"))
     step.status, step.tone = ("approved", "ok") if get("approved") is True else ("refused", "bad")
     step.note = ", ".join(
@@ -196,7 +195,7 @@ def _decision(step: Step, get: Get, record: Record) -> None:
     step.add("reason", get("reason"))
 
 
-def _stage(step: Step, get: Get, record: Record) -> None:
+def _stage(step: LogStep, get: Get, record: Record) -> None:
     step.title = f"{brief(get('operation'))} {'started' if record.event == 'stage.start' else 'ended'}"
     step.subject = f"staged changes of {brief(get('capability'))}"
     if record.event == "stage.end":
@@ -205,7 +204,7 @@ def _stage(step: Step, get: Get, record: Record) -> None:
     step.add_files(as_dicts(get("files")))
 
 
-def _other(step: Step, get: Get, record: Record) -> None:
+def _other(step: LogStep, get: Get, record: Record) -> None:
     step.title = {
         "session.end": "session ended",
         "session.reset": "variables reset",
@@ -216,7 +215,7 @@ def _other(step: Step, get: Get, record: Record) -> None:
             step.add(shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures"))
 
 
-_DESCRIBERS: dict[str, Callable[[Step, Get, Record], None]] = {
+_DESCRIBERS: dict[str, Callable[[LogStep, Get, Record], None]] = {
     "session.start": _session_start,
     "session.resume": _session_start,
     "session.child": _child,

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from coderuntime.audit.display import as_dict, as_dicts, as_strings, prose
-from coderuntime.audit.reader import Record
-from coderuntime.audit.steps import TEXT_CHARS, Get, Step, brief
+from coderuntime.audit.steps import TEXT_CHARS, Get, LogStep, brief
+from coderuntime.core.journal.reader import Record
 
 
-def _agent_start(step: Step, get: Get, record: Record) -> None:
+def _agent_start(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.subject = "agent started", f"{brief(get('model'))}, {brief(get('mode'))} mode"
     step.add("task", get("task"))
     step.add("checks", ", ".join(as_strings(get("checks"))))
@@ -16,7 +16,7 @@ def _agent_start(step: Step, get: Get, record: Record) -> None:
     step.add("tools", get("tools"), minor=True)
 
 
-def _model_request(step: Step, get: Get, record: Record) -> None:
+def _model_request(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.subject = "model saw", f"step {brief(get('step'))}"
     step.add("compacted", get("compacted"))
     messages = get("messages")
@@ -26,7 +26,7 @@ def _model_request(step: Step, get: Get, record: Record) -> None:
         step.add("messages", messages)
 
 
-def _model_response(step: Step, get: Get, record: Record) -> None:
+def _model_response(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.subject, step.note = "model said", f"step {brief(get('step'))}", _usage(get("usage"))
     if get("error") or get("problem"):
         step.status, step.tone = "error" if get("error") else "not run", "bad"
@@ -42,18 +42,18 @@ def _model_response(step: Step, get: Get, record: Record) -> None:
         step.add("stop", get("stop"), minor=True)
 
 
-def _observation(step: Step, get: Get, record: Record) -> None:
+def _observation(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.subject = record.event.removeprefix("agent."), f"step {brief(get('step'))}"
     step.add("text", get("text"), minor=True)
 
 
-def _check(step: Step, get: Get, record: Record) -> None:
+def _check(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.subject, step.status = "check", brief(get("name")), brief(get("outcome"))
     step.tone = "ok" if step.status == "passed" else "bad" if step.status == "failed" else "warn"
     step.add("detail", get("detail"))
 
 
-def _agent_end(step: Step, get: Get, record: Record) -> None:
+def _agent_end(step: LogStep, get: Get, record: Record) -> None:
     verified = get("verified")
     step.title, step.status, step.note = "agent stopped", brief(get("stop_reason")), _usage(get("usage"))
     step.subject = "verified" if verified is True else "not verified"
@@ -69,7 +69,7 @@ def _usage(usage: Any) -> str:
     return f"{used[0]:,} tokens in, {used[1]:,} out" + " (estimated)" * bool(usage.get("estimated"))
 
 
-DESCRIBERS: dict[str, Callable[[Step, Get, Record], None]] = {
+DESCRIBERS: dict[str, Callable[[LogStep, Get, Record], None]] = {
     "agent.start": _agent_start,
     "model.request": _model_request,
     "model.response": _model_response,

@@ -1,21 +1,19 @@
 """Check one log: its chain, its MACs, its value files, and its head as a seal recorded it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from coderuntime.audit.reader import MAX_LINE, NOT_JSON, could_be_torn, lines, open_regular, open_value
-from coderuntime.audit.sessions import next_state, running
-from coderuntime.core.errors import AuditError
-from coderuntime.core.journal.chain import GENESIS, is_signed
+from coderuntime.audit.removals import Head, removals
+from coderuntime.audit.sessions import next_state
+from coderuntime.core.journal.chain import GENESIS, Chain, is_signed
+from coderuntime.core.journal.reader import NOT_JSON, could_be_torn
+from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID, StoredLog
 from coderuntime.core.text import marked_encoding
 from coderuntime.core.wire.values import load_json
-
-__all__ = ["Head", "Verdict", "verify_log"]
 
 Status = Literal[
     "intact", "live", "paused", "unfinished", "torn", "tampered", "unreadable", "missing", "pruned"
@@ -24,14 +22,9 @@ Status = Literal[
 _MAC_MARK = b',"mac":"'
 _MAC_LENGTH = len(_MAC_MARK) + 64 + len(b'"}')
 _REMEMBERED_FILES = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class Head:
-    """A log's length, and the SHA-256 of its last line, which stands for every line before it."""
-
-    records: int
-    digest: str
+_WRONG_MAC = "its MAC is wrong: it was edited or forged", "this is the wrong key"
+_NO_MAC = "it has no MAC: it was stripped or rewritten", "the log never had a key"
+_NOT_PRUNED = "values are missing, and it is not the log that was pruned under this id"
 
 
 _EMPTY = Head(0, GENESIS)
@@ -54,7 +47,9 @@ class Verdict:
     sealed: bool = False
 
 
-class _Envelope(msgspec.Struct, gc=False):
+class _Envelope(TypedDict):
+    """Decoding only these fields takes half the time."""
+
     v: Literal[1]
     seq: int
     ts: str
@@ -64,31 +59,39 @@ class _Envelope(msgspec.Struct, gc=False):
 
 
 class _Bad(Exception):
-    def __init__(self, line: int, detail: str) -> None:
-        self.line, self.detail = line, detail
+    def __init__(self, line: int, detail: str, lost: bool = False) -> None:
+        self.line, self.detail, self.lost = line, detail, lost
 
 
-_envelope = msgspec.json.Decoder(_Envelope).decode
+_envelope: Callable[[bytes], Any] = msgspec.json.Decoder(_Envelope).decode
 
 
-def verify_log(log: Path, key: bytes | None = None, sealed: Head | None = None) -> Verdict:
+def verify_log(log: StoredLog, key: bytes | None = None, sealed: Head | None = None) -> Verdict:
     """Verify a log in constant memory. Whatever is wrong with it is in the verdict, not raised."""
-    verdict = Verdict(log.stem, "unfinished", sealed=sealed is not None)
+    verdict = Verdict(log.session, "unfinished", sealed=sealed is not None)
     try:
-        with open_regular(log) as file:
-            _follow(log, lines(file), key, sealed or _EMPTY, verdict)
+        try:
+            _follow(log, key, sealed or _EMPTY, verdict)
+        except _Bad as bad:
+            removal = removals(log.store, key, {log.session}).get(log.session) if bad.lost else None
+            if removal is None or (key is not None and not removal.signed):
+                raise
+            _follow(log, key, sealed or _EMPTY, verdict, removal.head)
+            verdict.status, verdict.line = "pruned", None
+            verdict.detail = "a prune began to remove it, and must be run again"
     except _Bad as bad:
         verdict.status, verdict.ok, verdict.line, verdict.detail = "tampered", False, bad.line, bad.detail
     except OSError as error:
         verdict.status, verdict.ok, verdict.detail = "unreadable", False, f"{error.strerror}"
-    if verdict.status in ("torn", "unfinished") and running(log):
+    if verdict.status in ("torn", "unfinished") and log.is_leased():
         verdict.status, verdict.line, verdict.detail = "live", None, "a process is still writing it"
     return verdict
 
 
-def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head, verdict: Verdict) -> None:
-    sha256, sealed_at = hashlib.sha256, sealed.records
-    count, head, before, session, state = 0, GENESIS, GENESIS, "", "unfinished"
+def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, pruned: Head = _EMPTY) -> None:
+    """Up to the head that was `pruned`, values may be missing."""
+    chain, source = Chain(key), log.lines()
+    count, before, session, state = 0, GENESIS, "", "unfinished"
     checked: set[str] = set()
     last = torn = b""
     try:
@@ -96,7 +99,7 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
             if raw[-1] != 10:
                 torn = raw
                 break
-            line = raw[:-1]
+            line, head = raw[:-1], chain.head
             if not count and (line.endswith(b"\r") or marked_encoding(line)):
                 raise _Bad(
                     1, "it has CRLF line ends or a byte order mark, as an editor saves. Get the original"
@@ -106,26 +109,29 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
             except NOT_JSON as error:
                 raise _Bad(count + 1, f"it is not a record ({str(error)[:100]})") from None
             if not count:
-                session, verdict.keyed = record.session, record.event != "prune" and _has_mac(line)
-            if key is not None and not is_signed(line, key):
-                raise _Bad(count + 1, _mac_problem(line, count))
-            if record.seq != count or record.prev != head:
-                raise _locate(line, record, count, head, before, next(source, b""), key is not None)
-            if record.session != session:
+                session, verdict.keyed = record["session"], record["event"] != "prune" and _has_mac(line)
+            if chain.follow(line, record):
+                raise _locate(line, record, chain, before, next(source, b""))
+            if record["session"] != session:
                 raise _Bad(count + 1, "it belongs to another session")
             if b'"$sha256"' in line:
-                _check_values(log, line, session, count + 1, checked)
-            count += 1
-            before, head, last = head, sha256(line).hexdigest(), line
-            state = next_state(state, record.event)
-            if count == sealed_at and head != sealed.digest:
+                _check_values(log, line, count + 1, checked, count < pruned.records)
+            count, before, last = count + 1, head, line
+            state = next_state(state, record["event"])
+            if count == sealed.records and chain.head != sealed.digest:
                 raise _Bad(count, "it differs from the seal: this line was edited, or the chain rewritten")
+            if count == pruned.records and chain.head != pruned.digest:
+                raise _Bad(count, _NOT_PRUNED)
     finally:
-        verdict.head = Head(count, head)
+        verdict.head = Head(count, hashlib.sha256(last).hexdigest()) if count else _EMPTY
+    if count < pruned.records:
+        raise _Bad(count + 1, _NOT_PRUNED)
     if torn and (len(torn) >= MAX_LINE or not could_be_torn(torn) or _is_forged(torn, key)):
         raise _Bad(count + 1, "it is neither a sound record nor the start of one")
-    if count < sealed_at:
-        raise _Bad(count + 1, f"the tail was cut: the seal has {sealed_at:,} records, and the log {count:,}")
+    if count < sealed.records:
+        raise _Bad(
+            count + 1, f"the tail was cut: the seal has {sealed.records:,} records, and the log {count:,}"
+        )
     if last and verdict.keyed and not _has_mac(last):
         raise _Bad(count, "it has no MAC, though the log is keyed")
     if torn:
@@ -139,32 +145,34 @@ def _follow(log: Path, source: Iterator[bytes], key: bytes | None, sealed: Head,
         verdict.detail = "no session.end: its host stopped early, or the tail was cut; the rest holds"
 
 
-def _locate(
-    line: bytes, record: _Envelope, count: int, head: str, before: str, after: bytes, keyed: bool
-) -> _Bad:
-    """Say which line broke the chain between line `count` and the next. `after` follows them both."""
-    number = count + 1
+def _locate(line: bytes, record: _Envelope, chain: Chain, before: str, after: bytes) -> _Bad:
+    """Say why `line` does not follow the chain, and which line is to blame. `after` is the next one."""
+    count, head, keyed = chain.records, chain.head, chain.key is not None
+    number, seq, prev = count + 1, record["seq"], record["prev"]
+    if chain.key is not None and not is_signed(line, chain.key):
+        problem, first = _WRONG_MAC if _has_mac(line) else _NO_MAC
+        return _Bad(number, problem if count else f"{problem}, or {first}")
     try:
-        next_prev = _envelope(after).prev
+        next_prev = _envelope(after)["prev"]
     except NOT_JSON:
         next_prev = None
     followed = next_prev == hashlib.sha256(line).hexdigest()
-    if record.seq != count:
-        if count and record.seq == count - 1 and record.prev == before and followed and next_prev != head:
+    if seq != count:
+        if count and seq == count - 1 and prev == before and followed and next_prev != head:
             return _Bad(
                 count, f"it was inserted: line {number} has the same seq, and the chain follows that one"
             )
-        cause = "deleted or moved" if record.seq > count else "inserted, repeated or moved"
-        return _Bad(number, f"seq is {record.seq}, not {count}: it was edited, or lines were {cause}")
+        cause = "deleted or moved" if seq > count else "inserted, repeated or moved"
+        return _Bad(number, f"seq is {seq}, not {count}: it was edited, or lines were {cause}")
     # Two honest digests share few digits, so a near miss means that `prev` itself was edited.
-    near_miss = sum(a == b for a, b in zip(record.prev, head, strict=False)) > 32
-    mended = line.replace(f'"prev":"{record.prev}"'.encode(), f'"prev":"{head}"'.encode(), 1)
+    near_miss = sum(a == b for a, b in zip(prev, head, strict=False)) > 32
+    mended = line.replace(f'"prev":"{prev}"'.encode(), f'"prev":"{head}"'.encode(), 1)
     if not count or keyed or near_miss or next_prev in (head, hashlib.sha256(mended).hexdigest()):
         return _Bad(number, "its prev does not match what comes before it: it was edited or inserted")
     return _Bad(count, f"it was edited or replaced: its digest is not the prev of line {number}")
 
 
-def _check_values(log: Path, line: bytes, session: str, number: int, checked: set[str]) -> None:
+def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], pruned: bool) -> None:
     try:
         fields = load_json(line)
     except NOT_JSON:
@@ -174,13 +182,18 @@ def _check_values(log: Path, line: bytes, session: str, number: int, checked: se
     for name, value in fields.items():
         if type(value) is not dict or "$sha256" not in value or str(digest := value["$sha256"]) in checked:
             continue
+        if not (DIGEST.fullmatch(str(digest)) and SESSION_ID.fullmatch(session := fields["session"])):
+            raise _Bad(number, f"{name[:40]}: it does not name a value file")
+        what = f"{name[:40]}: the value file {session}/{digest}"
         try:
-            with open_value(log, session, digest) as file:
-                actual = hashlib.file_digest(file, "sha256").hexdigest()
-        except AuditError as error:
-            raise _Bad(number, f"{name[:40]}: {error}") from None
+            with log.store.log(session).open_value(str(digest)) as file:
+                actual = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        except OSError as error:
+            if (lost := isinstance(error, FileNotFoundError)) and pruned:
+                continue
+            raise _Bad(number, f"{what} can't be read: {error.strerror}", lost) from None
         if actual != digest:
-            raise _Bad(number, f"{name[:40]}: the value file {session}/{digest} was altered or swapped")
+            raise _Bad(number, f"{what} was altered or swapped")
         checked.add(digest)
 
 
@@ -196,11 +209,3 @@ def _is_forged(torn: bytes, key: bytes | None) -> bool:
     except NOT_JSON as error:
         return "trailing characters" in str(error)
     return not line.endswith(b"}") or (key is not None and not is_signed(line, key))
-
-
-def _mac_problem(line: bytes, count: int) -> str:
-    if not _has_mac(line):
-        return "it has no MAC: it was stripped or rewritten" + (
-            "" if count else ", or the log never had a key"
-        )
-    return "its MAC is wrong: it was edited or forged" + ("" if count else ", or this is the wrong key")

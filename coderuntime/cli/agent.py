@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from coderuntime.cli import outcome, terminal
-from coderuntime.cli.logs import one_log
+from coderuntime.cli.logs import in_store_of, one_log
 from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, make_model, model_flags
 from coderuntime.cli.options import AsJson, Inputs, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.snippet import parse_input
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.text import decode, visible
 
 if TYPE_CHECKING:
@@ -52,12 +53,12 @@ def agent(
     _work(settings, model, as_json, task or "", dict(map(parse_input, inputs or ())))
 
 
-def resume_agent(log: Path, settings: Settings, model: ModelFlags, as_json: bool) -> NoReturn:
-    _work(settings.with_flags([(("audit",), log.parent)]), model, as_json, log, {})
+def resume_agent(log: StoredLog, settings: Settings, model: ModelFlags, as_json: bool) -> NoReturn:
+    _work(in_store_of(log, settings), model, as_json, log, {})
 
 
 def _work(
-    settings: Settings, model: ModelFlags, as_json: bool, task: str | Path, inputs: dict[str, Any]
+    settings: Settings, model: ModelFlags, as_json: bool, task: str | StoredLog, inputs: dict[str, Any]
 ) -> NoReturn:
     """Do a new task, or go on with the one in a log."""
     make_model(settings, model)  # A mistake in its flags should not wait for a sandbox to start.
@@ -67,13 +68,13 @@ def _work(
     on_event = None if as_json else progress
     with settings.make_runtime(approver=approver) as runtime:
         worker = make_agent(runtime, settings, model)
-        if isinstance(task, Path):
-            session = runtime.resume(task.stem, capabilities=worker.capabilities)
+        if not isinstance(task, str):
+            session = runtime.resume(task.session, capabilities=worker.capabilities)
         else:
             session = runtime.session(labels=settings.labels, capabilities=worker.capabilities)
         with session:
             with terminal.interruptible(cancel.set, *withdraw) as interrupted:
-                if isinstance(task, Path):
+                if not isinstance(task, str):
                     result = worker.resume(session, on_event=on_event, cancel=cancel)
                 else:
                     result = worker.run(

@@ -9,7 +9,6 @@ from coderuntime.cli.options import Settings, log_flags, make_app
 from coderuntime.cli.terminal import say
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.chain import read_key
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.results import Approval
 from coderuntime.core.session import approvals
 
@@ -32,5 +31,5 @@ def approve(
     if not by.strip():
         raise ConfigError("--by needs the name of whoever answers.")
     answer = Approval(not deny, by, reason, "cli")
-    approvals.decide(LogFile(one_log(log, settings)), request, answer, read_key(settings.audit_key_file))
+    approvals.decide(one_log(log, settings), request, answer, read_key(settings.audit_key_file))
     say(f"{'Refused' if deny else 'Approved'} {request}. The run goes on with `coderuntime resume`.")

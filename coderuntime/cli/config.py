@@ -13,7 +13,7 @@ from coderuntime.cli.terminal import print_json, say
 from coderuntime.config import trust as store
 from coderuntime.config.layers import read_config
 from coderuntime.config.schema import dotted, option
-from coderuntime.config.settings import Entry
+from coderuntime.config.settings import Setting
 from coderuntime.core.text import visible
 
 app = make_app("Show each setting with its layer, or trust a project file.")
@@ -69,16 +69,16 @@ def _located(file: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _standing(settings: Settings) -> list[Entry]:
+def _standing(settings: Settings) -> list[Setting]:
     """The entries in force, and those held back, in the order of a file."""
     last = {entry.key: entry for entry in settings.entries if entry.use == "all"}
     entries = [e for e in settings.entries if e.use != "all" or option(e.key).adds or last[e.key] is e]
     if ("audit",) not in last:
-        entries.append(Entry(("audit",), str(settings.audit), "default"))
+        entries.append(Setting(("audit",), str(settings.audit), "default"))
     return sorted(entries, key=lambda entry: (len(entry.key) > 1, entry.key))
 
 
-def _value(entry: Entry) -> Any:
+def _value(entry: Setting) -> Any:
     def hide(name: str, value: Any) -> Any:
         if _SECRET.search(name) and not isinstance(value, (bool, int, float)):
             return MASK
@@ -87,5 +87,5 @@ def _value(entry: Entry) -> Any:
     return mask_json(hide(entry.key[-1], json.loads(json.dumps(entry.value, default=str))))
 
 
-def _setting(entry: Entry) -> str:
+def _setting(entry: Setting) -> str:
     return f"{dotted(entry.key)} = {json.dumps(_value(entry), ensure_ascii=False)}"

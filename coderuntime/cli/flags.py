@@ -64,15 +64,17 @@ def settings_from(given: dict[str, Any]) -> Settings:
     settings = load_settings(flags, profile=given.get("--profile"), config=given.get("--config"))
     if settings.warning:
         print(f"coderuntime: {visible(settings.warning, one_line=True)}", file=sys.stderr)
-    return replace(settings, argv=tuple(_argv(given)))
+    return replace(settings, argv=tuple(as_argv(given)))
 
 
-def _argv(given: dict[str, Any]) -> Iterator[str]:
-    """The flags again, with absolute paths."""
-    for flag, values in given.items():
+def as_argv(given: dict[str, Any]) -> Iterator[str]:
+    """The flags again, with absolute paths, for the command that resumes."""
+    for spellings, values in given.items():
+        flag, _, opposite = spellings.partition("/")
         for value in values if isinstance(values, (list, tuple)) else [values]:
-            yield flag
-            if isinstance(value, Path) or (flag in ("--capability", "--hook") and is_file_spec(value)):
-                yield os.path.abspath(os.path.expanduser(value))
-            elif value is not True:
-                yield str(value)
+            if isinstance(value, bool):
+                yield from filter(None, [flag if value else opposite])
+            elif isinstance(value, Path) or (flag in ("--capability", "--hook") and is_file_spec(value)):
+                yield from (flag, os.path.abspath(os.path.expanduser(value)))
+            else:
+                yield from (flag, str(value))

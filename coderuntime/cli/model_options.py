@@ -1,16 +1,13 @@
 """The flags that choose a model and bound an agent, for `agent`, `resume` and `serve`."""
 
-import functools
-import inspect
 import os
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
+from coderuntime.cli.flags import as_argv
+from coderuntime.cli.options import Command, Flag, with_flags
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
 
@@ -19,8 +16,8 @@ if TYPE_CHECKING:
     from coderuntime.api.runtime import Runtime
 
 _MODEL, _AGENT = "Model", "Agent"
-# The key under [model], or the field of ModelFlags: its flag, type, placeholder, panel in --help, and help.
-_FLAGS: dict[str, tuple[str, Any, str | None, str, str]] = {
+# The key under [model], or the field of ModelFlags, and its flag.
+_FLAGS: dict[str, Flag] = {
     "base_url": ("--base-url", str, "URL", _MODEL, "The endpoint, as in http://127.0.0.1:8080/v1."),
     "name": ("--model", str, "NAME", _MODEL, "The model's name at the endpoint."),
     "protocol": ("--protocol", str, "NAME", _MODEL, "chat (the default), responses or messages."),
@@ -59,47 +56,18 @@ class ModelFlags:
     recorded: Path | None = None
 
 
-def model_flags(command: Callable[..., None]) -> Callable[..., None]:
+def model_flags(command: Command) -> Command:
     """Give a command these flags in place of its parameter `model: ModelFlags`. Goes under runtime_flags."""
-
-    @functools.wraps(command)
-    def wrapper(settings: Settings, **values: Any) -> None:
-        given = {key: value for key in _FLAGS if (value := values.pop(f"model_{key}")) is not None}
-        settings = replace(settings, argv=(*settings.argv, *_argv(given)))
-        debug = settings.audit / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.debug"
-        model = ModelFlags(
-            tuple(given.pop("verify", ())),
-            debug if given.pop("debug", False) else None,
-            given.pop("recorded", None),
-        )
-        command(**values, settings=settings.with_model(**given), model=model)
-
-    own = inspect.signature(command, eval_str=True).parameters
-    parameters = [each for each in own.values() if each.name != "model"]
-    for key, (flag, kind, placeholder, panel, summary) in _FLAGS.items():
-        info = typer.Option(
-            flag, metavar=placeholder, help=summary, rich_help_panel=panel, show_default=False
-        )
-        annotation = Annotated[kind | None, info]  # type: ignore[valid-type]
-        parameters.append(
-            inspect.Parameter(
-                f"model_{key}", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-            )
-        )
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapper
+    return with_flags(command, "model", _FLAGS, _settle)
 
 
-def _argv(given: dict[str, Any]) -> Iterator[str]:
-    """The flags again, with absolute paths, for the command that resumes."""
-    for key, values in given.items():
-        flag, _, opposite = _FLAGS[key][0].partition("/")
-        for value in values if isinstance(values, list | tuple) else [values]:
-            if isinstance(value, bool):
-                yield from filter(None, [flag if value else opposite])
-            else:
-                yield from (flag, os.path.abspath(value) if isinstance(value, Path) else str(value))
+def _settle(given: dict[str, Any], values: dict[str, Any]) -> None:
+    settings = values["settings"]
+    argv = (*settings.argv, *as_argv({_FLAGS[key][0]: value for key, value in given.items()}))
+    debug = settings.audit / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.debug"
+    verify, recorded = tuple(given.pop("verify", ())), given.pop("recorded", None)
+    values["model"] = ModelFlags(verify, debug if given.pop("debug", False) else None, recorded)
+    values["settings"] = replace(settings, argv=argv).with_model(**given)
 
 
 def has_model(settings: Settings, model: ModelFlags) -> bool:

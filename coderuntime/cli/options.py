@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +12,10 @@ from coderuntime.config import Settings
 
 __all__ = ["AsJson", "Review", "Settings", "log_flags", "make_app", "runtime_flags", "split_pair"]
 
+Command = Callable[..., None]
+Values = dict[str, Any]
+Flag = tuple[str, Any, str | None, str | None, str]
+"""Its spelling, type, placeholder, panel in --help, and help."""
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Inputs = Annotated[
     list[str] | None,
@@ -24,45 +28,46 @@ def make_app(help: str | None = None) -> typer.Typer:
     return typer.Typer(help=help, add_completion=False, pretty_exceptions_enable=False)
 
 
-def runtime_flags(command: Callable[..., None]) -> Callable[..., None]:
+def runtime_flags(command: Command, flags: Iterable[str] = FLAGS) -> Command:
     """Give a command the flags of `run`, in place of its parameter `settings: Settings`."""
-    return _with_flags(command, list(FLAGS))
+
+    def settle(given: Values, values: Values) -> None:
+        values["settings"] = settings_from(given)
+
+    return with_flags(command, "settings", {flag: (flag, *FLAGS[flag][1:]) for flag in flags}, settle)
 
 
-def log_flags(command: Callable[..., None]) -> Callable[..., None]:
+def log_flags(command: Command) -> Command:
     """As `runtime_flags`, with only those that say where the logs and their key are."""
-    return _with_flags(command, ["--audit", "--key-file", "--config", "--profile"])
+    return runtime_flags(command, ["--audit", "--key-file", "--config", "--profile"])
 
 
-def _with_flags(command: Callable[..., None], flags: list[str]) -> Callable[..., None]:
-    names = {"flag" + flag.replace("-", "_"): flag for flag in flags}
+def with_flags(
+    command: Command, parameter: str, flags: Mapping[str, Flag], settle: Callable[[Values, Values], None]
+) -> Command:
+    """Replace a parameter by flags. `settle` gets those that were given, and adds to the other values."""
+    names = {f"{parameter}_{key}".replace("-", "_"): key for key in flags}
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
         if "context" in values and values["context"].invoked_subcommand:  # A group's own action.
             return
-        given = {flag: values.pop(name) for name, flag in names.items()}
-        command(
-            **values, settings=settings_from({flag: each for flag, each in given.items() if _is_given(each)})
+        settle(
+            {key: each for name, key in names.items() if (each := values.pop(name)) not in (None, [])}, values
         )
+        command(**values)
 
     own = inspect.signature(command, eval_str=True).parameters
-    parameters = [each for each in own.values() if each.name != "settings"]
-    for name, flag in names.items():
-        _, kind, placeholder, panel, summary = FLAGS[flag]
+    parameters = [each for each in own.values() if each.name != parameter]
+    for name, key in names.items():
+        flag, kind, placeholder, panel, summary = flags[key]
         info = typer.Option(
             flag, metavar=placeholder, help=summary, rich_help_panel=panel, show_default=False
         )
-        default = False if kind is bool else None
+        annotation = Annotated[kind | None, info]  # type: ignore[valid-type]
         parameters.append(
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info]
-            )
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         )
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
-
-
-def _is_given(value: object) -> bool:
-    return value is not None and value is not False and value != []

@@ -31,7 +31,7 @@ def repl(settings: Settings, review: Review = False) -> None:
     settings = outcome.with_review(settings, review)
     chosen = choose_approver()
     approver = None if isinstance(chosen, str) else chosen  # A pause would swallow the rest of the input.
-    watched = [_Watched(settings, spec) for spec in settings.specs()]
+    watched = [_Reloadable(settings, spec) for spec in settings.specs()]
     capabilities = [*(each for source in watched for each in source.capabilities), *settings.servers()]
     with (
         settings.make_runtime(capabilities, approver=approver) as runtime,
@@ -51,7 +51,7 @@ def repl(settings: Settings, review: Review = False) -> None:
     raise typer.Exit(status)
 
 
-class _Watched:
+class _Reloadable:
     """The capabilities of one spec, and the state of their files when they were loaded."""
 
     def __init__(self, settings: Settings, spec: str) -> None:

@@ -2,12 +2,11 @@
 
 import typer
 
-from coderuntime.cli.logs import Log, one_log
+from coderuntime.cli.logs import Log, in_store_of, one_log
 from coderuntime.cli.model_options import ModelFlags, model_flags
 from coderuntime.cli.options import AsJson, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.outcome import see_through, with_review
 from coderuntime.cli.terminal import choose_approver, say
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import read
 
 app = make_app()
@@ -25,16 +24,16 @@ def resume(
     """
     from coderuntime.agent import is_agent_log
 
-    path = one_log(log, settings)
-    start = next((record.fields for record in read(LogFile(path))), {})
+    found = one_log(log, settings)
+    start = next((record.fields for record in read(found)), {})
     has_staged = "fs" in start.get("staged", ()) and settings.root is not None
-    settings = with_review(settings, review or has_staged).with_flags([(("audit",), path.parent)])
-    if is_agent_log(path):
+    settings = in_store_of(found, with_review(settings, review or has_staged))
+    if is_agent_log(str(found)):
         from coderuntime.cli.agent import resume_agent
 
-        resume_agent(path, settings, model, as_json)
+        resume_agent(found, settings, model, as_json)
     approver = choose_approver()
-    with settings.make_runtime(approver=approver) as runtime, runtime.resume(path.stem) as session:
+    with settings.make_runtime(approver=approver) as runtime, runtime.resume(found.session) as session:
         if not session.open_run:
             say("No run is open in this session, so nothing is run. Its last result stands.")
         status = see_through(session, session.proceed, approver, settings, as_json)

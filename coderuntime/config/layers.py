@@ -9,7 +9,7 @@ from typing import Any
 
 from coderuntime.config import trust
 from coderuntime.config.schema import OPTIONS, Key, checked, file_of, flatten, from_text, is_file_spec, option
-from coderuntime.config.settings import Entry, Settings
+from coderuntime.config.settings import Setting, Settings
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
 from coderuntime.core.text import read_text
@@ -25,11 +25,11 @@ _CHECKED_PREFIXES = tuple(f"{_PREFIX}{table}_" for table in ("MODEL", "LIMITS", 
 class ConfigFile:
     path: Path
     text: str
-    entries: tuple[Entry, ...]
-    profiles: Mapping[str, tuple[Entry, ...]]
+    entries: tuple[Setting, ...]
+    profiles: Mapping[str, tuple[Setting, ...]]
 
     @property
-    def everything(self) -> list[Entry]:
+    def everything(self) -> list[Setting]:
         return [*self.entries, *(entry for entries in self.profiles.values() for entry in entries)]
 
     @property
@@ -81,7 +81,7 @@ def load_settings(
     layers.append((_from_environment(environ, folder), True))
 
     entries = [
-        Entry(key, each.default, "default") for key, each in OPTIONS.items() if each.default is not None
+        Setting(key, each.default, "default") for key, each in OPTIONS.items() if each.default is not None
     ]
     for layer, trusted in layers:
         for entry in layer:
@@ -95,12 +95,13 @@ def read_config(path: Path, layer: str) -> ConfigFile:
     data = parse_toml(text, str(path))
     profiles = data.pop("profiles", {})
 
-    def entries(table: object, name: str, where: str) -> tuple[Entry, ...]:
+    def entries(table: object, name: str, where: str) -> tuple[Setting, ...]:
         try:
             if not isinstance(table, dict):
                 raise ConfigError("a profile is a table, as in [profiles.local.model].")
             return tuple(
-                Entry(key, checked(key, value, path.parent), name, str(path)) for key, value in flatten(table)
+                Setting(key, checked(key, value, path.parent), name, str(path))
+                for key, value in flatten(table)
             )
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
@@ -113,7 +114,7 @@ def read_config(path: Path, layer: str) -> ConfigFile:
     return ConfigFile(path, text, entries(data, layer, str(path)), by_name)
 
 
-def _untrusted(entry: Entry, earlier: list[Entry]) -> Entry:
+def _untrusted(entry: Setting, earlier: list[Setting]) -> Setting:
     """What is left of an entry from a project file that nobody has vouched for."""
     may = option(entry.key).untrusted
     if may == "lower":
@@ -124,14 +125,14 @@ def _untrusted(entry: Entry, earlier: list[Entry]) -> Entry:
     return entry if may == "set" else replace(entry, use="restrict" if may == "restrict" else "none")
 
 
-def _from_environment(environ: Mapping[str, str], folder: Path) -> tuple[Entry, ...]:
+def _from_environment(environ: Mapping[str, str], folder: Path) -> tuple[Setting, ...]:
     entries = []
     for name in sorted(name for name in environ if name.startswith(_PREFIX) and environ[name]):
         if name in _VARIABLES:
             key = _VARIABLES[name]
             try:
                 entries.append(
-                    Entry(key, checked(key, from_text(key, environ[name]), folder), "environment", name)
+                    Setting(key, checked(key, from_text(key, environ[name]), folder), "environment", name)
                 )
             except ConfigError as error:
                 raise ConfigError(f"{name}: {error}") from None

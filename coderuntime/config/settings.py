@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Setting:
     """One value and where it came from. An untrusted file's may only restrict, or have no use at all."""
 
     key: Key
@@ -32,7 +32,7 @@ class Entry:
 class Settings:
     """Every layer's entries, lowest first. Picklable; calling it makes the Runtime."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[Setting, ...]
     folder: Path
     user_folder: Path
     sources: tuple[Path, ...] = ()
@@ -43,7 +43,9 @@ class Settings:
     def with_flags(self, flags: Iterable[tuple[Key, Any]]) -> "Settings":
         """Add the top layer. A flag whose value is None was not given."""
         added = [
-            Entry(key, checked(key, value, self.folder), "flags") for key, value in flags if value is not None
+            Setting(key, checked(key, value, self.folder), "flags")
+            for key, value in flags
+            if value is not None
         ]
         return replace(self, entries=(*self.entries, *added))
 

@@ -14,9 +14,9 @@ from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied,
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.api.options import new_id
-from coderuntime.audit.prune import PRUNE_LOG
+from coderuntime.audit.prune import prune_mark
 from coderuntime.core import logs
-from coderuntime.core.journal.folder import FolderStore, LogFile
+from coderuntime.core.journal.folder import FolderStore
 from coderuntime.service import task_log, terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.feeds import Feeds
@@ -246,9 +246,7 @@ class Service:
 
     def _forget_pruned(self) -> None:
         """Pruning is how a tenant's data is erased, so the store must not keep a copy."""
-        ledger = LogFile(self.runtime.audit / PRUNE_LOG)
-        # A removal is recorded before it is done, so wait until prune has let go of its record.
-        if (size := ledger.size()) and size != self._pruned_size and not ledger.is_leased():
+        if (size := prune_mark(self.logs)) and size != self._pruned_size:
             self.store.forget([id for id in self.store.started_sessions() if not self.logs.log(id).size()])
             self._pruned_size = size
 

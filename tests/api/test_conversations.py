@@ -23,6 +23,7 @@ from coderuntime import (
 )
 from coderuntime.api.conversations import Conversations
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.journal.folder import LogFile
 
 ONCE = Policy(rules=[{"decision": "allow", "calls": ["kit.act"], "max_calls": 1}])
 
@@ -76,7 +77,7 @@ def test_two_runtimes_alternate_without_repeating_an_effect_or_forgetting_a_coun
         assert say(runtime, "a", "n += 1; n").value == number
         assert (last := say(runtime, "a", "caps.kit.act('again')")).error.kind == "denied"
     first.close(), second.close()
-    assert effects == ["once"] and verify_log(first.audit / f"{last.session_id}.jsonl", None).ok
+    assert effects == ["once"] and verify_log(LogFile(first.audit / f"{last.session_id}.jsonl"), None).ok
 
 
 def test_threads_and_processes_take_turns(make_runtime):

@@ -5,10 +5,11 @@ from audit_support import Script
 from coderuntime.audit import calls
 from coderuntime.audit.calls import read_calls
 from coderuntime.audit.sessions import summarise
+from coderuntime.core.journal.folder import LogFile
 
 
 def outcomes(log):
-    return [(call.start.integer("call"), call.status) for call in read_calls(log)]
+    return [(call.start.integer("call"), call.status) for call in read_calls(LogFile(log))]
 
 
 def test_concurrent_calls_come_in_the_order_they_started(tmp_path):
@@ -18,8 +19,8 @@ def test_concurrent_calls_come_in_the_order_they_started(tmp_path):
 
 def test_an_unended_call_is_running_and_after_a_crash_unknown(tmp_path):
     script = Script(tmp_path).call(status=None)
-    assert (outcomes(script.path), summarise(script.path).state) == ([(1, "running")], "live")
-    assert (outcomes(script.stop()), summarise(script.path).unknown) == ([(1, "unknown")], 1)
+    assert (outcomes(script.path), summarise(LogFile(script.path)).state) == ([(1, "running")], "live")
+    assert (outcomes(script.stop()), summarise(LogFile(script.path)).unknown) == ([(1, "unknown")], 1)
 
 
 def test_a_request_is_a_row_before_its_session_resumes(tmp_path):
@@ -29,14 +30,18 @@ def test_a_request_is_a_row_before_its_session_resumes(tmp_path):
     script.add("run.pause", run=1).add("approval.decision", call=2, approved=False, by="lead")
     log = script.add("approval.decision", call=3, approved=True).stop()
     assert outcomes(log) == [(1, "pending"), (2, "denied"), (3, "approved")]
-    assert (summarise(log).state, summarise(log).calls, summarise(log).refused) == ("paused", 3, 1)
+    assert (
+        summarise(LogFile(log)).state,
+        summarise(LogFile(log)).calls,
+        summarise(LogFile(log)).refused,
+    ) == ("paused", 3, 1)
 
 
 def test_an_approval_that_expired_unused_is_not_shown_as_given(tmp_path):
     script = Script(tmp_path).add("approval.request", call=1)
     script.add("approval.decision", call=1, approved=True, by="lead")
     script.call(status="denied", decision="ask", approval={"approved": False, "by": None})
-    (call,) = read_calls(script.finish())
+    (call,) = read_calls(LogFile(script.finish()))
     assert call.approval == {"approved": False, "by": None}
 
 
@@ -48,7 +53,7 @@ def test_a_call_that_hangs_does_not_make_the_reader_keep_the_rest(tmp_path, monk
     log = script.add("call.end", call=1, status="error").finish()
     tracemalloc.start()
     try:
-        statuses = [call.status == "ok" for call in read_calls(log)]
+        statuses = [call.status == "ok" for call in read_calls(LogFile(log))]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -4,6 +4,7 @@ from audit_support import Script
 from coderuntime import Policy
 from coderuntime.audit.calls import walk
 from coderuntime.audit.findings import find
+from coderuntime.core.journal.folder import LogFile
 
 SEND = {"name": "http.post", "resource": "https://example.com/", "effect": "external"}
 
@@ -14,7 +15,7 @@ def script(tmp_path):
 
 
 def found(script):
-    return {each.kind: (each.severity, each.records) for each in find(walk(script.finish()))}
+    return {each.kind: (each.severity, each.records) for each in find(walk(LogFile(script.finish())))}
 
 
 def test_an_uneventful_session_has_no_findings(script):
@@ -69,7 +70,7 @@ def test_a_commit_that_never_ended_is_grave(script):
 
 def test_a_program_without_network_is_another_route_too(script):
     script.call("fs.stat", ".env", status="denied").call("fs.read_bytes", ".env", status="denied")
-    gravest = find(walk(script.call("shell.run", "cat .env", effect="write").finish()))[0]
+    gravest = find(walk(LogFile(script.call("shell.run", "cat .env", effect="write").finish())))[0]
     assert (gravest.kind, gravest.severity, gravest.records) == ("route", "high", [5, 7])
 
 

@@ -81,8 +81,8 @@ def test_the_format_page_names_every_event():
 
 def test_stored_logs_of_format_1_verify_and_open():
     for log in FIXTURES.glob("*.jsonl"):
-        assert verify_log(log, KEY).status == "intact"
-    assert verify_log(FIXTURES / "digests" / "digests.jsonl").status == "intact"
+        assert verify_log(LogFile(log), KEY).status == "intact"
+    assert verify_log(LogFile(FIXTURES / "digests" / "digests.jsonl")).status == "intact"
     end = next(each for each in read(LogFile(FIXTURES / "values.jsonl")) if each.event == "call.end")
     assert "$sha256" in end.fields["result"]
     assert end.value("result") == "a line of text\n" * 1200

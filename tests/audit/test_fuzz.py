@@ -21,7 +21,9 @@ from coderuntime.audit.report import render_report
 from coderuntime.audit.seal import Seal
 from coderuntime.audit.sessions import summarise
 from coderuntime.audit.verify import verify_log
+from coderuntime.cli.policy.attempts import Attempts
 from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.journal.folder import LogFile
 
 pytestmark = pytest.mark.stress
 
@@ -56,14 +58,17 @@ def log(tmp_path_factory):
 def read_every_way(log):
     damage = []
     out = io.StringIO()
-    out.write(dump([asdict(summarise(log)), asdict(verify_log(log))]) + render_report(log))
+    out.write(dump([asdict(summarise(LogFile(log))), asdict(verify_log(LogFile(log)))]) + render_report(log))
     write_csv(
-        (call.row() for call in Filter(resources=["**"], calls=["*"]).select([log], damage.append)), out
+        (call.row() for call in Filter(resources=["**"], calls=["*"]).select([LogFile(log)], damage.append)),
+        out,
     )
-    list(redecide([log], Policy(allow=["*"]), damage.append))
-    list(prune([log], labels={"customer": "c42"}, dry_run=True))
+    list(redecide([LogFile(log)], Policy(allow=["*"]), damage.append))
     with contextlib.suppress(AuditError):
-        list(read_calls(log))
+        Attempts([LogFile(log)]).judge(Policy(allow=["*"]))
+    list(prune(LogFile(log).store, [LogFile(log)], labels={"customer": "c42"}, dry_run=True))
+    with contextlib.suppress(AuditError):
+        list(read_calls(LogFile(log)))
     assert set(out.getvalue()).isdisjoint(UNSEEN)
     assert "<img" not in render_report(log)
 
@@ -93,7 +98,7 @@ def test_bytes_spliced_anywhere_never_verify_as_intact(log, name, where, length,
     at = int(where * len(whole))
     log.write_bytes(spliced := whole[:at] + junk + whole[at + length :])
     read_every_way(log)
-    assert (verify_log(log, KEY).status == "intact") == (spliced == whole)
+    assert (verify_log(LogFile(log), KEY).status == "intact") == (spliced == whole)
 
 
 @pytest.mark.parametrize("depth", [150, 900, 100_000])

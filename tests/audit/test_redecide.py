@@ -4,11 +4,13 @@ from audit_support import FIXTURES, Script, audit
 
 from coderuntime import Policy
 from coderuntime.audit.redecide import redecide
+from coderuntime.core.journal.folder import LogFile
 
 SMALL = {"decision": "allow", "calls": ["shop.refund"], "args": {"amount": {"maximum": 100}}}
 
 
 def verdicts(logs, policy):
+    logs = list(map(LogFile, logs))
     return [(each.name, each.now) for each in redecide(logs, policy, pytest.fail) if each.now != each.was]
 
 
@@ -44,13 +46,13 @@ def test_a_child_draws_on_its_parents_count_and_is_judged_once(tmp_path):
     child = Script(tmp_path, "child", parent={"session": "parent", "call": 1}).call().finish()
     parent = Script(tmp_path, "parent").call().add("session.child", child="child", call=1).finish()
     policy = Policy(rules=[{"decision": "allow", "calls": ["fs.read"], "max_calls": 1}])
-    rulings = redecide([child, parent], policy, pytest.fail)
+    rulings = redecide([LogFile(child), LogFile(parent)], policy, pytest.fail)
     assert [(each.session, each.now) for each in rulings] == [("parent", "allow"), ("child", "deny")]
 
 
 def test_what_a_search_met_is_judged_too():
     policy = Policy(allow=["*"], deny=["fs.read:src/client.py"])
-    rulings = redecide([FIXTURES / "refunds.jsonl"], policy, pytest.fail)
+    rulings = redecide([LogFile(FIXTURES / "refunds.jsonl")], policy, pytest.fail)
     assert [(each.resources, each.now) for each in rulings if each.during == "fs.search"] == [
         (["src/client.py"], "deny")
     ]

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from audit_support import Script
 
 from coderuntime import Capability, Policy
 from coderuntime.capabilities import Files
@@ -159,3 +160,25 @@ def test_explain_resolves_a_command_or_url_as_a_run_would(cli, call, given, seen
 def test_explain_says_why_a_url_could_not_be_used(cli):
     done = cli("policy", "explain", "http.get", "example.com", "--allow", "http.*")
     assert (done.status, "must start with http://" in done.err) == (2, True)
+
+
+def test_a_suggestion_counts_a_child_with_its_parent(cli, tmp_path):
+    logs = tmp_path / "logs"
+    Script(logs, "child", parent={"session": "parent", "call": 1}).call().call(status="denied").finish()
+    Script(logs, "parent").call().add("session.child", child="child", call=1).finish()
+    for named in (logs, logs / "parent.jsonl"):
+        (rule,) = cli("policy", "suggest", named, "--json").json["rule"]
+        assert (rule["decision"], rule["max_calls"]) == ("allow", 2)
+    (logs / "child.jsonl").unlink()
+    assert cli("policy", "suggest", logs).status == 0
+
+
+def test_a_suggestion_leaves_to_a_sessions_own_policy_what_that_refused(cli, tmp_path, make_runtime):
+    runtime = make_runtime([shop], policy=Policy(allow=["shop.ping"]))
+    own = Policy(rules=[{"decision": "allow", "calls": "shop.ping", "max_calls": 1}])
+    assert runtime.run(attempts("shop.ping()", "shop.ping()"), policy=own).calls[1].status == "denied"
+    runtime.run("caps.shop.refund('o1', 1)")
+    done = cli("policy", "suggest", "logs")
+    assert "max_calls" not in done.out
+    (tmp_path / "least.toml").write_text(done.out)
+    assert cli("audit", "replay", "logs", "--policy", "least.toml", "--json").json["changes"] == []

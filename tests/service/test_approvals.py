@@ -3,6 +3,7 @@ from service.serving import Served, until
 
 from coderuntime import Approval
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.journal.folder import LogFile
 
 CATCHES = """# Refund, whatever happens.
 caps.shop.order('{0} before')
@@ -71,7 +72,7 @@ def test_a_paused_task_that_is_cancelled_makes_no_further_call(served, kind):
     assert served.run("1 + 1", session_id=session_id)["result"]["value"] == 2
     assert effects(served, item) == [f"order {item} before"]
     assert served.records(task, "run.end")[1]["error"]["kind"] == "cancelled"
-    assert verify_log(served.logs / f"{session_id}.jsonl", None).ok
+    assert verify_log(LogFile(served.logs / f"{session_id}.jsonl"), None).ok
 
 
 def test_an_answer_given_outside_the_service_is_taken_up(served):

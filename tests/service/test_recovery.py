@@ -12,6 +12,7 @@ import pytest
 from service.serving import Process, until
 
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.journal.folder import LogFile
 
 PARKING = str(Path(__file__).with_name("parking.py"))
 FLAGS = ["--capability", f"{PARKING}:shop", "--allow", "shop.*", "--ask", "shop.refund", "--workers", "64"]
@@ -94,7 +95,7 @@ def test_after_a_kill_the_task_finishes_with_each_effect_done_once(after, case):
         later = server.run("first, last", session_id=task["session_id"])
         assert later["result"]["observation"] == f"('{name} 0', '{name} 3')"
     assert effects(after.folder, name) == {f"{name} {n}": 1 for n in range(0 if lasting else 1, 4)}
-    assert verify_log(after.folder / "logs" / f"{task['session_id']}.jsonl", None).ok
+    assert verify_log(LogFile(after.folder / "logs" / f"{task['session_id']}.jsonl"), None).ok
 
 
 def test_after_a_shutdown_tasks_go_on_or_say_why_they_cannot(tmp_path):

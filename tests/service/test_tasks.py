@@ -7,6 +7,7 @@ from service.serving import Served, until
 
 from coderuntime.audit.prune import prune
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.journal.folder import LogFile
 from coderuntime.serialize import result_to_json
 
 
@@ -22,7 +23,9 @@ def test_a_snippet_is_accepted_at_once_and_gives_the_result_of_run(served):
     for result in (task["result"], direct):
         result["session_id"] = result["calls"][0]["duration_ms"] = None
     assert (task["status"], task["result"]) == ("done", direct)
-    assert verify_log(served.logs / f"{task_id}.jsonl", None).ok and served.records(task, "session.end")
+    assert verify_log(LogFile(served.logs / f"{task_id}.jsonl"), None).ok and served.records(
+        task, "session.end"
+    )
 
 
 def test_a_task_goes_to_the_model(served):
@@ -205,7 +208,9 @@ def test_a_task_that_the_store_could_not_take_gets_503(served, monkeypatch):
 def test_pruning_a_log_erases_its_task(served):
     kept, task = served.run("'kept'"), served.run("'erase-me'", labels={"customer": "gone"})
     log = served.logs / f"{task['task_id']}.jsonl"
-    assert [each.action for each in prune([log], labels={"customer": "gone"})] == ["removed"]
+    assert [
+        each.action for each in prune(LogFile(log).store, [LogFile(log)], labels={"customer": "gone"})
+    ] == ["removed"]
     until(lambda: served.client.get(f"/api/tasks/{task['task_id']}").status_code == 404)
     database, journal = served.logs / "tasks.sqlite", served.logs / "tasks.sqlite-wal"
     until(lambda: b"erase-me" not in database.read_bytes() + journal.read_bytes())

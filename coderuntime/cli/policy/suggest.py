@@ -14,14 +14,15 @@ from typing import Annotated, Any
 import typer
 
 from coderuntime.audit.masking import mask
-from coderuntime.audit.reader import find_logs
+from coderuntime.cli.logs import logs_of
 from coderuntime.cli.options import AsJson, Settings
-from coderuntime.cli.policy.history import Attempt, History, read_history
+from coderuntime.cli.policy.attempts import Attempt, Attempts
 from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy import Need, Policy
 from coderuntime.core.policy.globs import escape
+from coderuntime.core.policy.resources import kind_of
 from coderuntime.core.policy.urls import has_scheme
 from coderuntime.core.text import visible
 
@@ -39,10 +40,10 @@ def suggest(
 ) -> None:
     """Print a policy that permits what these sessions did, and nothing that they were refused."""
     targets: Sequence[str | None] = logs or [None]
-    paths = list(dict.fromkeys(path for target in targets for path in find_logs(target, settings.audit)))
-    if not paths:
+    found = list(dict.fromkeys(log for target in targets for log in logs_of(target, settings).logs))
+    if not found:
         raise ConfigError(f"There are no logs in {', '.join(logs or [str(settings.audit)])}.")
-    history = read_history(paths)
+    history = Attempts(found)
     rules = least_rules(history)
     lost, _ = history.judge(Policy(rules=rules))
     for name, count in Counter(attempt.name for attempt in lost).items():
@@ -54,7 +55,7 @@ def suggest(
         print_json({"rule": rules})
         return
     print(
-        f"# The least that {len(paths)} logged session{'s' * (len(paths) != 1)} needed. Read it before use."
+        f"# The least that {len(found)} logged session{'s' * (len(found) != 1)} needed. Read it before use."
     )
     for rule in rules:
         print("\n[[rule]]")
@@ -62,8 +63,8 @@ def suggest(
             print(f"{key} = {toml_value(value)}")
 
 
-def least_rules(history: History) -> list[Table]:
-    used = [attempt for attempt in history.attempts if attempt.outcome != "deny"]
+def least_rules(history: Attempts) -> list[Table]:
+    used = [attempt for attempt in history.all if attempt.outcome != "deny"]
     rules = _rules("allow", [each for each in used if each.outcome == "allow"])
     asked = [each for each in used if each.outcome == "ask"]
     # An approval covers a call's own resources. What it meets on the way must be plainly allowed.
@@ -94,7 +95,7 @@ def _rules(
     patterns: dict[str, set[str | None]] = {}
     for attempt in attempts:
         for place, (name, need) in enumerate(attempt.grants()):
-            if needs if place < len(attempt.needs) else checks:
+            if needs if place < len(attempt.call.needs) else checks:
                 patterns.setdefault(name, set()).add(_pattern(need))
     rules = []
     for name, found in sorted(patterns.items()):
@@ -112,10 +113,9 @@ def _rules(
 
 def _pattern(need: Need) -> str | None:
     """The narrowest pattern for a resource."""
-    operation, resource = need[:2]
-    if resource is None:
+    if (resource := need[1]) is None:
         return None
-    if operation == "shell.run":
+    if kind_of(need) == "command":
         pattern = shlex.join(map(escape, shlex.split(resource)))
     elif has_scheme(resource):
         origin, path, query = re.split(r"(?s)\A(.*?://[^/?#]*)([^?#]*)\??([^#]*).*", resource)[1:4]
@@ -126,21 +126,21 @@ def _pattern(need: Need) -> str | None:
             + (f"?{escape(query)}" if keeps_query else "")
         )
     else:
-        pattern = escape(resource.removesuffix("/") if operation == "fs.read" else resource) or "."
+        pattern = escape(resource.removesuffix("/") if kind_of(need) == "path" else resource) or "."
     pattern = re.sub(r"\A\s|\s\Z", r"[\g<0>]", pattern)
     return re.sub("[\ud800-\udfff]", "?", pattern)  # TOML can't hold the bytes of a name that is not UTF-8.
 
 
 def _by_arguments(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
 ) -> Iterator[list[Table]]:
     """Hold the action to the values that it was used with: one argument if that is enough, else all."""
-    own = [attempt for attempt in history.attempts if attempt.name == name]
+    own = [attempt for attempt in history.all if attempt.name == name]
     conditions = {}
     for decision in ("allow", "ask"):
         calls = [attempt for attempt in own if attempt.outcome == decision]
-        names = sorted(calls[0].args) if calls else []
-        found = {each: _schemas([attempt.args.get(each) for attempt in calls]) for each in names}
+        names = sorted(calls[0].call.args) if calls else []
+        found = {each: _schemas([attempt.call.args.get(each) for attempt in calls]) for each in names}
         conditions[f"{decision} {name}"] = {each: schemas for each, schemas in found.items() if schemas}
 
     def draft(arguments: set[str], choice: int) -> list[Table]:
@@ -174,19 +174,19 @@ def _schemas(values: list[Any]) -> list[Table]:
 
 
 def _by_count(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
 ) -> Iterator[list[Table]]:
     if any(attempt.rule in history.denials for attempt in wrong):
         return
     for decision in ("allow", "ask"):
         most = max(
-            sum(each.name == name and each.outcome == decision for each in s) for s in history.sessions
+            sum(each.name == name and each.outcome == decision for each in s) for s in history.families
         )
         yield [{**rule, "max_calls": most} if rule["id"] == f"{decision} {name}" else rule for rule in rules]
 
 
 def _by_logged_denial(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
 ) -> Iterator[list[Table]]:
     """Keep the rules that did the refusing, such as one with `after`."""
     ids = {attempt.rule for attempt in wrong} & history.denials.keys() - {rule["id"] for rule in rules}
@@ -194,10 +194,10 @@ def _by_logged_denial(
 
 
 def _by_denial(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: History
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
 ) -> Iterator[list[Table]]:
     granted = {
-        (each, _pattern(need)) for a in history.attempts if a.outcome != "deny" for each, need in a.grants()
+        (each, _pattern(need)) for a in history.all if a.outcome != "deny" for each, need in a.grants()
     }
     refused: dict[str, set[str]] = {}
     for attempt in wrong:

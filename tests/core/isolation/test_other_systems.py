@@ -31,7 +31,6 @@ for module, names in {
     for name in names.split():
         delattr(module, name)
 """
-NEEDS_FCNTL = pytest.mark.xfail(reason="the log's modules still import fcntl")
 CLI = "\nfrom coderuntime.cli.main import main; main()"
 
 
@@ -95,7 +94,6 @@ def test_on_windows_a_run_is_refused_with_the_way_forward(tmp_path, flags):
     assert (done.returncode, "WSL 2" in done.stderr) == (2, True), done.stderr
 
 
-@NEEDS_FCNTL
 def test_on_windows_logs_can_be_read(make_runtime, tmp_path):
     session_id = make_runtime().run("print('from Linux')").session_id
     logs = ["--audit", tmp_path / "logs"]

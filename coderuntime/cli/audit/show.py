@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,16 +11,26 @@ from coderuntime.audit.calls import walk
 from coderuntime.audit.display import count, dump, moment, shown
 from coderuntime.audit.findings import Finding, describe, find
 from coderuntime.audit.highlight import diff_lines
-from coderuntime.audit.sessions import Summary, summarise
-from coderuntime.audit.steps import Fact, Step
+from coderuntime.audit.locating import ignore
+from coderuntime.audit.sessions import SessionSummary, summarise
+from coderuntime.audit.steps import Fact, LogStep
 from coderuntime.audit.timeline import ECHOED, step_of
 from coderuntime.audit.verify import verify_log
-from coderuntime.cli import audit_common as common
-from coderuntime.cli.audit_common import Target
-from coderuntime.cli.audit_table import paint, screen_width, wrap
+from coderuntime.cli.audit.options import Target
+from coderuntime.cli.audit.printing import (
+    Damage,
+    label_text,
+    paint,
+    print_array,
+    print_wrapped,
+    screen_width,
+    wrap,
+)
+from coderuntime.cli.logs import logs_of
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import AuditError
+from coderuntime.core.journal.chain import read_key
 
 _INDENT = " " * 10
 _LABEL = 9
@@ -38,13 +47,12 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """A session's timeline: its code, calls, approvals, output and model turns."""
-    logs, key, damage = common.logs_of(log, settings), common.key_of(settings), common.Damage()
-    many = common.folder_of(log, settings) is not None
+    (_, logs, many), key, damage = logs_of(log, settings), read_key(settings.audit_key_file), Damage()
     sys.stdout.write("[" * (as_json and many))
-    for index, path in enumerate(logs):
-        summary, findings = summarise(path), find(walk(path, _ignore))
-        verdict = verify_log(path, key)
-        steps = map(step_of, walk(path, _ignore))
+    for index, each in enumerate(logs):
+        summary, findings = summarise(each), find(walk(each, ignore))
+        verdict = verify_log(each, key)
+        steps = map(step_of, walk(each, ignore))
         if as_json:
             head = {
                 **asdict(summary),
@@ -52,33 +60,24 @@ def show(
                 "findings": list(map(asdict, findings)),
             }
             sys.stdout.write(f'{"," * bool(index)}{dump(head)[:-1]}, "steps": ')
-            common.print_array(map(asdict, steps), "}\n")
+            print_array(map(asdict, steps), "}\n")
         else:
             _print_head(summary, findings, index > 0)
             width = screen_width()
             for step in steps:
                 sys.stdout.writelines(f"{line}\n" for line in _lines(step, diff, verbose, width))
         if not verdict.ok:
-            damage(_distrust(path, verdict.line, verdict.detail))
+            where = f"Line {verdict.line}: " * bool(verdict.line)
+            damage(AuditError(f"{each} does not verify, so don't rely on it. {where}{verdict.detail}."))
     sys.stdout.write("]\n" * (as_json and many))
     damage.exit()
 
 
-def _ignore(error: AuditError) -> None:
-    """Verification reports the same damage, and more exactly."""
-
-
-def _distrust(path: Path, line: int | None, detail: str) -> AuditError:
-    return AuditError(
-        f"{path} does not verify, so don't rely on it. {f'Line {line}: ' * bool(line)}{detail}."
-    )
-
-
-def _print_head(summary: Summary, findings: list[Finding], apart: bool) -> None:
+def _print_head(summary: SessionSummary, findings: list[Finding], apart: bool) -> None:
     print("\n" * apart + paint(f"Session {shown(summary.session)}", "bold"))
     facts = [summary.state, f"started {moment(summary.started)} UTC" * bool(summary.started)]
-    facts += [count(summary.runs, "run"), count(summary.calls, "call"), common.label_text(summary.labels)]
-    common.say(", ".join(filter(None, facts)))
+    facts += [count(summary.runs, "run"), count(summary.calls, "call"), label_text(summary.labels)]
+    print_wrapped(", ".join(filter(None, facts)))
     width = screen_width()
     if findings:
         print("\nNeeds a look")
@@ -89,7 +88,7 @@ def _print_head(summary: Summary, findings: list[Finding], apart: bool) -> None:
     print()
 
 
-def _lines(step: Step, diff: bool, verbose: bool, screen: int | None) -> Iterator[str]:
+def _lines(step: LogStep, diff: bool, verbose: bool, screen: int | None) -> Iterator[str]:
     if step.event in ECHOED and not verbose:
         return
     width = screen and screen - len(_INDENT)

@@ -9,14 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from coderuntime.audit.display import count, dump, shown
+from coderuntime.audit.filters import Filter
 from coderuntime.audit.redecide import Ruling, redecide
-from coderuntime.audit.sessions import summarise
-from coderuntime.cli import audit_common as common
-from coderuntime.cli.audit_common import Labels, Since, Target, Until
-from coderuntime.cli.audit_table import Column, print_table
+from coderuntime.cli.audit.options import Target
+from coderuntime.cli.audit.printing import Column, Damage, print_array, print_table, print_wrapped
+from coderuntime.cli.logs import logs_of
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import CodeRuntimeError, ConfigError
+from coderuntime.core.journal.chain import read_key
+from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.policy import Policy
 
 _REPLAY_COLUMNS = (
@@ -38,6 +40,7 @@ _CHANGE_COLUMNS = (
 
 def replay(
     settings: Settings,
+    chosen: Filter,
     log: Target = None,
     policy: Annotated[
         list[Path] | None,
@@ -51,16 +54,10 @@ def replay(
     imports: Annotated[
         list[str] | None, typer.Option("--import", metavar="MODULE", help="Let the log load this module.")
     ] = None,
-    since: Since = None,
-    until: Until = None,
-    label: Labels = None,
     as_json: AsJson = False,
 ) -> None:
     """Rerun sessions from the log alone, with no handler called, and confirm the same calls and results."""
-    logs, chosen = common.logs_of(log, settings), common.make_filter(since, until, label)
-    if since or until or label:
-        logs = [each for each in logs if chosen.takes_session(summarise(each))]
-    if not logs:
+    if not (logs := chosen.sessions(logs_of(log, settings).logs)):
         raise ConfigError("No session matches, so there is nothing to replay.")
     if policy:
         merged = Policy()
@@ -71,36 +68,35 @@ def replay(
     isolation = isolation or settings.get("isolation") or "kernel"
     if isolation not in ("kernel", "process"):
         raise ConfigError(f"--isolation is kernel or process, not {isolation!r}.")
-    results = [_rerun(each, common.key_of(settings), isolation, imports or []) for each in logs]
+    results = [_rerun(each, read_key(settings.audit_key_file), isolation, imports or []) for each in logs]
     failed = sum(each["status"] != "ok" for each in results)
     if as_json:
-        common.print_array(results)
+        print_array(results)
     else:
         print_table(
             _REPLAY_COLUMNS, ([shown(str("" if v is None else v)) for v in r.values()] for r in results)
         )
         same = "The same calls and results, with no handler called."
-        common.say(
+        print_wrapped(
             f"\nFAILED: {failed:,} of {count(len(results), 'session')}." if failed else f"\nOK. {same}"
         )
     if failed:
         raise typer.Exit(1)
 
 
-def _rerun(log: Path, key: bytes | None, isolation: Any, imports: list[str]) -> dict[str, Any]:
+def _rerun(log: StoredLog, key: bytes | None, isolation: Any, imports: list[str]) -> dict[str, Any]:
     from coderuntime.audit.replay import replay as rerun
-    from coderuntime.core.journal.folder import LogFile
 
     try:
-        done = rerun(LogFile(log), key=key, isolation=isolation, imports=imports)
+        done = rerun(log, key=key, isolation=isolation, imports=imports)
     except CodeRuntimeError as error:
-        return {"session": log.stem, "runs": None, "calls": None, "status": "failed", "detail": str(error)}
+        return {"session": log.session, "runs": None, "calls": None, "status": "failed", "detail": str(error)}
     detail = f"only calls were compared in {count(done.partial, 'unfinished run')}" if done.partial else ""
-    return {"session": log.stem, "runs": done.runs, "calls": done.calls, "status": "ok", "detail": detail}
+    return {"session": log.session, "runs": done.runs, "calls": done.calls, "status": "ok", "detail": detail}
 
 
-def _compare(logs: list[Path], policy: Policy, as_json: bool) -> None:
-    damage, tally = common.Damage(), Counter[str]()
+def _compare(logs: list[StoredLog], policy: Policy, as_json: bool) -> None:
+    damage, tally = Damage(), Counter[str]()
 
     def changes() -> Iterator[Ruling]:
         for change in redecide(logs, policy, damage):
@@ -111,7 +107,7 @@ def _compare(logs: list[Path], policy: Policy, as_json: bool) -> None:
 
     if as_json:
         print('{"changes": ', end="")
-        common.print_array(map(asdict, changes()), "")
+        print_array(map(asdict, changes()), "")
         calls = tally.pop("calls", 0)
         print(", " + dump({"calls": calls, "changed": tally.total()})[1:])
     else:
@@ -119,11 +115,11 @@ def _compare(logs: list[Path], policy: Policy, as_json: bool) -> None:
         total = count(tally.pop("calls", 0), "call")
         words = {"allow": "allowed", "ask": "asked about", "deny": "denied", "unknown": "can't be decided"}
         kinds = ", ".join(f"{number:,} {words[now]}" for now, number in tally.items())
-        common.say(
+        print_wrapped(
             f"{count(tally.total(), 'change')} in {total}: {kinds}." if tally else f"No change in {total}."
         )
         if tally:
-            common.say("These are the recorded calls. After a change, a snippet might have made others.")
+            print_wrapped("These are the recorded calls. After a change, a snippet might have made others.")
     damage.exit(failed=bool(tally))
 
 
@@ -132,8 +128,6 @@ def _rows(changes: Iterable[Ruling]) -> Iterator[Sequence[str] | str]:
     for change in changes:
         if session != (session := change.session):
             yield f"session {shown(session)}"
-        place, resources = (
-            f"{change.run or '-'}:{change.line or '-'}",
-            shown(", ".join(change.resources), 200),
-        )
+        place = f"{change.run or '-'}:{change.line or '-'}"
+        resources = shown(", ".join(change.resources), 200)
         yield [place, shown(change.name, 80), resources, change.was, change.now, shown(change.why, 300)]

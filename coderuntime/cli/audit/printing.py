@@ -1,5 +1,6 @@
-"""Tables that stream: widths come from the first rows, so a million rows take no more memory than ten.
+"""How the audit commands print.
 
+Tables stream: widths come from the first rows, so a million rows take no more memory than ten.
 Cells are plain text, never markup. In a pipe each row is one line, for grep. On a terminal rows are made
 to fit, and nothing is cut to make them so.
 """
@@ -10,8 +11,13 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
+from typing import Any
 
+import typer
 from rich.cells import cell_len, chop_cells
+
+from coderuntime.audit.display import dump, shown
+from coderuntime.core.errors import AuditError
 
 _SAMPLE = 500
 _GAP = "  "
@@ -34,6 +40,43 @@ class Column:
     folds: bool = False
     right: bool = False
     toned: bool = False
+
+
+class Damage:
+    """Reports each damaged log on stderr and goes on, so that one can't hide the others."""
+
+    def __init__(self) -> None:
+        self.found = False
+
+    def __call__(self, error: AuditError) -> None:
+        self.found = True
+        tell(f"coderuntime: {error}")
+
+    def exit(self, failed: bool = False) -> None:
+        if self.found or failed:
+            raise typer.Exit(1)
+
+
+def label_text(labels: dict[str, str]) -> str:
+    return " ".join(shown(f"{name}={value}", 200) for name, value in labels.items())
+
+
+def print_array(items: Iterable[Any], end: str = "\n") -> None:
+    """One JSON array, an item to a line, written as the items come."""
+    separator = "[\n"
+    for item in items:
+        sys.stdout.write(separator + dump(item))
+        separator = ",\n"
+    sys.stdout.write(("[]" if separator == "[\n" else "\n]") + end)
+
+
+def print_wrapped(text: str) -> None:
+    print(*wrap(text, screen_width()), sep="\n")
+
+
+def tell(text: str) -> None:
+    sys.stdout.flush()
+    print(shown(text), file=sys.stderr)
 
 
 def screen_width() -> int | None:

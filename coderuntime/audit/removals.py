@@ -1,0 +1,69 @@
+"""What is on record of the logs that were pruned."""
+
+import hmac
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from coderuntime.audit.filters import stamp
+from coderuntime.audit.locating import ignore
+from coderuntime.core.journal.chain import Chain, is_signed
+from coderuntime.core.journal.reader import NOT_JSON, read
+from coderuntime.core.journal.store import Store, StoredLog
+from coderuntime.core.wire.values import dump_json
+
+_NOTE = re.compile(r"(\d{1,18})-([0-9a-f]{64})-([0-9a-f]{32})?\Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """A log's length, and the SHA-256 of its last line, which stands for every line before it."""
+
+    records: int
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    """`signed` says that its record holds under the key that was given."""
+
+    ts: str
+    user: str
+    head: Head
+    signed: bool
+
+
+def removals(store: Store, key: bytes | None, wanted: Collection[str]) -> dict[str, Removal]:
+    """The last removal of each `wanted` session: from the prune log as far as its chain holds, or a note."""
+    found = {}
+    for record in read(store.prune_log(), ignore, Chain()):
+        if (session := record.text("removed")) in wanted:
+            try:  # Each record's MAC stands alone, since a folder may have gained its key late.
+                signed = key is not None and is_signed(dump_json(record.fields), key)
+            except NOT_JSON:
+                signed = False
+            head = Head(record.integer("records") or 0, record.text("head"))
+            found[session] = Removal(record.text("ts"), record.text("user"), head, signed)
+    for log in store.logs(retired=True):
+        if log.session in wanted and (noted := head_in_note(log)):
+            signed = key is not None and has_note(log, noted, key)
+            found[log.session] = Removal(stamp(datetime.now(UTC)), "a prune on a full disk", noted, signed)
+    return found
+
+
+def note(log: StoredLog, head: Head, key: bytes | None) -> str:
+    """The record of a removal for a disk with no room for one: it goes in the retired log's name."""
+    text = f"{head.records}-{head.digest}-"
+    return text + (
+        hmac.digest(key, f"pruned {log.session} {text}".encode(), "sha256")[:16].hex() if key else ""
+    )
+
+
+def has_note(retired: StoredLog, head: Head, key: bytes | None) -> bool:
+    return str(retired).endswith(f"-{note(retired, head, key)}")
+
+
+def head_in_note(retired: StoredLog) -> Head | None:
+    found = _NOTE.search(str(retired))
+    return found and Head(int(found[1]), found[2])

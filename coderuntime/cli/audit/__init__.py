@@ -1,0 +1,17 @@
+"""`coderuntime audit`: one command for each question that a reviewer has."""
+
+from coderuntime.cli.audit import export, listing, prune, replay, show, verify
+from coderuntime.cli.audit.options import call_filters, session_filters
+from coderuntime.cli.options import log_flags, make_app
+
+app = make_app("Read, verify, replay, export and prune the logs.")
+
+app.command("list")(log_flags(session_filters(listing.list_sessions)))
+app.command()(log_flags(show.show))
+app.command()(log_flags(call_filters(listing.calls)))
+app.command()(log_flags(session_filters(export.report)))
+app.command()(log_flags(verify.verify))
+app.command()(log_flags(verify.seal))
+app.command()(log_flags(session_filters(replay.replay)))
+app.command()(log_flags(call_filters(export.export)))
+app.command()(log_flags(prune.prune))
