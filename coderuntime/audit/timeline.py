@@ -181,7 +181,7 @@ def _request(step: LogStep, get: Get, record: Record) -> None:
         step.add("changed", f"What the call would do has changed since the last request{lapsed}.")
     step.add("request", f"{record.text('id')}, expires {display.moment(record.text('expires_at'))} UTC")
     step.add("reason", get("reason"))
-    step.facts.append(Fact("args", literal(get("args"))))
+    step.facts.append(Fact("args", _arguments(record, 2000)))
     if preview := get("preview"):
         step.facts.append(Fact("preview", prose(preview, DIFF_CHARS).rstrip("\n"), "diff"))
 

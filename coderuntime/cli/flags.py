@@ -32,7 +32,6 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--cpu-seconds": (("limits", "cpu_seconds"), float | None, "N", _LIMITS, "CPU time for a run."),
     "--wall-seconds": (("limits", "wall_seconds"), float | None, "N", _LIMITS, "Clock time for a run."),
     "--memory-mb": (("limits", "memory_mb"), int | None, "N", _LIMITS, "Memory for the session."),
-    "--log-mb": (("limits", "log_mb"), int | None, "N", _LIMITS, "Disk for the session's log."),
     "--isolation": (("isolation",), str | None, "kernel|process", _LIMITS, "process is not a sandbox."),
     "--config": ((), Path | None, "FILE", _CONFIG, "Use this instead of ./coderuntime.toml, and trust it."),
     "--profile": ((), str | None, "NAME", _CONFIG, "Apply a profile of the configuration."),

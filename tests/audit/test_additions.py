@@ -77,3 +77,9 @@ def test_who_refused_a_call_is_told_by_its_field_and_not_its_words(tmp_path):
     log = script.call(status="denied", rule=None, reason="in other words", refused_by="policy").finish()
     _, first, second = audit("calls", log).out.splitlines()
     assert ("by the capability" in first, "by the capability" in second) == (True, False)
+
+
+def test_a_request_shows_the_start_and_size_of_arguments_that_were_cut(tmp_path):
+    cut = {"start": '{"body":"Dear', "size": 20_000}
+    log = Script(tmp_path).add("approval.request", call=1, args={"$type": "digest"}, args_cut=cut).stop()
+    assert 'args │ {"body":"Dear … [cut; 20,000 bytes in all]' in audit("show", log).out

@@ -124,7 +124,8 @@ def test_layers_add_hooks_and_none_drops_one(tmp_path):
     assert '"hooks":["before cap","before closed","before own"]' in log.read_text()
 
 
-@pytest.mark.parametrize("flags", [["--log-mb", "1"], ["--set", "limits.log_mb=1"]])
-def test_the_limit_on_the_log_can_be_set(cli, flags):
+@pytest.mark.parametrize("flags", [["--config", "small.toml"], ["--set", "limits.log_mb=1"]])
+def test_the_limit_on_the_log_can_be_set(cli, flags, tmp_path):
+    (tmp_path / "small.toml").write_text("limits.log_mb = 1")
     code = "for n in range(9): caps.shop.refund('o' * 8000, n)\n" * 20
     assert cli("run", "-c", code, *RIGHTS, *flags, "--json").json["error"]["kind"] == "budget"
