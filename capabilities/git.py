@@ -35,7 +35,7 @@ __all__ = ["Git"]
 _DIFF = ("--patch", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules=all", "--no-color")
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 _MOST_COMMITS = _MOST_PATHS = 10_000
-_FALLBACK_AUTHOR = ("coderuntime", "coderuntimelocalhost")
+_FALLBACK_AUTHOR = ("coderuntime", "coderuntime@localhost")
 
 Paths = list[str] | str | None
 
@@ -100,7 +100,7 @@ class Git(Capability):
     def _diff(self, ctx: Context, ref: str = "HEAD", paths: Paths = None, staged: bool = False) -> str:
         """The diff of tracked files from `ref` to the working tree (the index if `staged`), or of "a..b"."""
         names = self._names(paths)
-        with self._open(ctx) as repository, holding(ctx, [self._root.links], shared=True):
+        with self._open(ctx) as repository, holding(ctx, self._root.layout, group="git"):
             unborn = ref == "HEAD" and head_of(repository) is None
             span = empty_tree(repository) if unborn else span_of(repository, ref)
             patch = repository.run("diff", *_DIFF, *["--cached"] * staged, span, "--", *names)
@@ -141,7 +141,7 @@ class Git(Capability):
         with (
             self._open(ctx) as repository,
             holding(ctx, [os.fspath(self._git_dir / "index")]),
-            holding(ctx, [self._root.links], shared=True),
+            holding(ctx, self._root.layout, group="git"),
         ):
             if any((self._git_dir / marker).exists() for marker in _UNFINISHED):
                 raise CapabilityError("A merge, rebase or cherry-pick is under way. A person must finish it.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import TypedDict
 
+from coderuntime.capabilities.fs.paths import SCRATCH_PREFIX
 from coderuntime.capabilities.git_repository import Repository
 
 # No leading dash, and no colon: `HEAD:.env` would name a file's content.
@@ -89,6 +90,8 @@ def changed_files(repository: Repository) -> dict[str, str]:
     options = ("--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=all")
     changed = {}
     for line in os.fsdecode(repository.run("status", *options)).split("\0")[:-1]:
+        if line[3:].rpartition("/")[2].startswith(SCRATCH_PREFIX):  # A write that is under way.
+            continue
         code = "U" if line[:2] in ("AA", "DD") else line[:2]
         words = {"U": "conflicted", "?": "untracked", "D": "deleted", "A": "added"}
         changed[line[3:]] = next((word for letter, word in words.items() if letter in code), "modified")

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from coderuntime import CapabilityError, Context
 from coderuntime.capabilities.fs.paths import SCRATCH_PREFIX
-from coderuntime.capabilities.offload import STARTING
+from coderuntime.capabilities.offload import starting
 from coderuntime.capabilities.turns import largest_load
 
 _MOST_OUTPUT = 32 << 20
@@ -101,7 +101,7 @@ class Repository:
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as complaints:
             given.write(stdin)
             given.seek(0)
-            with STARTING:
+            with starting():
                 process = subprocess.Popen(
                     [self._program, "--no-pager", *arguments],
                     stdin=given,

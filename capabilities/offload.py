@@ -10,22 +10,46 @@ import pickle
 import select
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 from weakref import WeakSet
 
 from coderuntime import CapabilityError, Context
+from coderuntime.capabilities.offload_loop import NICENESS
 
 _LOOP = Path(__file__).with_name("offload_loop.py")
 _MOST_IDLE = 8
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.3
+_LONG_SECONDS = 1
 _STOPPED = "The work was stopped: it ran out of time or memory, or was cancelled. Do less in one call."
 
-STARTING = threading.RLock()
-"""Held to start a process. A fork just then would keep its pipes open, and the start would hang."""
-_children: "WeakSet[_Helper]" = WeakSet()
+_no_fork = threading.RLock()
+_starts: WeakSet[threading.Lock] = WeakSet()
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """Keep forks away while a process starts: one would keep its pipes open, and the start would hang.
+
+    Each start has a lock of its own. On a busy host one takes tens of milliseconds, so they must not queue.
+    """
+    with (start := threading.Lock()):
+        with _no_fork:
+            _starts.add(start)
+        yield
+
+
+def _before_fork() -> None:
+    _no_fork.acquire()
+    for start in _starts:
+        with start:
+            pass
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_no_fork.release, after_in_child=_no_fork.release)
 
 
 class Stopped(CapabilityError):
@@ -47,7 +71,7 @@ class _Helper:
 
         argv, env = fresh_python(f"exec(open({os.fspath(_LOOP)!r}, 'rb').read())")
         del env["TZ"]  # SQL's 'localtime' is the machine's.
-        with STARTING:
+        with starting():
             self._process = subprocess.Popen(
                 [*argv, purpose],
                 bufsize=0,
@@ -58,9 +82,9 @@ class _Helper:
                 env=env | {name: value for name, value in os.environ.items() if name == "TMPDIR"},
                 process_group=0,  # Not a session: Linux can give each of those equal time, however nice.
             )
-            assert self._process.stdin is not None and self._process.stdout is not None
-            self._requests, self._replies = self._process.stdin, self._process.stdout
-            _children.add(self)
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._first_niceness = self._niceness()
         os.set_blocking(self._requests.fileno(), False)
 
     def ask(self, request: tuple[Any, ...], deadline: float, cancelled: threading.Event) -> Any:
@@ -76,36 +100,27 @@ class _Helper:
             raise Stopped(_STOPPED) from None
 
     def usable(self) -> bool:
-        return not self._requests.closed and self._process.poll() is None
+        """False too in a fork of the host, where `poll` finds no such child: the pipes are the parent's."""
+        return self._process.poll() is None and self._niceness() == self._first_niceness
 
     def end(self) -> None:
-        if not self._requests.closed:
+        with self._process:
             self._process.kill()
-            self._process.wait()
-            self.disown()
 
-    def disown(self) -> None:
-        self._requests.close()
-        self._replies.close()
+    def _niceness(self) -> int:
+        return os.getpriority(os.PRIO_PROCESS, self._process.pid)
 
     def _wait(self, pipe: int, event: int, deadline: float, cancelled: threading.Event) -> None:
-        ready = select.poll()
+        ready, long = select.poll(), time.monotonic() + _LONG_SECONDS
         ready.register(pipe, event)
         while not ready.poll(_POLL_SECONDS * 1000):
+            if time.monotonic() > long:  # Inside one long operation of SQLite's, it can't do this itself.
+                with suppress(OSError):
+                    os.setpriority(os.PRIO_PROCESS, self._process.pid, self._first_niceness + NICENESS)
             if cancelled.is_set() or time.monotonic() > deadline:
                 self._process.terminate()  # A job that can stop cleanly, and roll back, does so now.
                 if not ready.poll(_GRACE_SECONDS * 1000):
                     raise Stopped(_STOPPED)
-
-
-def _forked() -> None:
-    """The pipes are still the parent's, and two users would mix up their replies."""
-    STARTING.release()
-    for child in _children:
-        child.disown()
-
-
-os.register_at_fork(before=STARTING.acquire, after_in_parent=STARTING.release, after_in_child=_forked)
 
 
 class Offload:
@@ -113,7 +128,7 @@ class Offload:
 
     def __init__(self, purpose: str) -> None:
         self._purpose = purpose
-        self._idle: list[_Helper] = []
+        self._idle: dict[_Helper, str] = {}  # With the session that each last served, the latest last.
         self._closings = 0
 
     def __call__(self, ctx: Context, seconds: float, job: str | Path, function: str, *args: Any) -> Any:
@@ -122,15 +137,15 @@ class Offload:
         Arguments and results are plain data. A ValueError comes back as one.
         """
         closings, deadline = self._closings, min(ctx.deadline, time.monotonic() + seconds)
-        child, keep = self._take(), False
+        child, keep = self._take(ctx.session_id), False
         try:
             request = (max(deadline - time.monotonic(), 0), os.fspath(job), function, args)
-            value, problem, fresh = child.ask(request, deadline, ctx.cancelled)
+            value, problem = child.ask(request, deadline, ctx.cancelled)
             # One that may have been told to stop must not stop the next job instead.
-            keep = fresh and not ctx.cancelled.is_set() and time.monotonic() <= deadline
+            keep = child.usable() and not ctx.cancelled.is_set() and time.monotonic() <= deadline
         finally:
             if keep and closings == self._closings and len(self._idle) < _MOST_IDLE:
-                self._idle.append(child)
+                self._idle[child] = ctx.session_id
             else:
                 child.end()
         if problem is not None:
@@ -139,15 +154,18 @@ class Offload:
 
     def close(self) -> None:
         self._closings += 1
-        with suppress(IndexError):
+        with suppress(KeyError):
             while True:
-                self._idle.pop().end()
+                self._idle.popitem()[0].end()
 
-    def _take(self) -> _Helper:
-        with suppress(IndexError):
-            while not (child := self._idle.pop()).usable():
+    def _take(self, session: str) -> _Helper:
+        """Newcomers leave the latest one to its session, which would else wait for a start behind theirs."""
+        idle = self._idle.copy()
+        for child in [each for each in idle if idle[each] == session] + list(idle)[:-1]:
+            if self._idle.pop(child, None) is not None:
+                if child.usable():
+                    return child
                 child.end()
-            return child
         try:
             return _Helper(self._purpose)
         except OSError as error:

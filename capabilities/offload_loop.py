@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 
 _MEMORY_BYTES = 768 << 20
 _QUICK_SECONDS = 0.05
-_NICENESS = 10
+NICENESS = 10
 
 
 @cache
@@ -22,9 +22,9 @@ def _load(job: str) -> dict[str, object]:
 
 
 def _answer(seconds: float, job: str, function: str, args: tuple[object, ...]) -> bytes:
-    """(the result, what was wrong, whether this process is fit for another job)."""
+    """The result, and what was wrong."""
     signal.alarm(int(min(seconds, 1e9)) + 2)  # Ends a runaway job even if the host was killed meanwhile.
-    handle, priority = _load(job)[function], os.nice(0)
+    handle = _load(job)[function]
     assert callable(handle)
     # A long job gives way to everyone's quick ones. Only root could take that back afterwards.
     signal.setitimer(signal.ITIMER_PROF, _QUICK_SECONDS)
@@ -37,7 +37,7 @@ def _answer(seconds: float, job: str, function: str, args: tuple[object, ...]) -
         problem = "This takes too much memory. Work on less at a time."
     signal.setitimer(signal.ITIMER_PROF, 0)
     signal.alarm(0)
-    return pickle.dumps((value, problem, os.nice(0) == priority))
+    return pickle.dumps((value, problem))
 
 
 def _serve() -> None:
@@ -46,7 +46,7 @@ def _serve() -> None:
     if sys.platform == "linux" and not 0 <= ceiling <= _MEMORY_BYTES:
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.signal(signal.SIGPROF, lambda number, frame: os.nice(_NICENESS))
+    signal.signal(signal.SIGPROF, lambda number, frame: os.nice(NICENESS))
     with suppress(EOFError):
         while True:
             sys.stdout.buffer.write(_answer(*pickle.load(sys.stdin.buffer)))

@@ -63,11 +63,12 @@ class _Line(Generic[Key]):
 class _Claim(NamedTuple):
     paths: frozenset[str]
     folders: frozenset[str]  # All that lie above the paths.
-    shared: bool
+    group: str
 
     def crosses(self, other: "_Claim") -> bool:
         apart = self.paths.isdisjoint(other.paths) and self.paths.isdisjoint(other.folders)
-        return not (self.shared and other.shared) and not (apart and self.folders.isdisjoint(other.paths))
+        allied = self.group != "" and self.group == other.group
+        return not allied and not (apart and self.folders.isdisjoint(other.paths))
 
     def is_free(self, running: list["_Claim"], ahead: list["_Claim"]) -> bool:
         """First come, first served for one path. A wait for a folder does not hold up all that is in it."""
@@ -105,8 +106,8 @@ def changing(ctx: Context) -> AbstractContextManager[None]:
     return _CHANGES.turn(ctx, ctx.session_id)
 
 
-def holding(ctx: Context, paths: Iterable[str], *, shared: bool = False) -> AbstractContextManager[None]:
-    """Keep other calls off these paths, and all above and below them. Shared claims admit each other."""
+def holding(ctx: Context, paths: Iterable[str], *, group: str = "") -> AbstractContextManager[None]:
+    """Keep other calls off these paths, and all above and below them. Those of a `group` admit each other."""
     held = frozenset(os.path.normpath(path).casefold() for path in paths)  # Some disks ignore case.
     folders = frozenset(path[:at] for path in held for at, letter in enumerate(path) if letter == "/")
-    return _CLAIMS.turn(ctx, _Claim(held, folders, shared))
+    return _CLAIMS.turn(ctx, _Claim(held, folders, group))

@@ -62,13 +62,12 @@ def refuse_forged_journal(tree: Tree, name: str, ending: bytes | str) -> None:
         raise PermissionDenied(f"{name} is refused: as an SQLite journal it could delete another file.")
 
 
-def entries(tree: Tree, name: str, ctx: Context | None = None) -> Iterator[tuple[str, Kind]]:
+def entries(tree: Tree, name: str, ctx: Context) -> Iterator[tuple[str, Kind]]:
     """`name` and all that is under it, hidden or not, folders before what they hold."""
     info = tree.info(name)
     waiting = [(name, info.kind)] if info else []
     while waiting:
-        if ctx is not None:
-            heed(ctx.cancelled)
+        heed(ctx.cancelled)
         name, kind = waiting.pop()
         yield name, kind
         if kind == "dir":
@@ -168,8 +167,7 @@ class Changer:
 
     def preview_append(self, name: str, old: Summary, data: bytes) -> str:
         text = self._append_diff(name, old, data, _PREVIEWED)
-        hides = diff.is_partial(text) or (old.size > len(old.tail) and old.tail.count(b"\n") <= diff.CONTEXT)
-        return text + _pinned(old.sha256.hexdigest()) if hides else text
+        return text + _pinned(old.sha256.hexdigest()) if diff.is_partial(text) else text
 
     def preview_move(self, source: str, target: str) -> str:
         records = self._moves(source, target)
@@ -205,7 +203,7 @@ class Changer:
         # Git reads by path. A link that moved under it, or a hard link that went before git's output was
         # checked for such, would show it a denied file.
         swaps = not self._staged and (links or ((info := self._tree.info(name)) and info.hard_linked))
-        with holding(self._ctx, [self._root.links]) if swaps else nullcontext():
+        with holding(self._ctx, self._root.layout, group="fs") if swaps else nullcontext():
             self._check()
             effect()
         if records:
@@ -272,13 +270,17 @@ def diff_aside(
     skipped: tuple[int, int] = (0, 0),
 ) -> str:
     """`diff.unified`, in a helper process unless it is quick."""
-    if diff.is_quick(old or b"", new or b""):
-        return diff.unified(name, old, new, limit, skipped)
+    sides, args = (old or b"", new or b""), (name, old, new, limit, skipped)
     try:
-        return str(offload(ctx, _DIFF_SECONDS, diff.__file__, "unified", name, old, new, limit, skipped))
+        quick = diff.is_quick(*sides)
+        text = diff.unified(*args) if quick else offload(ctx, _DIFF_SECONDS, diff.__file__, "unified", *args)
     except (CapabilityError, ValueError):
         why = "not shown: the host had no time, memory or process to spare for it"
         return diff.notice(name, why, existed=old is not None, exists=new is not None)
+    if len(text) > limit and diff.is_partial(text) and any(map(ctx.holds_secret, sides)):
+        whole, _, note = text[:-1].rsplit("\n", 2)  # The log would not know the half of a secret for one.
+        return f"{whole}\n{note}\n"
+    return text
 
 
 def _pinned(sha256: str) -> str:

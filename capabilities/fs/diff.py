@@ -8,7 +8,7 @@ from difflib import Match, SequenceMatcher
 from coderuntime.text import marked_encoding, to_text, visible
 
 LARGEST_INPUT = 4 << 20
-CONTEXT = 3
+_CONTEXT = 3
 _QUICK_BYTES, _QUICK_LINES = 256 << 10, 1000
 _SMALL_GAP = 24  # Lines on each side, up to which difflib's better matching is affordable.
 
@@ -73,7 +73,7 @@ def _lines(data: bytes) -> list[str] | None:
 
 
 def _hunks(old: list[str], new: list[str], limit: int, skipped: int) -> Iterator[str]:
-    for group in _Matcher(old, new, limit).get_grouped_opcodes(CONTEXT):
+    for group in _Matcher(old, new, limit).get_grouped_opcodes(_CONTEXT):
         (_, a, _, b, _), (_, _, a_end, _, b_end) = group[0], group[-1]
         yield f"@@ -{_span(skipped + a, skipped + a_end)} +{_span(skipped + b, skipped + b_end)} @@\n"
         for tag, a, a_end, b, b_end in group:

@@ -168,22 +168,16 @@ class Disk:
         flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         with (
             self.root.parent(name) as (folder, leaf),
-            open(os.open(leaf, flags, dir_fd=folder), "wb", buffering=0) as stream,
+            open(os.open(leaf, flags, dir_fd=folder), "wb") as stream,
         ):
-            old = require_file(name, _info(os.fstat(stream.fileno())))
-            if old.hard_linked:  # Made since the caller looked, and its other name may be denied.
+            old = os.fstat(stream.fileno())
+            if require_file(name, _info(old)).hard_linked:  # A new link, whose other name may be denied.
                 raise previews.outdated(name)
             check()
-            unwritten = memoryview(data)
-            try:
-                while unwritten:
-                    unwritten = unwritten[stream.write(unwritten) :]
-                os.fsync(stream.fileno())
-            except BaseException:
-                with suppress(OSError):  # Unless another program has appended too.
-                    if os.fstat(stream.fileno()).st_size == old.size + len(data) - len(unwritten):
-                        stream.truncate(old.size)
-                raise
+            if old.st_mode & (stat.S_ISUID | stat.S_ISGID):  # Root's writes leave these bits on.
+                with suppress(PermissionError):
+                    os.fchmod(stream.fileno(), old.st_mode & 0o777)
+            add_synced(stream.fileno(), data)
 
     def mkdir(self, name: str) -> None:
         with self.root.folder(name, create=True):
@@ -213,9 +207,21 @@ def create(
                 os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
         if mode is not None:
             os.fchmod(stream.fileno(), mode)
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
+        add_synced(stream.fileno(), data)
+
+
+def add_synced(descriptor: int, data: bytes) -> None:
+    """Add to the end of a file. It is on the disk when this returns, and taken back if this fails."""
+    size, unwritten = os.fstat(descriptor).st_size, memoryview(data)
+    try:
+        while unwritten:
+            unwritten = unwritten[os.write(descriptor, unwritten) :]
+        os.fsync(descriptor)
+    except BaseException:
+        with suppress(OSError):  # Unless another program has appended too.
+            if os.fstat(descriptor).st_size == size + len(data) - len(unwritten):
+                os.ftruncate(descriptor, size)
+        raise
 
 
 def rename_to_new(old: int, old_leaf: str, new: int, leaf: str) -> None:

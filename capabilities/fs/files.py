@@ -51,7 +51,6 @@ class Files(Capability):
 
     With `staged`, a session's writes stay in an overlay until `session.commit()`. `max_bytes` bounds a file
     that is read or written whole. `hard_links` allows reading files that have a second name.
-    `max_staged_bytes` bounds all the content that one session has staged.
     """
 
     def __init__(
@@ -61,14 +60,14 @@ class Files(Capability):
         *,
         max_bytes: int = 64 << 20,
         hard_links: bool = False,
-        max_staged_bytes: int = 1 << 30,
     ) -> None:
         super().__init__("fs", "Files in the workspace. Paths are relative to its root.")
         if type(staged) is not bool or type(hard_links) is not bool:
             raise ConfigError("The fs settings staged and hard_links must be true or false.")
-        for name, value in (("max_bytes", max_bytes), ("max_staged_bytes", max_staged_bytes)):
-            if type(value) is not int or value <= 0:
-                raise ConfigError(f"The fs setting {name} must be a whole number above zero, not {value!r}.")
+        if type(max_bytes) is not int or max_bytes <= 0:
+            raise ConfigError(
+                f"The fs setting max_bytes must be a whole number above zero, not {max_bytes!r}."
+            )
         self._root = Root(root)
         self._disk = Disk(self._root, hard_links=hard_links)
         self._max_bytes = max_bytes
@@ -80,7 +79,7 @@ class Files(Capability):
         if staged:
             from coderuntime.capabilities.fs.stage import Stage
 
-            self.stage = self._stage = Stage(self._disk, self._offload, max_bytes, max_staged_bytes)
+            self.stage = self._stage = Stage(self._disk, self._offload, max_bytes)
             self.on_restore(self._stage.restore)
         self._offer()
 

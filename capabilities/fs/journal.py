@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from coderuntime import CapabilityError
-from coderuntime.capabilities.fs.disk import Lost
+from coderuntime.capabilities.fs.disk import Lost, add_synced
 from coderuntime.capabilities.fs.paths import split
 
 FOLDER = "folder"
@@ -45,12 +45,9 @@ def sync(folder: Path) -> None:
 
 def save(path: Path, data: bytes, *, at: int = 0) -> None:
     """Write a private file from offset `at`, dropping whatever lay beyond, and sync it."""
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as stream:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as stream:
         stream.truncate(at)
-        stream.seek(at)
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
+        add_synced(stream.fileno(), data)
 
 
 class Journal:
@@ -173,7 +170,7 @@ class Journal:
 
     def _require_room(self, more: int, *, in_memory: bool) -> None:
         if self._bytes + sum(self._unrecorded.values()) + more > self._most_bytes:
-            limit = f"{self._most_bytes:,} bytes (max_staged_bytes)"
+            limit = f"{self._most_bytes:,} bytes (Limits.log_mb)"
         elif in_memory and sum(map(len, self._memory.values())) + more > _MOST_IN_MEMORY:
             limit = f"{_MOST_IN_MEMORY:,} bytes in memory"
         else:

@@ -11,7 +11,7 @@ from coderuntime import Context
 from coderuntime.capabilities.fs.changes import entries, read_all
 from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, digest, require_file
 from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal
-from coderuntime.capabilities.fs.paths import ancestors, failure, join
+from coderuntime.capabilities.fs.paths import ancestors, errors_about, failure, join
 from coderuntime.capabilities.turns import heed
 
 _LONGEST_LEAF = 255
@@ -60,7 +60,7 @@ class Overlay:
             if entry is None:
                 return self._disk.open(name, any_links=any_links)
             require_file(name, self.info(name))
-            with _about(name):
+            with errors_about(name):
                 return self._journal.open(name)
 
     def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None:
@@ -91,7 +91,7 @@ class Overlay:
     def move(self, source: str, target: str) -> None:
         with self._recording(target) as changed:
             changed |= self._folders(ancestors(target))
-            for name, kind in list(entries(self, source)):
+            for name, kind in list(entries(self, source, self._ctx)):
                 heed(self._ctx.cancelled)
                 moved, info = target + name[len(source) :], self.info(name)
                 changed[name] = self._entry(name, None)
@@ -103,7 +103,7 @@ class Overlay:
     @contextmanager
     def _recording(self, about: str) -> Iterator[dict[str, Entry]]:
         changed: dict[str, Entry] = {}
-        with self._lock, _about(about):
+        with self._lock, errors_about(about):
             try:
                 yield changed
                 if self._secret("\n".join(changed).encode(errors="replace")):
@@ -156,14 +156,3 @@ class Overlay:
         return Entry(
             before, after, self._ctx.ruling("fs.read", name) in ("allow", "ask"), modified=time.time()
         )
-
-
-@contextmanager
-def _about(name: str) -> Iterator[None]:
-    """Keep the host's path of the overlay out of error texts."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise failure(error.errno, name) from None

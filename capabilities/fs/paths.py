@@ -3,7 +3,6 @@
 A *name* is relative to the root and free of links, `.` and `..`. The root's own name is ".".
 """
 
-import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +22,17 @@ _FOLDER_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOL
 def failure(code: int, name: str) -> OSError:
     """The usual error for `code`, such as FileNotFoundError, about a name rather than a host path."""
     return OSError(code, os.strerror(code), name)
+
+
+@contextmanager
+def errors_about(name: str) -> Iterator[None]:
+    """Keep the host's paths out of error texts."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise failure(error.errno, name) from None
 
 
 def join(folder: str, leaf: str) -> str:
@@ -57,8 +67,8 @@ class Root:
             raise ConfigError(f"The root {os.fspath(folder)} is not a folder. Create it, or name another.")
         self._prefix = os.path.join(self.path, "")
         self.git_dir = _git_dir(self.path)
-        self.links = f"links in {self.path}".replace("/", " ")
-        """A claim (see `turns.holding`) that git shares while it reads, and a change to links takes alone."""
+        self.layout = [f"layout of {self.path}"]
+        """A claim (see `turns.holding`) that keeps git's reading apart from changes that would mislead it."""
 
     def claims(self, names: Iterable[str]) -> list[str]:
         return [self._prefix + name for name in names]
@@ -86,10 +96,8 @@ class Root:
 
     def real(self, name: str) -> str:
         """The host path that `name` leads to, links followed. Never for a snippet's eyes."""
-        try:
+        with errors_about(name):  # A link can go away while it is being read.
             return os.path.realpath(self._prefix + name)
-        except OSError as error:  # The link went away while it was being read.
-            raise failure(error.errno or errno.EIO, name) from None
 
     def name_of(self, real: str | Path) -> str | None:
         """The name of a real host path, or None if it is outside the root."""
@@ -108,19 +116,14 @@ class Root:
 
         A name had no links when the policy saw it, so a link met here was swapped in since.
         """
-        descriptor = None
-        try:
+        with errors_about(about or name):
             descriptor = os.open(self.path, _FOLDER_FLAGS)
-            for step in name.split("/") if name != "." else ():
-                outer, descriptor = descriptor, _enter(descriptor, step, create, about or name)
-                os.close(outer)
-            yield descriptor
-        except OSError as error:
-            if error.errno is None:
-                raise
-            raise failure(error.errno, about or name) from None
-        finally:
-            if descriptor is not None:
+            try:
+                for step in name.split("/") if name != "." else ():
+                    outer, descriptor = descriptor, _enter(descriptor, step, create, about or name)
+                    os.close(outer)
+                yield descriptor
+            finally:
                 os.close(descriptor)
 
     @contextmanager

@@ -18,9 +18,8 @@ _REVIEW_CHARS = 1_000_000
 
 
 class Stage:
-    def __init__(self, disk: Disk, offload: Offload, max_bytes: int, max_staged_bytes: int) -> None:
-        self._disk, self._offload = disk, offload
-        self._max_bytes, self._max_staged_bytes = max_bytes, max_staged_bytes
+    def __init__(self, disk: Disk, offload: Offload, max_bytes: int) -> None:
+        self._disk, self._offload, self._max_bytes = disk, offload, max_bytes
 
     def overlay(self, ctx: Context) -> Overlay:
         return Overlay(self._disk, self._journal(ctx), ctx, self._max_bytes)
@@ -51,13 +50,14 @@ class Stage:
             return found
 
     def commit(self, ctx: Context) -> Sequence[FileChange]:
-        journal = self._journal(ctx)
+        journal, root = self._journal(ctx), self._disk.root
         with changing(ctx), holding(ctx, self.claims(ctx, ["."])), journal.lock:
             changes = self.changes(ctx)
             for name in journal.entries:
-                self._disk.root.require_reachable(name, ctx.protected, writing=True)
+                root.require_reachable(name, ctx.protected, writing=True)
             if journal.entries:
-                with holding(ctx, self._disk.root.claims(journal.entries)):
+                # Git would take the files that are renamed aside for deleted ones.
+                with holding(ctx, root.claims(journal.entries)), holding(ctx, root.layout, group="fs"):
                     commit(self._disk, journal)
             return changes
 
@@ -68,7 +68,7 @@ class Stage:
 
     def _journal(self, ctx: Context, *, load: bool = True) -> Journal:
         journal: Journal = ctx.state.get("journal") or ctx.state.setdefault(
-            "journal", Journal(ctx.state_dir, durable=ctx.keeps_values, most_bytes=self._max_staged_bytes)
+            "journal", Journal(ctx.state_dir, durable=ctx.keeps_values, most_bytes=ctx.limits.log_mb << 20)
         )
         with journal.lock:
             recover(self._disk, journal)

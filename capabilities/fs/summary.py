@@ -36,9 +36,13 @@ class Summary:
 
     def ending(self) -> tuple[bytes, int, int]:
         """The last lines as a file of their own, and how many bytes and lines that leaves out."""
-        mark = form_of(self.head, "", None).mark if self.size > len(self.tail) else b""
-        text = mark + self.tail
-        return text, self.size - len(text), self.lines - self.tail.count(_newline(self.head))
+        if self.size == len(self.tail):
+            return self.tail, 0, 0
+        (mark, codec), newline = form_of(self.head, "", None), _newline(self.head)
+        # Part of a line would pass for a whole one, and could start in the middle of a secret.
+        _, found, whole = self.tail.partition(newline)
+        text = mark + (whole if found else "…".encode(codec))
+        return text, self.size - len(text), self.lines - whole.count(newline)
 
     def _plus(self, block: bytes) -> "Summary":
         sha256, unfinished = self.sha256.copy(), None

@@ -214,3 +214,12 @@ def test_an_approver_sees_which_files_would_be_committed(open_git, root):
 def test_a_folder_that_is_no_repository_is_refused(root):
     with pytest.raises(ConfigError, match="git init"):
         Git(root / "src")
+
+
+def test_a_commit_has_an_author_where_git_names_none(open_git, root, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    run(root, "config", "--remove-section", "user")
+    git = open_git(fill(root, {"a.txt": "uno\n"}))
+    git("commit", message="Second")
+    assert git("log")[0]["author"] == "coderuntime <coderuntime@localhost>"

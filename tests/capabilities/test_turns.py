@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from workspaces import Caller, fill
 
 from coderuntime import Limits, Policy
 from coderuntime.capabilities import Database, Files, Git, git_repository
-from coderuntime.capabilities.fs import disk
+from coderuntime.capabilities.fs import commit, disk
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 
@@ -115,6 +116,75 @@ def test_git_holds_up_changes_to_links_and_no_others(runtime, root, monkeypatch)
                 assert not runtime.run(code, limits=Limits(wall_seconds=0.3)).ok
             assert (root / "link").is_symlink() and (root / "twin").exists()
         assert prompt(runtime, "caps.fs.move('link', 'other')").ok
+
+
+def test_git_sees_neither_half_a_staged_commit_nor_half_a_write(make_runtime, root, monkeypatch):
+    runtime = make_runtime([Files(root)], policy=Policy(allow=["fs.*", "git.*"]))
+    subprocess.run(["git", "init", "-q", root], check=True)
+    with (
+        runtime.session(capabilities=[Git(root)], limits=Limits(wall_seconds=30)) as git,
+        runtime.session(capabilities=[Files(root, staged=True)]) as staged,
+    ):
+        with (
+            runtime.session() as slow,
+            parked(monkeypatch, disk, "add_synced", slow, "caps.fs.write('n', '')"),
+        ):
+            assert Caller(git, "git")("commit", message="First")["left_out"] == 0
+        assert staged.run("caps.fs.write('a.txt', 'staged')").ok
+        with parked(monkeypatch, commit, "_put", SimpleNamespace(run=lambda code: staged.commit()), ""):
+            assert not (root / "a.txt").exists()
+            for code in ("caps.git.diff()", "caps.git.commit('Second')"):
+                with runtime.session(capabilities=[Git(root)], limits=Limits(wall_seconds=1)) as hasty:
+                    assert not hasty.run(code).ok
+        assert "+staged" in Caller(git, "git")("diff")
+
+
+def test_git_holds_up_changes_to_links_through_an_inner_root(runtime, root, monkeypatch):
+    subprocess.run(["git", "init", "-q", root], check=True)
+    os.link(root / "a.txt", root / "dir/twin")
+    with (
+        runtime.session(capabilities=[Git(root)]) as slow,
+        runtime.session(capabilities=[Files(root / "dir")], limits=Limits(wall_seconds=0.5)) as inner,
+        parked(monkeypatch, git_repository.Repository, "run", slow, "caps.git.diff()"),
+    ):
+        assert not inner.run("caps.fs.delete('twin')").ok
+        assert (root / "dir/twin").exists()
+
+
+def test_a_slow_start_of_a_helper_holds_up_no_other(runtime, monkeypatch):
+    with runtime.session() as slow, parked(monkeypatch, subprocess, "Popen", slow, "caps.fs.search('b')"):
+        assert prompt(runtime, "len(caps.fs.search('hello'))").value == 1
+
+
+def test_a_fork_waits_for_a_helper_that_is_starting(runtime, monkeypatch):
+    def fork():
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+    forking = threading.Thread(target=fork)
+    with runtime.session() as slow, warnings.catch_warnings(action="ignore"):
+        with parked(monkeypatch, subprocess, "Popen", slow, "caps.fs.search('b')"):
+            forking.start()
+            forking.join(0.2)
+            assert forking.is_alive()
+        forking.join()
+
+
+def test_a_flood_leaves_a_quiet_session_its_helper(runtime, monkeypatch):
+    with runtime.session() as quiet, runtime.session() as noisy:
+        assert quiet.run("caps.db.query('select 1')").ok
+        with running(noisy, f"caps.db.query({ENDLESS!r})"):
+            until(demoted)
+            monkeypatch.setattr(subprocess, "Popen", None)
+            assert quiet.run("caps.db.query('select 1')").ok
+
+
+def test_one_long_operation_of_sqlite_gives_way_too(runtime):
+    stuck = "SELECT instr(printf('%.*c', 2000000, 'a'), printf('%.*c', 1000000, 'a') || 'b')"
+    with runtime.session() as noisy, running(noisy, f"caps.db.query({stuck!r})") as thread:
+        until(demoted)
+        assert thread.is_alive()
 
 
 def test_sessions_that_append_to_one_file_lose_nothing(runtime, root):

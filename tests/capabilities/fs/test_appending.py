@@ -2,8 +2,10 @@ import hashlib
 import os
 
 import pytest
-from workspaces import fill
+from workspaces import Caller, fill
 
+from coderuntime import Capability, Context, Policy
+from coderuntime.capabilities import Files
 from coderuntime.capabilities.fs import diff, disk, journal
 
 LINES = "".join(f"{n},some value\n" for n in range(5000)).encode()
@@ -76,6 +78,36 @@ def test_appends_cannot_pass_the_size_limit_or_forge_a_journal(open_fs):
     assert "over the limit" in fs.fails("write", path="notes.md", content="abc", append=True).message
     fs("write", path="a.db-journal", content=magic[:4])
     assert "SQLite journal" in fs.refused("write", path="a.db-journal", content=magic[4:], append=True)
+
+
+def test_an_append_drops_the_set_user_bit_as_a_write_does(fs, root):
+    (root / "notes.md").chmod(0o6755)
+    fs("write", path="notes.md", content="more", append=True)
+    assert (root / "notes.md").stat().st_mode & 0o7777 == 0o755
+
+
+SECRET = "HEADHEADHEADHEAD-TAILTAILTAILTAIL"
+
+
+@pytest.mark.parametrize(
+    ("old", "append"),
+    [(SECRET + "x" * 4079 + "\n", True), (SECRET + "x" * 4080, True), ("x" * 19_965 + SECRET + "\n", False)],
+    ids=["last line", "open line", "cut diff"],
+)
+def test_a_diff_never_holds_half_a_secret(make_runtime, root, old, append):
+    vault = Capability("vault", "Secrets.")
+
+    @vault.action(effect="read")
+    def unlock(ctx: Context) -> None:
+        ctx.conceal(SECRET)
+
+    fill(root, {"f": old})
+    with make_runtime([Files(root), vault], policy=Policy(allow=["fs.*", "vault.*"])).session() as session:
+        Caller(session, "vault")("unlock")
+        Caller(session, "fs")("write", path="f", content="new\n", append=append)
+        shown = Caller(session, "fs").noted()[0]["diff"]
+    assert shown.endswith("new\n") if append else "the rest of this diff" in shown
+    assert "HEAD" not in shown and "TAIL" not in shown
 
 
 def test_a_large_file_is_edited_and_diffed_like_a_small_one(either, root):

@@ -7,7 +7,7 @@ import sys
 import pytest
 from workspaces import Caller, fill, snapshot
 
-from coderuntime import Capability, CapabilityError, ConfigError, Context, Policy
+from coderuntime import Capability, CapabilityError, ConfigError, Context, Limits, Policy
 from coderuntime.capabilities import Database, Files, Git
 from coderuntime.capabilities.fs import commit
 
@@ -209,16 +209,32 @@ def test_capabilities_that_would_not_see_the_changes_are_refused(runtime, root, 
     runtime.session(capabilities=[Files(root, staged=True), elsewhere]).close()
 
 
-def test_staged_content_has_a_limit_and_a_refused_move_leaves_no_copies(open_fs, root):
-    fs = open_fs(staged=True, max_staged_bytes=40)
-    for _ in range(3):
-        fs("write", path="a", content="x" * 20)
-    for args in ({"path": "b"}, {"path": "a", "append": True}):
-        assert "max_staged_bytes" in fs.fails("write", content="y" * 21, **args).message
-    assert "max_staged_bytes" in fs.fails("move", source="src", target="lib").message
-    assert len(list(fs.session.log.with_suffix("").rglob("*.blob"))) == 1
-    fs("delete", path="a")
-    fs("write", path="b", content="y" * 40)
+def test_staged_content_has_a_limit_and_a_refused_move_leaves_no_copies(runtime, root):
+    fill(root, {"src/a.py": "\0" * 1000, "src/b.py": "\0" * 2000, "big": "\0" * ((1 << 20) - 2000)})
+    with runtime.session(capabilities=[Files(root, staged=True)], limits=Limits(log_mb=1)) as session:
+        fs = Caller(session, "fs")
+        for content in (b"x", b"y"):
+            fs("write", path="big", content=content, append=True)
+        for args in ({"path": "b"}, {"path": "big", "append": True}):
+            assert "log_mb" in fs.fails("write", content="y" * 2000, **args).message
+        assert "log_mb" in fs.fails("move", source="src", target="lib").message
+        assert len(list(session.log.with_suffix("").rglob("*.blob"))) == 1
+        fs("delete", path="big")
+        fs("move", source="src", target="lib")
+
+
+def test_a_write_that_cannot_be_recorded_leaves_what_was_staged(open_fs, root, monkeypatch):
+    def full(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith("staged.jsonl"):
+            raise OSError(28, "No space left on device")
+
+    fs = open_fs(staged=True)
+    fs("write", path="a", content="first")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert "No space left" in fs.fails("write", path="a", content="second").message
+    fs.session.commit()
+    assert (root / "a").read_text() == "first"
 
 
 @pytest.mark.parametrize("pieces", [["key=s3cret-token"], ["key=s3cr", "et-token"], ["", "key=s3cret-token"]])

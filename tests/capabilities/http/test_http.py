@@ -351,3 +351,17 @@ def test_a_large_body_is_read_like_a_small_one(local, site, body):
     site.canned["/"] = 200, {"content-encoding": "gzip"}, gzip.compress(body.encode())
     response = get(local(), site.url).value
     assert (response["text"], response["json"]) == (body, json.loads(body) if body.endswith("]") else None)
+
+
+def test_a_thread_that_cannot_start_costs_only_that_call(local, site, monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        if thread.name.startswith("coderuntime-http"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    session, code = local(), f"caps.http.post('{site.url}/', data={{'a': 1}})"
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start)
+        assert "can't start a thread" in session.run(code).error.message
+    assert site.seen == []
+    assert session.run(code).ok

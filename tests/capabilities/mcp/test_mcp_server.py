@@ -1,11 +1,14 @@
 import contextlib
+import gc
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -149,6 +152,37 @@ def test_an_http_server_that_dies_and_returns_is_joined_again(make_runtime, tmp_
             assert runtime.run("caps.up.wipe()").value == "done"
             runtime.close()
     assert (tmp_path / "journal").read_text().split() == ["die", "wipe"]
+
+
+def test_a_fork_has_a_connection_of_its_own_and_leaves_ours_alone(up):
+    ours = up.session.run("caps.up.pid()").value
+    with warnings.catch_warnings(action="ignore"):
+        if (pid := os.fork()) == 0:
+            try:
+                theirs = up.runtime.run("caps.up.pid()")
+                up.server.close()
+                gc.collect()
+                os._exit(not theirs.ok)
+            finally:
+                os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0
+    connections = up.server._link.connections
+    assert up.session.run("caps.up.pid()").value == ours
+    assert up.server._link.connections == connections
+
+
+def test_a_thread_that_cannot_start_costs_only_that_call(up, journal, monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        if thread.name == "coderuntime-mcp":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    up.server.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start)
+        error = up.session.run("caps.up.wipe()").error
+    assert error.retryable and "can't start a thread" in error.message and journal() == []
+    assert up.session.run("caps.up.wipe()").ok
 
 
 def test_a_failed_start_says_why(tmp_path):
