@@ -83,9 +83,7 @@ _ADVICE = {
 def is_allowed(name: str, extra: Collection[str]) -> bool:
     """Whether a snippet may import `name`, given the top-level names that the application added."""
     root, *rest = name.split(".")
-    if root in extra:
-        return True
-    if name in SINGLE:
+    if root in extra or name in SINGLE:
         return True
     return root in STANDARD and name not in _EXCEPTED and not any(part.startswith("_") for part in rest)
 

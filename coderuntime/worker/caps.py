@@ -5,13 +5,15 @@ import builtins
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
+from coderuntime.core.wire.values import dump_json, encode, load_json
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.tape import Tape
 
@@ -20,6 +22,7 @@ EXCEPTIONS = {
     for name in ("PermissionDenied", "InvalidCall", "CapabilityError", "OutcomeUnknown")
 }
 _decode_failure = msgspec.json.Decoder(frames.Failure).decode
+_decode_menu: Callable[[bytes], dict[str, Any]] = lru_cache(1)(load_json)
 _MAX_NAME = 300
 
 
@@ -30,21 +33,18 @@ class Calls:
         self._channel, self._tape = channel, tape
         self.setup = frames.Setup(b"", 0, 0, 0, 0, 0, 0)
         self.menu = b"{}"
-        self._menu: tuple[bytes, dict[str, Any]] = (b"", {})
-        self.start(0, 0)
+        self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
+        self.start("", 0)
 
-    def start(self, run: int, replayed: int) -> None:
-        self._filename = f"<snippet {run}>"
-        self._replayed, self._sent = replayed, 0
+    def start(self, filename: str, replayed: int) -> None:
+        self._filename, self._replayed = filename, replayed
+        self._sent = self._awaited_bytes = 0
         self._replies: dict[int, bytes] = {}
         self._awaited: dict[int, tuple[asyncio.Future[bytes], int]] = {}
-        self._awaited_bytes = 0
-        self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
+        self._queued.clear()
 
     def offered(self) -> dict[str, Any]:
-        if self._menu[0] is not self.menu:
-            self._menu = self.menu, values.load_json(self.menu)
-        return self._menu[1]
+        return _decode_menu(self.menu)
 
     def line(self) -> int | None:
         """The line of this run's code that is executing. A line of an earlier run would mislead the log."""
@@ -53,15 +53,11 @@ class Calls:
             frame = frame.f_back
         return None if frame is None else frame.f_lineno
 
-    def one(self, name: str, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
-        number = self._send(name, self.line(), True, self._encode(args, kwargs), 1)
-        return _unwrap(self._wait(number))
-
     def many(self, name: str, items: Iterable[Any], return_exceptions: bool) -> list[Any]:
         requests = [
-            self._encode((), item)
+            self.encode((), item)
             if isinstance(item, dict)
-            else self._encode(item if isinstance(item, tuple) else (item,), {})
+            else self.encode(item if isinstance(item, tuple) else (item,), {})
             for item in items
         ]
         if not requests:
@@ -69,10 +65,10 @@ class Calls:
         joined = b"\n".join(requests)
         if len(joined) > self.setup.value_bytes:
             self._channel.over_limit("the arguments of .map are together over the limit value_bytes")
-        first = self._send(name, self.line(), True, joined, len(requests))
-        replies = [self._wait(number) for number in range(first, first + len(requests))]
+        first = self.send(name, self.line(), True, joined, len(requests))
+        replies = [self.wait(number) for number in range(first, first + len(requests))]
         if not return_exceptions:
-            return list(map(_unwrap, replies))
+            return [_unwrap(each) for each in replies]
         return [_exception(each) if each[:1] == frames.REFUSED else _unwrap(each) for each in replies]
 
     async def awaited(self, name: str, line: int | None, request: bytes) -> Any:
@@ -94,7 +90,7 @@ class Calls:
             for number in numbers:
                 self._tape.delivered(number)
         for number in numbers:
-            reply, (future, size) = self._wait(number), self._awaited.pop(number)
+            reply, (future, size) = self.wait(number), self._awaited.pop(number)
             self._awaited_bytes -= size
             if not future.done() and not future.get_loop().is_closed():
                 future.set_result(reply)
@@ -108,44 +104,47 @@ class Calls:
                 return
             self._queued.popleft()
             if not future.done():
-                self._awaited[self._send(name, line, False, request, 1)] = future, len(request)
+                self._awaited[self.send(name, line, False, request, 1)] = future, len(request)
                 self._awaited_bytes += len(request)
 
-    def _encode(self, args: Iterable[Any], kwargs: dict[str, Any]) -> bytes:
-        most, depth = self.setup.value_bytes, self.setup.depth
+    def encode(self, args: Iterable[Any], kwargs: dict[str, Any]) -> bytes:
+        most, depth, listed = self.setup.value_bytes, self.setup.depth, []
         try:
-            listed = b",".join([values.encode(each, most, depth) for each in args])
-            request = b"[[%b],%b]" % (listed, values.encode(kwargs, most, depth + 1) if kwargs else b"{}")
+            for each in args:
+                listed.append(encode(each, most, depth))
+            request = b"[[%b],%b]" % (b",".join(listed), encode(kwargs, most, depth + 1) if kwargs else b"{}")
             if len(request) <= most:
                 return request
             problem = f"the arguments are over the limit value_bytes ({most:,} bytes). Pass them in parts"
         except values.Unsupported as error:
-            return frames.REFUSED + values.encode(str(error))
+            return frames.REFUSED + encode(str(error))
         except values.TooLarge as error:
             problem = str(error)
         self._channel.over_limit(problem)
-        raise Stopped
 
-    def _send(self, name: str, line: int | None, blocking: bool, requests: bytes, count: int) -> int:
-        if self._channel.stopped or not self._channel.running:
+    def send(self, name: str, line: int | None, blocking: bool, requests: bytes, count: int) -> int:
+        channel, tape, first = self._channel, self._tape, self._sent
+        if channel.stopped or not channel.running:
             raise Stopped
-        head = values.dump_json((name, line, blocking, self._tape.take()))
-        self._channel.send(frames.CALL, b"%b\n%b" % (head, requests))
-        first = self._sent
-        self._sent += count
-        if self._tape.replaying and 0 <= self._replayed <= self._sent:
-            self._tape.go_live()
+        head = dump_json((name, line, blocking, tape.marks and tape.take()))
+        channel.send(frames.CALL, head + b"\n" + requests)
+        self._sent = first + count
+        if tape.replaying and 0 <= self._replayed <= self._sent:
+            tape.go_live()
         return first
 
-    def _wait(self, number: int) -> bytes:
+    def wait(self, number: int) -> bytes:
         while number not in self._replies:
             self._receive(None)
         return self._replies.pop(number)
 
     def _receive(self, timeout: float | None) -> None:
         if frame := self._channel.receive(timeout):
-            first, *replies = frame[1].split(b"\n")
-            self._replies.update(enumerate(replies, int(first)))
+            lines = frame[1].split(b"\n")
+            if len(lines) == 2:
+                self._replies[int(lines[0])] = lines[1]
+            else:
+                self._replies.update(enumerate(lines[1:], int(lines[0])))
 
 
 class Action:
@@ -155,13 +154,14 @@ class Action:
         self.__calls__, self.__name__ = calls, name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__calls__.one(self.__name__, args, kwargs)
+        calls = self.__calls__
+        number = calls.send(self.__name__, calls.line(), True, calls.encode(args, kwargs), 1)
+        return _unwrap(calls.wait(number))
 
     def aio(self, /, *args: Any, **kwargs: Any) -> Any:
         # The line and the arguments are taken now: the coroutine may start later, from the event loop.
-        return self.__calls__.awaited(
-            self.__name__, self.__calls__.line(), self.__calls__._encode(args, kwargs)
-        )
+        calls = self.__calls__
+        return calls.awaited(self.__name__, calls.line(), calls.encode(args, kwargs))
 
     def map(self, items: Iterable[Any], *, return_exceptions: bool = False) -> list[Any]:
         return self.__calls__.many(self.__name__, items, return_exceptions)
@@ -188,7 +188,7 @@ class Capability:
         return action
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__calls__.one(_printable(self.__name__), args, kwargs)
+        return Action(self.__calls__, _printable(self.__name__))(*args, **kwargs)
 
     def __dir__(self) -> list[str]:
         return list(self.__calls__.offered().get(self.__name__, {}).get("actions", ()))
@@ -224,8 +224,8 @@ def _printable(name: str) -> str:
 def _unwrap(reply: bytes) -> Any:
     if reply[:1] == frames.REFUSED:
         raise _exception(reply)
-    tree = values.load_json(reply)
-    return values.from_json(tree, importing=True) if b'"$type"' in reply else tree
+    tree = load_json(reply)
+    return tree if reply.find(b'"$type"') < 0 else values.from_json(tree, importing=True)  # `in` is slower.
 
 
 def _exception(reply: bytes) -> Any:

@@ -3,6 +3,7 @@
 import os
 import select
 from collections import deque
+from typing import NoReturn
 
 from coderuntime.core.isolation.confinement import CHANNEL_FD as FD
 from coderuntime.core.wire import frames
@@ -72,7 +73,7 @@ class Channel:
                 self._shielded = False
         return self._frames.popleft()
 
-    def over_limit(self, message: str) -> None:
+    def over_limit(self, message: str) -> NoReturn:
         """Have the host end the run, which a snippet can't catch and carry on from."""
         self.send(frames.OVER, message.encode())
         while True:

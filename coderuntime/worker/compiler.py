@@ -4,7 +4,7 @@ import ast
 import sys
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from coderuntime.worker.source import parse
 from coderuntime.worker.syntax import LanguagePolicy, call_builtin, located
@@ -16,14 +16,11 @@ EXEC = "<exec>"
 _DEEP = 6000
 
 
-class Snippet(NamedTuple):
-    code: CodeType
-    is_function: bool = False
-    """A snippet with a top-level `return` is the body of a function whose variables are all global."""
+def compile_snippet(source: str, filename: str) -> CodeType:
+    """Apply the policy and compile. Raises SyntaxError or Restricted.
 
-
-def compile_snippet(source: str, filename: str) -> Snippet:
-    """Apply the policy and compile. Raises SyntaxError or Restricted."""
+    A snippet with a top-level `return` becomes the body of a function whose variables are all global.
+    """
     try:
         return _compile(source, filename)
     except ValueError as error:  # NUL bytes and lone surrogates.
@@ -39,7 +36,7 @@ def compile_snippet(source: str, filename: str) -> Snippet:
         sys.setrecursionlimit(limit)
 
 
-def _compile(source: str, filename: str) -> Snippet:
+def _compile(source: str, filename: str) -> CodeType:
     policy = LanguagePolicy()
     tree = policy.visit(parse(source, filename))
     body = tree.body
@@ -47,14 +44,15 @@ def _compile(source: str, filename: str) -> Snippet:
     if policy.returns:
         if isinstance(last, ast.Expr):
             body[-1] = located(ast.Return(last.value), last)
-        return Snippet(_as_function(body, filename), True)
+        return _as_function(body, filename)
     mode = "exec"
     if isinstance(last, ast.Expr):
         if len(body) == 1:
             tree, mode = ast.Expression(last.value), "eval"
         else:
             body[-1] = located(ast.Assign([located(ast.Name(VALUE, ast.Store()), last)], last.value), last)
-    return Snippet(compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True))
+    code: CodeType = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+    return code
 
 
 class _ModuleBody(ast.NodeTransformer):

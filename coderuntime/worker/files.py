@@ -17,12 +17,11 @@ from coderuntime.worker.routing import WORKSPACE, router
 from coderuntime.worker.stores import Facts, Memory, Store, os_error
 
 _real_open = io.open
+_FIRST_PARAMETERS = {"makedirs": "name", "rename": "src", "replace": "src", "realpath": "filename"}
 
 
 def install() -> None:
     """Replace the real functions, before the libraries that keep references to them are loaded."""
-    if io.open is not _real_open:
-        return
     vars(builtins)["open"] = vars(io)["open"] = _Builtin(routed_open, _real_open)
     for function in (listdir, scandir, stat):
         _replace(os, function.__name__, function, reading=True)
@@ -58,9 +57,7 @@ class _Builtin:
 
 def _replace(module: object, name: str, routed: Callable[..., Any], *, reading: bool = False) -> None:
     real = getattr(module, name)
-    keyword = {"makedirs": "name", "rename": "src", "replace": "src", "realpath": "filename"}.get(
-        name, "path"
-    )
+    keyword = _FIRST_PARAMETERS.get(name, "path")
 
     def dispatch(*args: Any, **options: Any) -> Any:
         if not args and keyword in options:

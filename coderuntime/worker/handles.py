@@ -94,6 +94,8 @@ class OpenFiles:
         self._drafts: dict[_Draft, None] = {}
         self._failures: list[tuple[Exception, str]] = []
         self._collecting = False
+        self.used = False
+        """Whether a file has been open for writing since `finish` last left none."""
 
     def open(
         self, store: Store, path: str, name: Any, mode: str, buffering: int, **text: str | None
@@ -158,7 +160,8 @@ class OpenFiles:
             with suppress(Exception):
                 _flush_wrappers(draft)
                 self._flush(draft)
-        if not self._drafts and self._note_collection in gc.callbacks:
+        if self.used and not self._drafts:
+            self.used = False
             gc.callbacks.remove(self._note_collection)
         failures, self._failures = self._failures, []
         for error, path in failures:
@@ -200,7 +203,8 @@ class OpenFiles:
             writer.seek(0, io.SEEK_END)
         writer.files, writer.draft = self, _Draft(store, path, stored, kind == "a")
         self._drafts[writer.draft] = None
-        if self._note_collection not in gc.callbacks:
+        if not self.used:
+            self.used = True
             gc.callbacks.append(self._note_collection)
         return writer
 

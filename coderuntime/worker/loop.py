@@ -86,7 +86,7 @@ def install(calls: Calls, channel: Channel) -> None:
     events = vars(asyncio.events)  # From 3.14, policies are private and their public functions warn.
     base: Any = events.get("_BaseDefaultEventLoopPolicy") or events["BaseDefaultEventLoopPolicy"]
 
-    class Policy(base):  # type: ignore[misc]
+    class LoopPolicy(base):  # type: ignore[misc]
         _loop_factory = Loop
 
         def get_child_watcher(self) -> Any:
@@ -96,4 +96,4 @@ def install(calls: Calls, channel: Channel) -> None:
             self.get_child_watcher()
 
     asyncio.as_completed = _in_order(asyncio.as_completed)
-    events["_event_loop_policy"] = Policy()
+    events["_event_loop_policy"] = LoopPolicy()

@@ -13,14 +13,14 @@ import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
-from coderuntime.worker import loop, modules, output
+from coderuntime.worker import loop, modules, output, tracebacks
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.interpreter import Interpreter
 from coderuntime.worker.tape import Tape
 
 _RESERVE_BYTES = 4 << 20
-_REHEARSALS = 10  # CPython specialises a function after eight calls.
+_REHEARSALS = 10  # CPython rewrites a function after eight calls, which after a fork would copy its pages.
 _RSS_PER_KB = 1024 if sys.platform == "darwin" else 1
 _TEXT_CHARS = 50_000
 _decode_run = msgspec.json.Decoder(frames.Run).decode
@@ -71,9 +71,9 @@ class Worker:
         setup = frames.Setup(bytes(32), 0, 1, 1000, 1000, 1000, 10)
         head = values.dump_json(frames.Run(0, setup))
         for _ in range(_REHEARSALS):
-            for code in (b'"1 + 1"', b'"[str(n).strip() for n in range(2) if n] and {0: 1.5}[0]"'):
-                for _, payload in frames.Reader().feed(frames.pack(frames.RUN, b"%b\n%b\n\n" % (head, code))):
-                    self._run(payload)
+            for code in ("1 + 1", "abs(-1).real\n[str(n).strip() for n in range(2) if n] and {0: 1.5}[0]"):
+                frame = frames.pack(frames.RUN, b"%b\n%b\n\n" % (head, values.encode(code)))
+                self._run(frames.Reader().feed(frame)[0][1])
         self._interpreter.builtins.pop("_result", None)
         self._tape.stop()
 
@@ -92,42 +92,40 @@ class Worker:
         head, code, inputs, menu = payload.split(b"\n")
         run = _decode_run(head)
         if run.setup is not None:
-            self._set_up(run.setup)
+            self._calls.setup = run.setup
+            self._tape.seed(run.setup.seed)
+            modules.reseed(run.setup.seed[:16])
         if menu:
             self._calls.menu = menu
-        self._calls.start(run.number, run.replayed)
-        self._tape.start(run.tape if run.replayed else None)
-        sys.stdout, sys.stderr = self._stdout, self._stderr
-        self._stdout.kept, self._stdout.room = [], self._calls.setup.output_chars
-        channel, done, value = self._channel, frames.Done(), b"null"
+        channel, tape, stdout = self._channel, self._tape, self._stdout
+        filename, done, value = f"{tracebacks.PREFIX} {run.number}>", frames.Done(), b"null"
+        self._calls.start(filename, run.replayed)
+        tape.start(run.tape if run.replayed else None)
+        sys.stdout, sys.stderr = stdout, self._stderr
+        stdout.kept, stdout.room = [], self._calls.setup.output_chars
         channel.stopped = False
         try:
             try:
                 channel.running = True
-                value = self._evaluate(run.number, code, inputs, done)
+                value = self._evaluate(filename, code, inputs, done)
             except BaseException as error:
-                self._fail(error, done)
+                self._fail(error, filename, done)
             finally:
                 channel.running = False
         except Stopped:  # It came while an earlier error was being described.
             channel.running = False
-        if self._stdout.kept:
-            self._interpreter.builtins["_output"] = "".join(self._stdout.kept)
-        done.tape = self._tape.take()
+        if stdout.kept:
+            self._interpreter.builtins["_output"] = "".join(stdout.kept)
+        done.tape = tape.take()
         done.peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // _RSS_PER_KB
-        return b"%b\n%b" % (values.dump_json(done), value)
+        return values.dump_json(done) + b"\n" + value
 
-    def _set_up(self, setup: frames.Setup) -> None:
-        self._calls.setup = setup
-        self._tape.seed(setup.seed)
-        modules.reseed(setup.seed[:16])
-
-    def _evaluate(self, number: int, code: bytes, inputs: bytes, done: frames.Done) -> bytes:
+    def _evaluate(self, filename: str, code: bytes, inputs: bytes, done: frames.Done) -> bytes:
         interpreter, source = self._interpreter, values.decode(code)
         if not self._language:  # Tests of the kernel layers run plain Python.
             exec(source, self._plain)
             return b"null"
-        snippet = interpreter.compile(source, number)
+        snippet = interpreter.compile(source, filename)
         if inputs:
             interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))
         value = None
@@ -154,25 +152,20 @@ class Worker:
         done.shown = output.show(value, len(encoded), min(setup.observation_chars * 3 // 4, _TEXT_CHARS))
         return encoded
 
-    def _fail(self, error: BaseException, done: frames.Done) -> None:
+    def _fail(self, error: BaseException, filename: str, done: frames.Done) -> None:
         if isinstance(error, MemoryError):
             self._reserve.close()
-        facts = self._interpreter.describe(error)
+        report = tracebacks.describe(error, filename)
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]  # A TaskGroup wraps the refusal of one of its calls.
-        kind: Any = next((kind for base, kind in _KINDS if isinstance(error, base)), None)
-        kind = kind or ("capability" if "__from_capability__" in vars(error) else None)
-        kind = kind or ("restricted" if facts["restricted"] else "syntax" if facts["syntax"] else "exception")
-        name, message, traceback = (
-            str(facts[key])[:_TEXT_CHARS].encode(errors="backslashreplace").decode()
-            for key in ("type", "message", "traceback")
-        )
+        if "__from_capability__" in vars(error):
+            report.kind = "capability"
+        report.kind = next((kind for base, kind in _KINDS if isinstance(error, base)), report.kind)
         if isinstance(error, NameError) and self._calls.offered().get(error.name or ""):
-            message, traceback = (
-                f"{text.rstrip()}. Write caps.{error.name}." for text in (message, traceback)
-            )
-        retryable = vars(error).get("retryable") is True
-        done.error = frames.Error(kind, name[:200], message, facts["line"], traceback, retryable)
+            report.message = f"{report.message.rstrip()}. Write caps.{error.name}."
+            report.traceback = f"{report.traceback.rstrip()}. Write caps.{error.name}."
+        report.retryable = vars(error).get("retryable") is True
+        done.error = report
         if self._reserve.closed:
             error.__traceback__ = None  # Its frames may hold what filled the memory.
             try:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from coderuntime.worker.handles import OpenFiles
-from coderuntime.worker.stores import Gate, Memory, Store
+from coderuntime.worker.stores import Memory, Store, Workspace
 
 WORKSPACE = "/workspace"
 """What `os.getcwd()` says, so that the host's real path stays out of snippets and replay."""
@@ -19,7 +19,7 @@ TEMPORARY = "/in-memory"
 
 class Router:
     def __init__(self) -> None:
-        self.gate: Gate | None = None
+        self.gate: Workspace | None = None
         self.running = False
         self.cwd = WORKSPACE
         self.open_files = OpenFiles()
@@ -30,7 +30,7 @@ class Router:
 
     def attach(self, caps: object, installed: Iterable[str]) -> None:
         """Start routing. Until now the fork server has been loading modules from real files."""
-        self.gate = Gate(caps)
+        self.gate = Workspace(caps)
         self._installed = tuple(f"{path}/" for path in installed)
 
     def hold(self, paths: Iterable[str]) -> None:

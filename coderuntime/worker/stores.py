@@ -3,7 +3,7 @@
 import errno
 import os
 import posixpath
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from coderuntime.core.errors import PermissionDenied
 
@@ -23,23 +23,12 @@ class Facts(NamedTuple):
     modified: float = _Y2K
 
 
-class Store(Protocol):
-    def read(self, path: str) -> bytes: ...
-    def write(self, path: str, data: bytes, *, append: bool = False, exclusive: bool = False) -> None: ...
-    def stat(self, path: str) -> Facts: ...
-    def names(self, path: str) -> list[str]: ...
-    def folders(self, path: str) -> set[str]: ...
-    def mkdir(self, path: str) -> None: ...
-    def delete(self, path: str) -> None: ...
-    def move(self, source: str, target: str) -> None: ...
-
-
 def os_error(number: int, path: object) -> OSError:
     """The error as the kernel would give it: pathlib and shutil look at `errno`."""
     return OSError(number, os.strerror(number), path)
 
 
-class Gate:
+class Workspace:
     """The session's files. Each method is one `caps.fs` call, permitted and logged like any other."""
 
     def __init__(self, caps: Any) -> None:
@@ -122,7 +111,7 @@ class Memory:
 
     def stat(self, path: str) -> Facts:
         data = self._entry(path)
-        return Facts(data is None, len(data or b""), _Y2K)
+        return Facts(data is None, len(data or b""))
 
     def names(self, path: str) -> list[str]:
         if self._entry(path) is not None:
@@ -153,3 +142,6 @@ class Memory:
         if path not in self:
             raise os_error(errno.ENOENT, path)
         return self._entries[path]
+
+
+Store = Workspace | Memory

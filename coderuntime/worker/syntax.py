@@ -26,9 +26,9 @@ _ADMITTED = """
     withitem match_case MatchValue MatchSingleton MatchSequence MatchMapping MatchClass MatchStar MatchAs
     MatchOr TypeVar ParamSpec TypeVarTuple TemplateStr Interpolation
 """
-_LEAF_FIELDS = frozenset({"ctx", "op", "ops", "type_comment", "type_ignores", "kind", "id", "attr"})
+_LEAF_FIELDS = frozenset({"ctx", "op", "ops", "type_comment", "type_ignores"})
 _CHILDREN: dict[type, tuple[str, ...]] = {
-    kind: () if kind is ast.Constant else tuple(field for field in kind._fields if field not in _LEAF_FIELDS)
+    kind: tuple(field for field in kind._fields if field not in _LEAF_FIELDS)
     for name in _ADMITTED.split()
     if (kind := getattr(ast, name, None))
 }
@@ -58,8 +58,7 @@ def call_builtin(name: str, origin: ast.AST, *args: ast.expr) -> ast.Call:
 class LanguagePolicy(RestrictingNodeTransformer):
     """Admits syntax by name. The stock rewrites are all replaced: they cost up to four times the run."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self) -> None:  # What the base class sets up serves only its rewrites.
         self.returns = False
         """Whether there is a `return` outside every function."""
         self._depth = 0
@@ -84,6 +83,9 @@ class LanguagePolicy(RestrictingNodeTransformer):
                         child[index] = self.visit(item)
             elif isinstance(child, ast.AST) and (new := self.visit(child)) is not child:
                 setattr(node, field, new)
+        return node
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:

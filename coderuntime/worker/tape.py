@@ -28,7 +28,7 @@ class Tape:
     def __init__(self) -> None:
         self.replaying = False
         self._on = False
-        self._marks: list[int] = []
+        self.marks: list[int] = []
         self._marked = 0
         self._counts = [0] * 4
         self._last = [0] * 3
@@ -45,7 +45,7 @@ class Tape:
         self._on, self._seed = False, b""
 
     def start(self, recorded: list[int] | None) -> None:
-        self._on, self._marks, self._marked, self._counts = True, [], 0, [0] * 4
+        self._on, self.marks, self._marked, self._counts = True, [], 0, [0] * 4
         if recorded is None:
             if self.replaying:
                 self.go_live()
@@ -63,7 +63,7 @@ class Tape:
                 self._offsets[source] = self._last[source] - _CLOCKS[source]()
 
     def take(self) -> list[int]:
-        marks, self._marks = self._marks, []
+        marks, self.marks = self.marks, []
         return marks
 
     def read(self, source: int) -> int:
@@ -79,7 +79,7 @@ class Tape:
         step = 0 if self._marked < _EXACT_MARKS else _FINE_STEP_NS << (self._marked // _FINE_MARKS * 3)
         if abs(now - self._last[source]) > step:
             self._last[source] = now
-            self._marks += (source, count, now)
+            self.marks += (source, count, now)
             self._marked += 1
         return self._last[source]
 
@@ -92,7 +92,7 @@ class Tape:
         return calls
 
     def delivered(self, call: int) -> None:
-        self._marks += (DELIVERY, self._counts[DELIVERY], call)
+        self.marks += (DELIVERY, self._counts[DELIVERY], call)
 
     def random_bytes(self, size: int, /) -> bytes:
         if not self._seed or size < 0:
@@ -147,11 +147,11 @@ def install(tape: Tape) -> None:
     random.seed = random._inst.seed
 
 
-class _Builtin(staticmethod):  # type: ignore[type-arg]
+class _Unbound(staticmethod):  # type: ignore[type-arg]
     """Like the C function that it replaces, it does not become a method when stored on a class."""
 
 
 def _replace(module: Any, name: str, function: Callable[..., Any]) -> None:
-    builtin = _Builtin(function)
+    builtin = _Unbound(function)
     vars(builtin).update(__name__=name, __qualname__=name, __doc__=getattr(module, name).__doc__)
     setattr(module, name, builtin)

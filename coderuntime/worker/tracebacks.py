@@ -8,11 +8,13 @@ from itertools import groupby
 from traceback import FrameSummary, StackSummary
 from typing import Any
 
+from coderuntime.core.wire.frames import Error
 from coderuntime.worker.allowlist import STANDARD
 from coderuntime.worker.refusals import RefusedImport, Restricted
 
 PREFIX = "<snippet"
 _MESSAGE_CHARS = 4000
+_TRACEBACK_CHARS = 50_000
 _LINE_CHARS = 200
 _FRAMES = 16
 _RELATED = 4
@@ -22,8 +24,8 @@ Frame = tuple[str, int, str]
 """File, line and function."""
 
 
-def describe(error: BaseException, filename: str) -> dict[str, Any]:
-    """Describe an error of the run whose code is `filename`."""
+def describe(error: BaseException, filename: str) -> Error:
+    """Describe an error of the run whose code is `filename`, as far as the language knows its kind."""
     frames = _frames(error)
     syntax = isinstance(error, SyntaxError) and not frames
     if not frames and isinstance(error, (SyntaxError, Restricted)):
@@ -33,14 +35,14 @@ def describe(error: BaseException, filename: str) -> dict[str, Any]:
     lines = [*_causes(error, filename), *_quote(frames, filename), _headline(error, message)]
     lines += _details(error, filename)
     own = [frame for frame in frames if frame[0] == filename] or frames
-    return {
-        "type": type(error).__name__[:_LINE_CHARS],
-        "message": message,
-        "line": own[-1][1] if own else None,
-        "traceback": "\n".join(lines),
-        "restricted": isinstance(error, (Restricted, RefusedImport)),
-        "syntax": syntax,
-    }
+    refused = isinstance(error, (Restricted, RefusedImport))
+    return Error(
+        kind="restricted" if refused else "syntax" if syntax else "exception",
+        type=_printable(type(error).__name__[:_LINE_CHARS])[:_LINE_CHARS],
+        message=message,
+        line=own[-1][1] if own else None,
+        traceback=_printable("\n".join(lines)[:_TRACEBACK_CHARS]),
+    )
 
 
 def hide_own_frames() -> None:
@@ -133,4 +135,8 @@ def _message(error: BaseException) -> str:
 def _clip(text: str, most: int) -> str:
     if len(text) > most:
         text = f"{text[:most]}... [{len(text) - most:,} more characters]"
+    return _printable(text)
+
+
+def _printable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()

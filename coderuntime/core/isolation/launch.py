@@ -62,18 +62,19 @@ def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: boo
     ours, theirs = socket.socketpair()
     with theirs:
         try:
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 argv,
-                stdin=theirs,  # Passed under its own number, it could lie past those that a worker closes.
+                stdin=theirs.fileno(),  # Under its own number, it could lie past those that a worker closes.
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the application. The workers share this group.
-            ), ours
+            )
         except BaseException:
             ours.close()
             raise
+    return process, ours
 
 
 def _search_path() -> list[str]:
