@@ -29,7 +29,7 @@ GUARDS = {
     "death signal": (CONFINE, "kernel.die_with_parent()", "pass", PROCESSES),
     "idle patrol": ("core/isolation/pool.py", "if busy and worker", "if False and worker", HOSTILE),
     "frame length": ("core/wire/frames.py", "if size > self.max_bytes:", "if False:", HOSTILE),
-    "element count": ("core/wire/decoding.py", "if self._memory > most:", "if False:", "core/wire"),
+    "element count": ("core/wire/decoding.py", "if self._memory > self._most_memory:", "if False:", "core/wire"),
     "wall clock": ("core/session/driver.py", "if self._scope.overdue():", "if False:", LIMITS),
     "cpu clock": ("core/session/driver.py", "> limits.cpu_seconds:", "> 1e9:", LIMITS),
     "call budget": ("core/gate/dispatch.py", "if count > scope.budget[0]:", "if False:", LIMITS),

@@ -1,7 +1,7 @@
 """From JSON that a worker may have written to a value, in short steps and within a bound on memory."""
 
-import base64
 import re
+from binascii import a2b_base64
 from collections.abc import Callable
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -21,8 +21,10 @@ _LONGEST_SCALAR = 1 << 22
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _CONTAINERS = frozenset({list, dict, tuple, set, frozenset})
 _TABLES = ("ndarray", "DataFrame", "Series")
+_WORST = {b"[": 450, b"{": 450, b",": 100, b":": 140}  # The memory that each mark may stand for.
 
-# These only find where to cut, and msgspec checks each piece. re compiles them when first used.
+# These only find where to cut, and msgspec checks each piece. re compiles them when first used. They take
+# several times as long as parsing does, so a guess at the cut comes first.
 _STRING = rb'"(?>(?:[^"\\]++|\\.)*)"'
 _NESTED = rb"(?!)"
 for _ in range(10):  # Anything deeper is entered one level at a time.
@@ -30,20 +32,20 @@ for _ in range(10):  # Anything deeper is entered one level at a time.
 _ITEMS = rb'(?>(?:[^][{}"]+,|(?>(?:[^][{}",]++|%b|%b)+)(?:,|(?=[]}])))*)' % (_STRING, _NESTED)
 _CHARACTERS = rb'(?>(?:[^"\\]++|\\[^u]|\\u[dD][89abAB].{8}|\\u(?![dD][89abAB]).{4})*)'
 _SPACE = rb"[ \t\r\n]{0,65536}"
+_START = rb'(?:[\[{]{1,20}(?:"\w{0,20})?|")?'
 
-_has_tag = re.compile(rb'"\$type"').search  # `in` first tries its operand as an int, which takes longer.
 _known_zones: set[str] = set()
 load_json = msgspec.json.Decoder().decode
 
 
-def decode(data: bytes, max_bytes: int = MAX_BYTES) -> Any:
+def decode(data: bytes, max_bytes: int = MAX_BYTES, *, untag: bool = True) -> Any:
     """Decode bytes. For an untrusted source, `max_bytes` bounds the memory that the value may take."""
+    untag = untag and data.find(b'"$type"') >= 0  # `in` takes longer, as it first tries an int.
     try:
         # Decoded, a byte takes at most about a hundred.
         if len(data) > _WINDOW and len(data) > min(max_bytes // 16, 1 << 20):
-            return _Decoding(max_bytes).read_all(data)
-        tree = load_json(data)
-        return _Decoding(max_bytes).build(tree) if _has_tag(data) else tree
+            return _Decoding(max_bytes).read_all(data, untag)
+        return _Decoding(max_bytes).build(load_json(data)) if untag else load_json(data)
     except RecursionError:
         raise TooLarge("the value is nested too deep") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -57,19 +59,23 @@ def from_json(tree: Any, *, importing: bool = False) -> Any:
 
 class _Decoding:
     def __init__(self, max_bytes: int, importing: bool = False) -> None:
-        self._max_bytes, self._importing = max_bytes, importing
-        self._bounded = max_bytes < MAX_BYTES
+        self._most_memory = max(6 * max_bytes, _LEAST_MEMORY)
+        self._bounded, self._importing = max_bytes < MAX_BYTES, importing
         self._memory = self._arrays = 0
+        self._weighing = self._untagging = False
 
-    def build(self, tree: Any) -> Any:
+    def build(self, tree: Any, whole: bool = True) -> Any:
+        """A dict that is not yet `whole` keeps its own tag."""
         kind = type(tree)
-        if kind is list:
-            return [each if type(each) in _SCALARS else self.build(each) for each in tree]
-        if kind is not dict:
+        if kind is not list and kind is not dict:
             return tree
-        if "$type" in tree:
-            return self._untag(tree["$type"], self.build(tree.get("value")))
-        return {key: each if type(each) in _SCALARS else self.build(each) for key, each in tree.items()}
+        built = tree.copy()
+        for key, each in enumerate(tree) if kind is list else tree.items():
+            if type(each) not in _SCALARS:
+                built[key] = self.build(each)
+        if kind is dict and whole and "$type" in built:
+            return self._untag(built["$type"], built.get("value"))
+        return built
 
     def _untag(self, name: Any, parts: Any) -> Any:
         try:
@@ -107,8 +113,11 @@ class _Decoding:
             raise TooLarge(f"the value holds over {_MOST_ARRAYS:,} arrays or columns. Join them first")
         return tables.put_together(name, parts, self._importing)
 
-    def read_all(self, data: bytes) -> Any:
+    def read_all(self, data: bytes, untag: bool) -> Any:
         self._spend(4 * len(data))  # The frame, and the encoding for the log, each with one copy.
+        # Weighing takes longer than decoding, so it is left out where even the worst case would fit.
+        self._weighing = self._bounded and self._memory + _worst_memory(data) > self._most_memory
+        self._untagging = untag
         value, at = self._read(data, 0)
         if at < len(data):
             raise Malformed(f"there is more after the value, at byte {at}")
@@ -132,37 +141,40 @@ class _Decoding:
         whole = load_json(opening + closing)
         add = whole.extend if opening == b"[" else whole.update
         self._spend(2000)  # This is slow, so it counts for more than it takes.
-        at = _end(_SPACE, data, at + 1)
+        at = began = _end(_SPACE, data, at + 1)
         more = not data.startswith(closing, at)
         while more:
-            end = _end(_ITEMS, data, at)
-            if end > at:
-                more = data[end - 1] == ord(",")
-                add(self._run(opening + data[at : end - more] + closing))
-                at = end
-                continue
-            item, at = self._read(data, at)
-            if opening == b"[":
+            # Rows start alike, so the last comma before such a start is likely to follow a whole item.
+            # A wrong guess is wasted work, so it reaches no further than the last step's progress pays for.
+            reach, began = min(4 * (at - began), _WINDOW), at
+            end = data.rfind(b"," + data[at : _end(_START, data, at)], at, at + reach)
+            run = end > at and _parsed(opening + data[at:end] + closing)
+            if not run and (end := _end(_ITEMS, data, at)) > at:
+                end -= data.startswith(b",", end - 1)
+                if not (run := load_json(opening + data[at:end] + closing)):
+                    raise Malformed(f"an item is missing, at byte {at}")
+            if run:
+                add(self._built(run, data[at:end]))
+            elif opening == b"[":
+                item, end = self._read(data, at)
                 whole.append(item)
-            elif type(item) is str and data.startswith(b":", at):
-                whole[item], at = self._read(data, at + 1)
             else:
-                raise Malformed(f"an object lacks a key, at byte {at}")
-            more = data.startswith(b",", at)
-            at += more
+                key, end = self._read(data, at)
+                if not (data.startswith(b'"', _end(_SPACE, data, at)) and data.startswith(b":", end)):
+                    raise Malformed(f"an object lacks a key, at byte {at}")
+                whole[key], end = self._read(data, end + 1)
+            more = data.startswith(b",", end)
+            at = end + more
         if not data.startswith(closing, at):
             raise Malformed(f"an array or object does not end, at byte {at}")
-        if opening == b"{" and "$type" in whole:
+        if self._untagging and opening == b"{" and "$type" in whole:
             return self._untag(whole["$type"], whole.get("value")), at + 1
         return whole, at + 1
 
-    def _run(self, text: bytes) -> Any:
-        run = load_json(text)
-        if not run:
-            raise Malformed("an item is missing between commas")
-        if _has_tag(text):  # If a dict is itself tagged, that waits until all of it has been read.
-            run = self.build(run) if type(run) is list else {key: self.build(run[key]) for key in run}
-        if self._bounded:
+    def _built(self, run: Any, text: bytes) -> Any:
+        if self._untagging and (b'"$type"' in text or b"\\u" in text):  # It may be spelt with escapes.
+            run = self.build(run, whole=False)
+        if self._weighing:
             self._weigh([run])
         return run
 
@@ -181,12 +193,15 @@ class _Decoding:
     def _read_text(self, data: bytes, at: int) -> tuple[str, int]:
         pieces: list[str] = []
         while not data.startswith(b'"', at):
-            end = _end(_CHARACTERS, data, at)
-            while end > at and b"\x80" <= data[end : end + 1] < b"\xc0":  # Not within a character.
-                end -= 1
-            if end == at:
-                raise Malformed(f"a string is broken, at byte {at}")
-            pieces.append(load_json(b'"%b"' % data[at:end]))
+            end = at + _WINDOW
+            if not (pieces and (piece := _parsed(b'"%b"' % data[at:end]))):
+                end = _end(_CHARACTERS, data, at)
+                while end > at and b"\x80" <= data[end : end + 1] < b"\xc0":  # Not within a character.
+                    end -= 1
+                if end == at:
+                    raise Malformed(f"a string is broken, at byte {at}")
+                piece = load_json(b'"%b"' % data[at:end])
+            pieces.append(piece)
             at = end
         # Every character of a str takes as many bytes as its widest.
         width = max((getsizeof(each + each[0]) - getsizeof(each) for each in pieces), default=1)
@@ -195,12 +210,27 @@ class _Decoding:
 
     def _spend(self, memory: int) -> None:
         self._memory += memory
-        most = max(6 * self._max_bytes, _LEAST_MEMORY)
-        if self._memory > most:
+        if self._memory > self._most_memory:
             raise TooLarge(
-                f"the value would take over {most:,} bytes of the host's memory, which is the most that the "
-                "limit value_bytes allows. Pass it in smaller parts, or as text or bytes"
+                f"the value would take over {self._most_memory:,} bytes of the host's memory, which is the "
+                "most that the limit value_bytes allows. Pass it in smaller parts, or as text or bytes"
             )
+
+
+def _worst_memory(data: bytes) -> int:
+    """No less than `_weigh` would find."""
+    escapes = b"\\u" in data
+    text = len(data) * (4 if escapes or not data.isascii() else 1)
+    sets = escapes or b'set"' in data  # One can take three times what its array does.
+    return text + (3 if sets else 1) * sum(size * data.count(mark) for mark, size in _WORST.items())
+
+
+def _parsed(text: bytes) -> Any:
+    """What a guess at where to cut gives. It was right if the piece parses, and else this is None."""
+    try:
+        return load_json(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def _end(pattern: bytes, data: bytes, at: int) -> int:
@@ -209,7 +239,8 @@ def _end(pattern: bytes, data: bytes, at: int) -> int:
 
 
 def _bytes(text: str) -> bytes:
-    return b"".join([base64.b64decode(text[at : at + _WINDOW]) for at in range(0, len(text), _WINDOW)])
+    starts = range(0, len(text), _WINDOW)
+    return b"".join([a2b_base64(text[at : at + _WINDOW], strict_mode=True) for at in starts])
 
 
 def _datetime(text: str) -> datetime:

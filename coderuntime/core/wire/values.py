@@ -17,4 +17,4 @@ __all__ = [
 
 def to_json(value: Any, *, rich: bool = False) -> Any:
     """The value as a tree of JSON types."""
-    return load_json(encode(value, rich=rich))
+    return decode(encode(value, rich=rich), untag=False)

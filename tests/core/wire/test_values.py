@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
+from itertools import count, islice
 from pathlib import Path
 from unittest import mock
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-import msgspec
 import pydantic
 import pytest
 from hypothesis import assume, given
@@ -42,7 +42,7 @@ def test_a_value_arrives_as_it_left(value):
 @given(anything)
 def test_the_quick_encoding_is_the_careful_one_and_is_strict_json(value):
     quick = encode(value)
-    with mock.patch.object(encoding, "_plain_work", return_value=None):
+    with mock.patch.multiple(encoding, _plain=lambda *_: (b"", 0), _is_small=lambda _: False):
         assert encode(value) == quick == dump_json(to_json(value))
     assert b"\n" not in encode(value)
     json.loads(encode(value), parse_constant=pytest.fail)
@@ -182,31 +182,87 @@ def test_very_many_small_arrays_are_refused():
 @given(anything | st.lists(st.frozensets(keys)), st.integers(1, 3))
 def test_a_value_written_in_pieces_has_the_same_bytes(value, batch):
     whole = encode(value)
-    with mock.patch.multiple(encoding, _BATCH=batch, _SMALL=64 * batch, _STEP=3):
+    with mock.patch.multiple(encoding, _BATCH=batch, _FEW=batch - 1, _SHORT=0, _STEP=3 * 64**batch // 64):
         assert encode(value) == whole
+
+
+class Coded(str, Enum):  # noqa: UP042
+    """Its text and its value differ."""
+
+    def __new__(cls, text, code):
+        member = str.__new__(cls, text)
+        member._value_ = code
+        return member
+
+    OPEN = "open", 1
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("key", [Coded.OPEN, Path("open"), type("Text", (str,), {})("open")], ids=type)
+def test_a_key_that_stands_for_text_is_written_as_that_text(key, rows):
+    plain = [{"open": 1}] * rows
+    assert encode([*plain, {key: 1}], rich=True) == dump_json([*plain, {"open": 1}])
 
 
 def read_in_steps(data, window):
     with mock.patch.object(decoding, "_WINDOW", window):
-        return decoding._Decoding(1 << 20).read_all(data)
+        return decode(data, 0) if len(data) > window else decode(data.ljust(window + 1), 0)
 
 
-@given(anything, st.sampled_from([48, 52, 64, 200]), st.booleans())
-def test_a_value_read_in_steps_is_the_same_value(value, window, spaced):
+@given(anything, st.integers(1, 9), st.sampled_from([48, 52, 64, 200]), st.booleans())
+def test_a_value_read_in_steps_is_the_same_value(row, rows, window, spaced):
+    value = [row] * rows
     data = json.dumps(to_json(value), indent=1).encode() if spaced else encode(value)
-    assume(not re.search(rb"\d{40}", data))
-    assert repr(read_in_steps(data, window)) == repr(value)
+    assume(not re.search(rb"\d{40}| {48}", data) and len(data) < 5000)
+    assert repr(read_in_steps(data.ljust(window // 2), window)) == repr(value)
 
 
-@given(st.lists(st.sampled_from([*'[[]]{},,: "\\', '"a"', '"a":', "1", "null", "é", "\\ud83d", "\\ude00"])))
-def test_reading_in_steps_takes_exactly_what_json_takes(pieces):
-    def outcome(read):
-        try:
-            return read(("[%s]" % "".join(pieces)).encode())  # noqa: UP031
-        except (Malformed, msgspec.DecodeError):
-            return "malformed"
+def outcome(read, data):
+    try:
+        return repr(read(data))
+    except Malformed:
+        return "malformed"
 
-    assert outcome(lambda data: read_in_steps(data, 16)) == outcome(decode)
+
+PIECES = [*'[[]]{},,,: "\\', '"a"', '"a":', '{"a":', "1,1", "null", "é", "\\ud83d", "\\ude00"]
+
+
+@given(st.lists(st.sampled_from(PIECES)), st.sampled_from(["[%s]", "[1,1,1,%s]", '["0123456789abcdef%s"]']))
+def test_reading_in_steps_takes_exactly_what_json_takes(pieces, frame):
+    data = (frame % "".join(pieces)).encode()
+    assume(b" " * 8 not in data and b"1" * 8 not in data)
+    assert outcome(lambda data: read_in_steps(data, 16), data) == outcome(decode, data)
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        b'{{"$type":"str","value":"YQ=="}:1}',
+        b'{"$type":{"$type":"str","value":"dHVwbGU="},"value":[1]}',
+        b'{"\\u0024type":"tuple","value":[1]}',
+        b'[{"\\u0024type":"tuple","value":[1]},"%b","$type"]' % (b"a" * 300),
+        b'{"$type":"tuple","value":[1],"more":{"$type":"none"}}',
+        b'{"$type":"bytes","value":"YQ==YQ=="}',
+    ],
+)
+@pytest.mark.parametrize("window", [16, 64])
+def test_an_odd_spelling_means_the_same_in_a_large_value_as_in_a_small_one(item, window):
+    data = b"[%b,%b]" % (item, b",".join([b"0"] * 40))
+    assert outcome(lambda data: read_in_steps(data, window), data) == outcome(decode, data)
+
+
+SETS = [set(range(300, 300 + n)) for n in (0, 5, 19, 77, 307)]
+
+
+@pytest.mark.parametrize("item", [[], [0.5], [["ab"]], {}, {"ab": "éé"}, "😀a", 2**70, (), *SETS])
+def test_a_value_goes_unweighed_only_if_it_weighs_no_more_than_was_assumed(item):
+    data, weighed = encode([item] * 200), decoding._Decoding(1 << 30)
+    weighed._weigh([decode(data)])
+    assert weighed._memory <= decoding._worst_memory(data)
+
+
+def test_a_large_value_as_a_tree_keeps_its_tags():
+    assert to_json([(n,) for n in range(50_000)]) == [{"$type": "tuple", "value": [n]} for n in range(50_000)]
 
 
 ORDINARY = {
@@ -254,12 +310,33 @@ def test_a_huge_int_is_never_compared_with_a_decimal_of_the_same_hash():
         decode(dump_json({"$type": "set", "value": [to_json(Decimal(5)), huge]}), 64 << 20)
 
 
+def test_keys_that_differ_in_hash_but_probe_the_same_slots_are_refused():
+    size, slot, chain = 1 << 17, 0, []
+    for _ in range(size // 2):  # The slots that CPython tries in turn, once it has used up a hash's bits.
+        chain.append(slot)
+        slot = (5 * slot + 1) % size
+    taken, start = set(chain), set(chain[: len(chain) // 2])
+
+    def joins_the_chain(key):
+        slot, bits = key % size, key
+        while bits and slot in taken:
+            bits >>= 5
+            slot = (5 * slot + bits + 1) % size
+        return slot in start
+
+    late = [*islice(filter(joins_the_chain, count(size)), 15_000)]
+    with pytest.raises(TooLarge, match="collide"):
+        decode(dump_json({"$type": "dict", "value": [[key, 0] for key in chain + late]}), 64 << 20)
+
+
 def test_keys_that_collide_by_chance_cross():
     value = {(x, y, z) for x in range(-3, 3) for y in range(-3, 3) for z in range(-3, 3)}
     assert decode(encode(value), 1 << 20) == value
 
 
-@pytest.mark.parametrize("wrap", [lambda v: [v, b""], lambda v: (v,), lambda v: {"k": v, "b": b""}])
+@pytest.mark.parametrize(
+    "wrap", [lambda v: [v, b""], lambda v: (v,), lambda v: {"k": v, "b": b""}, lambda v: {1: v}]
+)
 def test_the_greatest_depth_that_limits_allow_crosses(wrap):
     value = 1
     for _ in range(200):
