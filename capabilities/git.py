@@ -34,8 +34,9 @@ __all__ = ["Git"]
 # Without rename detection each section is about one file, and so can be kept or left out whole.
 _DIFF = ("--patch", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules=all", "--no-color")
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
+_TRUE = ("true", "yes", "on", "1")
 _MOST_COMMITS = _MOST_PATHS = 10_000
-_FALLBACK_AUTHOR = ("coderuntime", "coderuntime@localhost")
+_FALLBACK_AUTHOR = {"user.name": "coderuntime", "user.email": "coderuntime@localhost"}
 
 Paths = list[str] | str | None
 
@@ -65,7 +66,7 @@ class Git(Capability):
     ) -> None:
         super().__init__("git", "The workspace's git repository. Files that you may not read are left out.")
         self._root = Root(root)
-        self.root = self._root.path
+        self.root, self._disk = self._root.path, Disk(self._root)
         program, git_dir = shutil.which("git"), self._root.git_dir
         if program is None:
             raise ConfigError("The git capability needs the program git. Install it, or put it on PATH.")
@@ -124,9 +125,7 @@ class Git(Capability):
         names = self._names(paths)
         with self._open(ctx) as repository:
             commit = commits(repository, resolved(repository, ref), 1, [])[0]
-            parents = as_text(repository.run("rev-list", "--parents", "-1", commit["commit"], "--")).split()[
-                1:
-            ]
+            parents = as_text(repository.run("rev-parse", commit["commit"] + "^@")).split()
             base = parents[0] if parents else empty_tree(repository)
             patch = repository.run("diff", *_DIFF, base, commit["commit"], "--", *names)
             shown = self._filtered(ctx, patch, working=False)
@@ -187,13 +186,12 @@ class Git(Capability):
 
     def _content(self, ctx: Context, name: str) -> object:
         """What git would store for a file."""
-        disk = Disk(self._root, hard_links=True)
-        info = disk.info(name)
+        info = self._disk.info(name)
         if info is not None and info.kind == "link":
             return os.readlink(self._root.path / name)
         if info is None or info.kind != "file":
             return None
-        with disk.open(name) as stream:
+        with self._disk.open(name, any_links=True) as stream:
             return (info.mode or 0) & stat.S_IXUSR, digest(stream, ctx.cancelled)
 
     @contextmanager
@@ -217,12 +215,7 @@ class Git(Capability):
         # Committing past a required filter would store a secret unencrypted, or a large file whole.
         fields = repository.run("check-attr", "-z", "--stdin", "filter", stdin=joined(chosen)).split(b"\0")
         for name, driver in zip(map(os.fsdecode, fields[::3]), map(as_text, fields[2::3]), strict=False):
-            required = repository.settings.get(f"filter.{driver}.required", "").lower() in (
-                "true",
-                "yes",
-                "on",
-                "1",
-            )
+            required = repository.settings.get(f"filter.{driver}.required", "").lower() in _TRUE
             if required and self._may_commit(ctx, name):
                 raise CapabilityError(
                     f"{name} needs the git filter {driver}, which can't run here. Use paths=."
@@ -243,10 +236,10 @@ class Git(Capability):
     def _sole(self, name: str) -> bool:
         """False for a hard link, whose content may be that of a denied file."""
         try:
-            found = Disk(self._root).status(name)
+            info = self._disk.info(name)
         except OSError:
             return False
-        return self._hard_links or found is None or not stat.S_ISREG(found.st_mode) or found.st_nlink == 1
+        return self._hard_links or info is None or not info.hard_linked
 
     def _filtered(self, ctx: Context, patch: bytes, *, working: bool) -> str:
         kept, dropped = [], set()
@@ -260,11 +253,8 @@ class Git(Capability):
         return as_text(b"".join(kept)) + _left_out(len(dropped))
 
     def _identity(self, repository: Repository) -> dict[str, str]:
-        configured = repository.settings.get("user.name"), repository.settings.get("user.email")
-        name, email = self._author or (
-            configured[0] or _FALLBACK_AUTHOR[0],
-            configured[1] or _FALLBACK_AUTHOR[1],
-        )
+        configured = (repository.settings.get(key) or usual for key, usual in _FALLBACK_AUTHOR.items())
+        name, email = self._author or configured
         return {
             f"GIT_{who}_{what}": value
             for who in ("AUTHOR", "COMMITTER")

@@ -132,7 +132,7 @@ class Offload:
         self._closings = 0
 
     def __call__(self, ctx: Context, seconds: float, job: str | Path, function: str, *args: Any) -> Any:
-        """Call a function in the file `job`, which may import the standard library and `coderuntime.text`.
+        """Call a function of `job`: a standard module, or a file that imports those and `coderuntime.text`.
 
         Arguments and results are plain data. A ValueError comes back as one.
         """

@@ -7,6 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 
 _MEMORY_BYTES = 768 << 20
@@ -16,6 +17,8 @@ NICENESS = 10
 
 @cache
 def _load(job: str) -> dict[str, object]:
+    if not os.path.isabs(job):
+        return vars(import_module(job))
     names: dict[str, object] = {"__name__": "job"}
     exec(SourceFileLoader("job", job).get_code("job") or "", names)
     return names
@@ -28,16 +31,15 @@ def _answer(seconds: float, job: str, function: str, args: tuple[object, ...]) -
     assert callable(handle)
     # A long job gives way to everyone's quick ones. Only root could take that back afterwards.
     signal.setitimer(signal.ITIMER_PROF, _QUICK_SECONDS)
-    value = problem = None
     try:
-        value = handle(*args)
-    except ValueError as error:
-        problem = str(error)
+        return pickle.dumps((handle(*args), None))
+    except (ValueError, RecursionError) as error:
+        return pickle.dumps((None, str(error)))
     except MemoryError:
-        problem = "This takes too much memory. Work on less at a time."
-    signal.setitimer(signal.ITIMER_PROF, 0)
-    signal.alarm(0)
-    return pickle.dumps((value, problem))
+        return pickle.dumps((None, "This takes too much memory. Work on less at a time."))
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.alarm(0)
 
 
 def _serve() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import socket
 import ssl
 import time
@@ -15,7 +16,7 @@ from typing import IO, Any, TypedDict, TypeVar
 import httpx
 
 from coderuntime import CapabilityError, Context, OutcomeUnknown, PermissionDenied, __version__
-from coderuntime.capabilities.http import bodies, parsing
+from coderuntime.capabilities.http import bodies
 from coderuntime.capabilities.http.addresses import Address, PrivateHosts, literal
 from coderuntime.capabilities.http.credentials import Credentials, secrets_in
 from coderuntime.capabilities.http.urls import Url, parse
@@ -232,7 +233,7 @@ class Exchange:
             if size > _SMALL_BODY:
                 text, value, content = await in_thread(self._interpret_large, body, size, kind)
             else:
-                text, value, content = bodies.interpret(body.read(), kind, self._scrubber, parsing.parsed)
+                text, value, content = bodies.interpret(body.read(), kind, self._scrubber, json.loads)
         headers = {scrub(name): scrub(field) for name, field in response.headers.items()}
         if self._scrubber:
             headers.pop("set-cookie", None)  # Given in return for a credential, a cookie is one too.
@@ -243,9 +244,7 @@ class Exchange:
     def _interpret_large(
         self, body: IO[bytes], size: int, content_type: str
     ) -> tuple[str | None, Any, bytes | None]:
-        parse = functools.partial(
-            self._settings.offload, self._ctx, self._settings.timeout, parsing.__file__, "parsed"
-        )
+        parse = functools.partial(self._settings.offload, self._ctx, self._settings.timeout, "json", "loads")
         # The body is held as bytes, as text, and as parsed objects, which are many times larger.
         with working(self._ctx, loads=8 * size):
             return bodies.interpret(body.read(), content_type, self._scrubber, parse)

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -166,7 +166,7 @@ class Link:
         errlog = stack.enter_context(open(sink, "w"))  # noqa: SIM115
         loop.add_reader(source, self._drain, source)
         stack.callback(loop.remove_reader, source)
-        return _Watched(stdio_client(self._target, errlog), connection)
+        return _watched(stdio_client(self._target, errlog), connection)
 
     def _drain(self, source: int) -> None:
         with suppress(BlockingIOError):
@@ -182,19 +182,12 @@ _links: WeakSet[Link] = WeakSet()
 os.register_at_fork(after_in_child=_forked)
 
 
-class _Watched:
+@asynccontextmanager
+async def _watched(transport: Any, connection: _Connection) -> AsyncIterator[Any]:
     """A stdio transport that shows when the server has gone, so that no call is lost finding out."""
-
-    def __init__(self, transport: Any, connection: _Connection) -> None:
-        self._transport, self._connection = transport, connection
-
-    async def __aenter__(self) -> Any:
-        streams = await self._transport.__aenter__()
-        self._connection.hung_up = lambda: not streams[0].statistics().open_send_streams
-        return streams
-
-    async def __aexit__(self, *details: Any) -> Any:
-        return await self._transport.__aexit__(*details)
+    async with transport as streams:
+        connection.hung_up = lambda: not streams[0].statistics().open_send_streams
+        yield streams
 
 
 async def _refuse_strangers(response: httpx2.Response, connection: _Connection) -> None:
