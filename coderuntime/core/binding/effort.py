@@ -47,6 +47,9 @@ class Effort:
         """Whether the regular expression matches. `re` could neither be stopped nor let other threads run."""
         if len(text) > _LONGEST_REPEATED and re.search(r"\)[*+{]", pattern):  # Each repeat takes memory.
             raise Undecided(f"its pattern takes at most {_LONGEST_REPEATED:,} characters. Pass shorter text")
+        if r"\s" in pattern.lower() and any(each in text for each in "\x1c\x1d\x1e\x1f"):
+            # They are white space to `re` and `str.split`, but not to `regex`.
+            raise Undecided("it holds a control character from U+001C to U+001F. Remove that")
         search, began = _compiled(pattern).search, time.thread_time()
         self._seconds += _SECONDS_PER_MATCH
         # Letting go of the GIL is slow, so a short text first gets a brief try without.

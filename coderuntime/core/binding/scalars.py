@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from coderuntime.core.binding.effort import Undecided
+from coderuntime.core.binding.schemas import as_float
 
 # Exact types, since a subclass arrives as its base. So a bool is no int, and a datetime no date.
 CLASSES: dict[str, tuple[type, ...]] = {
@@ -73,11 +74,9 @@ def among(members: list[Any]) -> Callable[..., bool]:
 
 def all_differ(items: list[Any]) -> bool:
     """By 64-bit hashes, in batches: one set of the items would take several times their memory."""
-    if len(items) < 10_000:
-        return len(set(map(identity, items))) == len(items)
-    batches = [array("q") for _ in range(256)]
+    batches = [array("q") for _ in range(1 + len(items) // 10_000)]
     for mark in map(hash, map(identity, items)):
-        batches[mark % 256].append(mark)
+        batches[mark % len(batches)].append(mark)
     return all(len(set(batch)) == len(batch) for batch in batches)
 
 
@@ -85,7 +84,7 @@ def bounded(compare: Callable[[Any, Any], bool], bound: Any) -> Callable[..., bo
     """Compares numbers as they were written, and never converts the value. NaN passes no bound."""
     written = Decimal(str(bound))
     whole = written.is_finite() and written == written.to_integral_value()
-    forms = {int: int(written) if whole else bound, float: bound, Decimal: written}
+    forms = {int: int(written) if whole else bound, float: as_float(written) or bound, Decimal: written}
     if type(bound) is Decimal:
         forms[int] = Fraction(bound)
     return lambda value, _: (

@@ -1,10 +1,25 @@
 """Patterns for command lines, matched word by word: as paths, `rm *` would miss `rm -rf a/b`."""
 
-import shlex
+import re
 
 from coderuntime.core.policy.globs import compile_glob
 
 _ANY = ("*", "**")
+_PIECE = re.compile(r"""'([^']*)'|"((?>(?:[^"\\]+|\\.)*))"|\\(.)|([^ \t\r\n'"\\]+)|['"\\]""", re.DOTALL)
+
+
+def split_words(command: str) -> list[str]:
+    """What `shlex.split` gives, which takes quadratic time over a long word."""
+    words: list[list[str]] = []
+    end = -1
+    for found in _PIECE.finditer(command):
+        if found.lastindex is None:
+            raise ValueError("a quotation or an escape does not end")
+        if found.start() > end:
+            words.append([])
+        text, end = found[found.lastindex], found.end()
+        words[-1].append(re.sub(r'\\(["\\])', r"\1", text) if found[2] else text)
+    return ["".join(pieces) for pieces in words]
 
 
 class CommandPattern:
@@ -12,7 +27,7 @@ class CommandPattern:
 
     def __init__(self, text: str) -> None:
         try:
-            program, *words = shlex.split(text)
+            program, *words = split_words(text)
         except ValueError:
             program, *words = text.split()
         while words and words[-1] in _ANY:

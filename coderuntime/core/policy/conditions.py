@@ -13,22 +13,14 @@ from jsonschema import Draft202012Validator, SchemaError
 from coderuntime.core.binding.checks import APPLIES_TO, WITH_PARTS, Checker
 from coderuntime.core.binding.effort import Effort, Undecided
 from coderuntime.core.binding.scalars import CLASSES, NUMBERS
-from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_MAP, HOLDS_ONE, type_names
+from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_ONE, Schema, rewrite, type_names
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
 
-_KEYWORDS = {
-    *APPLIES_TO,
-    *HOLDS_ONE,
-    *HOLDS_LIST,
-    "type",
-    "enum",
-    "const",
-    "title",
-    "description",
-    "$comment",
-}
+_NOTES = ("title", "description", "$comment")
+_KEYWORDS = {*APPLIES_TO, *HOLDS_ONE, *HOLDS_LIST, *_NOTES, "type", "enum", "const"}
 _KEYWORDS -= {"dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
+_COMPARABLE = {kind for kinds in CLASSES.values() for kind in kinds}
 _NAMES = {int: "number", str: "string", list: "array", dict: "object"}
 # The one type that each keyword is meant for.
 _MEANT_FOR = {keyword: _NAMES[kinds[0]] for keyword, kinds in APPLIES_TO.items()}
@@ -48,7 +40,7 @@ class Condition:
             Draft202012Validator.check_schema(self.schema)
         except SchemaError as error:
             raise ConfigError(f"{'.'.join(map(str, error.path))}: {error.message}") from None
-        _check_keywords(self.schema)
+        rewrite(self.schema, _check_keywords)
         self._checker = Checker(self.schema, {"type": _has_type, "format": _has_format})
 
     def holds(self, value: Any) -> bool | None:
@@ -71,6 +63,9 @@ class Condition:
         if value is None or any(
             key in _MEANT_FOR and not _has_type(_MEANT_FOR[key], value) for key in schema
         ):
+            return True
+        # An array of one element can pass for that element, in a handler as in `==`.
+        if ("const" in schema or "enum" in schema) and type(value) not in _COMPARABLE:
             return True
         # Python's `$` also matches before a final newline, which JSON Schema's does not.
         if schema.get("pattern", "").endswith("$") and value.endswith("\n"):
@@ -110,9 +105,7 @@ def _has_format(name: str, text: str) -> bool:
     return bool(_FORMATS.conforms(text, name))
 
 
-def _check_keywords(schema: Any) -> None:
-    if isinstance(schema, bool):
-        return
+def _check_keywords(schema: Schema) -> Schema:
     for key, value in schema.items():
         if key not in _KEYWORDS:
             raise ConfigError(unknown("schema keyword", key, _KEYWORDS))
@@ -120,11 +113,7 @@ def _check_keywords(schema: Any) -> None:
             raise ConfigError(unknown("format", value, _FORMATS.checkers))
         if _NEEDS.get(key, key) not in schema:
             raise ConfigError(f"the keyword {key} does nothing without {_NEEDS[key]}")
-        if key in HOLDS_ONE:
-            _check_keywords(value)
-        elif key in HOLDS_LIST or key in HOLDS_MAP:
-            for each in value.values() if key in HOLDS_MAP else value:
-                _check_keywords(each)
+    return schema
 
 
 def _as_json(value: Any) -> Any:

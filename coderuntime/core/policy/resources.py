@@ -6,18 +6,21 @@ spellings of the same thing, so that a doubt never works in the snippet's favour
 
 import posixpath
 import re
-import shlex
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 
 from coderuntime.core.binding.context import Kind, usual_kind
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.policy.commands import CommandPattern
+from coderuntime.core.policy.commands import CommandPattern, split_words
 from coderuntime.core.policy.globs import Matcher, compile_glob, is_literal
-from coderuntime.core.policy.urls import Url, UrlPattern, has_scheme, parse_url
+from coderuntime.core.policy.urls import MalformedUrl, Url, UrlPattern, has_scheme, parse_url
 
 _BRACES = re.compile(r"(?<!\[)\{[^{},]*,[^{}]*\}")
+_LONGEST_COMMAND = 1 << 21
+_LONGEST_NAME = 1 << 18
+_LONGEST_COMPOSED = 1 << 13  # Composing accents takes quadratic time.
 _LONGEST_CACHED = 2048
 _cached_url = lru_cache(maxsize=256)(parse_url)
 
@@ -36,7 +39,6 @@ class Resources:
     def __init__(self, patterns: Sequence[str]) -> None:
         self.patterns = tuple(patterns)
         self.everything = "**" in patterns
-        self._urls: list[UrlPattern] = []
         names: set[str] = set()
         for pattern in patterns:
             if _BRACES.search(pattern):
@@ -45,7 +47,7 @@ class Resources:
                     "or write [{] for a literal brace"
                 )
             if has_scheme(pattern):
-                self._urls.append(UrlPattern(pattern))
+                UrlPattern(pattern)  # A mistake in it is reported now.
             else:
                 names |= {pattern, _tidy(pattern + "**" if pattern.endswith("/") else pattern)}
         self._names = names
@@ -56,14 +58,17 @@ class Resources:
         self._variants = [compile_glob(each) for each in {*bracketed, *map(_composed, bracketed)} - names]
 
     def matches(self, need: Need, broadly: bool) -> bool:
-        """Raises ValueError for a malformed URL."""
+        """Raises ValueError for a resource that is malformed or too long."""
         resource, kind = need[1], kind_of(need)
         if resource is None:
             return False
         if self.everything:
             return True
+        most = _LONGEST_COMPOSED if broadly and not resource.isascii() else _LONGEST_NAME
+        if len(resource) > (most := _LONGEST_COMMAND if kind == "command" else most):
+            raise MalformedUrl(f"rules match resources of up to {most:,} characters; use a shorter one")
         if kind == "command":
-            argv = shlex.split(resource)
+            argv = split_words(resource)
             return any(pattern.matches(argv, broadly) for pattern in self._command_patterns)
         if kind == "url" or ("://" in resource and kind != "name" and has_scheme(resource)):
             url = _parse(resource)
@@ -113,13 +118,10 @@ class Resources:
     @cached_property
     def _url_patterns(self) -> list[UrlPattern]:
         """Against a URL, a pattern with no scheme is read as `host[:port][/path]`, if it can be."""
-        found = list(self._urls)
+        found = []
         for pattern in self.patterns:
-            if not has_scheme(pattern):
-                try:
-                    found.append(UrlPattern(pattern))
-                except ConfigError:
-                    continue
+            with suppress(ConfigError):
+                found.append(UrlPattern(pattern))
         return found
 
 

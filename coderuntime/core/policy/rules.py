@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy.globs import Matcher, compile_glob
-from coderuntime.core.policy.resources import Need, Resources, kind_of
-from coderuntime.core.policy.urls import MalformedUrl
+from coderuntime.core.policy.resources import Need, Resources
 from coderuntime.core.spelling import unknown
 
 if TYPE_CHECKING:
@@ -23,8 +22,6 @@ EFFECTS = ("read", "write", "external")
 _KEYS = ("id", "decision", "calls", "resources", "effects", "args", "max_calls", "after", "reason")
 _CALL = re.compile(r"[\w*?[\]!^.-]+")
 _MOST_SHOWN = 6
-_LONGEST = 1 << 18
-_LONGEST_COMPOSED = 1 << 13  # Composing accents takes quadratic time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,13 +50,7 @@ class Rule:
 
     def covers(self, need: Need, broadly: bool) -> bool:
         """Raises ValueError for a resource that can't be matched."""
-        if self.resources is None or self.resources.everything:
-            return self.resources is None or need[1] is not None
-        if (name := need[1]) and len(name) > _LONGEST_COMPOSED:
-            most = _LONGEST if name.isascii() or kind_of(need) == "command" else _LONGEST_COMPOSED
-            if len(name) > most:
-                raise MalformedUrl(f"rules match resources of up to {most:,} characters; use a shorter one")
-        return self.resources.matches(need, broadly)
+        return self.resources is None or self.resources.matches(need, broadly)
 
     def accepts(self, args: Mapping[str, Any]) -> bool:
         """A doubtful argument fails an allow, and matches a deny or an ask."""

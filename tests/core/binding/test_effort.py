@@ -59,6 +59,8 @@ CONDITIONS = {
     "long text for a plain pattern": ({"pattern": "^[a-z]+$"}, "a" * 10_000_000, HOLDS),
     "long text for a repeated group": ({"pattern": "^(ab)+$"}, "ab" * 3_000_000, DOUBTFUL),
     "a brace in a pattern": ({"pattern": "^id{e}$"}, "xx", FAILS),
+    "white space that only Python knows": ({"pattern": r"^\S+$"}, "a\x1cb", DOUBTFUL),
+    "a float with the digits of its bound": ({"minimum": 10**23}, 1e23, HOLDS),
     "another spelling of a number": ({"const": 0.1}, Decimal("0.100"), HOLDS),
 }
 
@@ -67,6 +69,11 @@ CONDITIONS = {
 def test_a_condition_is_decided_or_doubtful_however_dear_the_argument(name):
     schema, value, expected = CONDITIONS[name]
     assert verdicts(schema, value) == expected
+
+
+def test_an_array_is_neither_equal_nor_unequal_to_a_constant():
+    array = pytest.importorskip("numpy").array(["prod"])
+    assert verdicts({"const": "prod"}, array) == verdicts({"not": {"enum": ["prod"]}}, array) == DOUBTFUL
 
 
 def test_one_allowance_covers_all_the_strings_of_a_call():

@@ -2,6 +2,7 @@ import pytest
 
 from coderuntime import ConfigError, Policy
 from coderuntime.capabilities.http.urls import parse
+from coderuntime.core.policy import Usage
 from coderuntime.core.policy.globs import compile_glob, escape
 
 
@@ -197,7 +198,7 @@ def test_a_url_past_the_limit_is_refused_by_name():
 
 @pytest.mark.parametrize(
     ("operation", "piece", "limit"),
-    [("x.y", "a/", 262_144), ("x.y", "\u0301\u0316", 8192), ("shell.run", "é ", 262_144)],
+    [("x.y", "a/", 262_144), ("x.y", "\u0301\u0316", 8192), ("shell.run", "éa", 2_097_152)],
 )
 def test_a_resource_past_the_limit_is_refused_by_name_wherever_a_pattern_would_read_it(
     operation, piece, limit
@@ -208,3 +209,16 @@ def test_a_resource_past_the_limit_is_refused_by_name_wherever_a_pattern_would_r
     decision = policy.ledger().decide(operation, "read", {}, [(operation, longest + "a")])
     assert decision.verdict == "deny" and f"{limit:,} characters" in decision.reason
     assert allows("**", longest + "a", operation)
+
+
+@pytest.mark.parametrize("decision", ["deny", "allow"])
+def test_a_resource_past_the_limit_sets_off_a_deny_and_never_an_allow(decision):
+    rule = {"decision": decision, "calls": "x.send", "after": ["x.get:secret/**"]}
+    ledger = Policy(allow=["x.*" if decision == "deny" else "x.get"], rules=[rule]).ledger()
+    name = ("public/" if decision == "deny" else "secret/") + "a" * 262_144
+    ledger.apply(Usage("x.get", "read", {}, [("x.get", name)], went_ahead=True, status="ok"))
+    assert ledger.decide("x.send", "read", {}, [("x.send", None)]).verdict == "deny"
+
+
+def test_an_allow_reads_a_long_name_in_any_script():
+    assert allows("notes/*", "notes/" + "é" * 100_000, "x.y")

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import shlex
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from coderuntime import ConfigError, Policy
 from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.core.policy import Usage
+from coderuntime.core.policy.commands import split_words
 from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.tomlfile import parse_toml
 
@@ -171,3 +173,13 @@ def test_an_allowed_url_is_one_that_httpx_sends_to_the_allowed_host(tails):
 @given(st.dictionaries(st.text(), st.lists(st.text() | st.booleans() | st.floats(allow_nan=False))))
 def test_written_toml_reads_back(value):
     assert parse_toml(f"x = {toml_value(value)}", "test") == {"x": value}
+
+
+def test_a_command_splits_into_the_words_that_shlex_finds():
+    def words(split, text):
+        with contextlib.suppress(ValueError):
+            return split(text)
+
+    for length in range(6):
+        for text in map("".join, itertools.product("a '\"\\\n#\v", repeat=length)):
+            assert words(split_words, text) == words(shlex.split, text), text
