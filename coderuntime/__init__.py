@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from coderuntime.api.runtime import Runtime
     from coderuntime.api.session import Session
     from coderuntime.authoring import Capability
+    from coderuntime.authoring.context import Context
     from coderuntime.cluster import RayPool as RayPool
-    from coderuntime.core.binding.context import Context, Protected, Resource
+    from coderuntime.core.binding.context import Protected, Resource
     from coderuntime.core.errors import (
         AuditError,
         CapabilityError,
@@ -52,7 +53,8 @@ _HOMES = {
     "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError",
     "core.limits": "Limits",
     "core.results": "Approval ApprovalRequest CallRecord Changes Event FileChange Result RunError",
-    "core.binding.context": "Context Protected Resource",
+    "core.binding.context": "Protected Resource",
+    "authoring.context": "Context",
     "authoring": "Capability",
     "core.policy": "Policy",
     "core.gate.hooks": "Ask Call Deny Hook Redact",

@@ -27,11 +27,12 @@ from coderuntime.api.options import (
 from coderuntime.api.session import Session
 from coderuntime.api.session_request import NoRoom
 from coderuntime.authoring import Capability
+from coderuntime.authoring.context import Context
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
 from coderuntime.core import forks
 from coderuntime.core.binding.action import Provider
-from coderuntime.core.binding.context import Context, Protected
+from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import ConfigError, SessionError
 from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.hooks import Before, Hook, as_hooks

@@ -6,14 +6,13 @@ from typing import Any, TypedDict
 
 from coderuntime.authoring.names import suggest
 from coderuntime.authoring.refusals import write_refusal
-from coderuntime.authoring.standard import export, walk
+from coderuntime.authoring.standard import export, shown, walk
 from coderuntime.authoring.stubs import write_stub
 from coderuntime.core.binding.action import Action as Action
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.rules import EFFECTS
 from coderuntime.core.results import Effect
-
-_EFFECTS = ("read", "write", "external")
 
 
 class Options(TypedDict, total=False):
@@ -51,7 +50,7 @@ def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> 
     return Action(
         arguments=arguments,
         added=added,
-        write_schema=lambda action: action.shown if arguments.json_only else export(action.shown),
+        write_schema=lambda _: shown(arguments) if arguments.json_only else export(shown(arguments)),
         write_stub=write_stub,
         write_refusal=write_refusal,
         **fields,
@@ -64,7 +63,7 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
         raise ConfigError(f"there is no option {key!r}.{suggest(key, Options.__annotations__)}")
     effect, timeout = options.get("effect", "external"), options.get("timeout")
     retries, idempotent = options.get("retries", 0), options.get("idempotent", False)
-    if effect not in _EFFECTS:
+    if effect not in EFFECTS:
         raise ConfigError(f"{effect!r} is no effect. Use 'read', 'write' or 'external'.")
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < float("inf")):
         raise ConfigError(f"timeout must be a number of seconds above 0, not {timeout!r}.")

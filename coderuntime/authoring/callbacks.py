@@ -8,11 +8,12 @@ from pathlib import PurePath
 from typing import Any
 
 from coderuntime.authoring.action import Options
+from coderuntime.authoring.context import Context
 from coderuntime.authoring.names import suggest
 from coderuntime.authoring.scope import Scope, underlying
 from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Bound
-from coderuntime.core.binding.context import Context, Resource
+from coderuntime.core.binding.context import Resource
 from coderuntime.core.binding.schemas import Schema, as_list
 from coderuntime.core.errors import ConfigError, InvalidCall
 

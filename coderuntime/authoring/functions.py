@@ -8,6 +8,7 @@ from typing import Any
 
 from coderuntime.authoring.action import Options, checked_options, make_action
 from coderuntime.authoring.callbacks import Prepare, awaiting, callbacks, is_async, parameters_of
+from coderuntime.authoring.context import Context
 from coderuntime.authoring.docstrings import split_docstring
 from coderuntime.authoring.hints import Build, Shape, Shapes
 from coderuntime.authoring.records import ABSENT, Field, model_field
@@ -15,7 +16,6 @@ from coderuntime.authoring.scope import Scope
 from coderuntime.core.binding.action import Action, Bound
 from coderuntime.core.binding.arguments import Arguments, Mismatch
 from coderuntime.core.binding.coercion import own_copy
-from coderuntime.core.binding.context import Context
 from coderuntime.core.binding.schemas import Schema
 from coderuntime.core.errors import ConfigError
 

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from coderuntime.core.binding.context import Context
+from coderuntime.authoring.context import Context
 from coderuntime.core.errors import ConfigError
 
 

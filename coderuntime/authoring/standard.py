@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_MAP, HOLDS_ONE, Schema, as_json, rewrite
 
 # What each of the extra types looks like to a caller who has only JSON.
@@ -27,6 +28,15 @@ def walk(schema: Any) -> Iterator[Schema]:
             elif key in HOLDS_LIST or key in HOLDS_MAP:
                 for each in value.values() if key in HOLDS_MAP else value:
                     yield from walk(each)
+
+
+def shown(arguments: Arguments) -> Schema:
+    """The schema of the arguments, without the defaults of the sensitive ones."""
+    fields = dict(arguments.schema["properties"])
+    for name in arguments.sensitive:
+        if isinstance(fields[name], dict):
+            fields[name] = {key: rule for key, rule in fields[name].items() if key != "default"}
+    return {**arguments.schema, "properties": fields}
 
 
 def export(schema: Schema) -> Schema:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from coderuntime.authoring.standard import walk
+from coderuntime.authoring.standard import shown, walk
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.checks import Checker
 from coderuntime.core.binding.coercion import has_default
@@ -122,7 +122,7 @@ def literal(value: Any) -> str:
 
 def write_stub(action: Action) -> str:
     """The signature on the first line, and the rest indented."""
-    schema, returns = action.shown, action.returns
+    schema, returns = shown(action.arguments), action.returns
     writer = Writer(schema)
     parts = []
     for at, (key, spelling) in enumerate(action.arguments.spellings.items()):

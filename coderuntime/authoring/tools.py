@@ -7,12 +7,12 @@ from typing import Any
 
 from coderuntime.authoring.action import Options, checked_options, make_action
 from coderuntime.authoring.callbacks import awaiting, callbacks, is_async, parameters_of
+from coderuntime.authoring.context import Context
 from coderuntime.authoring.foreign import adopt
 from coderuntime.authoring.names import python_name
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.coercion import own_copy
-from coderuntime.core.binding.context import Context
 from coderuntime.core.binding.schemas import BRANCHES, Schema, follow
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.text import read_text

@@ -22,7 +22,7 @@ from coderuntime.core.text import visible
 
 if TYPE_CHECKING:
     from coderuntime.authoring.action import Action
-    from coderuntime.core.binding.context import Context
+    from coderuntime.authoring.context import Context
 
 Earlier = Sequence[Usage]
 

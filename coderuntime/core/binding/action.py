@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from coderuntime.core.binding.arguments import Arguments, Mismatch
-from coderuntime.core.binding.context import Context, Resource
+from coderuntime.core.binding.context import Resource
 from coderuntime.core.binding.schemas import Schema, rewrite
 from coderuntime.core.errors import InvalidCall
 from coderuntime.core.results import Effect, FileChange
 
-Bound = Callable[[Mapping[str, Any], Context], Any]
+Bound = Callable[[Mapping[str, Any], Any], Any]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -32,8 +32,8 @@ class Action:
     invoke: Bound
     is_async: bool
     needs_context: bool
-    resolve: Callable[[Mapping[str, Any], Context], tuple[Resource, ...]] | None
-    preview: Callable[[Mapping[str, Any], Context], str] | None
+    resolve: Callable[[Mapping[str, Any], Any], tuple[Resource, ...]] | None
+    preview: Callable[[Mapping[str, Any], Any], str] | None
     effect: Effect
     timeout: float | None
     retries: int
@@ -68,15 +68,6 @@ class Action:
     @property
     def open_ended(self) -> bool:
         return self.arguments.open_ended
-
-    @cached_property
-    def shown(self) -> Schema:
-        """The schema of the arguments, without the defaults of the sensitive ones."""
-        fields = dict(self.arguments.schema["properties"])
-        for name in self.sensitive_args:
-            if isinstance(fields[name], dict):
-                fields[name] = _without(fields[name], ["default"])
-        return {**self.arguments.schema, "properties": fields}
 
     @cached_property
     def schema(self) -> Schema:
@@ -117,11 +108,11 @@ def _without(fields: Schema, keys: Collection[str]) -> Schema:
 class Stage(Protocol):
     """Changes that a capability holds back until the application commits them."""
 
-    def changes(self, ctx: Context) -> Sequence[FileChange]: ...
+    def changes(self, ctx: Any) -> Sequence[FileChange]: ...
 
-    def commit(self, ctx: Context) -> Sequence[FileChange]: ...
+    def commit(self, ctx: Any) -> Sequence[FileChange]: ...
 
-    def discard(self, ctx: Context) -> None: ...
+    def discard(self, ctx: Any) -> None: ...
 
 
 class Provider(Protocol):

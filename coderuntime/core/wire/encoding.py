@@ -164,7 +164,7 @@ class _Encoding:
         out, size = self.out, len(item)
         self._count(size)
         fields = self._fields(item) if isinstance(item, dict) else None
-        rest: Iterable[Any]
+        rest: Any
         if isinstance(item, (set, frozenset)):
             out += b'{"$type":"%b","value":[' % (b"set" if isinstance(item, set) else b"frozenset")
             self._members(item, depth)

@@ -1,0 +1,93 @@
+"""What a handler is told about its call."""
+
+import threading
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from coderuntime.core.binding.context import Protected, Resource
+from coderuntime.core.limits import Limits
+
+
+class Context(Protocol):
+    """Annotate a parameter with this to receive it. The model never sees that parameter."""
+
+    @property
+    def session_id(self) -> str: ...
+
+    @property
+    def call_id(self) -> str:
+        """Unique to this call and the same after a resume, so it serves as an idempotency key."""
+
+    @property
+    def labels(self) -> Mapping[str, str]: ...
+
+    @property
+    def context(self) -> Any:
+        """What the application gave the session. Never logged or sent to the worker."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def deadline(self) -> float:
+        """The `time.monotonic()` reading at which the call is abandoned."""
+
+    @property
+    def cancelled(self) -> threading.Event:
+        """Set when the call is abandoned."""
+
+    @property
+    def state(self) -> MutableMapping[str, Any]:
+        """This capability's memory for this session. Using it takes an `on_restore` hook to resume."""
+
+    @property
+    def state_dir(self) -> Path:
+        """A folder beside the log, for this capability and session, that outlives the process.
+
+        It does not exist until the capability makes it.
+        """
+
+    @property
+    def protected(self) -> Protected: ...
+
+    @property
+    def resources(self) -> tuple[Resource, ...]:
+        """What the policy allowed. Act on these, not on a second resolution of the arguments."""
+
+    @property
+    def keeps_values(self) -> bool:
+        """False when the log stores digests only, so content must not be left in `state_dir` either."""
+
+    def check(self, name: str, resource: str) -> bool:
+        """Whether the policy plainly allows operation `name` on `resource`. The check is logged."""
+
+    def require(self, name: str, resource: str) -> None:
+        """As `check`, but raise `PermissionDenied`."""
+
+    def ruling(self, name: str, resource: str) -> str | None:
+        """ "allow", "ask" or "deny" for operation `name` alone, or None where no rule matches.
+
+        It is neither logged nor counted, so it is for holding something back, never for going ahead.
+        """
+
+    def named(self, name: str, resource: str) -> bool:
+        """Whether a rule that permits `resource`, a URL, spells out its host with no wildcard."""
+
+    def note(self, **details: Any) -> None:
+        """Add facts to the call's `call.end` record, under `details`."""
+
+    def conceal(self, *secrets: str) -> None:
+        """Keep these credentials out of the session's log from now on."""
+
+    def holds_secret(self, data: str | bytes) -> bool:
+        """Whether the log would redact part of this, in which case it must not be left in `state_dir`."""
+
+    def reserve(self, size: int) -> None:
+        """Wait until the run has room for this call to hold `size` bytes. Call it before a large load."""
+
+
+if TYPE_CHECKING:  # The gate's own class must keep what is described here.
+    from coderuntime.core.gate.context import CallContext
+
+    _implementation: type[Context] = CallContext
