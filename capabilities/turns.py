@@ -1,6 +1,7 @@
 """Who may use the host next, so that a session which floods a capability delays only itself.
 
-Take turns in the order `changing` or `working`, then `holding`, so that no two calls wait for each other.
+So that no two calls wait for each other, take turns in this order: `changing` or `working`, then `holding` on
+staged files, on the disk's files, and on a root's layout.
 """
 
 import os

@@ -296,8 +296,9 @@ class Files(Capability):
         self, ctx: Context, preview: Callable[[], str], *names: str, reads: bool = False
     ) -> Iterator[Changer]:
         """A change to `names`. If it was approved, or `reads` them, they must not change meanwhile."""
-        claims = self._root.claims(names) if self._stage is None else self._stage.claims(ctx, names)
-        with changing(ctx), holding(ctx, claims):
+        # A staged change only reads the disk, so such changes need not wait for each other there.
+        own, group = (self._stage.claims(ctx, names), "staged") if self._stage else ([], "")
+        with changing(ctx), holding(ctx, own), holding(ctx, self._root.claims(names), group=group):
             changer, found = self._changer(ctx), {name: self._tree(ctx).info(name) for name in names}
             if previews.confirm(ctx, " or ".join(names), preview) or reads:
                 changer.rest_on(found)

@@ -105,6 +105,23 @@ def test_a_slow_write_holds_up_only_its_own_file(runtime, root, monkeypatch):
         assert (root / "dir/b.txt").read_text() == "slow"
 
 
+def test_a_staged_edit_keeps_off_writes_to_its_file_but_not_other_staged_ones(
+    make_runtime, root, monkeypatch
+):
+    runtime = make_runtime([Files(root, staged=True)], policy=Policy(allow=["fs.*"]))
+    with (
+        runtime.session() as slow,
+        runtime.session(capabilities=[Files(root)], limits=Limits(wall_seconds=0.5)) as direct,
+    ):
+        with parked(
+            monkeypatch, disk.Disk, "require_writable", slow, "caps.fs.edit('a.txt', 'hello', 'bye')"
+        ):
+            assert prompt(runtime, "caps.fs.write('a.txt', 'staged too')").ok
+            assert not direct.run("caps.fs.write('a.txt', 'x')").ok
+        slow.commit()
+    assert (root / "a.txt").read_text().startswith("bye")
+
+
 def test_git_holds_up_changes_to_links_and_no_others(runtime, root, monkeypatch):
     subprocess.run(["git", "init", "-q", root], check=True)
     (root / "link").symlink_to("dir")
