@@ -163,7 +163,8 @@ class Changer:
     def preview(self, name: str, data: bytes | None) -> str:
         before, old = self._before(name)
         text = self._diff(name, old, data, _PREVIEWED)
-        return text + _pinned(before) if before and old and diff.is_partial(text) else text
+        hides = diff.is_partial(text) or self._ctx.holds_secret(text)
+        return text + _pinned(before) if before and old and hides else text
 
     def preview_append(self, name: str, old: Summary, data: bytes) -> str:
         text = self._append_diff(name, old, data, _PREVIEWED)

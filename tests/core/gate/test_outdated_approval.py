@@ -90,11 +90,7 @@ def test_a_file_that_changed_while_the_approver_thought_is_asked_about_again(run
         (b"\0\1\2", b"\0\1\3"),
         (b"base\n", b"base\r\n"),
         (b"line\n" * 50_000 + b"a\n", b"line\n" * 50_000 + b"b\n"),
-        pytest.param(
-            b"key = CANARY-one\n",
-            b"key = CANARY-two\n",
-            marks=pytest.mark.xfail(strict=False, reason="previews are compared after redaction"),
-        ),
+        (b"key = CANARY-one\n", b"key = CANARY-two\n"),
     ],
     ids=["created", "created empty", "binary", "line ends", "past a long diff", "in a secret"],
 )
