@@ -18,6 +18,7 @@ rules.load()
 NO_DEATH_SIGNAL = REFUSE.format('"prctl", seccomp.Arg(0, seccomp.EQ, 1)')
 WINDOWS = """
 import os, select, signal, socket, sys
+os.supports_dir_fd.clear()  # Or shutil would pick a way to delete that Windows does not have.
 import asyncio, httpx, psutil, subprocess, typer  # These have code of their own for Windows.
 for name in "fcntl grp pwd pyseccomp resource termios".split():
     sys.modules[name] = None
