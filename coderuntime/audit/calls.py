@@ -29,6 +29,7 @@ class CallView:
     logged: LoggedCall
     start: Record
     labels: dict[str, str]
+    decision: str = "ask"
     status: str = ""
     end: Record | None = None
     answer: Record | None = None
@@ -39,10 +40,6 @@ class CallView:
     @property
     def name(self) -> str:
         return self.start.text("name")
-
-    @property
-    def decision(self) -> str:
-        return self.logged.decision
 
     @property
     def refused(self) -> bool:
@@ -75,7 +72,8 @@ class CallView:
     @property
     def files(self) -> list[dict[str, Any]]:
         """The files changed, each with `path`, `before`, `after`, and perhaps `diff` and `staged`."""
-        return as_dicts(as_dict(field(self.end, "details")).get("files")) if self.end else []
+        details = self.end and "details" in self.end.fields and field(self.end, "details")
+        return as_dicts(as_dict(details).get("files")) if details else []
 
     @property
     def touched(self) -> list[str]:
@@ -91,6 +89,8 @@ class CallView:
     @property
     def approval(self) -> dict[str, Any]:
         """`approved` and `by`, with `reason` and `channel` if recorded. Empty if nobody answered."""
+        if self.answer is None and "approval" not in self.start.fields:
+            return {}
         given = self.answer.fields if self.answer else {}
         found = as_dict(self.start.fields.get("approval")) or given
         # They differ if a yes had expired when it was used.
@@ -142,11 +142,6 @@ class RepeatedRequest(Record):
     answer: Record | None = None
 
 
-def read_calls(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[CallView]:
-    """The calls of a log, refused and waiting ones included, in the order in which they started."""
-    return (item for item in walk(log, on_damage) if type(item) is CallView)
-
-
 def walk(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[Record | CallView]:
     """A log in order, with one `CallView` in place of a call's `call.*` records."""
     labels: dict[str, str] = {}
@@ -159,30 +154,28 @@ def walk(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[Record |
             line.append(view)
 
     for record in read(log, on_damage):
-        call = joiner.take(record)
-        view = views.get(number := record.integer("call"))
-        if call is not None and (record is call.start or record is call.asked):
+        if (call := joiner.take(record)) is None:
+            labels = labels_of(record) if record.event == "session.start" else labels
+            line.append(record)
+        elif record is call.start or record is call.asked:
+            view = views.get(number := record.integer("call"))
             if view is not None and not view.status:  # A read that a crash cut short is made again.
                 settle(view, "unknown")
                 view = None
             view = views[number] = view or CallView(call, record, labels)
             if record is call.start:
                 view.logged, view.start, view.status, view.in_line = call, record, "", True
-                line.append(view)
-            else:
-                line.append(_ask(view, record))
-        elif call is None or view is None:
-            labels = labels_of(record) if record.event == "session.start" else labels
-            line.append(record)
-        elif record is call.end:
+                view.decision = call.decision
+            line.append(view if record is call.start else _ask(view, record))
+        elif record is call.end and (view := views.pop(record.integer("call"), None)):
             view.end, view.status = record, ""
-            settle(views.pop(number), record.text("status") or "unknown")
-        elif record.event == "call.check":
+            settle(view, record.text("status") or "unknown")
+        elif (view := views.get(record.integer("call"))) and record.event == "call.check":
             view.early_checks = view.early_checks or []
             view.early_checks.append(record)
         else:
             line.append(record)
-            if record is call.answer and view.status:
+            if view and view.status and record is call.answer:
                 view.answer = record
                 view.status = "approved" if record.fields.get("approved") is True else "denied"
         while line:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from coderuntime.audit.calls import CallView, read_calls
+from coderuntime.audit.calls import CallView, walk
 from coderuntime.audit.locating import start_of
 from coderuntime.audit.sessions import SessionSummary, labels_of, summarise
 from coderuntime.core.errors import ConfigError
@@ -58,9 +58,9 @@ class Filter:
         self.picks_calls = bool(calls or resources or decisions or statuses)
 
     def select(self, logs: Iterable[StoredLog], on_damage: OnDamage | None = None) -> Iterator[CallView]:
-        for log in logs:
-            if self.may_hold(log):
-                yield from filter(self.takes, read_calls(log, on_damage))
+        """The calls, refused and waiting ones included, in the order in which they started."""
+        for log in filter(self.may_hold, logs):
+            yield from (each for each in walk(log, on_damage) if type(each) is CallView and self.takes(each))
 
     def may_hold(self, log: StoredLog) -> bool:
         """False if the log's first record rules it out, which saves reading the rest."""
@@ -74,10 +74,10 @@ class Filter:
     def takes(self, call: CallView) -> bool:
         decisions = self._decisions
         return (
-            self.spans(call.start.text("ts"))
-            and (not self._statuses or call.status in self._statuses)
+            (not self._statuses or call.status in self._statuses)
             and (not decisions or call.decision in decisions or ("deny" in decisions and call.refused))
-            and has_labels(call.labels, self._labels)
+            and self.spans(call.start.text("ts"))
+            and (not self._labels or has_labels(call.labels, self._labels))
             and (not self._calls or self._names(call))
             and (self._resources is None or self._touches(self._resources, call))
         )

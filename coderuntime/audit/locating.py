@@ -74,6 +74,8 @@ def ignore(error: AuditError) -> None:
     """For a view that learns of the same damage in another way."""
 
 
-def _start_order(log: StoredLog) -> tuple[str, str]:
-    first = next(read(log, ignore), None)
-    return first.text("ts") if first else "", log.session
+def _start_order(log: StoredLog) -> tuple[bytes, str]:
+    try:
+        return next(log.lines(), b"").partition(b'"ts":"')[2][:27], log.session
+    except OSError:
+        return b"", log.session

@@ -98,7 +98,7 @@ def _prune_one(
                 return "failed", str(error)
         verdict, now = verify_log(log, key), summarise(log)
         if not verdict.ok:
-            return "failed", f"it does not verify, so it is kept: line {verdict.line}: {verdict.detail}"
+            return "failed", f"it does not verify, so it is kept: {verdict.finding}"
         if now.state == "paused" or now.ended != summary.ended:
             return "spared", "it is paused" if now.state == "paused" else "it has just been written to"
         if verdict.keyed and key is None:
@@ -138,7 +138,7 @@ class _Remover:
             self._unless_full(error, "Nothing was removed.")
         if self._lease is not None and self._writer is None:
             if not (verdict := verify_log(self._log)).ok:
-                raise AuditError(f"{self._log}, line {verdict.line}: {verdict.detail}. Restore or move it.")
+                raise AuditError(f"{self._log}, {verdict.finding}. Restore or move it.")
             size = sum(len(line) for line in self._log.lines() if line.endswith(b"\n"))
             self._lease.cut(size)  # What a torn record was for is still there, or has its note.
             chain = Chain(self._key, verdict.head.records, verdict.head.digest)

@@ -125,7 +125,7 @@ class _Judge:
         if "resources_cut" in start.fields or self._tests_withheld(usage):
             call.usage = usage
             ledger.apply(usage)
-            why = "the log withholds an argument that a rule tests"
+            why = "the log withholds an argument or a resource that a rule may test"
             return replace(same, now="unknown", rule=None, why=why)
         decision = ledger.decide(call.name, usage.effect, usage.args, usage.needs)
         by_hook = start.text("rule").startswith("hook ")

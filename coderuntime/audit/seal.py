@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,8 +14,8 @@ from coderuntime.audit.filters import stamp
 from coderuntime.audit.locating import exists, name_of
 from coderuntime.audit.removals import Head, Removal, removals
 from coderuntime.audit.verify import Verdict, verify_log
-from coderuntime.core.errors import ConfigError
-from coderuntime.core.journal.reader import NOT_JSON
+from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.journal.reader import NOT_JSON, OnDamage
 from coderuntime.core.journal.store import DIGEST, Store, StoredLog
 from coderuntime.core.text import read_text
 
@@ -75,19 +75,21 @@ class Seal:
         return cls(title[1], logs)
 
 
-def take_seal(logs: Iterable[StoredLog], key: bytes | None, on_failure: Callable[[Verdict], None]) -> Seal:
-    """Seal the logs. One that does not verify goes to `on_failure`, and is sealed as far as it was read."""
+def take_seal(logs: Iterable[StoredLog], key: bytes | None, on_damage: OnDamage) -> Seal:
+    """Seal the logs. One that does not verify goes to `on_damage`, and is sealed as far as it was read."""
     seal = Seal(stamp(datetime.now(UTC)), {})
     for log in logs:
-        if _FILE_NAME.fullmatch(name_of(log)):
-            verdict = verify_entry(log, key)
-            seal.logs[name_of(log)] = verdict.head
-        else:
-            verdict = Verdict(
-                log.session, "unreadable", False, detail="its name is not that of a session's log"
-            )
+        if not _FILE_NAME.fullmatch(name_of(log)):
+            on_damage(AuditError(f"{log} is not sealed: its name is not that of a session's log."))
+            continue
+        verdict = verify_entry(log, key)
+        seal.logs[name_of(log)] = verdict.head
         if not verdict.ok:
-            on_failure(verdict)
+            on_damage(
+                AuditError(
+                    f"{verdict.session} does not verify, and is sealed only in part: {verdict.finding}."
+                )
+            )
     return seal
 
 

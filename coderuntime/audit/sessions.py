@@ -8,6 +8,9 @@ from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.reader import OnDamage, Record, read
 from coderuntime.core.journal.store import StoredLog
 
+STATE_AFTER = {"session.end": "finished", "run.pause": "paused"}
+"""By a log's last event, apart from answers, which leave a paused session paused. Else it is unfinished."""
+
 
 @dataclass(slots=True)
 class SessionSummary:
@@ -36,12 +39,12 @@ class SessionSummary:
 
 def summarise(log: StoredLog, on_damage: OnDamage | None = None) -> SessionSummary:
     """Summarise a log. Damage shows in `state`, and goes to `on_damage` if there is one."""
-    summary, joiner, state = SessionSummary(log.session), CallJoiner(), "unfinished"
+    summary, joiner, event = SessionSummary(log.session), CallJoiner(), ""
     damage: list[AuditError] = []
+    record = None
     for record in read(log, damage.append):
-        summary.ended = record.text("ts")
-        summary.started = summary.started or summary.ended
-        state = next_state(state, record.event)
+        summary.started = summary.started or record.text("ts")
+        event = event if record.event == "approval.decision" else record.event
         if (call := joiner.take(record)) is None:
             _add(summary, record)
         elif record is call.first:
@@ -49,6 +52,7 @@ def summarise(log: StoredLog, on_damage: OnDamage | None = None) -> SessionSumma
         elif record is call.end:
             summary.refused += record.fields.get("status") == "denied"
             summary.unknown += record.fields.get("status") == "unknown"
+    summary.ended, state = record.text("ts") if record else "", STATE_AFTER.get(event, "unfinished")
     live = state == "unfinished" and log.is_leased()
     for call in joiner.open.values():
         if call.start:
@@ -59,15 +63,6 @@ def summarise(log: StoredLog, on_damage: OnDamage | None = None) -> SessionSumma
     if damage and on_damage:
         on_damage(damage[0])
     return summary
-
-
-def next_state(state: str, event: str) -> str:
-    """Where a session stands after one more record: `finished`, `paused` or `unfinished`."""
-    if event == "session.end":
-        return "finished"
-    if event == "run.pause":
-        return "paused"
-    return state if event == "approval.decision" else "unfinished"
 
 
 def parent_of(start: Record | None) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from coderuntime.audit.removals import Head, removals
-from coderuntime.audit.sessions import next_state
+from coderuntime.audit.sessions import STATE_AFTER
 from coderuntime.core.journal.chain import GENESIS, Chain, is_signed
 from coderuntime.core.journal.reader import NOT_JSON, could_be_torn
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID, StoredLog
@@ -45,6 +45,10 @@ class Verdict:
     head: Head = _EMPTY
     keyed: bool = False
     sealed: bool = False
+
+    @property
+    def finding(self) -> str:
+        return f"line {self.line}: {self.detail}" if self.line else self.detail
 
 
 class _Envelope(TypedDict):
@@ -91,7 +95,7 @@ def verify_log(log: StoredLog, key: bytes | None = None, sealed: Head | None = N
 def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, pruned: Head = _EMPTY) -> None:
     """Up to the head that was `pruned`, values may be missing."""
     chain, source = Chain(key), log.lines()
-    count, before, session, state = 0, GENESIS, "", "unfinished"
+    count, before, session, event = 0, GENESIS, "", ""
     checked: set[str] = set()
     last = torn = b""
     try:
@@ -114,10 +118,10 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
                 raise _locate(line, record, chain, before, next(source, b""))
             if record["session"] != session:
                 raise _Bad(count + 1, "it belongs to another session")
-            if b'"$sha256"' in line:
+            if line.find(b'"$sha256"') >= 0:  # On bytes, `in` takes twice as long.
                 _check_values(log, line, count + 1, checked, count < pruned.records)
             count, before, last = count + 1, head, line
-            state = next_state(state, record["event"])
+            event = event if record["event"] == "approval.decision" else record["event"]
             if count == sealed.records and chain.head != sealed.digest:
                 raise _Bad(count, "it differs from the seal: this line was edited, or the chain rewritten")
             if count == pruned.records and chain.head != pruned.digest:
@@ -137,9 +141,9 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
     if torn:
         verdict.status, verdict.line = "torn", count + 1
         verdict.detail = "the last line is incomplete, as after a crash or on a full disk; the rest holds"
-    elif state == "finished":
+    elif STATE_AFTER.get(event) == "finished":
         verdict.status = "intact"
-    elif state == "paused":
+    elif STATE_AFTER.get(event) == "paused":
         verdict.status, verdict.detail = "paused", "it waits for an approval, or to be resumed"
     else:
         verdict.detail = "no session.end: its host stopped early, or the tail was cut; the rest holds"

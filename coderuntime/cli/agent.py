@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -9,7 +10,7 @@ import typer
 
 from coderuntime.cli import outcome, terminal
 from coderuntime.cli.logs import in_store_of, one_log
-from coderuntime.cli.model_options import ModelFlags, has_model, make_agent, make_model, model_flags
+from coderuntime.cli.model_options import ModelFlags, make_agent, make_model, model_flags
 from coderuntime.cli.options import AsJson, Inputs, Review, Settings, make_app, runtime_flags
 from coderuntime.cli.snippet import parse_input
 from coderuntime.core.errors import ConfigError
@@ -18,8 +19,6 @@ from coderuntime.core.text import decode, visible
 
 if TYPE_CHECKING:
     from coderuntime.agent import AgentEvent, AgentResult
-
-__all__ = ["ModelFlags", "app", "has_model", "make_agent", "model_flags", "resume_agent"]
 
 app = make_app()
 _SHOWN_LINES, _SHOWN_CHARS = 12, 1200
@@ -70,16 +69,13 @@ def _work(
         worker = make_agent(runtime, settings, model)
         if not isinstance(task, str):
             session = runtime.resume(task.session, capabilities=worker.capabilities)
+            work = partial(worker.resume, session)
         else:
             session = runtime.session(labels=settings.labels, capabilities=worker.capabilities)
+            work = partial(worker.run, task, session=session, inputs=inputs)
         with session:
             with terminal.interruptible(cancel.set, *withdraw) as interrupted:
-                if not isinstance(task, str):
-                    result = worker.resume(session, on_event=on_event, cancel=cancel)
-                else:
-                    result = worker.run(
-                        task, session=session, inputs=inputs, on_event=on_event, cancel=cancel
-                    )
+                result = work(on_event=on_event, cancel=cancel)
             for each in withdraw:
                 each()
             _report(result, session.log, as_json, progress.said)

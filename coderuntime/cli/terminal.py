@@ -184,7 +184,7 @@ def ask(question: str, waiting: Callable[[], bool] = lambda: True) -> str | None
 def user_name() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):
+    except (KeyError, OSError, ImportError):
         return f"uid {os.getuid()}" if hasattr(os, "getuid") else "unknown"
 
 

@@ -3,13 +3,13 @@ import tracemalloc
 from audit_support import Script
 
 from coderuntime.audit import calls
-from coderuntime.audit.calls import read_calls
+from coderuntime.audit.filters import Filter
 from coderuntime.audit.sessions import summarise
 from coderuntime.core.journal.folder import LogFile
 
 
 def outcomes(log):
-    return [(call.start.integer("call"), call.status) for call in read_calls(LogFile(log))]
+    return [(call.start.integer("call"), call.status) for call in Filter().select([LogFile(log)])]
 
 
 def test_concurrent_calls_come_in_the_order_they_started(tmp_path):
@@ -41,7 +41,7 @@ def test_an_approval_that_expired_unused_is_not_shown_as_given(tmp_path):
     script = Script(tmp_path).add("approval.request", call=1)
     script.add("approval.decision", call=1, approved=True, by="lead")
     script.call(status="denied", decision="ask", approval={"approved": False, "by": None})
-    (call,) = read_calls(LogFile(script.finish()))
+    (call,) = Filter().select([LogFile(script.finish())])
     assert call.approval == {"approved": False, "by": None}
 
 
@@ -53,7 +53,7 @@ def test_a_call_that_hangs_does_not_make_the_reader_keep_the_rest(tmp_path, monk
     log = script.add("call.end", call=1, status="error").finish()
     tracemalloc.start()
     try:
-        statuses = [call.status == "ok" for call in read_calls(LogFile(log))]
+        statuses = [call.status == "ok" for call in Filter().select([LogFile(log)])]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

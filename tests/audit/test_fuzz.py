@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coderuntime import Policy
-from coderuntime.audit.calls import read_calls
 from coderuntime.audit.display import dump
 from coderuntime.audit.export import write_csv
 from coderuntime.audit.filters import Filter
@@ -68,7 +67,7 @@ def read_every_way(log):
         Attempts([LogFile(log)]).judge(Policy(allow=["*"]))
     list(prune(LogFile(log).store, [LogFile(log)], labels={"customer": "c42"}, dry_run=True))
     with contextlib.suppress(AuditError):
-        list(read_calls(LogFile(log)))
+        list(Filter().select([LogFile(log)]))
     assert set(out.getvalue()).isdisjoint(UNSEEN)
     assert "<img" not in render_report(log)
 

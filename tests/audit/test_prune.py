@@ -1,7 +1,13 @@
+import errno
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from audit_support import KEY, Script, audit, backdate, rechain
+
+NAMELESS = {**os.environ, "LOGNAME": "", "USER": "", "USERNAME": "", "LNAME": ""}
 
 
 @pytest.fixture
@@ -142,3 +148,26 @@ def test_the_prune_log_is_chained_sealed_and_mended_after_a_crash(logs):
     assert audit("verify", logs, *flags).status == 0
     rechain(logs / "prune.log", lambda records: records[:1])
     assert "the tail was cut" in audit("verify", logs, *flags).out
+
+
+def test_a_log_that_was_made_read_only_is_still_pruned(logs, monkeypatch):
+    log, real_open = old(logs), os.open
+
+    def as_a_plain_user(path, flags, *rest, **options):
+        if os.fsdecode(path) == str(log) and flags & os.O_WRONLY:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", as_a_plain_user)
+    assert prune(logs, "--older-than", "1d") == {"old": "removed"}
+
+
+def test_prune_needs_nothing_that_windows_lacks(logs):
+    old(logs)
+    windows = "import os, sys, typer; sys.modules['fcntl'] = sys.modules['pwd'] = None; "
+    windows += "del os.getuid, os.O_NOFOLLOW, os.O_NONBLOCK, os.O_CLOEXEC, os.fdatasync; "
+    program = windows + "from coderuntime.cli.main import main; main()"
+    subprocess.run(
+        [sys.executable, "-c", program, "audit", "prune", logs, "--before", "1d"], check=True, env=NAMELESS
+    )
+    assert os.listdir(logs) == ["prune.log"]

@@ -74,12 +74,7 @@ def seal(settings: Settings, log: Target = None, output: Output = None, as_json:
     if whole and exists(store.prune_log()):
         logs = [*logs, store.prune_log()]
 
-    def warn(verdict: Verdict) -> None:
-        damage(
-            AuditError(f"{verdict.session} does not verify, and is sealed only in part: {_detail(verdict)}.")
-        )
-
-    taken = take_seal(logs, read_key(settings.audit_key_file), warn)
+    taken = take_seal(logs, read_key(settings.audit_key_file), damage)
     with writing(output, logs) as out:
         out.write(taken.to_json() if as_json else taken.to_text())
     damage.exit()
@@ -132,9 +127,5 @@ def _verdict_row(verdict: Verdict) -> list[str]:
         shown(verdict.session),
         f"{verdict.head.records:,}" * verdict.ok,
         verdict.status,
-        _detail(verdict),
+        shown(verdict.finding),
     ]
-
-
-def _detail(verdict: Verdict) -> str:
-    return shown(f"line {verdict.line}: {verdict.detail}" if verdict.line else verdict.detail)
