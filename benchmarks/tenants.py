@@ -6,6 +6,7 @@ Each row has a fresh host process, which is killed if it hangs or grows too larg
 """
 
 import argparse
+import importlib
 import json
 import os
 import re
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -58,6 +59,8 @@ class Heavy(NamedTuple):
 
 ENDLESS_SQL = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 BIG_FILE = "caps.fs.write('big.txt', ''.join(f'{n * 2}\\n' for n in range(400_000)))"
+ROWS = "[{{f'field{{k}}': f'v{{n}}' if k % 2 else n for k in range(10)}} for n in range({})]"
+NESTED = "v = 0\nfor _ in range(95): v = [0, v]\nv = [v] * {}"
 HEAVY = {
     "slow searches": Heavy(SEARCH, "caps.fs.search.map([('(a+)+$', 'small.txt')] * 16)"),
     "slow queries": Heavy(QUERY, f"caps.db.query.map([{ENDLESS_SQL!r}] * 16)"),
@@ -73,6 +76,15 @@ HEAVY = {
         CALL, "caps.app.take(v)", "from decimal import Decimal\nv = [Decimal(n) for n in range(500_000)]"
     ),
     "decoding a large set": Heavy(CALL, "caps.app.take(v)", "v = {(n, n) for n in range(300_000)}"),
+    "decoding 100,000 rows": Heavy(CALL, "caps.app.take(v)", f"v = {ROWS.format(100_000)}"),
+    "decoding 60 MB of text": Heavy(CALL, "caps.app.take(v)", "v = 'я' * 30_000_000"),
+    "decoding a million keys": Heavy(CALL, "caps.app.take(v)", "v = {str(n): n for n in range(1_000_000)}"),
+    "decoding long ints": Heavy(CALL, "caps.app.take(v)", "v = [10**4000] * 2000"),
+    "decoding deep nesting": Heavy(CALL, "caps.app.take(v)", NESTED.format(2000)),
+    "decoding a table": Heavy(
+        CALL, "caps.app.take(v)", "import pandas\nv = pandas.DataFrame({'s': map(str, range(1_000_000))})"
+    ),
+    "validating a set as a list": Heavy(CALL, "caps.app.add(v)", "v = set(range(300_000))"),
     "validating many records": Heavy(
         CALL, "caps.app.order(v)", "v = [{'item': 'tea', 'price': '2.50'}] * 200_000"
     ),
@@ -80,6 +92,8 @@ HEAVY = {
     "a condition on every item": Heavy(CALL, "caps.app.rate(v)", "v = [1.5] * 300_000"),
     "a condition of unique items": Heavy(CALL, "caps.app.tag(v)", "v = [{'n': n} for n in range(3000)]"),
     "a condition with a pattern": Heavy(CALL, "caps.app.mail(v)", "v = 'a' * 30_000"),
+    "a pattern on 60 MB": Heavy(CALL, "caps.app.mail(v)", "v = 'a' * 60_000_000"),
+    "a rule on a long resource": Heavy(CALL, "caps.app.visit(v)", "v = 'a/' * 131_000"),
     "a `.map` of large results": Heavy(CALL, "len(caps.app.text.map([3_000_000] * 64))"),
     "hung handlers": Heavy(CALL, "caps.app.hang.map(range(64))"),
     "a flood of small refused calls": Heavy(CALL, "caps.app.refused.map(range(5000))"),
@@ -104,6 +118,9 @@ SWELLING = {
     "tiny lists as an argument": "caps.app.take([[] for _ in range(size // 16)])",
     "tiny dicts as an argument": "caps.app.take([{'a': 1} for _ in range(size // 24)])",
     "tiny sets as an argument": "caps.app.take([set() for _ in range(size // 32)])",
+    "rows as an argument": f"caps.app.take({ROWS.format('size // 600')})",
+    "int keys as an argument": "caps.app.take({n: n for n in range(size // 100)})",
+    "deep nesting as an argument": NESTED.format("(size // 2000)") + "\ncaps.app.take(v)",
     "tiny lists as the last expression": "[[] for _ in range(size // 16)]",
     "large output": "for n in range(32): print('x' * size)",
     "concurrent async calls with large arguments": GATHER.format("caps.app.hold.aio('x' * size)"),
@@ -118,7 +135,7 @@ CONDITIONS = {
 }
 PLAIN = ("double", "take", "hold", "text", "hang", "order", "add")
 POLICY = Policy(
-    allow=["fs.*", "db.*", *(f"app.{name}" for name in PLAIN)],
+    allow=["fs.*", "db.*", "app.visit:**/*b*/**", *(f"app.{name}" for name in PLAIN)],
     rules=[
         {"decision": "allow", "calls": [f"app.{name}"], "args": args} for name, args in CONDITIONS.items()
     ],
@@ -184,13 +201,19 @@ def tag(tags: list[Any]) -> None: ...
 def mail(to: str) -> None: ...
 
 
-def host(folder: Path, limits: Limits) -> Runtime:
+@app.action(effect="read", resource="place")
+def visit(place: str) -> None: ...
+
+
+def host(folder: Path, limits: Limits, imports: Sequence[str] = ()) -> Runtime:
+    for module in imports:  # Or the host would leave a table unbuilt.
+        importlib.import_module(module)
     (folder / "root").mkdir()
     (folder / "root/small.txt").write_text(f"hello\n{'a' * 40}!\n")
     with closing(sqlite3.connect(folder / "shop.db")) as database:
         database.execute("create table orders (item)")
     capabilities = [app, Files(folder / "root"), Database(folder / "shop.db")]
-    return Runtime(capabilities, policy=POLICY, audit=folder / "logs", limits=limits)
+    return Runtime(capabilities, policy=POLICY, audit=folder / "logs", limits=limits, imports=imports)
 
 
 def ending(result: Result) -> str:
@@ -214,7 +237,8 @@ def small_calls(session: Session, small: Small, seconds: float) -> tuple[list[fl
 
 
 def stall(name: str, folder: Path, seconds: float) -> list[str]:
-    heavy, runtime = HEAVY[name], host(folder, Limits())
+    heavy, steps = HEAVY[name], [0.0]
+    runtime = host(folder, Limits(), ["pandas"] if "pandas" in heavy.setup else [])
     quiet, noisy, endings, stop = runtime.session(), runtime.session(), set(), threading.Event()
     for session, code in ((noisy, heavy.setup), (quiet, heavy.small.code)):
         assert (result := session.run(code)).ok, result.observation
@@ -225,11 +249,19 @@ def stall(name: str, folder: Path, seconds: float) -> list[str]:
         while not stop.is_set():
             endings.add(ending(noisy.run(heavy.code)))
 
+    def time_steps() -> None:
+        """The host's CPU time between two turns of this thread, which a busy machine does not inflate."""
+        before = time.process_time()
+        while not stop.wait(PAUSE_SECONDS / 2):
+            steps.append(time.process_time() - before)
+            before += steps[-1]
+
     def hush() -> None:
         stop.set()
         noisy.cancel()
 
-    threading.Thread(target=make_noise, daemon=True).start()
+    for target in (make_noise, time_steps):
+        threading.Thread(target=target, daemon=True).start()
     threading.Timer(seconds, hush).start()  # Which frees a small call that is still waiting.
     beside, failed = small_calls(quiet, heavy.small, seconds)
     usual, median, worst = statistics.median(alone), statistics.median(beside), max(beside)
@@ -240,6 +272,7 @@ def stall(name: str, folder: Path, seconds: float) -> list[str]:
         *map(duration, (usual, median, worst)),
         *(f"{each / usual:,.1f}" for each in (median, worst)),
         duration(TARGET_SECONDS) + verdict,
+        duration(max(steps)),
         ", ".join(sorted(endings.copy())) or "still running",
         str(threading.active_count()),
         f"{logged / 1e6:,.0f} MB",
@@ -341,7 +374,7 @@ def main() -> None:
             f"A small call beside {duration(options.seconds)} of heavy work. Ratios are to its time alone.\n"
         )
         head = ["Heavy tenant", "Small call", "Alone", "Median", "Worst", "Median ratio", "Worst ratio"]
-        show("time", stalls, [*head, "Target", "Heavy runs ended", "Host threads", "Logs"])
+        show("time", stalls, [*head, "Target", "Longest step", "Heavy runs ended", "Host threads", "Logs"])
     if growths:
         print(f"The host's peak growth in one run, with `value_bytes` at {options.value_mb} MiB.\n")
         show("memory", growths, ["Run", "Growth", "Times `value_bytes`", "Target", "Ended"])
