@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypedDict
 
-from coderuntime.authoring.names import suggest
+from coderuntime.authoring.names import refuse_unknown
 from coderuntime.authoring.refusals import write_refusal
 from coderuntime.authoring.standard import export, shown, walk
 from coderuntime.authoring.stubs import write_stub
@@ -35,9 +35,8 @@ class Options(TypedDict, total=False):
 def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> Action:
     """An Action that words its own stub and refusals."""
     names, schema = list(arguments.spellings), arguments.schema
+    refuse_unknown(added, names, "added names no argument {}")
     for name in added:
-        if name not in names:
-            raise ConfigError(f"added names no argument {name!r}.{suggest(name, names)}")
         if name in schema.get("required", ()):
             raise ConfigError(f"added names {name!r}, which earlier calls did not pass. Give it a default.")
         if any("$ref" in node for node in walk(schema["properties"][name])):
@@ -59,8 +58,7 @@ def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> 
 
 def checked_options(options: Options, parameters: Collection[str], open_ended: bool) -> dict[str, Any]:
     """The fields of an Action that come straight from the author's options."""
-    for key in options.keys() - Options.__annotations__.keys():
-        raise ConfigError(f"there is no option {key!r}.{suggest(key, Options.__annotations__)}")
+    refuse_unknown(options, Options.__annotations__, "there is no option {}")
     effect, timeout = options.get("effect", "external"), options.get("timeout")
     retries, idempotent = options.get("retries", 0), options.get("idempotent", False)
     if effect not in EFFECTS:
@@ -95,8 +93,7 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
     if sensitive is True and open_ended:
         raise ConfigError("sensitive=True can't cover arguments that have no declared name. List the names.")
     hidden = {*parameters, "return"} if sensitive is True else set(_several(sensitive or ()))
-    for each in hidden - {*parameters, "return"}:
-        raise ConfigError(f"sensitive names no argument {each!r}.{suggest(each, [*parameters, 'return'])}")
+    refuse_unknown(hidden, {*parameters, "return"}, "sensitive names no argument {}")
     return {
         "effect": effect,
         "timeout": timeout,

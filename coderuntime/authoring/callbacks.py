@@ -9,7 +9,7 @@ from typing import Any
 
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.context import Context
-from coderuntime.authoring.names import suggest
+from coderuntime.authoring.names import blaming, refuse_unknown, suggest
 from coderuntime.authoring.scope import Scope, underlying
 from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Bound
@@ -65,8 +65,7 @@ def callbacks(
     resource, preview = options.get("resource"), options.get("preview")
     found: dict[str, Any] = {"resolve": None, "preview": None, "needs_context": handler_needs_context}
     if isinstance(resource, str):
-        if resource not in fields:
-            raise ConfigError(f"resource names no argument {resource!r}.{suggest(resource, fields)}")
+        refuse_unknown([resource], fields, "resource names no argument {}")
         if any(node.get("type") == "object" for node in walk(fields[resource])):
             raise ConfigError(
                 f"argument {resource!r} is a record. Give resource a function that returns its name."
@@ -83,10 +82,8 @@ def callbacks(
 
 
 def _picking(option: str, function: Any, known: Collection[str], prepare: Prepare) -> tuple[Bound, bool]:
-    try:
+    with blaming(option):
         _, wanted, contexts = parameters_of(function)
-    except ConfigError as error:
-        raise ConfigError(f"{option}: {error}") from None
     if is_async(function):
         raise ConfigError(f"{option} must be a plain function, not an async one.")
     takes_all = any(each.kind is Parameter.VAR_KEYWORD for each in wanted)

@@ -2,15 +2,14 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar, Unpack, overload
 
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.functions import function_action
-from coderuntime.authoring.names import check_name, python_name, suggest
+from coderuntime.authoring.names import blaming, check_name, python_name, refuse_unknown, suggest
 from coderuntime.authoring.scope import underlying
 from coderuntime.authoring.tools import ToolList, read_tools, tool_action
 from coderuntime.core.binding.action import Action, Stage
@@ -124,13 +123,13 @@ class Capability:
         `options` holds the other keywords of `action` per method.
         """
         capability = Capability(name, description, concurrency=concurrency)
-        with _blaming(f"Capability {name}"):
+        with blaming(f"Capability {name}"):
             names = _names(include)
             if not names:
                 raise ConfigError("include is empty. List the methods that snippets may call.")
             chosen = _per_action(names, effects, options)
         for path, given in chosen.items():
-            with _blaming(f"Capability {name}, method {path}"):
+            with blaming(f"Capability {name}, method {path}"):
                 method = _attribute(client, path)
             capability._add_function(method, {"name": python_name(path, "action"), **given}, lenient=True)
         return capability
@@ -166,13 +165,13 @@ class Capability:
         options: Mapping[str, Options] | None = None,
     ) -> None:
         """As `from_tools`, on a capability that exists already."""
-        with _blaming(f"Capability {self.name}"):
+        with blaming(f"Capability {self.name}"):
             listed = read_tools(tools)
             names = list(listed) if include is None else _names(include)
-            _refuse_unknown("include", names, listed)
+            refuse_unknown(names, listed, "include names {}, which is not offered")
             chosen = _per_action(names, effects, options)
         for original, given in chosen.items():
-            with _blaming(f"Capability {self.name}, tool {original!r}"):
+            with blaming(f"Capability {self.name}, tool {original!r}"):
                 short = self._free_name(given.get("name") or python_name(original, "tool"), original)
                 self._actions[short] = tool_action(f"{self.name}.{short}", listed[original], handler, given)
         self._note_source(handler)
@@ -181,7 +180,7 @@ class Capability:
         own = getattr(function, "__name__", None) or getattr(
             getattr(function, "func", None), "__name__", None
         )
-        with _blaming(f"Capability {self.name}, function {own or options.get('name') or function!r}"):
+        with blaming(f"Capability {self.name}, function {own or options.get('name') or function!r}"):
             if not callable(function):
                 raise ConfigError(
                     "that is not a function. Options go by keyword: action(name=..., effect=...)."
@@ -225,14 +224,6 @@ class Capability:
                 self.sources.append(Path(file).resolve())
 
 
-@contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{culprit}: {error}") from None
-
-
 def _names(include: Any) -> list[str]:
     names = list(include) if isinstance(include, Iterable) and not isinstance(include, str) else None
     if names is None or not all(isinstance(name, str) for name in names):
@@ -246,15 +237,9 @@ def _per_action(
     if effects is not None and not isinstance(effects, Mapping):
         effects = dict.fromkeys(names, effects)
     effects, options = effects or {}, options or {}
-    _refuse_unknown("effects", effects, set(names))
-    _refuse_unknown("options", options, set(names))
+    refuse_unknown(effects, set(names), "effects names {}, which is not offered")
+    refuse_unknown(options, set(names), "options names {}, which is not offered")
     return {name: {"effect": effects.get(name, "external"), **options.get(name, {})} for name in names}
-
-
-def _refuse_unknown(option: str, given: Iterable[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise ConfigError(f"{option} names {name!r}, which is not offered.{suggest(name, sorted(known))}")
 
 
 def _attribute(client: object, path: str) -> Any:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from coderuntime.authoring.names import suggest
+from coderuntime.authoring.names import refuse_unknown
 from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.schemas import (
     BRANCHES,
@@ -110,9 +110,7 @@ def _checked(node: Schema) -> Schema:
             raise ConfigError(f"{key} is not supported. Use $ref with '#/$defs/NAME'.")
         if key in _EXPECTED and not _well_formed(key, rule):
             raise ConfigError(f"its schema has {key}: {str(rule)[:80]}, which JSON Schema does not allow.")
-    for name in type_names(node):
-        if name not in _TYPES:
-            raise ConfigError(f"{name!r} is not a JSON Schema type.{suggest(name, _TYPES)}")
+    refuse_unknown(type_names(node), _TYPES, "{} is not a JSON Schema type")
     for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
         try:
             re.compile(pattern)

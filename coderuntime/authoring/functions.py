@@ -11,6 +11,7 @@ from coderuntime.authoring.callbacks import Prepare, awaiting, callbacks, is_asy
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.docstrings import split_docstring
 from coderuntime.authoring.hints import Build, Shape, Shapes
+from coderuntime.authoring.names import blaming
 from coderuntime.authoring.records import ABSENT, Field, model_field
 from coderuntime.authoring.scope import Scope
 from coderuntime.core.binding.action import Action, Bound
@@ -31,8 +32,8 @@ def function_action(name: str, function: Callable[..., Any], options: Options, *
     shapes = Shapes(scope, lenient=lenient)
     fields = [_field(each) for each in parameters if each.kind not in _VARIADIC]
     rest = next((each for each in parameters if each.kind is Parameter.VAR_KEYWORD), None)
-    read = {field.key: _shape(shapes, field) for field in fields}
-    extra = _shape(shapes, _field(rest)) if rest else Shape({})
+    read = {field.key: shapes.field(field, "parameter") for field in fields}
+    extra = shapes.field(_field(rest), "parameter") if rest else Shape({})
     for key in notes.keys() & read.keys():
         read[key].schema.setdefault("description", notes[key])
     schema = shapes.root
@@ -86,7 +87,8 @@ def _refuse_unfit(source: Any, function: Any, parameters: list[Parameter], lenie
 
 def _field(parameter: Parameter) -> Field:
     hint = Any if parameter.annotation is Parameter.empty else parameter.annotation
-    if _is_pydantic_field(parameter.default):
+    field_info: Any = getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ())
+    if isinstance(parameter.default, field_info):
         if parameter.default.default_factory not in (None, list, dict, set, tuple):
             raise ConfigError(
                 f"parameter {parameter.name!r}: give it a plain default, not a default_factory."
@@ -96,25 +98,12 @@ def _field(parameter: Parameter) -> Field:
     return Field(parameter.name, hint, required, ABSENT if required else parameter.default)
 
 
-def _is_pydantic_field(default: Any) -> bool:
-    return isinstance(default, getattr(sys.modules.get("pydantic.fields"), "FieldInfo", ()))
-
-
-def _shape(shapes: Shapes, field: Field) -> Shape:
-    try:
-        return shapes.field(field)
-    except ConfigError as error:
-        raise ConfigError(f"parameter {field.key!r}: {error}") from None
-
-
 def _returns(signature: inspect.Signature, scope: Scope, lenient: bool) -> Schema | None:
     if signature.return_annotation is signature.empty:
         return None
     shapes = Shapes(scope, returned=True, lenient=lenient)
-    try:
+    with blaming("its return type"):
         return {**shapes.of(signature.return_annotation).schema, **shapes.root}
-    except ConfigError as error:
-        raise ConfigError(f"its return type: {error}") from None
 
 
 def _preparing(builds: dict[str, Build | None], rest: Build | None, sensitive: frozenset[str]) -> Prepare:

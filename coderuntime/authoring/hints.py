@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
 
 from coderuntime.authoring.constraints import constrained
+from coderuntime.authoring.names import blaming
 from coderuntime.authoring.plain import plain
 from coderuntime.authoring.records import ABSENT, Field, Record, is_model, record_of
 from coderuntime.authoring.scope import Scope
@@ -63,9 +64,10 @@ class Shapes:
         self._open: dict[Any, str] = {}
         self._builds: dict[str, Build | None] = {}
 
-    def field(self, field: Field) -> Shape:
+    def field(self, field: Field, role: str) -> Shape:
         """The shape of a parameter or a record's field, with its default."""
-        schema, build = self.of(field.hint)
+        with blaming(f"{role} {field.key!r}"):
+            schema, build = self.of(field.hint)
         if field.default is None and schema and {"type": "null"} not in schema.get("anyOf", [schema]):
             schema, build = self._union([Shape(schema, build), Shape({"type": "null"})])
         if field.default is not ABSENT and (default := plain(field.default)) is not ABSENT:
@@ -125,9 +127,7 @@ class Shapes:
                 schema["uniqueItems"] = True
             make: Any = tuple if origin is tuple else _SETS.get(origin, list)
             if origin in _SETS:
-                return Shape(
-                    schema, lambda items: make(spread([*map(each, items)] if each else items, sys.getsizeof))
-                )
+                return Shape(schema, lambda items: make(spread([*map(each or _same, items)], sys.getsizeof)))
             if each is None:
                 return Shape(schema, None if make is list else make)
             return Shape(schema, lambda items: make(map(each, items)))
@@ -172,9 +172,8 @@ class Shapes:
             return Shape(schema, lambda value: cls.model_validate((build or _same)(value)))
         if (record := record_of(kind, self._scope.hints_of, self._returned)) is not None:
             return self._defined(kind, lambda: self._record(record))
-        if (
-            hasattr(kind, "__get_pydantic_core_schema__") and "pydantic" in sys.modules
-        ):  # HttpUrl and its kin.
+        # HttpUrl and its kin.
+        if hasattr(kind, "__get_pydantic_core_schema__") and "pydantic" in sys.modules:
             adapter = sys.modules["pydantic"].TypeAdapter(kind)
             if "$defs" not in (schema := adapter.json_schema()):
                 return Shape(schema, adapter.validate_python)
@@ -210,12 +209,7 @@ class Shapes:
         return Shape({"$ref": f"#/$defs/{name}"}, shape.build)
 
     def _record(self, record: Record) -> Shape:
-        shapes = {}
-        for field in record.fields:
-            try:
-                shapes[field.key] = self.field(field)
-            except ConfigError as error:
-                raise ConfigError(f"field {field.key!r}: {error}") from None
+        shapes = {field.key: self.field(field, "field") for field in record.fields}
         schema = {
             "type": "object",
             "properties": {key: shape.schema for key, shape in shapes.items()},

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from coderuntime.authoring.capability import Capability
-from coderuntime.authoring.names import suggest
+from coderuntime.authoring.names import refuse_unknown, suggest
 from coderuntime.authoring.scripts import run_file
 from coderuntime.core.errors import ConfigError
 
@@ -119,7 +119,7 @@ def _keywords(factory: Any, root: Path | None, settings: Mapping[str, Any]) -> d
     }
     keywords = {**({"root": root} if root is not None and "root" in named else {}), **settings}
     if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-        _refuse_unknown(settings, named)
+        refuse_unknown(settings, named, "it has no setting {}")
     for name, each in named.items():
         if each.default is each.empty and name not in keywords:
             raise ConfigError(
@@ -132,15 +132,9 @@ def _keywords(factory: Any, root: Path | None, settings: Mapping[str, Any]) -> d
 
 def _configure(capabilities: list[Capability], settings: Mapping[str, Any]) -> None:
     if capabilities:
-        _refuse_unknown(settings, {key: None for each in capabilities for key in each.settings})
+        refuse_unknown(settings, {key for x in capabilities for key in x.settings}, "it has no setting {}")
     for each in capabilities:
         each.settings.update({key: value for key, value in settings.items() if key in each.settings})
-
-
-def _refuse_unknown(settings: Mapping[str, Any], known: Mapping[str, Any]) -> None:
-    for key in settings:
-        if key not in known:
-            raise ConfigError(f"it has no setting {key!r}.{suggest(key, known)}")
 
 
 def _cause(error: BaseException, spec: str) -> str:

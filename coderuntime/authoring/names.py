@@ -1,9 +1,11 @@
-"""Names that a snippet can write after a dot."""
+"""Names that a snippet can write after a dot, and the words that name an author's mistake."""
 
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
@@ -33,3 +35,18 @@ def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that offers the likeliest of the known names."""
     word, choices = name[:100] if isinstance(name, str) else "", list(known)
     return unknown("name", word, choices).removeprefix(f"unknown name {word!r}.") if choices else ""
+
+
+def refuse_unknown(given: Iterable[Any], known: Collection[str], words: str) -> None:
+    """`words` has a `{}` for the name."""
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{words.format(repr(name))}.{suggest(name, known)}")
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{culprit}: {error}") from None

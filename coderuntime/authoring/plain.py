@@ -2,15 +2,13 @@
 
 import dataclasses
 import sys
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from datetime import time, timedelta
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
 from coderuntime.authoring.records import ABSENT, is_model
-
-_AS_THEY_ARE = (str, int, float, bool, type(None), bytes, date, datetime, Decimal)
+from coderuntime.core.binding.coercion import IMMUTABLE
 
 
 def plain(value: Any) -> Any:
@@ -23,7 +21,7 @@ def plain(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     kind = type(value)
-    if kind in _AS_THEY_ARE:
+    if kind in IMMUTABLE:
         return value
     if isinstance(value, Enum):
         return _plain(value.value)
