@@ -99,6 +99,8 @@ def blocks_after(runtime, numbers):
         finally:
             done.set()
         trouble.result()
+    import structlog  # noqa: F401 (The first error loads it, in either half, and it is no leak.)
+
     gc.collect()
     return sys.getallocatedblocks()
 

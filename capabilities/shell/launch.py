@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TypedDict
 
 from coderuntime import ConfinementError, OutcomeUnknown, Protected, kernel
+from coderuntime.capabilities.offload import starting
 from coderuntime.capabilities.shell import syscalls
 from coderuntime.capabilities.shell.view import disarm_new_repositories, library_folders, view
 
@@ -190,6 +191,7 @@ def _supervise(
             theirs,
             _sealed(stdin) as feed,
             _sealed(marshal.dumps({**plan, "channel": theirs.fileno()})) as file,
+            starting(),
         ):
             warden = subprocess.Popen(
                 [*python, str(file.fileno())],

@@ -8,6 +8,7 @@ from typing import Any
 
 from coderuntime.authoring import Capability
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.gate.hooks import Before, Hook
 from coderuntime.core.gate.state import Approver
 
 SAME: Any = object()
@@ -65,3 +66,12 @@ def as_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
         if not isinstance(name, str) or not isinstance(value, (str, int)):
             raise ConfigError(f"The label {name!r} must be text, with a text value, not {value!r}.")
     return {name: str(value) for name, value in (labels or {}).items()}
+
+
+def as_hooks(hooks: Iterable[Hook | Before]) -> tuple[Hook, ...]:
+    found = tuple(hook if isinstance(hook, Hook) else Hook(before=hook) for hook in hooks)
+    for function in (each for hook in found for each in (hook.before, hook.after) if each is not None):
+        is_async = getattr(getattr(function, "__code__", None), "co_flags", 0) & 0x80
+        if not callable(function) or is_async:
+            raise ConfigError(f"The hook {function!r} must be a plain function, or a Hook of two.")
+    return found

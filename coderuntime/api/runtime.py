@@ -18,6 +18,7 @@ from coderuntime.api.options import (
     SAME,
     as_approver,
     as_capabilities,
+    as_hooks,
     as_labels,
     expect,
     new_id,
@@ -35,7 +36,7 @@ from coderuntime.core.binding.action import Provider
 from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import ConfigError, SessionError
 from coderuntime.core.gate.context import CallContext
-from coderuntime.core.gate.hooks import Before, Hook, as_hooks
+from coderuntime.core.gate.hooks import Before, Hook
 from coderuntime.core.gate.menu import Menu
 from coderuntime.core.gate.state import Approver, Shared
 from coderuntime.core.isolation.pool import Pool

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from coderuntime.api.options import several
 from coderuntime.api.session import Session
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, ReplayError, SessionError, SessionExists, Unreplayable
 from coderuntime.core.journal.reader import read
+from coderuntime.core.session.opening import usual_approver
+from coderuntime.core.session.resumable import check_own
 
 _UNRESUMABLE = (
     "this conversation's session was closed and can't be resumed from its log, so what the policy has "
@@ -57,6 +60,7 @@ class SessionRequest:
 
     def check(self, session: Session) -> None:
         """A session keeps what it was opened with, so a block that asks for anything else must not get it."""
+        check_own(self._start(), several(self.terms.get("capabilities", ())))
         narrowing, limits = session._state.narrowing, session.limits
         self._require("labels", lambda given: given == session.labels)
         self._require("policy", lambda given: narrowing and narrowing.to_data() == given.to_data())
@@ -68,12 +72,17 @@ class SessionRequest:
             {**each.unlogged, "context": id(each.terms.get("context"))} for each in (self, before)
         )
         if ours != theirs:
-            defaults = {"context": None, "capabilities": (), "approver": self.runtime.approver}
+            usual = usual_approver(session._shared, self._start()) if self.shared else self.runtime.approver
+            defaults: dict[str, Any] = {"context": None, "capabilities": (), "approver": usual}
             session._renew(**defaults | self.unlogged)
+
+    def _start(self) -> Any:
+        """The first record of a shared conversation's log, or None if it has none yet."""
+        return next(read(self.runtime._store.log(self.terms["id"]), lambda _: None), None)
 
     def _is_stored(self) -> bool:
         """Also checks the labels, so that another tenant's block does not so much as resume the session."""
-        start = self.shared and next(read(self.runtime._store.log(self.terms["id"]), lambda _: None), None)
+        start = self.shared and self._start()
         if start:
             self._require("labels", lambda given: given == start.json("labels"))
         return bool(start)

@@ -149,7 +149,7 @@ class _Judge:
                     *_place(call.intent), *what, str(was), decision.verdict, decision.rule, why, call.name
                 )
         if record is call.end:
-            usage.status = record.text("status") if call.went_ahead else "ok"
+            usage.status = call.ending if call.went_ahead else "ok"
             ledger.apply(usage)
 
     def _tests_withheld(self, usage: Usage) -> bool:

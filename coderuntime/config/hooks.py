@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
+from coderuntime.api.options import as_hooks
 from coderuntime.authoring.loading import _cause, _locate, _pick
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.gate.hooks import Hook, as_hooks
+from coderuntime.core.gate.hooks import Hook
 
 
 def load_hooks(specs: Iterable[str]) -> tuple[list[Hook], list[Path]]:

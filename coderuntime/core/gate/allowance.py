@@ -2,7 +2,7 @@
 
 import threading
 
-from coderuntime.core.cancel import CancelToken
+from coderuntime.core.gate.run import Invocation
 
 LARGE = 1 << 13
 """Results under this size are not worth counting."""
@@ -10,32 +10,34 @@ _TICK = 0.05
 
 
 class Allowance:
-    def __init__(self, most: int, token: CancelToken) -> None:
+    def __init__(self, most: int) -> None:
         self.expected: dict[str, int] = {}
-        """By action, the size that its next result may well have."""
-        self._most, self._token = most, token
-        self._held: dict[int, int] = {}
+        """By action, the size that its next result may well have. Empty while all results are small."""
+        self._most = most
+        self._held: dict[Invocation, int] = {}
         self._freed = threading.Condition(threading.Lock())
 
-    def take(self, call: int, name: str, size: int) -> None:
+    def take(self, call: Invocation, size: int) -> None:
         """Wait for room. The call that has held some the longest never waits, so one always goes on."""
-        if size <= LARGE:
-            return
         with self._freed:
-            self.expected[name] = max(size, self.expected.get(name, 0))
-            while not self._token.reason and next(iter(self._held), call) != call:
-                if sum(self._held.values()) - self._held.get(call, 0) + size <= self._most:
-                    break
+            while size > LARGE and not call.token.reason:
+                self.expected[call.name] = max(size, self.expected.get(call.name, 0))
+                own = self._held.get(call, 0)
+                others = sum(self._held.values()) - own
+                if others + size <= self._most or next(iter(self._held), call) is call:
+                    self._held[call] = max(size, own)
+                    return
                 self._freed.wait(_TICK)
-            self._held[call] = max(size, self._held.get(call, 0))
 
-    def give_back(self, call: int, name: str) -> None:
+    def give_back(self, call: Invocation) -> None:
         with self._freed:
-            expected = max(self._held.pop(call, 0), self.expected.pop(name, 0) // 2)
-            if expected > LARGE:
-                self.expected[name] = expected
+            expected = max(self._held.pop(call, 0), self.expected.get(call.name, 0) // 2)
+            if expected > LARGE or any(other.name == call.name for other in self._held):
+                self.expected[call.name] = max(expected, 1)
+            else:
+                self.expected.pop(call.name, None)
             self._freed.notify_all()
 
-    def lanes_for(self, name: str) -> int:
-        """How many calls of this action there is room for at once."""
-        return max(self._most // self.expected.get(name, 1), 1)
+    def has_room(self, name: str, running: int) -> bool:
+        """Whether one more call of this action may start."""
+        return not running or (running + 1) * self.expected.get(name, 0) <= self._most

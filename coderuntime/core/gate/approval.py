@@ -11,7 +11,7 @@ from coderuntime.core.gate.handlers import Unanswered, wait_for
 from coderuntime.core.gate.records import cut_args, open_record, shown_args
 from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
-from coderuntime.core.journal.history import as_request, source_line
+from coderuntime.core.journal.history import SOURCE_CHARS, as_request, source_line
 from coderuntime.core.journal.scrubber import scrub_value
 from coderuntime.core.journal.writer import Writer
 from coderuntime.core.results import Approval, ApprovalRequest
@@ -33,7 +33,7 @@ class Waiting(Exception):
 def obtain(session: SessionState, call: Invocation, why_no_pause: Obstacle) -> None:
     """Return if the call is approved for what it would do now. A yes to an outdated preview is no yes."""
     request, answer = _logged(session, call)
-    asked = 0
+    asked = call.past.approvals if call.past else 0
     while answer is None or answer.approved:
         preview = "" if call.action.preview is None else str(call.action.preview(call.args, call.ctx))
         preview = session.log.scrubber.scrub(preview)
@@ -102,6 +102,7 @@ def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | 
 
 def _new_request(session: SessionState, call: Invocation, preview: str, pausing: bool) -> ApprovalRequest:
     usual = _PAUSE_SECONDS if pausing else _CALLBACK_SECONDS
+    source = session.log.scrubber.scrub(source_line(call.run.code, call.line))
     request = ApprovalRequest(
         id=os.urandom(6).hex(),
         session_id=session.id,
@@ -113,7 +114,7 @@ def _new_request(session: SessionState, call: Invocation, preview: str, pausing:
         line=call.line,
         expires_at=datetime.now(UTC) + timedelta(seconds=session.shared.approval_seconds or usual),
         reason=call.decision.reason,
-        source=session.log.scrubber.scrub(source_line(call.run.code, call.line)),
+        source=source[:SOURCE_CHARS],
         preview=preview,
     )
     with session.memory.lock:
@@ -122,7 +123,7 @@ def _new_request(session: SessionState, call: Invocation, preview: str, pausing:
         record = open_record(session, call, "approval.request", call.decision.rule)
         record |= {"id": request.id, "reason": request.reason, "expires_at": request.expires_at}
         shown = {"preview": encode(preview)} if preview else {}
-        args = call.encoded_args if pausing else cut_args(session, call, record)  # An intent has them whole.
+        args = call.encoded_args if pausing else cut_args(session, call.encoded_args, record)
         session.log.append(record, {"args": args, **shown})
         call.run.unanswered[request.id] = call
     session.log.commit()

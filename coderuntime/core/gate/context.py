@@ -109,8 +109,8 @@ class CallContext:
         return self.session.log.scrubber.scrub(data) != data  # type: ignore[type-var]
 
     def reserve(self, size: int) -> None:
-        if self.call.started:
-            self.call.run.allowance.take(self.call.id, self.call.name, size)
+        if self.call.started and not self._usage.status:
+            self.call.run.allowance.take(self.call, size)
 
     def _question(self, name: str, resource: str) -> Check:
         entry = self.session.menu.entries.get(name)
@@ -138,10 +138,10 @@ class CallContext:
             if call.id not in call.run.open:  # The gate logs these when it has logged the intent.
                 return decision
             session.memory.checking.add(call)
-            if not drew:
+            if not drew and usage.effect == "read":
                 return decision
             records.write_checks(call)
-        session.log.commit(durable=usage.effect != "read")  # Or a crash would give the count back.
+        session.log.commit(durable=drew and usage.effect != "read")  # Or a crash would undo the check.
         return decision
 
 

@@ -3,21 +3,21 @@
 import builtins
 import traceback
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from types import ModuleType
 from typing import Any
 
 from coderuntime.core.errors import CapabilityError, InvalidCall, OutcomeUnknown, PermissionDenied
-from coderuntime.core.gate.run import Invocation, Outcome
+from coderuntime.core.gate.run import Invocation, Outcome, Run
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.scrubber import Scrubber, scrub_message
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json, encode
 
 _MESSAGE_CHARS = 8_000
-_CONTEXT_NODES = 2_000
-_SHORTEST_IN_OWN_WORDS = 8  # An author who writes "acme has no such order" means the model to read it.
+_CONTEXT_NODES, _CONTEXT_CHARS, _LONGEST_CREDENTIAL, _LONG_WORD = 2_000, 1 << 19, 1 << 14, 8
+_NO_SECRETS = Scrubber()
 _OURS: tuple[tuple[type[Exception], str], ...] = (
     (PermissionDenied, "denied"),
     (InvalidCall, "invalid"),
@@ -38,16 +38,15 @@ def failed(
     else:  # Its text may hold secrets.
         failure = frames.Failure("CapabilityError", f"{call.name} failed with {type(error).__name__}.")
     fields = {}
-    foreign = ours is None or error.__cause__ is not None
     try:
-        # A library's exception may quote a credential that came from the run's context.
-        secrets = _texts_in(call.run.context) if call.started or call.refused_by == "capability" else []
-        if foreign and call.started:
-            fields["traceback"] = encode(Scrubber(secrets).scrub("".join(traceback.format_exception(error))))
-        private = Scrubber(secrets, shortest=4 if foreign or error.__context__ else _SHORTEST_IN_OWN_WORDS)
-        failure.message = scrub_message(session.log.scrubber, private.scrub(failure.message))[:_MESSAGE_CHARS]
-        if failure.filename:
-            failure.filename = session.log.scrubber.scrub(private.scrub(failure.filename))[:_MESSAGE_CHARS]
+        # What the application's code raises may quote a credential that came from the run's context.
+        theirs = call.started or (call.needs and call.refused_by == "capability" and call.approval is None)
+        in_tracebacks, in_messages = _context_secrets(call.run) if theirs else (_NO_SECRETS, _NO_SECRETS)
+        if call.started and (ours is None or error.__cause__ is not None):
+            fields["traceback"] = encode(in_tracebacks.scrub("".join(traceback.format_exception(error))))
+        for name in ("message", "filename") if failure.filename else ("message",):
+            text = scrub_message(session.log.scrubber, in_messages.scrub(getattr(failure, name)))
+            setattr(failure, name, text[:_MESSAGE_CHARS])
     except Exception:  # Better no text than one that was not searched.
         failure = frames.Failure(failure.type, f"{call.name} failed.", failure.retryable)
     fields["error"] = dump_json(failure)
@@ -88,23 +87,28 @@ def _text(value: object) -> str:
         return type(value).__name__
 
 
-def _texts_in(context: Any) -> list[str | bytes]:
-    found: list[str | bytes] = []
-    todo, left = deque([context]), _CONTEXT_NODES
+def _context_secrets(run: Run) -> tuple[Scrubber, Scrubber]:
+    """For a traceback, and for a message. A short word there is the author's, for the model to read."""
+    texts: list[str | bytes] = []
+    todo, left, room = deque([run.context]), _CONTEXT_NODES, _CONTEXT_CHARS
     while todo and (left := left - 1):
         item = todo.popleft()
-        if isinstance(item, (str, bytes)):
-            found.append(item)
-        else:
+        if not isinstance(item, (str, bytes)):
             todo.extend(islice(_parts(item), left))
-    return found
+        elif len(item) <= min(room, _LONGEST_CREDENTIAL):
+            texts.append(item)
+            room -= len(item)
+    if run.context_secrets is None or run.context_secrets[0] != texts:  # A handler may have renewed a token.
+        unlike_words = [each for each in texts if len(each) >= _LONG_WORD or not each.isalpha()]
+        run.context_secrets = texts, (Scrubber(texts), Scrubber(unlike_words))
+    return run.context_secrets[1]
 
 
-def _parts(item: Any) -> list[Any]:
+def _parts(item: Any) -> Iterable[Any]:
     if isinstance(item, Mapping):
-        return list(item.values())
+        return item.values()
     if isinstance(item, (list, tuple, set, frozenset)):
-        return list(item)
+        return item
     if isinstance(item, (type, ModuleType)) or callable(item):
         return []
     slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]

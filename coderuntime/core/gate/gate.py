@@ -16,7 +16,7 @@ from coderuntime.core.gate.failures import failed, is_declared
 from coderuntime.core.gate.run import Invocation, Outcome, Run, log_failure
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.writer import Receipt
-from coderuntime.core.policy import Decision, Need, Usage
+from coderuntime.core.policy import UNSTARTED, Decision, Need, Usage
 from coderuntime.core.wire import frames, values
 
 _FOR_THE_MODEL = (PermissionDenied, InvalidCall, CapabilityError)
@@ -49,6 +49,8 @@ class Gate:
             except BaseException as error:
                 self._refuse(call, error)
                 return
+            if self._run.on_event is not None:
+                records.announce(call, "call.start")
             yield True
             receipt = self._session.log.commit(durable=call.action.effect != "read", records=call.logged)
             self._execute(call, receipt)
@@ -59,10 +61,10 @@ class Gate:
         except AuditError as error:
             self._run.token.cancel(log_failure(error))
 
-    def flush(self) -> None:
+    def flush(self, durable: bool = False) -> None:
         """Write the records so far, and stop the run if its log is no longer sound."""
         try:
-            self._session.log.commit()
+            self._session.log.commit(durable=durable)
         except AuditError as error:
             self._run.token.cancel(log_failure(error))
 
@@ -167,8 +169,6 @@ class Gate:
                 session.ledger.apply(usage)
                 if usage.checks:
                     records.write_checks(call)
-        if self._run.on_event is not None:
-            records.announce(call, "call.start")
 
     def _execute(self, call: Invocation, receipt: Receipt) -> None:
         session, limits = self._session, self._session.limits
@@ -186,7 +186,7 @@ class Gate:
             result = values.encode(result, limits.value_bytes, limits.depth, rich=True)
             call.outcome = "ok", {"result": result}
             if len(result) > LARGE:
-                self._run.allowance.take(call.id, call.name, len(result))
+                self._run.allowance.take(call, len(result))
         except (values.TooLarge, values.Unsupported) as error:
             message = f"{call.name} ran, but its result can't be returned: {error}."
             call.outcome = failed(session, call, CapabilityError(message), "ok")
@@ -203,7 +203,7 @@ class Gate:
                 return
             try:
                 if call.usage is not None:
-                    call.usage.status = outcome[0]
+                    call.usage.status = outcome[0] if call.started else UNSTARTED
                     session.memory.checking.discard(call)
                     if session.ledger.apply(call.usage):  # Checks made before a rule switched on must say so.
                         for other in list(session.memory.checking):

@@ -18,7 +18,7 @@ from coderuntime.core.threads import Threads
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-_TICK = 0.05
+_TICK, _LONGEST_WAIT = 0.05, 1e9
 _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 2.0
 _HUNG_SESSIONS = 8  # How many sessions' worth of hung calls it takes to stop an action for all.
 
@@ -112,7 +112,7 @@ def wait_for(
     try:
         report(start) if is_async else threads.start(partial(contextvars.copy_context().run, report, start))
         try:
-            succeeded, value = answers.get(timeout=timeout)
+            succeeded, value = answers.get(timeout=timeout and min(timeout, _LONGEST_WAIT))
         except Empty:
             raise Unanswered from None
         if succeeded:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from coderuntime.core import logs
-from coderuntime.core.errors import ConfigError, PermissionDenied
+from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.policy import Decision
 from coderuntime.core.results import CallRecord, Effect
 
@@ -55,15 +55,6 @@ class Hook:
 
     before: Before | None = None
     after: After | None = None
-
-
-def as_hooks(hooks: Iterable[Hook | Before]) -> tuple[Hook, ...]:
-    found = tuple(hook if isinstance(hook, Hook) else Hook(before=hook) for hook in hooks)
-    for function in (each for hook in found for each in (hook.before, hook.after) if each is not None):
-        is_async = getattr(getattr(function, "__code__", None), "co_flags", 0) & 0x80
-        if not callable(function) or is_async:
-            raise ConfigError(f"The hook {function!r} must be a plain function, or a Hook of two.")
-    return found
 
 
 def hook_names(hooks: Iterable[Hook]) -> list[str]:

@@ -4,13 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from typing import Protocol
 
 from coderuntime.core.gate.allowance import LARGE, Allowance
 from coderuntime.core.gate.run import Invocation, Run
 from coderuntime.core.limits import Limits
 from coderuntime.core.threads import Threads
 
-Steps = Callable[[Invocation], Iterator[bool]]
 Reply = Callable[[int, bytes], None]
 """Sends the replies, a line each, to the calls that start at this number in the run."""
 
@@ -19,13 +19,21 @@ _READ_BATCH = 512
 _DECODED_SIZE = 16  # How many times its text a request may take once decoded.
 
 
+class CallServer(Protocol):
+    """What serves a run's calls: the gate, or a playback of one."""
+
+    def steps(self, call: Invocation) -> Iterator[bool]: ...
+    def flush(self, durable: bool = False) -> None: ...
+    def abandon(self) -> None: ...
+
+
 class Lanes:
     """Calls are admitted in order by one thread, so the logged calls of a run are always its first ones."""
 
-    def __init__(self, steps: Steps, run: Run, limits: Limits, threads: Threads, reply: Reply) -> None:
-        self._steps, self._run, self._limits, self._threads, self._reply = steps, run, limits, threads, reply
+    def __init__(self, gate: CallServer, run: Run, limits: Limits, threads: Threads, reply: Reply) -> None:
+        self._gate, self._run, self._limits, self._threads, self._reply = gate, run, limits, threads, reply
         self._token = run.token
-        self._allowance = run.allowance = Allowance(limits.value_bytes, run.token)
+        self._allowance = run.allowance = Allowance(limits.value_bytes)
         self._received = 0
         self._queue: deque[tuple[Invocation, Iterator[bool], bool]] = deque()
         self._finished: deque[tuple[int, bytes]] = deque()
@@ -33,6 +41,7 @@ class Lanes:
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._lanes, self._lane_coming, self._wake_at = 0, False, -1
+        self._running: list[str] = []
         self._bytes_in_flight = 0
         self.in_flight = 0
         """Calls handed to lanes and not yet through the gate."""
@@ -52,12 +61,12 @@ class Lanes:
         if self.in_flight:  # An honest worker keeps within the window, so only another kind waits here.
             self._wait_for_room(self._limits.concurrency - 1, self._limits.value_bytes - len(requests))
         call = Invocation(run, token, first, name, line, requests)
-        steps = self._steps(call)
+        steps = self._gate.steps(call)
         if blocking:
             for _ in steps:
                 pass
             self._answer(call)
-        elif next(steps, False) or call.reply:  # A lane sends even a refusal: this thread must keep reading.
+        elif _admit(call, steps) or call.reply:  # A lane sends even a refusal: this thread must keep reading.
             self._start([(call, steps, True)])
 
     def _many(self, calls: Iterator[Invocation]) -> None:
@@ -70,16 +79,16 @@ class Lanes:
         batch: list[tuple[Invocation, Iterator[bool], bool]] = []
         size = 0
         for call in calls:
-            steps = self._steps(call)
-            if next(steps, False):
+            steps = self._gate.steps(call)
+            if _admit(call, steps):
                 batch.append((call, steps, False))
                 size += len(call.request)
-                room = _READ_BATCH if call.action.effect == "read" else concurrency - self.in_flight
-                # What an approver was shown must not go stale in a batch, nor be changed by the next call.
-                previewed = call.approval is not None and call.action.preview is not None
-                if len(batch) >= room or size > most_bytes or previewed:
+                reads = call.action.effect == "read"
+                room = _READ_BATCH if reads else concurrency - self.in_flight
+                if len(batch) >= room or size > most_bytes:
+                    self._gate.flush(not reads)  # Each call's own commit is then covered.
                     self._start(batch)
-                    self._wait_for_room(0 if previewed else concurrency - 1, most_bytes)
+                    self._wait_for_room(concurrency - 1, most_bytes)
                     batch, size = [], 0
             else:
                 self._answer(call)
@@ -93,7 +102,7 @@ class Lanes:
             self._reply(call.id - self._run.first_call, call.reply)
             call.reply = b""
         if self._allowance.expected:
-            self._allowance.give_back(call.id, call.name)
+            self._allowance.give_back(call)
 
     def _send_finished(self) -> None:
         """Send each stretch of replies that follow one another as one frame."""
@@ -123,14 +132,18 @@ class Lanes:
             self._queue.extend(calls)
         self._add_lane()
 
-    def _room_for_lanes(self) -> int:
-        return min(self._limits.concurrency, self._allowance.lanes_for(self._queue[0][0].name))
+    def _can_start(self) -> bool:
+        """Whether there is a call to start, and room for its result. Call with the lock held."""
+        if not (self._queue and self._allowance.expected):
+            return bool(self._queue)
+        name = self._queue[0][0].name
+        return self._allowance.has_room(name, self._running.count(name))
 
     def _add_lane(self) -> None:
         """Each lane calls up one more. That one gets the GIL only if a handler blocks, so quick handlers
         share a thread or two and slow ones get one each."""
         with self._lock:
-            if self._lane_coming or not self._queue or self._lanes >= self._room_for_lanes():
+            if self._lane_coming or self._lanes >= self._limits.concurrency or not self._can_start():
                 return
             self._lane_coming = True
             self._lanes += 1
@@ -146,21 +159,23 @@ class Lanes:
     def _lane(self) -> None:
         run, queue = self._run, self._queue
         self._lane_coming = False
-        size, alone = -1, False
+        size, name, alone = -1, "", False
         while True:
             with self._lock:
                 if size >= 0:
                     self.in_flight -= 1
+                    self._running.remove(name)
                     self._bytes_in_flight -= size
                     if alone and not self.in_flight:
                         run.wake()
                     if self.in_flight <= self._wake_at:
                         self._wake_at = -1
                         self._progress.notify()
-                if not queue or (self._allowance.expected and self._lanes > self._room_for_lanes()):
+                if not self._can_start():
                     self._lanes -= 1
                     return
                 call, steps, alone = queue.popleft()
+                self._running.append(name := call.name)
             if queue and not self._lane_coming:
                 self._add_lane()
             size = len(call.request)
@@ -173,3 +188,14 @@ class Lanes:
                     self._finished.append((call.id, call.reply))
             except Exception as error:
                 run.fail("crashed", f"the host failed with {type(error).__name__} during {call.name}.")
+
+
+def _admit(call: Invocation, steps: Iterator[bool]) -> bool:
+    """Take a call as far as its intent. Gives whether there is more to do.
+
+    One whose preview was approved goes all the way, before it can grow stale or the next call can change it.
+    """
+    admitted = next(steps, False)
+    if admitted and call.approval is not None and call.action.preview is not None:
+        return next(steps, False)
+    return admitted

@@ -152,15 +152,14 @@ def _note_refusal(session: SessionState, call: Invocation, record: Fields, reaso
         record["resources"] = _brief(tuple(map(log.scrubber.scrub, call.names[:_FEW])))
         record |= {name: record[name][:_FEW] for name in ("operations", "kinds") if name in record}
         record["resources_cut"] = len(call.names)
-    return cut_args(session, call, record)
+    return cut_args(session, call.encoded_args, record)
 
 
-def cut_args(session: SessionState, call: Invocation, record: Fields) -> bytes:
+def cut_args(session: SessionState, args: bytes, record: Fields) -> bytes:
     """The arguments of a call that may not run, as they are logged: if long, by start, size and digest."""
-    log = session.log
-    if len(call.encoded_args) <= INLINE_BYTES or log.digests_only:
-        return call.encoded_args
-    clean = scrub_value(log.scrubber, call.encoded_args)
+    if len(args) <= INLINE_BYTES or session.log.digests_only:
+        return args
+    clean = scrub_value(session.log.scrubber, args)
     record["args_cut"] = {"start": clean[: 2 * _BRIEF].decode(errors="ignore"), "size": len(clean)}
     return dump_json(digest_of(clean))
 

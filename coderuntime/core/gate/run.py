@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from coderuntime.core.gate.allowance import Allowance
+    from coderuntime.core.journal.scrubber import Scrubber
 
 
 class Run:
@@ -30,6 +31,7 @@ class Run:
 
     allowance: "Allowance"
     """Set when its first call arrives."""
+    context_secrets: "tuple[list[str | bytes], tuple[Scrubber, Scrubber]] | None" = None
 
     def __init__(
         self,

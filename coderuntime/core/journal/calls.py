@@ -7,7 +7,7 @@ from typing import Any, cast
 from coderuntime.core.binding.context import usual_effect
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.scrubber import REDACTED
-from coderuntime.core.policy import Check, Need, Usage
+from coderuntime.core.policy import UNSTARTED, Check, Need, Usage
 from coderuntime.core.results import CallRecord
 
 
@@ -20,6 +20,8 @@ class LoggedCall:
     answer: Record | None = None
     start: Record | None = None
     end: Record | None = None
+    approvals: int = 0
+    """How many of its requests have been answered."""
     usage: Usage | None = None
     """What `usage_after` has gathered."""
 
@@ -41,6 +43,14 @@ class LoggedCall:
         approval = self.intent.fields.get("approval")
         approved = type(approval) is dict and approval.get("approved") is True
         return self.decision == "allow" or (self.decision == "ask" and approved)
+
+    @property
+    def ending(self) -> str | None:
+        """Its status for the policy."""
+        if self.end is None:
+            return None
+        unstarted = self.end.text("status") == "error" and not self.end.number("duration_ms")
+        return UNSTARTED if unstarted else self.end.text("status")
 
     @property
     def refused_by(self) -> str | None:
@@ -94,7 +104,7 @@ class LoggedCall:
         self.usage = usage = self.usage or self.as_started()
         usage.checks += [check for check, decision in self.new_checks(record, effects) if decision == "allow"]
         if record is self.end:
-            usage.status = record.text("status")
+            usage.status = self.ending
         return usage
 
     def as_result(self) -> CallRecord:
@@ -141,5 +151,5 @@ class CallJoiner:
             call.end = record
             del self.open[key]
         elif call.asked and not call.answer and record.text("id") == call.asked.text("id"):
-            call.answer = record
+            call.answer, call.approvals = record, call.approvals + 1
         return call

@@ -10,6 +10,9 @@ from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.results import ApprovalRequest
 
+SOURCE_CHARS = 2000
+"""How much of its line a request quotes. One line can make thousands of requests."""
+
 
 @dataclass(slots=True, eq=False)
 class LoggedRun:
@@ -25,6 +28,12 @@ class LoggedRun:
     def has_code(self) -> bool:
         """Whether a worker ran it."""
         return "tool" not in self.start.fields and not (self.end and self.end.fields.get("skipped"))
+
+    @property
+    def arguments(self) -> Record:
+        """The record that has a JSON tool call's `args`. Long ones are only in the call's own."""
+        call = next(iter(self.calls.values()), None)
+        return call.intent if call and "args_cut" in self.start.fields else self.start
 
     @property
     def is_whole(self) -> bool:
@@ -133,11 +142,11 @@ def as_request(record: Record, labels: Mapping[str, str], code: str) -> Approval
             line=record.fields["line"],
             expires_at=datetime.fromisoformat(record.fields["expires_at"]),
             reason=record.fields["reason"],
-            source=source_line(code, record.fields["line"]),
+            source=source_line(code, record.fields["line"])[:SOURCE_CHARS],
             preview=str(record.value("preview", "")),
         )
 
 
 def source_line(code: str, line: int | None) -> str:
-    lines = code.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = code.replace("\r\n", "\n").replace("\r", "\n").split("\n", line or 0)
     return lines[line - 1].strip() if line and line <= len(lines) else ""

@@ -57,7 +57,7 @@ class Writer:
         self._session = log.session
         self._second, self._head = 0, b""
         self._queue = bytearray()
-        self._receipt = Receipt(0, False)
+        self._receipts = [Receipt(0, False), Receipt(0, True)]
         self._parked_at: object = None
         self._forward = logs.audit_logger()
 
@@ -133,7 +133,7 @@ class Writer:
             if self._key is not None:
                 line = sign(line[:-1], self._key)
             used, prev = self._used + len(line) + 1, sha256(line).hexdigest().encode()
-            if used > self.most_bytes and values:
+            if used > self.most_bytes and values and _is_bounded(record):
                 raise self._full()
             # No call between these, so Ctrl-C can't land between them and fork the chain.
             self._queue += line + b"\n"
@@ -149,17 +149,18 @@ class Writer:
         It fails if the log has left its place, or anything else has written to it.
         Whoever needs only the first `records` is spared all this if another commit has covered them.
         """
-        if records is not None and not durable and records <= self._receipt.records:
-            return self._receipt
+        if records is not None and records <= (receipt := self._receipts[durable]).records:
+            return receipt
         with self._lock:
             self._lease.check()
             if self._queue:
                 self._lease.append(self._queue)
-            self._receipt = receipt = Receipt(self.records, False)
+            self._receipts[False] = receipt = Receipt(self.records, False)
         if not durable:
             return receipt
         self._lease.sync()
-        return Receipt(receipt.records, True)
+        self._receipts[True] = receipt = Receipt(receipt.records, True)
+        return receipt
 
     def park(self) -> None:
         """Let go of the lease for now."""
@@ -209,16 +210,16 @@ class Writer:
             _mark_redacted(record, name)
         if self.digests_only:
             return digest_of(clean)
-        return Raw(clean) if len(clean) <= INLINE_BYTES else self._spill(clean)
+        return Raw(clean) if len(clean) <= INLINE_BYTES else self._spill(record, clean)
 
     def _shorten(self, record: Fields) -> bytes:
         for name in _LONG_FIELDS:
             if name in record and len(data := dump_json(record[name])) > INLINE_BYTES:
-                record[name] = self._spill(data)
+                record[name] = self._spill(record, data)
         return dump_json(record)
 
-    def _spill(self, data: bytes) -> dict[str, str]:
-        if self._used + len(data) > self.most_bytes:
+    def _spill(self, record: Fields, data: bytes) -> dict[str, str]:
+        if self._used + len(data) > self.most_bytes and _is_bounded(record):
             raise self._full()
         digest = sha256(data).hexdigest()
         if self._lease.put_value(digest, data):
@@ -235,6 +236,11 @@ class Writer:
 def digest_of(encoded: bytes) -> dict[str, str]:
     """What stands in a record for a value that is not stored."""
     return {"$type": "digest", "value": sha256(encoded).hexdigest()}
+
+
+def _is_bounded(record: Fields) -> bool:
+    """A snippet that fills the log must not keep the application from resuming, committing or discarding."""
+    return not record["event"].startswith(("session.", "stage."))
 
 
 def _mark_redacted(record: Fields, name: str) -> None:

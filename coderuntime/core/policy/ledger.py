@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from coderuntime.core.policy.policy import Policy
 
 _LONGEST_SHOWN = 300
+UNSTARTED = "unstarted"
+"""The status of a call that was let through, but never reached its handler."""
 
 Count = tuple["Account", Rule]
 
@@ -187,7 +189,7 @@ class Ledger:
                 if (account, rule) not in call.paid:
                     call.paid.add((account, rule))
                     account.used[rule] = account.used.get(rule, 0) + 1
-        if call.went_ahead and call.status is not None:
+        if call.went_ahead and call.status not in (None, UNSTARTED):
             for account, rule in self._waiting:
                 if rule not in account.triggered and triggers(rule, call):
                     account.triggered.add(rule)
@@ -229,9 +231,10 @@ def triggers(rule: Rule, call: Usage) -> bool:
     if not restricts and call.status != "ok":
         return False
     for trigger in rule.after.values():
-        for need in (*call.needs, *(check.need for check in call.checks)):
+        for at, need in enumerate((*call.needs, *(check.need for check in call.checks))):
             is_folder = kind_of(need) == "path" and (need[1] or "").endswith("/")
-            if (call.names_only or is_folder) and trigger.name != call.name:
+            on_the_way = is_folder and at >= len(call.needs)  # What is read in it has a check of its own.
+            if (call.names_only or on_the_way) and trigger.name != call.name:
                 continue  # Seeing names is not reading, unless the rule asks for this very action.
             if not (trigger.call(call.name) or trigger.call(need[0])):
                 continue

@@ -1,1 +1,1 @@
-"""`Runtime` and `Session`, and what drives, pauses and replays their runs."""
+"""Opening a session, driving its runs, and bringing it back from its log."""

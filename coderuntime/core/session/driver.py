@@ -8,16 +8,16 @@ and a run costs one thread hop however many calls it makes.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from coderuntime.core import logs
 from coderuntime.core.cancel import ENDED, PAUSED
-from coderuntime.core.gate.lanes import Lanes, Reply
-from coderuntime.core.gate.run import Invocation, Run
+from coderuntime.core.gate.lanes import CallServer, Lanes, Reply
+from coderuntime.core.gate.run import Run
 from coderuntime.core.isolation.process import TICK, Gone
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.limits import Limits
@@ -32,14 +32,6 @@ _QUIET_SECONDS = 0.04  # Calls sent together should pause together.
 _TAPE_MARKS = 1 << 20
 _decode_call = msgspec.json.Decoder(frames.Call).decode
 _decode_done = msgspec.json.Decoder(frames.Done).decode
-
-
-class CallServer(Protocol):
-    """What serves a run's calls: the gate, or a playback of one."""
-
-    def steps(self, call: Invocation) -> Iterator[bool]: ...
-    def flush(self) -> None: ...
-    def abandon(self) -> None: ...
 
 
 class Supervisor:
@@ -75,7 +67,7 @@ class Supervisor:
 
     def _open_lanes(self, reply: Reply) -> Lanes:
         self._run.token.watch(self._run.wake)
-        self._lanes = Lanes(self._gate.steps, self._run, self._limits, self._threads, reply)
+        self._lanes = Lanes(self._gate, self._run, self._limits, self._threads, reply)
         return self._lanes
 
     def _hand_over(self, job: Callable[[], None]) -> bool:

@@ -32,9 +32,11 @@ def sensitive_values(code: str, inputs: Mapping[str, Any], actions: Sequence[Act
             for name, value in _passed(call, signature):
                 sources.setdefault(name, []).append(value)
     todo = [each for call in calls for action in actions for each in _arguments(call, action)]
-    seen = set()
+    seen: set[object] = set()
     while todo:
-        node = todo.pop()
+        if (node := todo.pop()) in seen:  # Many names may share one long value.
+            continue
+        seen.add(node)
         if isinstance(node, ast.Constant):
             yield node.value
         elif isinstance(node, ast.Name):

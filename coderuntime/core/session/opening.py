@@ -10,10 +10,10 @@ from msgspec import Raw
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.menu import Menu
-from coderuntime.core.gate.state import SessionState, Shared
+from coderuntime.core.gate.state import Approver, SessionState, Shared
 from coderuntime.core.isolation.launch import HASH_SEED
 from coderuntime.core.journal.history import History
-from coderuntime.core.journal.reader import with_children
+from coderuntime.core.journal.reader import Record, with_children
 from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.journal.writer import Fields, Writer
 from coderuntime.core.limits import Limits
@@ -80,8 +80,7 @@ def resume_session(
             limits = shared.limits.narrow(replace(shared.limits, **start.fields["limits"]))
             labels = dict(start.fields["labels"])
             narrowing = Policy.from_data(start.value("narrowing")) if "narrowing" in start.fields else None
-        # If the session had an approver of its own, the runtime's must not stand in for it.
-        terms = {"approver": {"": shared.approver, "pause": "pause"}.get(start.text("approver")), **given}
+        terms = {"approver": usual_approver(shared, start), **given}
         ledger, menu = _policy(shared, narrowing).ledger(), menu_for(shared, given["own"], narrowing)
         session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, **terms)
         undo.callback(session.sandbox.stop)
@@ -92,6 +91,11 @@ def resume_session(
         log.commit(durable=True)
         undo.pop_all()
     return session, history
+
+
+def usual_approver(shared: Shared, start: Record) -> Approver | str | None:
+    """Where none is given again. If the session had its own, the runtime's must not stand in for that."""
+    return {"": shared.approver, "pause": "pause"}.get(start.text("approver"))
 
 
 def last_record(history: History | None) -> Fields | None:

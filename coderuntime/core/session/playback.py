@@ -43,9 +43,9 @@ class Playback:
             if past is None or self._matched == len(self._logged.calls):
                 call.run.fail("cancelled", "the record ends here.")
 
-    def flush(self) -> None:
+    def flush(self, durable: bool = False) -> None:
         if self._live is not None:
-            self._live.flush()
+            self._live.flush(durable)
 
     def abandon(self) -> None:
         if self._live is not None:

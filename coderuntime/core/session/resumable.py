@@ -1,13 +1,17 @@
 """Whether a session can be brought back from its log. Resuming asks, and so does a run before it pauses."""
 
 from collections import Counter
+from collections.abc import Iterable
 
+from coderuntime.core.binding.action import Provider
 from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import History, LoggedRun
-from coderuntime.core.journal.reader import with_children
+from coderuntime.core.journal.reader import Record, with_children
 from coderuntime.core.session.playback import check_held
 from coderuntime.core.session.replay import check_hash_seed
+
+_BULK = ("args", "checks", "code", "details", "inputs", "result", "stdout", "stderr", "tape", "value")
 
 
 def check_resumable(session: SessionState, history: History, *, variables: bool) -> None:
@@ -23,18 +27,26 @@ def check_resumable(session: SessionState, history: History, *, variables: bool)
         number = history.interrupted.start.integer("run")
         raise Unreplayable(f"Run {number} was interrupted; session.reset() starts afresh.")
     for run in runs:
-        answered = any(call.end or call.went_ahead for call in run.calls.values())
-        check_held(run.start, "code", "inputs", *([] if answered else ["args"]))
+        check_held(run.start, "code", "inputs")
         for end in filter(None, (call.end for call in run.calls.values())):
             check_held(end, "result", "error")
 
 
+def check_own(start: Record, own: Iterable[Provider]) -> None:
+    """The runtime's capabilities must not stand in for those that the session had in their place."""
+    if missing := sorted(set(start.items("session_capabilities", str)) - {each.name for each in own}):
+        raise ReplayError(f"The session had its own {', '.join(missing)}. Pass capabilities= to resume it.")
+
+
 def why_no_pause(session: SessionState) -> str | None:
     """What would keep the live session from resuming, going by what its log holds now."""
-    log = session.log
+    if session.parent is not None:
+        return "it is the child of another session"
+    if (log := session.log).digests_only:
+        return "its log stores digests only"
     try:
         log.commit()
-        history = History(log.log, with_children(log.read_back(log.log), log.read_back))
+        history = History(log.log, map(_without_values, with_children(log.read_back(log.log), log.read_back)))
         check_resumable(session, history, variables=True)
     except (ReplayError, AuditError) as error:
         why = str(error).removeprefix("The session can't").partition(": ")[2] or str(error)
@@ -42,13 +54,19 @@ def why_no_pause(session: SessionState) -> str | None:
     return None
 
 
+def _without_values(record: Record) -> Record:
+    """The question is only whether the log has them, and together they can be gigabytes."""
+    bulk = (name for name in _BULK if not record.is_digest(name))
+    record.fields.update(dict.fromkeys(record.fields.keys() & bulk))
+    return record
+
+
 def _check_guards(session: SessionState, history: History) -> None:
     """Nothing that held the session back may be missing now."""
     start, now = history.start, session.menu.capabilities
     if parent := start.fields.get("parent"):
         raise ReplayError(f"This is a child session. Resume its parent, {parent['session']}.")
-    if missing := sorted(set(start.items("session_capabilities", str)) - {each.name for each in session.own}):
-        raise ReplayError(f"The session had its own {', '.join(missing)}. Pass capabilities= to resume it.")
+    check_own(start, session.own)
     if direct := [name for name in start.items("staged", str) if name in now and now[name].stage is None]:
         raise ReplayError(
             f"The session staged the writes of {direct[0]}. Resume with staged=True, or --review."
@@ -82,8 +100,8 @@ def _check_calls(session: SessionState, history: History) -> None:
         stateful = call.end and call.end.fields.get("stateful") and at >= history.reloaded.get(name, 0)
         if stateful and capability is not None and not capability.restore_hooks:
             raise ReplayError(
-                f"The session can't resume: caps.{name} kept state in {call.end}, "
-                "and has no on_restore hook to rebuild it."
+                f"The session can't resume: caps.{name} keeps state and has no on_restore hook "
+                f"to rebuild it. It kept state in {call.end}."
             )
 
 

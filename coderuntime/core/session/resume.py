@@ -39,7 +39,9 @@ def restore(session: SessionState, history: History, variables: bool) -> list[Fi
 
 def _loose_ends(run: LoggedRun, variables: bool) -> Iterator[Fields]:
     """What can't go on: calls with effects, and a run that can't be replayed."""
-    lost = not variables and (run.has_code or run.start.is_withheld("args"))
+    # A tool call that has had its say needs no arguments to be finished.
+    settled = any(call.end or call.intent.text("effect") not in ("", "read") for call in run.calls.values())
+    lost = not variables if run.has_code else not settled and run.arguments.is_withheld("args")
     for id, call in run.calls.items():
         if call.start is None or call.end is not None:
             continue
@@ -62,11 +64,11 @@ def _loose_ends(run: LoggedRun, variables: bool) -> Iterator[Fields]:
             "error": to_builtins(error),
         }
     if lost:
-        why = failure(
-            "crashed", "the run can't go on, because the session was resumed without its variables."
-        )
-        record = {"event": "run.end", "run": run.start.integer("run"), "status": "error", "state_lost": True}
-        record |= {"interrupted": True, "wall_ms": 0, "cpu_ms": 0, "peak_memory_mb": 0}
+        lacking = "its variables" if run.has_code else "the call's arguments"
+        why = failure("crashed", f"the run can't go on, because the session was resumed without {lacking}.")
+        record = {"event": "run.end", "run": run.start.integer("run"), "status": "error"}
+        record |= {"state_lost": True, "interrupted": True} if run.has_code else {}
+        record |= {"wall_ms": 0, "cpu_ms": 0, "peak_memory_mb": 0}
         yield record | {"value": None, "stdout": "", "stderr": "", "error": asdict(why)}
 
 
@@ -80,7 +82,7 @@ def _restore_counts(session: SessionState, history: History) -> None:
     for call in history.calls:
         if call.start is None or (call.end is None and call in to_redo):
             continue
-        if call.end is None and call.usage is not None:
+        if call.end is None and call.usage is not None and call.usage.effect != "read":
             call.usage.status = "unknown"
             session.ledger.apply(call.usage)
         if session.shared.hooks:

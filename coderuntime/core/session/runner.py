@@ -14,14 +14,15 @@ from coderuntime.core.cancel import ENDED, PAUSED, failure
 from coderuntime.core.errors import AuditError, ConfigError, ConfinementError
 from coderuntime.core.gate.approval import NO_PAUSE
 from coderuntime.core.gate.gate import Gate
-from coderuntime.core.gate.records import milliseconds
+from coderuntime.core.gate.lanes import CallServer
+from coderuntime.core.gate.records import cut_args, milliseconds
 from coderuntime.core.gate.run import Run, log_failure
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import LoggedRun
 from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.journal.writer import Fields
 from coderuntime.core.results import ErrorKind, Result, RunError
-from coderuntime.core.session.driver import CallServer, Driver, Supervisor
+from coderuntime.core.session.driver import Driver, Supervisor
 from coderuntime.core.session.playback import Playback, needed
 from coderuntime.core.session.replay import prepare
 from coderuntime.core.session.resumable import why_no_pause
@@ -74,7 +75,7 @@ class Runner:
             request, logged = frames.REFUSED + values.encode(str(error)), b"null"
             if isinstance(error, values.TooLarge):
                 self._run.fail("budget", f"the arguments of {name} were refused: {error}.")
-        if error_to_start := self._start(start, {"args": logged}):
+        if error_to_start := self._start(start, {"args": cut_args(session, logged, start)}):
             return self._finish(Result("error", error=error_to_start))
         return self._call(self._gate, name[:300], request)
 
@@ -92,7 +93,7 @@ class Runner:
                 return self._end(Result("error", error=stopped, state_lost=True), {"interrupted": True})
             return self._drive(playback, payload)
         answered = any(call.end for call in logged.calls.values())
-        request = b"" if answered else b"[[],%b]" % needed(logged.start, "args")
+        request = b"" if answered else b"[[],%b]" % needed(logged.arguments, "args")
         return self._call(playback, logged.start.text("tool"), request)
 
     def _encode(self, code: str, inputs: Mapping[str, Any]) -> dict[str, bytes]:

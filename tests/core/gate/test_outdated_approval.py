@@ -150,13 +150,14 @@ def test_a_preview_that_keeps_changing_is_refused_in_the_end(runtime):
     assert [each["approved"] for each in records(session.log, "approval.decision")] == [True] * 3 + [False]
 
 
-def test_a_preview_that_keeps_changing_keeps_a_session_paused(runtime):
+def test_a_preview_that_keeps_changing_pauses_a_session_three_times_at_most(runtime):
     bought = []
     with runtime.session(capabilities=shop(itertools.count(), bought)) as session:
         result = session.run("caps.shop.buy()")
-        for price in range(1, 4):
+        for price in (1, 2):
             result = answer(runtime, session, result)
             assert ([each.preview for each in result.pending], bought) == ([f"costs {price}"], [])
+        assert (answer(runtime, session, result).error.kind, bought) == ("denied", [])
 
 
 def test_an_unanswered_request_gives_way_to_one_with_the_true_preview(runtime):

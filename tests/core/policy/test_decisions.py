@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from coderuntime import Policy
-from coderuntime.core.policy import Usage
+from coderuntime.core.policy import Check, Usage
 
 
 def decide(ledger, name, resource=None, effect="external", operation=None, **args):
@@ -169,7 +169,13 @@ def test_a_rule_on_one_capability_grants_no_check_of_another():
         ("fs.read:secrets/**", ended("fs.read", "secrets/a", "error"), True, False),
         ("fs.read:secrets/**", ended("fs.read", "secrets/a", "unknown"), True, False),
         ("fs.read:secrets/**", ended("fs.read", "secrets/a", None), False, False),
-        ("fs.read:secrets/**", ended("fs.search", "secrets/", operation="fs.read"), False, False),
+        ("fs.read:secrets/**", ended("zip.pack", "secrets/", operation="fs.read"), True, True),
+        (
+            "fs.read:secrets/**",
+            ended("fs.search", checks=[Check("", "", ("fs.read", "secrets/"))]),
+            False,
+            False,
+        ),
         ("fs.*", ended("fs.list", "secrets/a", operation="fs.read", names_only=True), False, False),
         ("fs.list:secrets", ended("fs.list", "secrets/", operation="fs.read", names_only=True), True, True),
     ],
