@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from coderuntime.core.journal.folder import LogFile
-from coderuntime.core.journal.writer import Writer
+from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.wire.values import encode
 
 KEY = b"benchmark key"
@@ -30,7 +30,7 @@ for path in glob.glob(sys.argv[1] + "/*.jsonl"):
 
 def write_log(path, events, key):
     """A log in the real format, by the real writer. One call in a hundred is refused."""
-    log = Writer.create(LogFile(path), key)
+    log = LogWriter.create(LogFile(path), key)
     log.append({"event": "session.start", "labels": {"customer": path.stem}, "keyed": key is not None})
     log.append({"event": "run.start", "run": 1}, {"code": encode("caps.fs.read.map(paths)")})
     for call in range(1, events // 2 - 1):

@@ -24,7 +24,7 @@ from coderuntime import (
 from coderuntime.capabilities.fs.changes import refuse_forged_journal
 from coderuntime.capabilities.fs.disk import Disk, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, refuse_staged
-from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.offload import JobStopped, Offload
 from coderuntime.capabilities.turns import largest_load, working
 
 __all__ = ["Database"]
@@ -187,7 +187,7 @@ class Database(Capability):
                 job |= {"max_rows": self._max_rows, "max_bytes": self._max_bytes, "most": largest_load(ctx)}
                 file_is = os.fspath(self._disk.root.path / file), self._identity(ctx, file)
                 outcome, value = self._engine(ctx, seconds + _GRACE_SECONDS, _ENGINE, "handle", *file_is, job)
-        except Stopped:
+        except JobStopped:
             message = (
                 f"The statement was stopped: it passed {seconds:.3g} s, or its memory, or was cancelled."
             )

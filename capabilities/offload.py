@@ -52,7 +52,7 @@ def _before_fork() -> None:
 os.register_at_fork(before=_before_fork, after_in_parent=_no_fork.release, after_in_child=_no_fork.release)
 
 
-class Stopped(CapabilityError):
+class JobStopped(CapabilityError):
     """The job ran out of time, was cancelled or died, and its process is gone."""
 
 
@@ -97,7 +97,7 @@ class _Helper:
             with open(self._replies.fileno(), "rb", closefd=False) as reply:
                 return _PlainData(reply).load()
         except (OSError, EOFError, pickle.UnpicklingError):
-            raise Stopped(_STOPPED) from None
+            raise JobStopped(_STOPPED) from None
 
     def usable(self) -> bool:
         """False too in a fork of the host, where `poll` finds no such child: the pipes are the parent's."""
@@ -120,7 +120,7 @@ class _Helper:
             if cancelled.is_set() or time.monotonic() > deadline:
                 self._process.terminate()  # A job that can stop cleanly, and roll back, does so now.
                 if not ready.poll(_GRACE_SECONDS * 1000):
-                    raise Stopped(_STOPPED)
+                    raise JobStopped(_STOPPED)
 
 
 class Offload:

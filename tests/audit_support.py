@@ -11,7 +11,7 @@ from pathlib import Path
 from coderuntime.cli.main import main
 from coderuntime.core.journal.chain import GENESIS, sign
 from coderuntime.core.journal.folder import LogFile
-from coderuntime.core.journal.writer import Writer
+from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.wire.values import encode
 
 FIXTURES = Path(__file__).parent / "fixtures" / "v1" / "logs"
@@ -52,7 +52,7 @@ class Script:
     def __init__(self, folder, session="s1", key=None, code="pass", **start):
         folder.mkdir(exist_ok=True)
         self.path = folder / f"{session}.jsonl"
-        self.log = Writer.create(LogFile(self.path), key)
+        self.log = LogWriter.create(LogFile(self.path), key)
         self.calls = 0
         self.add("session.start", **{"labels": {}, "keyed": key is not None, **start})
         self.add("run.start", {"code": code}, run=1)

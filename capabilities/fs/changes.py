@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from coderuntime import CapabilityError, Context, PermissionDenied, Resource
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import diff
-from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, Lost, Tree, digest, require_file
+from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, LostContent, Tree, digest, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, join, within
-from coderuntime.capabilities.fs.summary import Summary
+from coderuntime.capabilities.fs.summary import FileSummary
 from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import heed, holding
 from coderuntime.text import marked_encoding
@@ -114,7 +114,7 @@ class Changer:
         record = self._record(name, data)
         self._apply(lambda: self._tree.write(name, data, self._check, exclusive=exclusive), [record], name)
 
-    def append(self, name: str, old: Summary, data: bytes) -> Summary:
+    def append(self, name: str, old: FileSummary, data: bytes) -> FileSummary:
         new = old.plus(data)
         refuse_forged_journal(self._tree, name, new.tail)
         before, after = old.sha256.hexdigest(), new.sha256.hexdigest()
@@ -166,7 +166,7 @@ class Changer:
         hides = diff.is_partial(text) or self._ctx.holds_secret(text)
         return text + _pinned(before) if before and old and hides else text
 
-    def preview_append(self, name: str, old: Summary, data: bytes) -> str:
+    def preview_append(self, name: str, old: FileSummary, data: bytes) -> str:
         text = self._append_diff(name, old, data, _PREVIEWED)
         return text + _pinned(old.sha256.hexdigest()) if diff.is_partial(text) else text
 
@@ -231,7 +231,7 @@ class Changer:
         except HardLinked:
             with self._tree.open(name, any_links=True) as stream:
                 return digest(stream, self._ctx.cancelled), "not shown: the file is a hard link"
-        except Lost:
+        except LostContent:
             return str(info.version), LOST
         with stream:
             if info.size > diff.LARGEST_INPUT:
@@ -239,7 +239,7 @@ class Changer:
             data = stream.read(info.size)
         return hashlib.sha256(data).hexdigest(), data
 
-    def _append_diff(self, name: str, old: Summary, data: bytes, reader: _Reader) -> str:
+    def _append_diff(self, name: str, old: FileSummary, data: bytes, reader: _Reader) -> str:
         ending, skipped_bytes, skipped_lines = old.ending()
         if old.has_nul and not marked_encoding(old.head):
             binary = f"binary: {old.size:,} bytes before, {old.size + len(data):,} after"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from coderuntime import CapabilityError, OutcomeUnknown
 from coderuntime.capabilities.fs.disk import Disk, create, digest, rename_to_new
-from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal, loss, save, sync
+from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry, loss, save, sync
 from coderuntime.capabilities.fs.paths import ancestors, join, scratch_name, split
 
 # The plan's file name says how far the commit got.
@@ -19,7 +19,7 @@ _PREPARING, _APPLYING, _SETTLED = _PHASES = ("commit.preparing", "commit.applyin
 _NAMED = 10
 
 
-class Step(NamedTuple):
+class Rename(NamedTuple):
     """Rename `name` aside to `scratch`, or `scratch` into place. `content` is what is being renamed."""
 
     aside: bool
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 
 def on_disk(disk: Disk, name: str) -> str | None:
-    """What is there, in the terms of an Entry."""
+    """What is there, in the terms of a StagedEntry."""
     info = disk.info(name)
     if info is None or info.kind != "file":
         return info and (FOLDER if info.kind == "dir" else info.kind)
@@ -68,7 +68,7 @@ def recover(disk: Disk, journal: Journal) -> None:
         return
     plan = journal.folder / phase
     try:
-        steps = [Step(*fields) for fields in json.loads(plan.read_bytes())]
+        steps = [Rename(*fields) for fields in json.loads(plan.read_bytes())]
     except ValueError:
         if phase != _PREPARING:
             raise CapabilityError(f"The plan of an unfinished commit, {phase}, is damaged.") from None
@@ -101,7 +101,7 @@ def _conflict(names: list[str]) -> CapabilityError:
     )
 
 
-def _changed(disk: Disk, entries: dict[str, Entry], name: str) -> bool:
+def _changed(disk: Disk, entries: dict[str, StagedEntry], name: str) -> bool:
     entry, folder = entries[name], split(name)[0]
     try:
         if disk.root.resolve(name, follow=False) != name:
@@ -116,10 +116,10 @@ def _changed(disk: Disk, entries: dict[str, Entry], name: str) -> bool:
         return True
 
 
-def _plan(disk: Disk, entries: dict[str, Entry]) -> list[Step]:
+def _plan(disk: Disk, entries: dict[str, StagedEntry]) -> list[Rename]:
     """Folders go aside after what they hold, and come into place before it."""
-    going: list[Step] = []
-    coming: list[Step] = []
+    going: list[Rename] = []
+    coming: list[Rename] = []
     for name, entry in sorted(entries.items()):
         if entry.after == FOLDER == on_disk(disk, name):
             continue
@@ -127,13 +127,15 @@ def _plan(disk: Disk, entries: dict[str, Entry]) -> list[Step]:
         home = next((folder for folder in reversed(ancestors(name)) if folder not in entries), ".")
         if entry.before is not None:
             replaced = entry.before != FOLDER and entry.after is not None
-            (coming if replaced else going).append(Step(True, name, join(home, scratch_name()), entry.before))
+            (coming if replaced else going).append(
+                Rename(True, name, join(home, scratch_name()), entry.before)
+            )
         if entry.after is not None:
-            coming.append(Step(False, name, join(home, scratch_name()), entry.after))
+            coming.append(Rename(False, name, join(home, scratch_name()), entry.after))
     return going[::-1] + coming
 
 
-def _prepare(disk: Disk, journal: Journal, step: Step) -> None:
+def _prepare(disk: Disk, journal: Journal, step: Rename) -> None:
     entry, (home, leaf) = journal.entries[step.name], split(step.scratch)
     with disk.root.folder(home, about=step.name) as folder:
         if step.content == FOLDER:
@@ -146,7 +148,7 @@ def _prepare(disk: Disk, journal: Journal, step: Step) -> None:
             create(folder, leaf, stream.read(), mode=entry.mode, owner=disk.status(step.name))
 
 
-def _advance(disk: Disk, journal: Journal, steps: list[Step], old: str, new: str) -> None:
+def _advance(disk: Disk, journal: Journal, steps: list[Rename], old: str, new: str) -> None:
     """The plan must not get to the disk ahead of the work that its name vouches for."""
     for folder in {split(name)[0] for step in steps for name in (step.name, step.scratch)}:
         with suppress(OSError):
@@ -155,7 +157,7 @@ def _advance(disk: Disk, journal: Journal, steps: list[Step], old: str, new: str
     sync(journal.folder)
 
 
-def _apply(disk: Disk, step: Step) -> None:
+def _apply(disk: Disk, step: Rename) -> None:
     if not step.aside:
         _put(disk, step.scratch, step.name)
         return
@@ -172,7 +174,7 @@ def _put(disk: Disk, scratch: str, name: str) -> None:
         rename_to_new(old, old_leaf, new, leaf)
 
 
-def _undo(disk: Disk, step: Step) -> None:
+def _undo(disk: Disk, step: Rename) -> None:
     """Safe to repeat, and leaves alone whatever someone else has written since."""
     scratch, there = disk.status(step.scratch), disk.status(step.name)
     if step.aside:

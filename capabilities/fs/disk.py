@@ -49,7 +49,7 @@ class HardLinked(PermissionDenied):
     """The file has a second name, which may be denied or outside the root."""
 
 
-class Lost(CapabilityError):
+class LostContent(CapabilityError):
     """Staged content that was kept only in the memory of an earlier session."""
 
 

@@ -15,7 +15,7 @@ from coderuntime.capabilities.fs.changes import Changer, move_needs, read_all
 from coderuntime.capabilities.fs.disk import Disk, Info, Tree, require_file
 from coderuntime.capabilities.fs.paths import LinkSwapped, Root, failure, join, scratch_name
 from coderuntime.capabilities.fs.search import Hit, search
-from coderuntime.capabilities.fs.summary import Summaries, Summary
+from coderuntime.capabilities.fs.summary import FileSummary, Summaries
 from coderuntime.capabilities.fs.walk import divide, is_literal, walk
 from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import changing, holding, largest_load, working
@@ -77,9 +77,9 @@ class Files(Capability):
         self.root = self._root.path
         self.on_close(self._offload.close)
         if staged:
-            from coderuntime.capabilities.fs.stage import Stage
+            from coderuntime.capabilities.fs.stage import StagedFiles
 
-            self.stage = self._stage = Stage(self._disk, self._offload, max_bytes)
+            self.stage = self._stage = StagedFiles(self._disk, self._offload, max_bytes)
             self.on_restore(self._stage.restore)
         self._offer()
 
@@ -265,7 +265,7 @@ class Files(Capability):
 
     def _addition(
         self, ctx: Context, name: str, info: Info, new: str | bytes, encoding: str | None
-    ) -> tuple[Summary, bytes]:
+    ) -> tuple[FileSummary, bytes]:
         self._require_fits(name, require_file(name, info).size)
         old = self._summaries.of(self._tree(ctx), name, info, ctx)
         if isinstance(new, str):

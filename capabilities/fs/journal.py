@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from coderuntime import CapabilityError
-from coderuntime.capabilities.fs.disk import Lost, add_synced
+from coderuntime.capabilities.fs.disk import LostContent, add_synced
 from coderuntime.capabilities.fs.paths import split
 
 FOLDER = "folder"
@@ -16,7 +16,7 @@ _IN_MEMORY = "memory-"  # How the name of content that is not on the disk starts
 _MOST_IN_MEMORY = 256 << 20
 
 
-class Entry(NamedTuple):
+class StagedEntry(NamedTuple):
     """`before` and `after` are a file's SHA-256, FOLDER, or None where there is nothing."""
 
     before: str | None
@@ -56,7 +56,7 @@ class Journal:
     def __init__(self, folder: Path, *, durable: bool, most_bytes: int = 1 << 30) -> None:
         self.lock = threading.RLock()
         self.folder = folder
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, StagedEntry] = {}
         self.children: dict[str, set[str]] = {}
         self.path = folder / "staged.jsonl"
         self._durable, self._most_bytes = durable, most_bytes
@@ -74,7 +74,7 @@ class Journal:
         # What follows the last newline was torn by a crash, so its call never returned.
         for number, line in enumerate(self.path.read_bytes().split(b"\n")[:-1] if version else (), 1):
             try:
-                self._take({name: Entry(*fields) for name, fields in json.loads(line).items()})
+                self._take({name: StagedEntry(*fields) for name, fields in json.loads(line).items()})
             except (ValueError, TypeError, AttributeError):
                 raise CapabilityError(
                     f"The staged changes are damaged at line {number} of {self.path.name}. Discard them."
@@ -82,7 +82,7 @@ class Journal:
             self._length += len(line) + 1
         self._seen = version
 
-    def in_memory(self, entry: Entry) -> bool:
+    def in_memory(self, entry: StagedEntry) -> bool:
         return entry.blob in self._memory
 
     def lost(self) -> list[str]:
@@ -102,7 +102,7 @@ class Journal:
             save(self.folder / f"{blob}.blob", data)
         return blob
 
-    def extend(self, entry: Entry, data: bytes) -> None:
+    def extend(self, entry: StagedEntry, data: bytes) -> None:
         """Add to an entry's content. Until the new size is recorded, the addition does not count."""
         self._require_room(len(data), in_memory=self.in_memory(entry))
         if self.in_memory(entry):
@@ -113,7 +113,7 @@ class Journal:
     def open(self, name: str) -> BinaryIO:
         entry = self.entries[name]
         if self._is_lost(entry):
-            raise Lost(loss([name]))
+            raise LostContent(loss([name]))
         if self.in_memory(entry):
             return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
         path = self.folder / f"{entry.blob}.blob"
@@ -121,7 +121,7 @@ class Journal:
             os.truncate(path, entry.size)
         return path.open("rb")
 
-    def record(self, changed: dict[str, Entry]) -> None:
+    def record(self, changed: dict[str, StagedEntry]) -> None:
         """Take several entries at once: after a crash there are all or none."""
         if self._durable:
             line = json.dumps(changed).encode() + b"\n"
@@ -150,7 +150,7 @@ class Journal:
     def make_folder(self) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
 
-    def _take(self, changed: dict[str, Entry]) -> None:
+    def _take(self, changed: dict[str, StagedEntry]) -> None:
         for name, entry in changed.items():
             folder, leaf = split(name)
             self._bytes -= self._size(name)
@@ -162,7 +162,7 @@ class Journal:
                 self._bytes += entry.size
                 self.children.setdefault(folder, set()).add(leaf)
 
-    def _is_lost(self, entry: Entry) -> bool:
+    def _is_lost(self, entry: StagedEntry) -> bool:
         return entry.blob.startswith(_IN_MEMORY) and not self.in_memory(entry)
 
     def _size(self, name: str) -> int:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from coderuntime import Context
 from coderuntime.capabilities.fs.changes import entries, read_all
 from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, digest, require_file
-from coderuntime.capabilities.fs.journal import FOLDER, Entry, Journal
+from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry
 from coderuntime.capabilities.fs.paths import ancestors, errors_about, failure, join
 from coderuntime.capabilities.turns import heed
 
@@ -101,8 +101,8 @@ class Overlay:
                     changed[moved] = self._file(moved, read_all(self, name, self._max_bytes), info)
 
     @contextmanager
-    def _recording(self, about: str) -> Iterator[dict[str, Entry]]:
-        changed: dict[str, Entry] = {}
+    def _recording(self, about: str) -> Iterator[dict[str, StagedEntry]]:
+        changed: dict[str, StagedEntry] = {}
         with self._lock, errors_about(about):
             try:
                 yield changed
@@ -115,7 +115,7 @@ class Overlay:
     def _secret(self, data: bytes) -> bool:
         return self._ctx.keeps_values and self._ctx.holds_secret(data)
 
-    def _can_extend(self, name: str, entry: Entry, data: bytes) -> bool:
+    def _can_extend(self, name: str, entry: StagedEntry, data: bytes) -> bool:
         """False if the addition would put a secret on the disk, whole or by completing it."""
         if self._journal.in_memory(entry):
             return True
@@ -123,7 +123,7 @@ class Overlay:
             stream.seek(max(entry.size - _LONGEST_SECRET, 0))
             return not self._secret(stream.read() + data)
 
-    def _folders(self, names: list[str]) -> dict[str, Entry]:
+    def _folders(self, names: list[str]) -> dict[str, StagedEntry]:
         missing = {}
         for name in names:
             info = self.info(name)
@@ -133,26 +133,26 @@ class Overlay:
                 raise failure(errno.ENOTDIR, name)
         return missing
 
-    def _file(self, name: str, data: bytes, like: Info | None) -> Entry:
+    def _file(self, name: str, data: bytes, like: Info | None) -> StagedEntry:
         entry = self._entry(name, hashlib.sha256(data).hexdigest())
         if entry.before == entry.after:
             return entry
         blob = self._journal.keep(data, replacing=name, secret=self._secret(data))
         return entry._replace(blob=blob, size=len(data), mode=like and like.mode)
 
-    def _entry(self, name: str, after: str | None) -> Entry:
+    def _entry(self, name: str, after: str | None) -> StagedEntry:
         """A change to `name`, tied to what the disk had when the session first changed it."""
         if earlier := self._journal.entries.get(name):
-            return Entry(earlier.before, after, earlier.readable, modified=time.time())
+            return StagedEntry(earlier.before, after, earlier.readable, modified=time.time())
         if len(name.rpartition("/")[2].encode(errors="surrogateescape")) > _LONGEST_LEAF:
             raise failure(errno.ENAMETOOLONG, name)
         info = self._disk.info(name)
         if info is None or info.kind == "dir":
-            return Entry(FOLDER if info else None, after, modified=time.time())
+            return StagedEntry(FOLDER if info else None, after, modified=time.time())
         if info.kind != "file":
             raise OSError(f"{name} is a link or a special file, and changes to those can't be staged.")
         with self._disk.open(name, any_links=True) as stream:
             before = digest(stream, self._ctx.cancelled)
-        return Entry(
+        return StagedEntry(
             before, after, self._ctx.ruling("fs.read", name) in ("allow", "ask"), modified=time.time()
         )

@@ -7,8 +7,8 @@ from typing import BinaryIO, TypedDict
 
 from coderuntime import CapabilityError, Context
 from coderuntime.capabilities.fs.content import searchable
-from coderuntime.capabilities.fs.disk import Lost, Tree
-from coderuntime.capabilities.offload import Offload, Stopped
+from coderuntime.capabilities.fs.disk import LostContent, Tree
+from coderuntime.capabilities.offload import JobStopped, Offload
 from coderuntime.capabilities.turns import heed
 
 _MATCHING = Path(__file__).with_name("matching.py")
@@ -34,7 +34,7 @@ def search(
         texts, room = [text for _, _, text in batch], MOST_MATCHES + 1 - len(hits)
         try:
             found = offload(ctx, _BATCH_SECONDS, _MATCHING, "handle", pattern, texts, room)
-        except Stopped:
+        except JobStopped:
             raise CapabilityError(
                 "The pattern takes too long to match. Avoid repeats inside repeats, such as (a+)+."
             ) from None
@@ -65,7 +65,7 @@ def _batches(
                         batch, size = [], 0
         except FileNotFoundError:
             continue
-        except (PermissionError, Lost):  # The first is a hard link, or closed to the host's user.
+        except (PermissionError, LostContent):  # The first is a hard link, or closed to the host's user.
             unreadable.append(name)
     if unreadable:
         ctx.note(unreadable=unreadable[:100], unreadable_count=len(unreadable))

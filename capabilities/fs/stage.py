@@ -7,7 +7,7 @@ from coderuntime import CallRecord, Context, FileChange
 from coderuntime.capabilities.fs import diff
 from coderuntime.capabilities.fs.changes import LOST, WITHHELD, diff_aside, read_all
 from coderuntime.capabilities.fs.commit import commit, on_disk, recover
-from coderuntime.capabilities.fs.disk import Disk, HardLinked, Lost
+from coderuntime.capabilities.fs.disk import Disk, HardLinked, LostContent
 from coderuntime.capabilities.fs.journal import FOLDER, Journal, loss
 from coderuntime.capabilities.fs.overlay import Overlay
 from coderuntime.capabilities.offload import Offload
@@ -17,7 +17,7 @@ from coderuntime.text import visible
 _REVIEW_CHARS = 1_000_000
 
 
-class Stage:
+class StagedFiles:
     def __init__(self, disk: Disk, offload: Offload, max_bytes: int) -> None:
         self._disk, self._offload, self._max_bytes = disk, offload, max_bytes
 
@@ -91,7 +91,7 @@ class Stage:
                 return diff_aside(self._offload, ctx, name, old, None, _REVIEW_CHARS)
             with journal.open(name) as stream:
                 return diff_aside(self._offload, ctx, name, old, stream.read(), _REVIEW_CHARS)
-        except Lost:
+        except LostContent:
             return notice(LOST)
         except HardLinked:
             return notice("not shown: the file is a hard link")

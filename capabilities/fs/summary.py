@@ -17,7 +17,7 @@ _MOST_KEPT = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class FileSummary:
     size: int = 0
     lines: int = 0
     head: bytes = b""
@@ -27,7 +27,7 @@ class Summary:
     """The start of a last character that is cut short, or None if the content is not UTF-8."""
     sha256: Any = field(default_factory=hashlib.sha256)
 
-    def plus(self, data: bytes) -> "Summary":
+    def plus(self, data: bytes) -> "FileSummary":
         """The summary of the file with `data` appended."""
         summary = self
         for at in range(0, len(data), BLOCK):
@@ -44,7 +44,7 @@ class Summary:
         text = mark + (whole if found else "…".encode(codec))
         return text, self.size - len(text), self.lines - whole.count(newline)
 
-    def _plus(self, block: bytes) -> "Summary":
+    def _plus(self, block: bytes) -> "FileSummary":
         sha256, unfinished = self.sha256.copy(), None
         sha256.update(block)
         if self.unfinished is not None:
@@ -52,7 +52,7 @@ class Summary:
                 rest = self.unfinished + block
                 unfinished = rest[codecs.utf_8_decode(rest)[1] :]
         head, tail = self.head + block[: _END_BYTES - len(self.head)], self.tail + block
-        return Summary(
+        return FileSummary(
             self.size + len(block),
             self.lines + block.count(_newline(head)),
             head,
@@ -69,11 +69,11 @@ def _newline(head: bytes) -> bytes:
 
 class Summaries:
     def __init__(self) -> None:
-        self._kept: OrderedDict[object, Summary] = OrderedDict()
+        self._kept: OrderedDict[object, FileSummary] = OrderedDict()
 
-    def of(self, tree: Tree, name: str, info: Info, ctx: Context) -> Summary:
+    def of(self, tree: Tree, name: str, info: Info, ctx: Context) -> FileSummary:
         if (summary := self._kept.get(info.version)) is None:
-            summary = Summary()
+            summary = FileSummary()
             with tree.open(name) as stream:
                 while block := stream.read(min(BLOCK, info.size - summary.size)):
                     heed(ctx.cancelled)
@@ -81,7 +81,7 @@ class Summaries:
             self.keep(info, summary)
         return summary
 
-    def keep(self, info: Info | None, summary: Summary, *, instead_of: Info | None = None) -> None:
+    def keep(self, info: Info | None, summary: FileSummary, *, instead_of: Info | None = None) -> None:
         self._kept.pop(instead_of and instead_of.version, None)
         # A small file is read again: that is cheap, and a file's times are too coarse to show every change.
         if info is not None and info.size == summary.size > _END_BYTES:

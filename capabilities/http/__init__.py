@@ -14,9 +14,9 @@ from coderuntime.capabilities.http.credentials import HEADER_NAME, Credentials, 
 from coderuntime.capabilities.http.exchange import (
     SAFE_METHODS,
     Exchange,
-    Request,
+    HttpSettings,
+    Outgoing,
     Response,
-    Settings,
     in_thread,
 )
 from coderuntime.capabilities.http.urls import parse, with_query
@@ -66,7 +66,7 @@ class Http(Capability):
             tls = None if ca_file is None else ssl.create_default_context(cafile=ca_file)
         except OSError as error:
             raise ConfigError(f"http: can't load certificates from {ca_file}: {error.strerror}.") from None
-        self._settings = Settings(
+        self._settings = HttpSettings(
             Credentials(credentials or {}),
             PrivateHosts(private_hosts),
             timeout,
@@ -94,7 +94,9 @@ class Http(Capability):
                 if json is None and isinstance(data, dict)
                 else _body(json, data)
             )
-            request = Request(method, parse(ctx.resources[0].name), described | _checked(headers or {}), body)
+            request = Outgoing(
+                method, parse(ctx.resources[0].name), described | _checked(headers or {}), body
+            )
             return await Exchange(self._settings, ctx, request).run()
 
         async def fetch(ctx: Context, url: str, params: _Fields = None, headers: _Headers = None) -> Response:

@@ -44,7 +44,7 @@ class Response(TypedDict):
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Outgoing:
     method: str
     url: Url
     headers: dict[str, str]
@@ -52,7 +52,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class HttpSettings:
     credentials: Credentials
     private_hosts: PrivateHosts
     timeout: float
@@ -86,7 +86,7 @@ async def resolve(host: str, port: int) -> list[Address]:
 
 
 class Exchange:
-    def __init__(self, settings: Settings, ctx: Context, request: Request) -> None:
+    def __init__(self, settings: HttpSettings, ctx: Context, request: Outgoing) -> None:
         self._settings, self._ctx, self._first = settings, ctx, request
         self._scrubber = Scrubber()
         self._hops: list[dict[str, Any]] = []
@@ -120,7 +120,7 @@ class Exchange:
 
     async def _follow(self) -> Response:
         request = self._first
-        while isinstance(answer := await self._send(request), Request):
+        while isinstance(answer := await self._send(request), Outgoing):
             if len(self._hops) > self._settings.max_redirects:
                 raise CapabilityError(
                     f"{self._first.url} redirects more than {self._settings.max_redirects} times."
@@ -132,7 +132,7 @@ class Exchange:
             request = answer
         return answer
 
-    async def _addresses(self, request: Request) -> list[Address]:
+    async def _addresses(self, request: Outgoing) -> list[Address]:
         url = request.url
         try:
             addresses = [address] if (address := literal(url.host)) else await resolve(url.host, url.port)
@@ -151,7 +151,7 @@ class Exchange:
             raise PermissionDenied(f"{url.host} is not at a public address. Reaching it takes {fix}.")
         return addresses
 
-    async def _send(self, request: Request) -> Response | Request:
+    async def _send(self, request: Outgoing) -> Response | Outgoing:
         url = request.url
         addresses = await self._addresses(request)
         credentials = self._settings.credentials.headers(url.origin, self._ctx.context)
@@ -198,7 +198,7 @@ class Exchange:
     async def _trace(self, event: str, details: object) -> None:
         self._sent = self._sent or event.endswith("send_request_headers.started")
 
-    def _redirected(self, request: Request, status: int, location: str) -> Request:
+    def _redirected(self, request: Outgoing, status: int, location: str) -> Outgoing:
         try:
             # Normalising undoes escapes, so an echoed credential may show only afterwards.
             url = parse(self._scrubber.scrub(str(parse(self._scrubber.scrub(location), request.url))))
@@ -210,7 +210,7 @@ class Exchange:
         if (status == 303 and request.method != "head") or (
             status in (301, 302) and request.method == "post"
         ):
-            return Request(
+            return Outgoing(
                 "get", url, {n: v for n, v in headers.items() if not n.startswith("content-")}, None
             )
         return replace(request, url=url, headers=headers)

@@ -31,7 +31,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class MountPlan:
     mounts: dict[str, object]
     """`readable` maps the paths that a program sees to real ones. The lists are in mounting order."""
     repositories: frozenset[Path]
@@ -56,7 +56,7 @@ def library_folders(root: Path) -> list[str]:
 @contextmanager
 def view(
     root: Path, protected: Protected, readable: Iterable[str], why_stop: Callable[[], str]
-) -> Iterator[View]:
+) -> Iterator[MountPlan]:
     """Survey the root for one run, unless `why_stop` gives a reason."""
     check_root(root)
     secret = {path.resolve() for path in protected.hidden}
@@ -101,10 +101,10 @@ def view(
         lists = {"pinned": sorted(pinned), "links": links, "readonly": readonly, "hidden": _outermost(hidden)}
         mounts: dict[str, object] = {kind: [*map(str, paths)] for kind, paths in lists.items()}
         mounts["readable"] = {str(path): str(real) for path, real in shown.items()}
-        yield View(mounts, frozenset(repositories), frozenset(closed))
+        yield MountPlan(mounts, frozenset(repositories), frozenset(closed))
 
 
-def disarm_new_repositories(root: Path, before: View) -> list[Path]:
+def disarm_new_repositories(root: Path, before: MountPlan) -> list[Path]:
     """Rename each `.git` that appeared during a run: no mount can forbid a name, and git runs its hooks.
 
     Gives the first few new names. It can't stop early, but listing a tree is quicker than making it was.

@@ -20,7 +20,7 @@ from coderuntime.audit.verify import verify_log
 from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.store import SESSION_ID, Lease, Store, StoredLog
-from coderuntime.core.journal.writer import Writer
+from coderuntime.core.journal.writer import LogWriter
 
 Action = Literal["removed", "would remove", "spared", "failed"]
 
@@ -124,7 +124,7 @@ class _Remover:
     def __init__(self, store: Store, key: bytes | None, user: str) -> None:
         self._log, self._key, self._user = store.prune_log(), key, user
         self._lease: Lease | None = None
-        self._writer: Writer | None = None
+        self._writer: LogWriter | None = None
         self._records: list[dict[str, Any]] = []
         self.retired: list[StoredLog] = []
         """The logs whose notes stand in for records that are not written yet."""
@@ -142,7 +142,7 @@ class _Remover:
             size = sum(len(line) for line in self._log.lines() if line.endswith(b"\n"))
             self._lease.cut(size)  # What a torn record was for is still there, or has its note.
             chain = Chain(self._key, verdict.head.records, verdict.head.digest)
-            self._writer = Writer(self._log, self._lease, chain)
+            self._writer = LogWriter(self._log, self._lease, chain)
 
     def finish_retired(self) -> Iterator[Pruned]:
         """Finish the removals that were begun on a full disk."""

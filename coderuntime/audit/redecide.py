@@ -12,7 +12,7 @@ from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.journal.calls import CallJoiner, LoggedCall
 from coderuntime.core.journal.reader import OnDamage, Record, read, with_children
 from coderuntime.core.journal.store import StoredLog
-from coderuntime.core.policy import Check, Decision, Ledger, Policy, Usage
+from coderuntime.core.policy import Check, CountedCall, Decision, Ledger, Policy
 from coderuntime.core.policy.globs import compile_glob
 
 
@@ -57,7 +57,7 @@ def parents_first(logs: Sequence[StoredLog]) -> list[StoredLog]:
     return sorted(logs, key=lambda log: parent_of(start_of(log)) in given)
 
 
-def put_check(ledger: Ledger, usage: Usage, check: Check) -> Decision:
+def put_check(ledger: Ledger, usage: CountedCall, check: Check) -> Decision:
     """Decide a check and count it, as the gate does."""
     decision = ledger.decide(check.name, check.effect, usage.args, [check.need], usage.paid)
     if decision.verdict == "allow":
@@ -139,7 +139,7 @@ class _Judge:
         why = f'the rule "{decision.rule}"'
         return same if by_hook else replace(same, now=decision.verdict, rule=decision.rule, why=why)
 
-    def go_on(self, call: LoggedCall, usage: Usage, record: Record, ledger: Ledger) -> Iterator[Ruling]:
+    def go_on(self, call: LoggedCall, usage: CountedCall, record: Record, ledger: Ledger) -> Iterator[Ruling]:
         for check, was in self._families.new_checks(call, record):
             decision = put_check(ledger, usage, check)
             if decision.verdict != was:
@@ -152,7 +152,7 @@ class _Judge:
             usage.status = call.ending if call.went_ahead else "ok"
             ledger.apply(usage)
 
-    def _tests_withheld(self, usage: Usage) -> bool:
+    def _tests_withheld(self, usage: CountedCall) -> bool:
         names = {usage.name, *(need[0] for need in usage.needs)}
         return usage.shown is not None and any(
             any(map(matches, names)) and not tested.keys() <= set(usage.shown)

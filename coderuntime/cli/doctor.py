@@ -28,7 +28,7 @@ _SHELL_FIX = (
 
 
 @dataclass(frozen=True, slots=True)
-class Diagnosis:
+class Checkup:
     name: str
     works: bool
     detail: str
@@ -57,49 +57,49 @@ def doctor(settings: Settings, as_json: AsJson = False) -> None:
     raise typer.Exit(0 if ok else 1)
 
 
-def _layers() -> list[Diagnosis]:
+def _layers() -> list[Checkup]:
     if sys.platform != "linux":
         fix = (
             f"Run on Linux, as in {'WSL 2' if sys.platform == 'win32' else 'a virtual machine or container'}."
         )
         names = ("rlimits", "landlock", "seccomp")
-        return [Diagnosis(name, False, f"not on {sys.platform}", fix) for name in names]
+        return [Checkup(name, False, f"not on {sys.platform}", fix) for name in names]
     return [
-        Diagnosis("rlimits", True, "memory, open files, processes and file size"),
+        Checkup("rlimits", True, "memory, open files, processes and file size"),
         _landlock(),
         _seccomp(),
     ]
 
 
-def _landlock() -> Diagnosis:
+def _landlock() -> Checkup:
     if abi := kernel.landlock_abi():
         detail = f"version {abi}: workers read only the library files that they need"
         if abi == 1:
             detail += ". Programs given `readable` can't rename between folders: that takes Linux 5.19"
-        return Diagnosis("landlock", True, detail)
+        return Checkup("landlock", True, detail)
     detail = "missing, so workers open no files at all and start with every allowed module loaded"
     fix = "Use Linux 5.13 or later, with `landlock` in the `lsm=` boot parameter. gVisor has no Landlock."
-    return Diagnosis("landlock", False, detail, fix)
+    return Checkup("landlock", False, detail, fix)
 
 
-def _seccomp() -> Diagnosis:
+def _seccomp() -> Checkup:
     if not kernel.has_seccomp():
         fix = "Use a kernel with CONFIG_SECCOMP_FILTER, and a container profile that allows prctl."
-        return Diagnosis("seccomp", False, "the kernel takes no syscall filter", fix)
+        return Checkup("seccomp", False, "the kernel takes no syscall filter", fix)
     try:
         kernel.libseccomp()
     except OSError as error:
-        return Diagnosis("seccomp", False, "libseccomp is missing", str(error))
-    return Diagnosis("seccomp", True, "no network, processes, threads, signals or writes")
+        return Checkup("seccomp", False, "libseccomp is missing", str(error))
+    return Checkup("seccomp", True, "no network, processes, threads, signals or writes")
 
 
-def _trial_run() -> Diagnosis:
+def _trial_run() -> Checkup:
     if not (problem := _run_fails("kernel")):
-        return Diagnosis("worker", True, "a trial snippet ran confined")
+        return Checkup("worker", True, "a trial snippet ran confined")
     if _run_fails("process"):
-        return Diagnosis("worker", False, problem)
+        return Checkup("worker", False, problem)
     fix = "A trial snippet ran with `--isolation process`. Use that only for code that you trust."
-    return Diagnosis("worker", False, problem, fix)
+    return Checkup("worker", False, problem, fix)
 
 
 def _run_fails(isolation: Literal["kernel", "process"]) -> str:
@@ -111,9 +111,9 @@ def _run_fails(isolation: Literal["kernel", "process"]) -> str:
     return "" if result.value == 6 else f"a trial snippet failed: {result.observation}"
 
 
-def _trial_program() -> Diagnosis:
+def _trial_program() -> Checkup:
     if not kernel.landlock_abi():
-        return Diagnosis(
+        return Checkup(
             "shell", False, "programs can't be confined without Landlock", "Only caps.shell needs this."
         )
     try:
@@ -122,15 +122,15 @@ def _trial_program() -> Diagnosis:
         with tempfile.TemporaryDirectory() as folder:
             done = run_confined([sys.executable, "-S", "-c", ""], folder)
     except (CodeRuntimeError, OSError) as error:
-        return Diagnosis("shell", False, str(error), _SHELL_FIX)
+        return Checkup("shell", False, str(error), _SHELL_FIX)
     if done["exit_code"]:
         fix = "Add the folders that this Python loads from to the shell's `readable`."
-        return Diagnosis("shell", False, f"Python failed as a confined program: {done['stderr']}", fix)
-    return Diagnosis("shell", True, "a trial program ran confined")
+        return Checkup("shell", False, f"Python failed as a confined program: {done['stderr']}", fix)
+    return Checkup("shell", True, "a trial program ran confined")
 
 
-def _log_folder(folder: Path) -> Diagnosis:
+def _log_folder(folder: Path) -> Checkup:
     nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-        return Diagnosis("log", True, f"in {folder}")
-    return Diagnosis("log", False, f"{folder} can't be written", "Choose another folder with --audit DIR.")
+        return Checkup("log", True, f"in {folder}")
+    return Checkup("log", False, f"{folder} can't be written", "Choose another folder with --audit DIR.")

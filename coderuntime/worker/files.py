@@ -14,7 +14,7 @@ from hashlib import blake2b
 from typing import Any, Self
 
 from coderuntime.worker.routing import WORKSPACE, router
-from coderuntime.worker.stores import Facts, Memory, Store, os_error
+from coderuntime.worker.stores import Facts, MemoryFiles, Store, os_error
 
 _real_open = io.open
 _FIRST_PARAMETERS = {"makedirs": "name", "rename": "src", "replace": "src", "realpath": "filename"}
@@ -93,7 +93,7 @@ def routed_open(
     if os.fsdecode(file).endswith("/") and not set(mode) <= set("rbt"):
         raise os_error(errno.EISDIR, os.fspath(file))
     if path == os.devnull:
-        store = Memory()
+        store = MemoryFiles()
         store.write(path, b"")
     elif path.startswith(("/proc/", "/sys/")) and _called_by_package():
         raise os_error(errno.ENOENT, path)  # Sizing up the machine is no attempt by the snippet to be logged.

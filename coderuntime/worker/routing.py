@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from coderuntime.worker.handles import OpenFiles
-from coderuntime.worker.stores import Memory, Store, Workspace
+from coderuntime.worker.stores import MemoryFiles, Store, Workspace
 
 WORKSPACE = "/workspace"
 """What `os.getcwd()` says, so that the host's real path stays out of snippets and replay."""
@@ -23,8 +23,8 @@ class Router:
         self.running = False
         self.cwd = WORKSPACE
         self.open_files = OpenFiles()
-        self.temporary = Memory(TEMPORARY)
-        self.held = Memory()
+        self.temporary = MemoryFiles(TEMPORARY)
+        self.held = MemoryFiles()
         """Package data, for workers that may open no file at all."""
         self._installed: tuple[str, ...] = ()
 

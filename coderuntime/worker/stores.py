@@ -88,7 +88,7 @@ class Workspace:
             raise os_error(_ERRNOS[type(error)], path) from None
 
 
-class Memory:
+class MemoryFiles:
     """Files that nothing outside the worker sees, by absolute path. They count against its memory."""
 
     def __init__(self, *folders: str) -> None:
@@ -144,4 +144,4 @@ class Memory:
         return self._entries[path]
 
 
-Store = Workspace | Memory
+Store = Workspace | MemoryFiles

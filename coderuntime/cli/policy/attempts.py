@@ -12,7 +12,7 @@ from coderuntime.audit.redecide import Families, parents_first, put_check
 from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.calls import LoggedCall
 from coderuntime.core.journal.store import StoredLog
-from coderuntime.core.policy import Check, Need, Policy, Usage
+from coderuntime.core.policy import Check, CountedCall, Need, Policy
 
 _LONGEST_TEXT = 200
 _ORDER = ("allow", "ask", "deny")
@@ -22,7 +22,7 @@ _ORDER = ("allow", "ask", "deny")
 class Attempt:
     """A call, or a check that was refused `during` one. `outcome` is `allow`, `ask` or `deny`, as it went."""
 
-    call: Usage
+    call: CountedCall
     outcome: str
     rule: str = ""
     asked: bool = False
@@ -65,7 +65,7 @@ class Attempts:
         """Where `policy` is stricter than what happened, and where it is more lenient."""
         now: dict[Attempt, str] = {}
         for timeline in self._timelines:
-            ledger, going = policy.ledger(), dict[Attempt, Usage]()
+            ledger, going = policy.ledger(), dict[Attempt, CountedCall]()
             for each, step in timeline:
                 call = each.during or each
                 if step is None:
@@ -118,7 +118,7 @@ class Attempts:
                     yield going.pop(call), usage.status
 
 
-def _brief(call: LoggedCall, usage: Usage) -> Usage:
+def _brief(call: LoggedCall, usage: CountedCall) -> CountedCall:
     """With only the arguments that are short enough to make a condition of."""
     tree = as_dict(logged(call.intent, "args"))
     short = {name for name, each in tree.items() if len(str(each)) <= _LONGEST_TEXT}

@@ -13,7 +13,7 @@ from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError, InvalidCall
-from coderuntime.core.policy import Need, Usage
+from coderuntime.core.policy import CountedCall, Need
 from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.ledger import triggers
 from coderuntime.core.policy.rules import EFFECTS, Rule, some
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from coderuntime.authoring.action import Action
     from coderuntime.authoring.context import Context
 
-Earlier = Sequence[Usage]
+Earlier = Sequence[CountedCall]
 
 
 def explain(
@@ -96,10 +96,14 @@ def explain(
     print("\n".join(visible(line, one_line=True) for line in lines))
 
 
-def _succeeded(call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None) -> Usage:
+def _succeeded(
+    call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None
+) -> CountedCall:
     action, needs = actions.get(call), _needs(call, resource, actions, root)
     names_only = action is not None and action.names_only
-    return Usage(call, action.effect if action else None, {}, needs, names_only, went_ahead=True, status="ok")
+    return CountedCall(
+        call, action.effect if action else None, {}, needs, names_only, went_ahead=True, status="ok"
+    )
 
 
 def _needs(call: str, resource: str | None, actions: Mapping[str, "Action"], root: Path | None) -> list[Need]:

@@ -13,7 +13,7 @@ from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import SOURCE_CHARS, as_request, source_line
 from coderuntime.core.journal.scrubber import scrub_value
-from coderuntime.core.journal.writer import Writer
+from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.results import Approval, ApprovalRequest
 from coderuntime.core.wire.values import decode, encode
 
@@ -63,7 +63,7 @@ def obtain(session: SessionState, call: Invocation, why_no_pause: Obstacle) -> N
         raise PermissionDenied(f'{subject} needs approval under the rule "{request.rule}", and {who}{why}.')
 
 
-def log_decision(log: Writer, request_id: str, call: int, answer: Approval) -> None:
+def log_decision(log: LogWriter, request_id: str, call: int, answer: Approval) -> None:
     said = {"approved": answer.approved, "by": answer.by, "reason": answer.reason, "channel": answer.channel}
     log.append({"event": "approval.decision", "id": request_id, "call": call, **said})
 

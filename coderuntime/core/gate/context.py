@@ -13,11 +13,11 @@ from coderuntime.core.gate import records
 from coderuntime.core.gate.run import Invocation, Run
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.limits import Limits
-from coderuntime.core.policy import Check, Decision, Usage
+from coderuntime.core.policy import Check, CountedCall, Decision
 
 
 class CallContext:
-    def __init__(self, session: SessionState, call: Invocation, usage: Usage) -> None:
+    def __init__(self, session: SessionState, call: Invocation, usage: CountedCall) -> None:
         self.session, self.call, self._usage = session, call, usage
         self.checks: list[dict[str, Any]] = []
         self.checks_logged = 0
@@ -149,4 +149,4 @@ def standalone_context(session: SessionState, capability: Provider, purpose: str
     """A context for what the application, not a snippet, asks of a capability."""
     run, name = Run(session.context), f"{capability.name}.{purpose}"
     call = Invocation(run, run.token, 0, name, None, b"", capability=capability)
-    return CallContext(session, call, Usage(name, "write", {}, ()))
+    return CallContext(session, call, CountedCall(name, "write", {}, ()))

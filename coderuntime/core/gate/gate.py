@@ -16,7 +16,7 @@ from coderuntime.core.gate.failures import failed, is_declared
 from coderuntime.core.gate.run import Invocation, Outcome, Run, log_failure
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.writer import Receipt
-from coderuntime.core.policy import UNSTARTED, Decision, Need, Usage
+from coderuntime.core.policy import UNSTARTED, CountedCall, Decision, Need
 from coderuntime.core.wire import frames, values
 
 _FOR_THE_MODEL = (PermissionDenied, InvalidCall, CapabilityError)
@@ -129,7 +129,7 @@ class Gate:
         if action.needs_context or action.timeout is not None:
             call.token = CancelToken(call.token)
         if action.needs_context or self._session.ledger.remembers:
-            call.usage = Usage(call.name, action.effect, call.args, call.needs, action.names_only)
+            call.usage = CountedCall(call.name, action.effect, call.args, call.needs, action.names_only)
             if call.past is not None and call.past.usage is not None:  # A read that is made again has paid.
                 call.usage.paid = call.past.usage.paid
             if action.needs_context:

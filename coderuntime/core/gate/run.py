@@ -16,7 +16,7 @@ from coderuntime.core.binding.context import Resource
 from coderuntime.core.cancel import CancelToken, failure
 from coderuntime.core.errors import AuditError, LogFull
 from coderuntime.core.journal.calls import LoggedCall
-from coderuntime.core.policy import Decision, Need, Usage
+from coderuntime.core.policy import CountedCall, Decision, Need
 from coderuntime.core.results import ApprovalRequest, CallRecord, ErrorKind, Event, RunError
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class Invocation(msgspec.Struct, eq=False):
     resources: tuple[Resource, ...] = ()
     names: tuple[str, ...] = ()
     needs: tuple[Need, ...] = ()
-    usage: Usage | None = None
+    usage: CountedCall | None = None
     """Only where it is needed: for checks, or by a policy that remembers."""
     # Decide and approve.
     decision: Decision = _UNDECIDED

@@ -15,7 +15,7 @@ from coderuntime.core.gate.menu import Menu
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.store import Store
-from coderuntime.core.journal.writer import Writer
+from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.policy import Ledger, Policy
 from coderuntime.core.results import ApprovalRequest, CallRecord
@@ -79,7 +79,7 @@ class SessionState:
     """`memory.lock` guards the ledger, the memory and the calls of a run. The rest changes between runs."""
 
     shared: Shared
-    log: Writer
+    log: LogWriter
     labels: Mapping[str, str]
     limits: Limits
     ledger: Ledger

@@ -7,7 +7,7 @@ from typing import Any, cast
 from coderuntime.core.binding.context import usual_effect
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.scrubber import REDACTED
-from coderuntime.core.policy import UNSTARTED, Check, Need, Usage
+from coderuntime.core.policy import UNSTARTED, Check, CountedCall, Need
 from coderuntime.core.results import CallRecord
 
 
@@ -22,7 +22,7 @@ class LoggedCall:
     end: Record | None = None
     approvals: int = 0
     """How many of its requests have been answered."""
-    usage: Usage | None = None
+    usage: CountedCall | None = None
     """What `usage_after` has gathered."""
 
     @property
@@ -87,7 +87,7 @@ class LoggedCall:
             )
         return found
 
-    def as_started(self) -> Usage:
+    def as_started(self) -> CountedCall:
         """The call as the policy saw it when it started."""
         start = self.intent
         args = {} if start.is_digest("args") else start.value("args")
@@ -97,9 +97,9 @@ class LoggedCall:
         if start.is_withheld("args"):
             shown = {name for name, value in args.items() if REDACTED not in str(value)}
         effect, names_only = start.text("effect") or None, start.fields.get("names_only") is True
-        return Usage(self.name, effect, args, self.needs, names_only, self.went_ahead, shown=shown)
+        return CountedCall(self.name, effect, args, self.needs, names_only, self.went_ahead, shown=shown)
 
-    def usage_after(self, record: Record, effects: Mapping[str, str]) -> Usage:
+    def usage_after(self, record: Record, effects: Mapping[str, str]) -> CountedCall:
         """What the policy counts of the call so far. Give each of its records in turn, from `start` on."""
         self.usage = usage = self.usage or self.as_started()
         usage.checks += [check for check, decision in self.new_checks(record, effects) if decision == "allow"]

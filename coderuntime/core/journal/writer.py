@@ -40,7 +40,7 @@ class Receipt(Struct, frozen=True, gc=False):
     durable: bool
 
 
-class Writer:
+class LogWriter:
     """`append` only queues a record; `commit` writes it.
 
     Records that fail to be written stay queued, so a disk that was full for a while leaves no gap.
@@ -62,7 +62,7 @@ class Writer:
         self._forward = logs.audit_logger()
 
     @classmethod
-    def create(cls, log: StoredLog, key: bytes | None) -> "Writer":
+    def create(cls, log: StoredLog, key: bytes | None) -> "LogWriter":
         """Begin a log, or take over one whose host died before its first record was whole."""
         exists = SessionExists(f"The session {log.session} exists already. Choose another id.")
         try:
@@ -80,7 +80,7 @@ class Writer:
         return cls(log, lease, Chain(key))
 
     @classmethod
-    def reopen(cls, log: StoredLog, key: bytes | None) -> tuple["Writer", list[Record], bytes]:
+    def reopen(cls, log: StoredLog, key: bytes | None) -> tuple["LogWriter", list[Record], bytes]:
         """Take over a log. Gives its verified records, and a torn last line, which is cut off."""
         lease, chain = log.lease(), Chain(key)
         try:

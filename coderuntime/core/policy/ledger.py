@@ -37,7 +37,7 @@ class Decision(NamedTuple):
     reason: str = ""
 
 
-class Usage(Struct, eq=False):
+class CountedCall(Struct, eq=False):
     """A call as the policy counts it. The gate fills one in as the call goes, and so does a log's reader."""
 
     name: str
@@ -171,7 +171,7 @@ class Ledger:
                 "deny", None, f"the policy could not decide on {name} ({cause}), so it is refused."
             )
 
-    def apply(self, call: Usage) -> bool:
+    def apply(self, call: CountedCall) -> bool:
         """Count what the call has done so far, whatever the verdict on it would be now.
 
         This alone changes a ledger. Apply a call again as it goes on: it draws on each rule only once.
@@ -222,7 +222,7 @@ def _with_own(name: str, needs: Sequence[Need]) -> Sequence[Need]:
     return needs
 
 
-def triggers(rule: Rule, call: Usage) -> bool:
+def triggers(rule: Rule, call: CountedCall) -> bool:
     """Whether this call, which has ended, meets the rule's `after`.
 
     An allow waits for a success. For any other rule a failure counts too, since an error can carry data.

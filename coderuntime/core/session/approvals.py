@@ -9,7 +9,7 @@ from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.history import History
 from coderuntime.core.journal.reader import read
 from coderuntime.core.journal.store import Store, StoredLog
-from coderuntime.core.journal.writer import Writer
+from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.results import Approval, ApprovalRequest
 
 _TAIL_BYTES = 400
@@ -33,7 +33,7 @@ def decide(log: StoredLog, request_id: str, approval: Approval | bool, key: byte
     answer = as_approval(approval, "api")
     if answer is None:
         raise ConfigError(f"An answer is True, False or an Approval, not {approval!r}.")
-    writer, records, _ = Writer.reopen(log, key)
+    writer, records, _ = LogWriter.reopen(log, key)
     try:
         waiting = {request.id: request for request in History(log, records).pending()}
         asked = [

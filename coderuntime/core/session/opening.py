@@ -15,7 +15,7 @@ from coderuntime.core.isolation.launch import HASH_SEED
 from coderuntime.core.journal.history import History
 from coderuntime.core.journal.reader import Record, with_children
 from coderuntime.core.journal.scrubber import Scrubber
-from coderuntime.core.journal.writer import Fields, Writer
+from coderuntime.core.journal.writer import Fields, LogWriter
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
 from coderuntime.core.session.resume import restore
@@ -49,7 +49,7 @@ def open_session(
     ledger = ledger if policy is None else ledger.narrow(policy)
     limits = (above or shared).limits if limits is None else (above or shared).limits.narrow(limits)
     menu = menu_for(shared, terms["own"], narrowing)
-    log = Writer.create(shared.store.log(id), shared.key)
+    log = LogWriter.create(shared.store.log(id), shared.key)
     try:
         log.digests_only = shared.digests_only
         session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, parent=parent, **terms)
@@ -71,7 +71,7 @@ def open_session(
 def resume_session(
     shared: Shared, id: str, given: Mapping[str, Any], variables: bool, scrubber: Scrubber | None = None
 ) -> tuple[SessionState, History]:
-    log, records, torn = Writer.reopen(shared.store.log(id), shared.key)
+    log, records, torn = LogWriter.reopen(shared.store.log(id), shared.key)
     with ExitStack() as undo:
         undo.callback(log.release)
         log.scrubber = log.scrubber if scrubber is None else scrubber

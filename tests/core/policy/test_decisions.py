@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from coderuntime import Policy
-from coderuntime.core.policy import Check, Usage
+from coderuntime.core.policy import Check, CountedCall
 
 
 def decide(ledger, name, resource=None, effect="external", operation=None, **args):
@@ -124,7 +124,7 @@ def test_an_error_while_deciding_denies_without_quoting_it():
 
 
 def ended(name, resource=None, status="ok", operation=None, args=None, **more):
-    return Usage(
+    return CountedCall(
         name, "read", args or {}, [(operation or name, resource)], went_ahead=True, status=status, **more
     )
 
@@ -146,7 +146,7 @@ def test_a_spent_rule_denies_whatever_else_allows_and_only_in_its_session():
 
 def test_a_call_draws_once_on_a_rule_however_many_things_it_touches():
     ledger = Policy(rules=[rule("allow", "fs.read", max_calls=2)]).ledger()
-    call = Usage("fs.search", "read", {}, [("fs.read", "a"), ("fs.read", "b")], went_ahead=True)
+    call = CountedCall("fs.search", "read", {}, [("fs.read", "a"), ("fs.read", "b")], went_ahead=True)
     for name in "cde":
         call.checks.append(call.check("fs.read", name, "read"))
         ledger.apply(call)

@@ -2,7 +2,7 @@ import pytest
 
 from coderuntime import ConfigError, Policy
 from coderuntime.capabilities.http.urls import parse
-from coderuntime.core.policy import Usage
+from coderuntime.core.policy import CountedCall
 from coderuntime.core.policy.globs import compile_glob, escape
 
 
@@ -216,7 +216,7 @@ def test_a_resource_past_the_limit_sets_off_a_deny_and_never_an_allow(decision):
     rule = {"decision": decision, "calls": "x.send", "after": ["x.get:secret/**"]}
     ledger = Policy(allow=["x.*" if decision == "deny" else "x.get"], rules=[rule]).ledger()
     name = ("public/" if decision == "deny" else "secret/") + "a" * 262_144
-    ledger.apply(Usage("x.get", "read", {}, [("x.get", name)], went_ahead=True, status="ok"))
+    ledger.apply(CountedCall("x.get", "read", {}, [("x.get", name)], went_ahead=True, status="ok"))
     assert ledger.decide("x.send", "read", {}, [("x.send", None)]).verdict == "deny"
 
 

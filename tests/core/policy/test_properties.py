@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from coderuntime import ConfigError, Policy
 from coderuntime.cli.policy.toml_text import toml_value
-from coderuntime.core.policy import Usage
+from coderuntime.core.policy import CountedCall
 from coderuntime.core.policy.commands import split_words
 from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.tomlfile import parse_toml
@@ -117,7 +117,7 @@ def test_the_engine_agrees_with_the_reference(rules, open_by_default, calls):
         decision = ledger.decide(**call)
         assert decision.verdict == reference(rules, call, done, used)
         if decision.verdict != "deny":
-            ledger.apply(Usage(**call, went_ahead=True, status="ok"))
+            ledger.apply(CountedCall(**call, went_ahead=True, status="ok"))
 
 
 EDITS = st.tuples(
