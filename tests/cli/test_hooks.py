@@ -1,8 +1,10 @@
 import pickle
 import shlex
+import shutil
 import sys
 
 import pytest
+from audit_support import FIXTURES
 
 from coderuntime import Deny
 from coderuntime.config import load_settings
@@ -84,6 +86,13 @@ def test_the_repl_has_hooks_too(cli):
 def test_a_hook_that_does_not_load_stops_the_run(cli, spec, words):
     done = cli("run", "-c", REFUND, *RIGHTS, "--hook", spec)
     assert (done.status, done.out, words in done.err) == (2, "", True), done.err
+
+
+@pytest.mark.parametrize("command", ["mcp", "serve --port 0", "agent task --recorded agent.jsonl"])
+def test_every_command_that_makes_a_runtime_loads_hooks_first(cli, command, tmp_path):
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    done = cli(*command.split(), *RIGHTS, "--hook", "guards.py:nothing")
+    assert (done.status, "Can't load the hook" in done.err) == (2, True), done.err
 
 
 @pytest.mark.parametrize("name", ["guards.py", "ceiling.py"])
