@@ -20,7 +20,7 @@ from coderuntime.audit.report import render_report
 from coderuntime.audit.seal import Seal
 from coderuntime.audit.sessions import summarise
 from coderuntime.audit.verify import verify_log
-from coderuntime.cli.policy.attempts import Attempts
+from coderuntime.cli.policy.attempts import Trials
 from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.journal.folder import LogFile
 
@@ -64,7 +64,7 @@ def read_every_way(log):
     )
     list(redecide([LogFile(log)], Policy(allow=["*"]), damage.append))
     with contextlib.suppress(AuditError):
-        Attempts([LogFile(log)]).judge(Policy(allow=["*"]))
+        Trials([LogFile(log)]).judge(Policy(allow=["*"]))
     list(prune(LogFile(log).store, [LogFile(log)], labels={"customer": "c42"}, dry_run=True))
     with contextlib.suppress(AuditError):
         list(Filter().select([LogFile(log)]))

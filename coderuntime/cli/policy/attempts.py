@@ -39,7 +39,7 @@ class Attempt:
         yield from ((check.name, check.need) for check in self.checks)
 
 
-class Attempts:
+class Trials:
     """The attempts of some sessions. A session and its descendants are one family, with one count."""
 
     def __init__(self, logs: Sequence[StoredLog]) -> None:

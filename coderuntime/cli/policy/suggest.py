@@ -16,7 +16,7 @@ import typer
 from coderuntime.audit.masking import mask
 from coderuntime.cli.logs import logs_of
 from coderuntime.cli.options import AsJson, Settings
-from coderuntime.cli.policy.attempts import Attempt, Attempts
+from coderuntime.cli.policy.attempts import Attempt, Trials
 from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError
@@ -43,7 +43,7 @@ def suggest(
     found = list(dict.fromkeys(log for target in targets for log in logs_of(target, settings).logs))
     if not found:
         raise ConfigError(f"There are no logs in {', '.join(logs or [str(settings.audit)])}.")
-    history = Attempts(found)
+    history = Trials(found)
     rules = least_rules(history)
     lost, _ = history.judge(Policy(rules=rules))
     for name, count in Counter(attempt.name for attempt in lost).items():
@@ -63,7 +63,7 @@ def suggest(
             print(f"{key} = {toml_value(value)}")
 
 
-def least_rules(history: Attempts) -> list[Table]:
+def least_rules(history: Trials) -> list[Table]:
     used = [attempt for attempt in history.all if attempt.outcome != "deny"]
     rules = _rules("allow", [each for each in used if each.outcome == "allow"])
     asked = [each for each in used if each.outcome == "ask"]
@@ -132,7 +132,7 @@ def _pattern(need: Need) -> str | None:
 
 
 def _by_arguments(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Trials
 ) -> Iterator[list[Table]]:
     """Hold the action to the values that it was used with: one argument if that is enough, else all."""
     own = [attempt for attempt in history.all if attempt.name == name]
@@ -174,7 +174,7 @@ def _schemas(values: list[Any]) -> list[Table]:
 
 
 def _by_count(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Trials
 ) -> Iterator[list[Table]]:
     if any(attempt.rule in history.denials for attempt in wrong):
         return
@@ -186,7 +186,7 @@ def _by_count(
 
 
 def _by_logged_denial(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Trials
 ) -> Iterator[list[Table]]:
     """Keep the rules that did the refusing, such as one with `after`."""
     ids = {attempt.rule for attempt in wrong} & history.denials.keys() - {rule["id"] for rule in rules}
@@ -194,7 +194,7 @@ def _by_logged_denial(
 
 
 def _by_denial(
-    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Attempts
+    rules: list[Table], name: str, wrong: Sequence[Attempt], history: Trials
 ) -> Iterator[list[Table]]:
     granted = {
         (each, _pattern(need)) for a in history.all if a.outcome != "deny" for each, need in a.grants()
