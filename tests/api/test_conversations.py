@@ -358,3 +358,18 @@ def test_a_forked_child_that_leaves_the_block_does_not_disturb_its_parent(make_r
         if child == 0:
             os._exit(0)
     assert not say(runtime, "a", "1").state_lost
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_the_runtimes_approver_and_capabilities_never_stand_in_for_a_conversations_own(make_runtime, warm):
+    effects = []
+    runtime = make_runtime([kit(effects)], policy=Policy(ask=["kit.*"]), approver=lambda _: True)
+    for key, own in {"approver": lambda _: False, "capabilities": [kit()]}.items():
+        with runtime.conversation(key, **{key: own}) as session:
+            if not warm:
+                session.close()
+    with runtime.conversation("approver") as session:
+        assert session.run("caps.kit.act('a')").error.kind == "denied"
+    with pytest.raises(ReplayError, match="its own kit"), runtime.conversation("capabilities"):
+        pass
+    assert effects == []

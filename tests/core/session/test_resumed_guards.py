@@ -156,3 +156,20 @@ def test_a_log_of_the_first_release_needs_the_hook_that_decided_in_it(make_runti
     with pytest.raises(ReplayError, match=f"missing now: .*before {name}"):
         make_runtime().resume("hooked", variables=False)
     assert log.read_bytes() == before
+
+
+def test_what_a_write_had_read_before_a_crash_still_switches_on_a_rule(make_runtime, tmp_path):
+    cap, copies = Capability("c"), tmp_path / "copies"
+
+    @cap.action(effect="write")
+    def publish(ctx: Context) -> None:
+        ctx.require("fs.read", "secrets/key")
+        shutil.copytree(runtime.audit, copies)  # The log as a crash here would leave it.
+
+    no_leaks = {"decision": "deny", "calls": "kit.act", "after": "fs.read:secrets/**"}
+    policy = Policy(allow=["*"], rules=[no_leaks])
+    runtime = make_runtime([cap, kit()], policy=policy)
+    id = runtime.run("caps.c.publish()").session_id
+    with make_runtime([cap, kit()], policy=policy, audit=copies).resume(id) as session:
+        session.proceed()
+        assert session.run("caps.kit.act('a')").error.kind == "denied"
