@@ -105,3 +105,9 @@ def test_the_architecture_page_has_the_layers_that_are_enforced():
     section = (ROOT / "docs/architecture.md").read_text().partition("## The packages")[2].partition("##")[0]
     cells = re.findall(r"(?m)^\| (`.*?) \|", section)
     assert [set(re.findall(r"`(\w+)(?:/|\.py)`", cell)) for cell in cells] == layers
+
+
+def test_security_accounts_for_all_of_the_source():
+    named = quoted("SECURITY.md", r"[\w/]+/")
+    folders = [*PACKAGE.glob("*/__init__.py"), *PACKAGE.glob("core/*/__init__.py")]
+    assert {f"{each.parent.relative_to(PACKAGE)}/" for each in folders} - named == set()
