@@ -19,8 +19,8 @@ from coderuntime.core.wire.bounds import MAX_BYTES, TooLarge, Unsupported, batch
 
 MAX_DEPTH = 200
 _STEP = 3 << 19  # The most characters for one call into C. base64 needs a multiple of three.
-_ELEMENT = 64  # An element of a container counts as this many.
-_BATCH = 256
+_ELEMENT = 32  # An element of a container counts as this many.
+_BATCH = 512
 _FEW = 8  # So few items are quicker to write than to look over first.
 _SHORT = 1000
 _PLAIN_LEVELS = 12
@@ -120,14 +120,18 @@ class _Encoding:
 
     def write(self, item: Any, depth: int) -> None:
         kind = type(item)
-        if kind is str and (len(item) > _SHORT or not item.isascii()):
-            self._text(item)
-        elif kind is int and abs(item) >= _LONG:
-            self._tagged("int", hex(item))
-        elif kind is float and item - item:
-            self._tagged("float", repr(item))
-        elif kind is str or kind is int or kind is float or kind is bool or item is None:
+        if (
+            (kind is str and len(item) <= _SHORT and item.isascii())
+            or (kind is int and abs(item) < _LONG)
+            or (kind is float and not item - item)
+            or kind is bool
+            or item is None
+        ):
             self.out += dump_json(item)
+        elif kind is str:
+            self._text(item)
+        elif kind is int or kind is float:
+            self._tagged(kind.__name__, hex(item) if kind is int else repr(item))
         elif isinstance(item, (dict, list, tuple, set, frozenset)):
             self._container(item, depth + 1)
         elif isinstance(item, (bytes, bytearray)):
@@ -192,7 +196,10 @@ class _Encoding:
             for each in batch:
                 if fields:
                     key, each = each
-                    self.write(key, depth)
+                    if len(key) > _SHORT:
+                        self._text(key)
+                    else:
+                        out += dump_json(key)
                     out += b":"
                 self.write(each, depth)
                 out += b","

@@ -197,7 +197,7 @@ class Coded(str, Enum):  # noqa: UP042
     OPEN = "open", 1
 
 
-@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("rows", [1, 600])
 @pytest.mark.parametrize("key", [Coded.OPEN, Path("open"), type("Text", (str,), {})("open")], ids=type)
 def test_a_key_that_stands_for_text_is_written_as_that_text(key, rows):
     plain = [{"open": 1}] * rows
