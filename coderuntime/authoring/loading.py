@@ -29,11 +29,11 @@ def load(
     """
     spec = os.fspath(spec)
     try:
-        module, attribute, sources = _locate(spec)
-        made = [each for found in _pick(module, attribute) for each in _make(found, root, settings or {})]
+        module, attribute, sources = locate(spec)
+        made = [each for found in pick(module, attribute) for each in _make(found, root, settings or {})]
         _configure([each for each, called in made if not called], settings or {})
     except (Exception, SystemExit) as error:
-        raise ConfigError(f"Can't load {spec}: {_cause(error, spec)}") from error
+        raise ConfigError(f"Can't load {spec}: {cause_of(error, spec)}") from error
     for capability, _ in made:
         capability.sources += [path for path in sources if path not in capability.sources]
     return [capability for capability, _ in made]
@@ -47,7 +47,7 @@ def installed() -> list["EntryPoint"]:
     return [unique[key] for key in sorted(unique)]
 
 
-def _locate(spec: str) -> tuple[ModuleType, str, list[Path]]:
+def locate(spec: str) -> tuple[ModuleType, str, list[Path]]:
     place, _, attribute = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
     if place.endswith(".py"):
         module, sources = run_file(Path(place).expanduser())
@@ -75,7 +75,7 @@ def _entry_point(name: str) -> tuple[str, str]:
     return found[0].module, found[0].attr or ""
 
 
-def _pick(module: ModuleType, attribute: str) -> list[Any]:
+def pick(module: ModuleType, attribute: str) -> list[Any]:
     if attribute:
         found: Any = module
         for step in attribute.split("."):
@@ -137,7 +137,7 @@ def _configure(capabilities: list[Capability], settings: Mapping[str, Any]) -> N
         each.settings.update({key: value for key, value in settings.items() if key in each.settings})
 
 
-def _cause(error: BaseException, spec: str) -> str:
+def cause_of(error: BaseException, spec: str) -> str:
     """The error in one line, with the line of the author's file that led to it."""
     import traceback
 

@@ -159,6 +159,11 @@ class Settings:
         from coderuntime.api.runtime import Runtime
         from coderuntime.config.hooks import load_hooks
 
+        if any(each.key == ("hooks",) and each.value and each.use == "none" for each in self.entries):
+            raise ConfigError(  # Whatever else is ignored only grants less, but a hook may be the one guard.
+                "The project's coderuntime.toml names hooks, but is not trusted, so nothing runs. "
+                "Read it and its hooks, then run `coderuntime config trust`."
+            )
         hooks, sources = load_hooks(self.get("hooks"))
         chosen: dict[str, Any] = {
             "policy": self.policy(),

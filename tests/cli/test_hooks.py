@@ -104,18 +104,18 @@ def test_a_snippet_cannot_rewrite_a_hook_or_what_it_imports(cli, tmp_path, name)
     assert (tmp_path / name).read_text() == before
 
 
-def test_a_projects_hooks_run_only_while_it_is_trusted(cli, tmp_path):
+def test_nothing_runs_while_a_project_that_names_hooks_is_not_trusted(cli, tmp_path):
     (tmp_path / "coderuntime.toml").write_text('hooks = ["guards.py:closed"]')
 
     def state():
         done = cli("run", "-c", REFUND, *RIGHTS)
-        return done.status, "config trust" in done.err
+        return done.status, "names hooks, but is not trusted" in done.err
 
-    assert state() == (0, True)
+    assert state() == (2, True)
     cli("config", "trust")
     assert state() == (1, False)
     (tmp_path / "guards.py").write_text(GUARDS + "\nraise SystemExit")
-    assert state() == (0, True)
+    assert state() == (2, True)
 
 
 def test_layers_add_hooks_and_none_drops_one(tmp_path):
