@@ -34,8 +34,8 @@ class Gate:
     def steps(self, call: Invocation) -> Iterator[bool]:
         """Take a call through the gate. Afterwards `call.reply` has what the snippet gets, if anything.
 
-        It stops once, if the call is admitted, so that a scheduler can admit others before their intents
-        are written, and go on with each on another thread. Whatever fails before `_execute`, no handler runs.
+        It stops if the call is admitted, so that a scheduler can admit others before their intents are
+        written, and go on with each on another thread. Whatever fails before `_execute`, no handler runs.
         """
         try:
             try:
@@ -52,9 +52,15 @@ class Gate:
             if self._run.on_event is not None:
                 records.announce(call, "call.start")
             yield True
-            receipt = self._session.log.commit(durable=call.action.effect != "read", records=call.logged)
-            self._execute(call, receipt)
-            self._log_outcome(call)
+            reads = call.action.effect == "read"
+            receipt = self._session.log.commit(durable=not reads, records=call.logged)
+            outcome = call.outcome = self._execute(call, receipt)
+            if reads and call.blocking:  # The worker goes on meanwhile, but its next call has to wait for us.
+                call.reply = _reply(outcome)
+                yield False
+                self._log_outcome(call, outcome)
+            elif self._log_outcome(call, outcome):
+                call.reply = _reply(outcome)
         except approval.Waiting:
             if self._hooks and not self._run.token.reason:  # It may yet happen, so hooks must count it.
                 self._session.memory.calls.append(records.call_record(call, "ask", call.decision.rule))
@@ -83,9 +89,8 @@ class Gate:
                 approval.log_decision(session.log, id, call.id, approval.refusal(why))
                 call.approval = {"id": id, "approved": False, "by": None}
                 denied = PermissionDenied(f"{call.name} needs approval, but {why}.")
-                call.outcome = failed(session, call, denied)
                 records.write_start(session, call, "ask", call.decision.rule, why)
-                self._log_outcome(call)
+                self._log_outcome(call, failed(session, call, denied))
 
     def abandon(self) -> None:
         """Close the calls that a stopped run leaves open."""
@@ -170,13 +175,12 @@ class Gate:
                 if usage.checks:
                     records.write_checks(call)
 
-    def _execute(self, call: Invocation, receipt: Receipt) -> None:
+    def _execute(self, call: Invocation, receipt: Receipt) -> Outcome:
         session, limits = self._session, self._session.limits
         try:
             result = handlers.invoke(session, call, receipt)
         except BaseException as error:
-            call.outcome = failed(session, call, error)
-            return
+            return failed(session, call, error)
         # The handler has done its work, so the status is `ok` even if the snippet can't have the result.
         try:
             if call.action.sensitive_result:
@@ -184,23 +188,24 @@ class Gate:
             if self._hooks:
                 result = hooks.after(self._hooks, lambda: self._view(call), result)
             result = values.encode(result, limits.value_bytes, limits.depth, rich=True)
-            call.outcome = "ok", {"result": result}
             if len(result) > LARGE:
                 self._run.allowance.take(call, len(result))
+            return "ok", {"result": result}
         except (values.TooLarge, values.Unsupported) as error:
             message = f"{call.name} ran, but its result can't be returned: {error}."
-            call.outcome = failed(session, call, CapabilityError(message), "ok")
+            outcome = call.outcome = failed(session, call, CapabilityError(message), "ok")
             if isinstance(error, values.TooLarge):
                 self._run.fail("budget", message)
+            return outcome
         except BaseException as error:
-            call.outcome = failed(session, call, error, "ok")
+            return failed(session, call, error, "ok")
 
-    def _log_outcome(self, call: Invocation, outcome: Outcome | None = None) -> None:
-        """Log `call.end`, unless the run gave up on the call and has done so. Only then is there a reply."""
-        session, outcome = self._session, outcome or call.outcome
+    def _log_outcome(self, call: Invocation, outcome: Outcome) -> bool:
+        """False if the run has given up on the call, and logged that."""
+        session = self._session
         with self._lock:
-            if outcome is None or call.id not in self._run.open:
-                return
+            if call.id not in self._run.open:
+                return False
             try:
                 if call.usage is not None:
                     call.usage.status = outcome[0] if call.started else UNSTARTED
@@ -211,6 +216,7 @@ class Gate:
                 records.write_end(session, call, outcome)
             finally:
                 del self._run.open[call.id]
+                call.outcome = None
         if call.token is not self._run.token:
             call.token.detach()
             if not call.busy:
@@ -218,9 +224,9 @@ class Gate:
         # A read's outcome goes with the next write. If a crash loses it, a resumed run reads again.
         if not call.started or call.action.effect != "read":
             session.log.commit()
-        call.reply, call.outcome = outcome[1].get("result") or frames.REFUSED + outcome[1]["error"], None
         if self._run.on_event is not None:
             records.announce(call, "call.end")
+        return True
 
     def _first_obstacle(self) -> str | None:
         """Looked for once a run, since that takes a reading of the log. It is done again before a pause."""
@@ -252,20 +258,25 @@ class Gate:
             logs.logger().error("a call failed before its handler", session=session.id, exc_info=error)
             cause = type(error).__name__
             error = PermissionDenied(f"{call.name} is refused: checking it failed with {cause}.")
-        call.outcome = failed(session, call, error)
+        outcome = call.outcome = failed(session, call, error)
         asked = call.approval is not None and call.decision.verdict == "ask"
         verdict = "ask" if asked else "deny" if isinstance(error, PermissionDenied) else "invalid"
         with self._lock:
             if self._run.token.reason:
                 raise approval.Waiting
             rule = call.decision.rule if asked or call.decision.verdict == "deny" else None
-            reason = values.load_json(call.outcome[1]["error"])["message"]
+            reason = values.load_json(outcome[1]["error"])["message"]
             records.write_start(session, call, verdict, rule, reason)
         if self._run.on_event is not None:
             records.announce(call, "call.start")
-        self._log_outcome(call)
+        if self._log_outcome(call, outcome):
+            call.reply = _reply(outcome)
         if ending:
             self._run.fail("budget" if ending == "budget" else "crashed", str(error))
+
+
+def _reply(outcome: Outcome) -> bytes:
+    return outcome[1].get("result") or frames.REFUSED + outcome[1]["error"]
 
 
 def _need(call: Invocation, resource: Resource) -> Need:

@@ -60,11 +60,12 @@ class Lanes:
             return self._many(Invocation(run, token, id, name, line, request) for id, request in numbered)
         if self.in_flight:  # An honest worker keeps within the window, so only another kind waits here.
             self._wait_for_room(self._limits.concurrency - 1, self._limits.value_bytes - len(requests))
-        call = Invocation(run, token, first, name, line, requests)
+        call = Invocation(run, token, first, name, line, requests, blocking)
         steps = self._gate.steps(call)
         if blocking:
-            for _ in steps:
-                pass
+            for admitted in steps:
+                if not admitted:
+                    self._answer(call)
             self._answer(call)
         elif _admit(call, steps) or call.reply:  # A lane sends even a refusal: this thread must keep reading.
             self._start([(call, steps, True)])

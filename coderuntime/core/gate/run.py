@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from queue import Empty, SimpleQueue
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -32,6 +33,16 @@ class Run:
     allowance: "Allowance"
     """Set when its first call arrives."""
     context_secrets: "tuple[list[str | bytes], tuple[Scrubber, Scrubber]] | None" = None
+    loops: "Mapping[Provider, AbstractEventLoop]" = MappingProxyType({})
+    """The capabilities whose async handlers must stay on the loop that they started on."""
+    number = first_call = _holds = 0
+    code = ""
+    began = _held_at = 0.0
+    deadline = math.inf
+    budget: list[int]
+    """Calls left, in a list so that the runs of child sessions draw on it too."""
+    room = 4 << 20
+    """Bytes of arguments that `calls` may still keep."""
 
     def __init__(
         self,
@@ -43,23 +54,13 @@ class Run:
         self.context, self.on_event, self.loop, self.parent = context, on_event, loop, parent
         self.token: CancelToken = CancelToken(parent.token if parent else None)
         self.variables = contextvars.copy_context()
-        self.loops: Mapping[Provider, AbstractEventLoop] = {}
-        """The capabilities whose async handlers must stay on the loop that they started on."""
-        self.number = self.first_call = 0
-        self.code = ""
-        self.began, self.deadline = 0.0, math.inf
-        self.budget = [0]
-        """Calls left, in a list so that the runs of child sessions draw on it too."""
         self.calls: list[CallRecord] = []
-        self.room = 4 << 20
-        """Bytes of arguments that `calls` may still keep."""
         self.open: dict[int, Invocation] = {}
         self.unanswered: dict[str, Invocation] = {}
         """By request id, the calls that wait for an approver."""
         self.pending: list[ApprovalRequest] = []
         self.tape: list[int] = []
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._holds, self._held_at = 0, 0.0
 
     def begin(self, seconds: float, calls: int) -> None:
         self.began = time.monotonic()
@@ -124,6 +125,8 @@ class Invocation(msgspec.Struct, eq=False):
     name: str
     line: int | None
     request: bytes
+    blocking: bool = False
+    """Whether the snippet does nothing until it has the reply."""
     past: LoggedCall | None = None
     """In a resumed run, what the log has of this call already."""
     # Validate.

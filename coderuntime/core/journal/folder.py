@@ -146,13 +146,13 @@ class FileLease:
                 if time.monotonic() > give_up:
                     raise SessionBusy(f"The session {path.stem} is open elsewhere. Wait for it to end.")
                 time.sleep(0.01)
-            self._opened = os.fstat(self._fd)
-            if self._opened.st_nlink == 0:
+            if (opened := os.fstat(self._fd)).st_nlink == 0:
                 raise FileNotFoundError  # It was pruned while we waited.
         except BaseException:
             self.release()
             raise
-        self.size = self._opened.st_size
+        self.size = opened.st_size
+        self._identity: object = opened.st_ino, opened.st_dev
 
     def append(self, lines: bytearray) -> None:
         try:
@@ -200,8 +200,8 @@ class FileLease:
     def check(self) -> object:
         try:
             now = os.stat(self._name)
-            if self._fd >= 0 and now.st_size == self.size and os.path.samestat(now, self._opened):
-                return now.st_ino, now.st_size, now.st_mtime_ns
+            if (now.st_ino, now.st_dev) == self._identity and now.st_size == self.size:
+                return now.st_mtime_ns
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -232,7 +232,7 @@ class FileLease:
             del self._unsynced[: len(files)]
 
     def release(self) -> None:
-        fd, self._fd = self._fd, -1
+        fd, self._fd, self._identity = self._fd, -1, None
         if fd >= 0:
             os.close(fd)
 

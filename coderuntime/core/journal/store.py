@@ -72,7 +72,7 @@ class Lease(Protocol):
     def cut(self, size: int) -> None: ...
 
     def check(self) -> object:
-        """Make sure that the log is in its place and as we left it. Gives a mark that any write changes."""
+        """Make sure that the log is in its place and as we left it. Gives a mark of its last change."""
 
     def sync(self) -> None:
         """Make all that was written so far survive a power cut."""

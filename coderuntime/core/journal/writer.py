@@ -162,11 +162,14 @@ class LogWriter:
         self._receipts[True] = receipt = Receipt(receipt.records, True)
         return receipt
 
+    def is_behind(self) -> bool:
+        return bool(self._queue)
+
     def park(self) -> None:
         """Let go of the lease for now."""
         try:
             self.commit()
-            self._parked_at = self._lease.check()
+            self._parked_at = self._lease.size, self._lease.check()
         finally:
             self.release()
 
@@ -175,7 +178,7 @@ class LogWriter:
         lease = self.log.lease()
         with self._lock:
             self._lease, parked_at, self._parked_at = lease, self._parked_at, None
-            return lease.check() == parked_at
+            return (lease.size, lease.check()) == parked_at
 
     def release(self) -> None:
         with self._lock:

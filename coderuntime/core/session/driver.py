@@ -37,10 +37,11 @@ _decode_done = msgspec.json.Decoder(frames.Done).decode
 class Supervisor:
     """What every run needs, with a worker or without: a deadline, a pause and a clean end."""
 
+    _lanes: Lanes | None = None
+    _settle_by = 0.0
+
     def __init__(self, gate: CallServer, run: Run, limits: Limits, threads: Threads, lock: Any) -> None:
         self._gate, self._run, self._limits, self._threads, self._lock = gate, run, limits, threads, lock
-        self._lanes: Lanes | None = None
-        self._settle_by = 0.0
 
     def call(self, name: str, request: bytes) -> bytes:
         """One call with no snippet. Gives the reply, or nothing if the run stopped or paused first."""
@@ -102,7 +103,9 @@ class Driver(Supervisor):
 
     done: frames.Done | None = None
     value = b"null"
-    cpu_seconds = 0.0
+    cpu_seconds = _kill_at = _signal_at = _last_call_at = 0.0
+    _marks = 0
+    _over = False
 
     def drive(self, sandbox: Sandbox, payload: bytes) -> None:
         """Run, and give the worker up if it did not come through whole."""
@@ -111,9 +114,6 @@ class Driver(Supervisor):
         self.stdout, self.stderr = Output(limits.output_chars), Output(limits.output_chars)
         self._worker, self._memory_ceiling = worker, sandbox.ceiling
         self._frames: deque[tuple[int, bytes]] = deque()
-        self._over = False
-        self._kill_at = self._signal_at = self._last_call_at = 0.0
-        self._marks = 0
         # Held by whichever thread reads the worker, and let go while that thread serves a call.
         self._reading = threading.Lock()
         self._reading.acquire()
@@ -121,7 +121,6 @@ class Driver(Supervisor):
         self._watch_at = time.monotonic() + TICK / 2
         try:
             worker.send(frames.RUN, payload, self._watch)
-            self._gate.flush()  # `run.start` is written while the worker compiles, before any call.
             self._read_as_supervisor()
             if not self._over:
                 self._supervise()

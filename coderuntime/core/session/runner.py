@@ -125,13 +125,15 @@ class Runner:
         return fields
 
     def _start(self, record: Fields, fields: dict[str, bytes]) -> RunError | None:
-        """Queue `run.start`, which the driver writes. If that fails, no `run.end` is due."""
+        """Log `run.start`. If it can't even be queued, no `run.end` is due."""
         session = self._session
         try:
-            session.log.commit()
+            if session.log.is_behind():  # Runs must not pile up behind a write that has failed.
+                session.log.commit()
             session.log.append({"event": "run.start", "run": session.runs + 1, **record}, fields)
         except AuditError as error:
             return log_failure(error)
+        self._gate.flush()
         session.runs += 1
         self._run.number, self._run.first_call = session.runs, session.next_call
         return None
