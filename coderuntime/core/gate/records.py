@@ -80,10 +80,11 @@ def write_start(
     if call.past is None or call.past.start is None:
         record, args = open_record(session, call, "call.start", rule), call.encoded_args
         record["effect"], record["decision"] = call.record.effect, verdict
-        if call.resources and any(each.operation for each in call.resources):
-            record["operations"] = [need[0] for need in call.needs]
-        if call.resources and any(need[2:] for need in call.needs):
-            record["kinds"] = ["".join(need[2:]) for need in call.needs]
+        if call.resources:
+            if any(each.operation for each in call.resources):
+                record["operations"] = [need[0] for need in call.needs]
+            if any(need[2:] for need in call.needs):
+                record["kinds"] = ["".join(need[2:]) for need in call.needs]
         if call.approval:
             record["approval"] = call.approval
         if call.known and call.action.sensitive_result:
