@@ -40,7 +40,8 @@ load_json = msgspec.json.Decoder().decode
 
 def decode(data: bytes, max_bytes: int = MAX_BYTES, *, untag: bool = True) -> Any:
     """Decode bytes. For an untrusted source, `max_bytes` bounds the memory that the value may take."""
-    untag = untag and data.find(b'"$type"') >= 0  # `in` takes longer, as it first tries an int.
+    # One byte is far quicker to look for than seven.
+    untag = untag and ord("$") in data and b'"$type"' in data
     try:
         # Decoded, a byte takes at most about a hundred.
         if len(data) > _WINDOW and len(data) > min(max_bytes // 16, 1 << 20):
@@ -116,7 +117,9 @@ class _Decoding:
     def read_all(self, data: bytes, untag: bool) -> Any:
         self._spend(4 * len(data))  # The frame, and the encoding for the log, each with one copy.
         # Weighing takes longer than decoding, so it is left out where even the worst case would fit.
-        self._weighing = self._bounded and self._memory + _worst_memory(data) > self._most_memory
+        # Near the limit that is rare, and not worth the passes that it takes to find out.
+        room = self._most_memory - self._memory
+        self._weighing = self._bounded and (room < 8 * len(data) or room < _worst_memory(data))
         self._untagging = untag
         value, at = self._read(data, 0)
         if at < len(data):
