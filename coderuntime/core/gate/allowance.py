@@ -19,8 +19,10 @@ class Allowance:
 
     def take(self, call: Invocation, size: int) -> None:
         """Wait for room. The call that has held some the longest never waits, so one always goes on."""
+        if size <= LARGE:
+            return
         with self._freed:
-            while size > LARGE and not call.token.reason:
+            while not call.token.reason:
                 self.expected[call.name] = max(size, self.expected.get(call.name, 0))
                 own = self._held.get(call, 0)
                 others = sum(self._held.values()) - own

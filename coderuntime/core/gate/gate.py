@@ -19,6 +19,7 @@ from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.policy import UNSTARTED, CountedCall, Decision, Need
 from coderuntime.core.wire import frames, values
 
+_ITEM_BYTES = {str: 1, bytes: 1, list: 64, dict: 64}
 _FOR_THE_MODEL = (PermissionDenied, InvalidCall, CapabilityError)
 
 
@@ -183,6 +184,8 @@ class Gate:
             return failed(session, call, error)
         # The handler has done its work, so the status is `ok` even if the snippet can't have the result.
         try:
+            if type(result) in _ITEM_BYTES:  # Early, so that no more of its kind start while it is encoded.
+                self._run.allowance.take(call, len(result) * _ITEM_BYTES[type(result)])
             if call.action.sensitive_result:
                 session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
             if self._hooks:
