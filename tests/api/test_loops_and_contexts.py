@@ -182,9 +182,7 @@ def test_a_run_that_waits_its_turn_does_not_change_the_context_of_the_one_under_
     ("given", "seen"),
     [
         ("bob", "bob"),
-        pytest.param(
-            None, "ada", marks=pytest.mark.xfail(strict=False, reason="a pause forgets the run's context")
-        ),
+        (None, "ada"),
     ],
 )
 def test_a_paused_run_goes_on_with_its_context_unless_it_is_given_another(runtime, given, seen):

@@ -237,6 +237,28 @@ def test_a_forked_child_keeps_neither_the_lock_nor_the_worker_nor_the_place(tmp_
         assert host.stdout.read().splitlines() == ["parent True", "child 7", "parent True"]
 
 
+def test_a_busy_worker_ends_although_its_host_and_its_fork_server_were_killed_together(tmp_path):
+    source = """
+        import sys
+        from sessions import server_pid, worker_pid
+        from coderuntime import Runtime
+        runtime = Runtime(audit=sys.argv[1])
+        pid = worker_pid(session := runtime.session())
+        started = lambda _: print(server_pid(runtime), pid, flush=True)
+        session.run("print(1, flush=True)\\nsum(range(10**15))", on_event=started)
+    """
+    with start_program(source, tmp_path) as host:
+        server, worker = (psutil.Process(int(pid)) for pid in host.stdout.readline().split())
+        host.send_signal(signal.SIGSTOP)  # So that neither can tidy up after the other.
+        server.kill()
+        host.kill()
+    try:
+        assert eventually(lambda: is_gone(worker.pid))
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+
+
 @contextlib.contextmanager
 def stopped_fork_server(runtime):
     """Its spare workers are gone too, so the next one has to come from it."""
@@ -271,7 +293,6 @@ def paused_and_approved(runtime, *earlier):
     return session.id
 
 
-@pytest.mark.xfail(strict=False, reason="a replay waits for its worker whatever the token says")
 def test_a_cancel_covers_a_paused_runs_wait_for_a_worker(make_runtime):
     runtime = make_runtime([kit(effects := [])], policy=ASKING, approver="pause", max_sessions=1)
     id = paused_and_approved(runtime)

@@ -4,7 +4,7 @@ import threading
 import time
 
 import pytest
-from sessions import EVERYTHING, eventually
+from sessions import EVERYTHING, eventually, records
 
 from coderuntime import Capability, Context, Limits, Runtime
 
@@ -60,7 +60,7 @@ def backend(runtime):
     [
         "read",
         "write",
-        pytest.param("retried", marks=pytest.mark.xfail(strict=False, reason="retries are not counted")),
+        "retried",
     ],
 )
 def test_a_session_that_retries_a_hung_action_is_refused_until_it_answers(runtime, backend, action):
@@ -105,7 +105,7 @@ def test_many_sessions_together_leave_a_bounded_number_of_threads(runtime, backe
     assert eventually(lambda: runtime.run("caps.api.read()").ok)
 
 
-def loader(reserves, **options):
+def loader(reserves, first=lambda: None, **options):
     """`most[0]` is the most large results that were alive at once."""
     cap, alive, most = Capability("big", "For tests."), [], [0]
 
@@ -115,6 +115,7 @@ def loader(reserves, **options):
 
     @cap.action(effect="read", **options)
     def load(ctx: Context, size: int, fail: bool = False) -> str:
+        first()
         for part in reserves:
             ctx.reserve(int(size * part))
         alive.append(size)
@@ -146,7 +147,8 @@ AT_ONCE = {
 @pytest.mark.parametrize("reserves", [[1], [0.1, 0.5, 1]], ids=["at once", "as it grows"])
 @pytest.mark.parametrize("how", AT_ONCE)
 def test_calls_that_reserve_hold_about_value_bytes_between_them(wide, how, reserves):
-    caps, most = loader(reserves)
+    all_inside = threading.Barrier(24)  # As with requests to a server, no size is known until all have begun.
+    caps, most = loader(reserves, lambda: all_inside.wait(20))
     assert wide.run(AT_ONCE[how].format(size=300_000), capabilities=caps).value == 24 * 300_000
     assert most[0] <= 5
 
@@ -196,3 +198,18 @@ def test_a_call_that_waits_for_room_ends_with_its_run(wide):
         threading.Timer(0.3, session.cancel).start()
         assert session.run(code).error.kind == "cancelled"
     assert eventually(lambda: not waiting)
+
+
+def test_calls_that_wait_for_their_capabilitys_turn_do_not_start_once_the_run_has_stopped(wide):
+    cap, begun = Capability("till", "One at a time.", concurrency=1), []
+
+    @cap.action
+    def pay(item: int) -> None:
+        begun.append(item)
+        if len(begun) == 1:
+            eventually(lambda: len(records(session.log, "call.start")) == 8)
+            time.sleep(0.02)
+            session.cancel()
+
+    with wide.session(capabilities=[cap]) as session:
+        assert (session.run("caps.till.pay.map(range(8))").error.kind, len(begun)) == ("cancelled", 1)

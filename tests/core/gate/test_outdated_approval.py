@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from audit_support import rechain
 from sessions import records
 from stored_logs import replay
 
@@ -115,7 +116,6 @@ def test_a_file_that_changed_while_a_later_item_of_a_map_was_asked_about_is_not_
     assert [notes.read_text(), notes.with_name("other").read_text()] == ["by hand\n", "new"]
 
 
-@pytest.mark.xfail(strict=False, reason="a map's approved items wait for the later ones")
 def test_any_preview_is_checked_again_after_the_later_items_of_a_map_were_asked_about(runtime):
     cap, prices, paid = Capability("shop", "Prices that move."), {"a": 5, "b": 5}, {}
 
@@ -130,6 +130,24 @@ def test_any_preview_is_checked_again_after_the_later_items_of_a_map_were_asked_
 
     runtime.run("caps.shop.buy.map('ab')", capabilities=[cap], approver=approver)
     assert set(paid.values()) == {5}
+
+
+def test_other_arguments_with_the_same_checksum_are_asked_about_again(runtime):
+    """A replay compares only a CRC-32, which a snippet can match. Editing its code stands in for that."""
+    cap, paid = Capability("shop", "Payments."), []
+
+    @cap.action
+    def pay(account: str) -> None:
+        paid.append(account)
+
+    def swap(records):
+        return [each | {"code": "caps.shop.pay('buckeroo')"} if "code" in each else each for each in records]
+
+    with runtime.session(capabilities=[cap]) as session:
+        first = session.run("caps.shop.pay('plumless')")
+        rechain(session.log, swap)
+        second = answer(runtime, session, first)
+    assert ([each.args for each in second.pending], paid) == ([{"account": "buckeroo"}], [])
 
 
 def test_a_preview_that_is_the_same_is_asked_about_once(runtime):

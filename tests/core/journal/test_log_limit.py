@@ -144,7 +144,6 @@ def test_a_huge_call_that_is_refused_takes_little_room(runtime, code):
     assert (size_of(session) < 64 << 10, EFFECTS) == (True, [])
 
 
-@pytest.mark.xfail(strict=False, reason="the request holds the arguments whole")
 def test_a_huge_call_that_nobody_can_approve_takes_little_room(runtime):
     with runtime.session(policy=EVERYTHING | Policy(ask=["kit.echo"])) as session:
         assert "no approver" in session.run("caps.kit.echo('x' * 2_000_000)").error.message

@@ -69,11 +69,7 @@ def test_nothing_runs_once_the_log_was_lost_between_runs(runtime, mishap, effect
 
 @pytest.mark.parametrize("effect", ["read", "write"])
 @pytest.mark.parametrize("mishap", MISHAPS)
-def test_no_call_starts_once_the_log_was_lost_during_a_run(runtime, mishap, effect, request):
-    if effect == "read" and mishap in ("replaced", "rotated", "emptied"):
-        request.applymarker(
-            pytest.mark.xfail(strict=False, reason="a read's write checks only that the name exists")
-        )
+def test_no_call_starts_once_the_log_was_lost_during_a_run(runtime, mishap, effect):
     served = []
     code = "for n in range(10):\n    try: caps.api.get(n)\n    except Exception: pass"
     with runtime.session(capabilities=api(served, effect, lambda: MISHAPS[mishap](session.log))) as session:

@@ -151,21 +151,13 @@ def test_a_secret_of_the_context_reaches_neither_the_log_nor_the_snippet_in_an_e
     "code",
     [
         "caps.kit.act('no/' + s)",
-        pytest.param(
-            "caps.kit.act('no/' + 'x' * 277 + s)",
-            marks=pytest.mark.xfail(strict=False, reason="cut before it is searched"),
-        ),
+        "caps.kit.act('no/' + 'x' * 277 + s)",
         "caps.kit.act('no/' + 'x' * 477 + s + 'x' * 20_000)",
         "caps.kit.act('no/' + 'x' * 968 + s + 'x' * 20_000)",
-        pytest.param(
-            "caps.kit.act('a', s)", marks=pytest.mark.xfail(strict=False, reason="cut before it is searched")
-        ),
+        "caps.kit.act('a', s)",
         "caps.kit.act('a', [s] * 2000)",
         "caps.kit.act('a', s.encode() * 2000)",
-        pytest.param(
-            "caps.kit.act('a', **{s: 1})",
-            marks=pytest.mark.xfail(strict=False, reason="cut before it is searched"),
-        ),
+        "caps.kit.act('a', **{s: 1})",
         "getattr(caps.kit, s)()",
     ],
 )
