@@ -1,91 +1,154 @@
 """Switch off each guard in turn, in a copy of the tree, and confirm that a test fails.
 
 Usage: python tests/guards.py [WORD ...]    (only the guards whose names hold a WORD)
-"""
-# ruff: noqa: E501
 
+It fails if no test notices a guard, or if a guard's text is not in the source exactly once. A guard whose
+tests are skipped here, as without Ray or Chromium, is reported as not tried. guard_list.py has the guards.
+"""
+
+import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import psutil
+from guard_list import GUARDS
 
 ROOT = Path(__file__).parents[1]
-KERNEL, PROCESSES = "core/isolation/test_confinement.py", "core/isolation/test_processes.py"
-HOSTILE, LIMITS = "core/isolation/test_hostile_worker.py", "core/session/test_limits.py"
-GATE, APPROVAL, PAUSE = "core/gate/test_gate.py", "core/gate/test_approval.py", "core/session/test_pause.py"
-CONFINE, STEPS = "core/isolation/confinement.py", "core/gate/gate.py"
-# The guard: its file, its text, what stands there instead, and the tests that should notice.
-GUARDS = {
-    "seccomp": (CONFINE, "self._filter.load()", "pass", KERNEL),
-    "landlock": (CONFINE, "kernel.landlock_restrict(self._ruleset)", "pass", KERNEL),
-    "no opening without landlock": (CONFINE, "    if may_open:", "    if True:", KERNEL),
-    "memory rlimit": ("core/isolation/pool.py", 'if base := server.hello["bytes"]:', "if base := 0:", KERNEL),
-    "file size rlimit": (CONFINE, "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "pass", KERNEL),
-    "no new privileges": ("core/isolation/kernel.py", 'call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, what="no_new_privs")', "pass", KERNEL),
-    "closing descriptors": (CONFINE, "os.closerange(CHANNEL_FD + 1, SERVER_FILES)", "pass", KERNEL),
-    "fixed environment": ("core/isolation/launch.py", "env=environment", "env=os.environ | environment", KERNEL),
-    "death signal": (CONFINE, "kernel.die_with_parent()", "pass", PROCESSES),
-    "idle patrol": ("core/isolation/pool.py", "if busy and worker", "if False and worker", HOSTILE),
-    "frame length": ("core/wire/frames.py", "if size > self.max_bytes:", "if False:", HOSTILE),
-    "element count": ("core/wire/decoding.py", "if self._memory > self._most_memory:", "if False:", "core/wire"),
-    "wall clock": ("core/session/driver.py", "if self._scope.overdue():", "if False:", LIMITS),
-    "cpu clock": ("core/session/driver.py", "> limits.cpu_seconds:", "> 1e9:", LIMITS),
-    "call budget": ("core/gate/dispatch.py", "if count > scope.budget[0]:", "if False:", LIMITS),
-    "validate": (STEPS, "call.action.bind(args, kwargs)", "dict(zip(call.action.parameters, args), **kwargs)", GATE),
-    "resolve": (STEPS, "if action.resolve is not None and", "if False and", GATE),
-    "decide": (STEPS, '        if call.decision.verdict == "deny":\n            raise', "        if False:\n            raise", GATE),
-    "hooks": (STEPS, "hooking.before(tenant, call)", "pass", APPROVAL),
-    "approve": (STEPS, "approval.obtain(self.tenant, call)", "pass", APPROVAL),
-    "count calls": (STEPS, "tenant.ledger.spend(again)", "pass", GATE),
-    "after rules": (STEPS, "tenant.ledger.succeeded(call.name, needs)", "pass", GATE),
-    "log intent": ("core/gate/records.py", 'tenant.log.append(record, {"args": call.encoded_args})', "pass", GATE),
-    "write before executing": (STEPS, "if durable else self.tenant.log.flush()", "if durable else None", GATE),
-    "sync before executing": ("core/journal/writer.py", "            _sync(self._fd)\n", "", LIMITS),
-    "no start once stopped": ("core/gate/handlers.py", "if call.scope.stopped or call.abandoned:", "if False:", LIMITS),
-    "log outcome": (STEPS, "records.write_end(tenant, call, outcome)", "pass", GATE),
-    "redaction": ("core/journal/writer.py", "clean = self.secrets.scrub(data)", "clean = data", "core/session/test_redaction.py"),
-    "log lock": ("core/journal/writer.py", "fcntl.LOCK_EX |", "fcntl.LOCK_SH |", PAUSE),
-    "replay compares arguments": ("core/session/playback.py", "if digest is not None and", "if False and", "core/session/test_replay.py"),
-    "approval binding": ("core/gate/approval.py", ' or asked["resources"] != list(call.names)', "", PAUSE),
-    "approval expiry": ("core/gate/approval.py", "if datetime.now(UTC) >= request.expires_at and", "if False and", PAUSE),
-    "unknown outcomes": ("core/session/resume.py", "elif _acted(past):", "elif False:", "core/session/test_crash.py"),
-}  # fmt: skip
+AS_INSTALLED = {"coderuntime": "coderuntime", "capabilities": "coderuntime/capabilities", "tests": "tests"}
+SECONDS_A_TEST = 30  # Without a guard on time, a test may never end.
+UNSET = ("CODERUNTIME_STRESS", "CODERUNTIME_NO_SKIPS", "CI", "PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE")
+PR_SET_CHILD_SUBREAPER = 36
 
 
-def first_failure(tree: Path, tests: str) -> str | None:
-    argv = [sys.executable, "-m", "pytest", "-xq", "--timeout=20", "--tb=no", f"tests/{tests}"]
-    env = {**os.environ, "PYTHONPATH": str(tree), "CODERUNTIME_STRESS": "", "CI": ""}
-    lines = subprocess.run(argv, cwd=tree, env=env, capture_output=True, text=True).stdout.splitlines()
-    return next((line.split()[1] for line in lines if line.startswith(("FAILED", "ERROR tests"))), None)
+class Switch(NamedTuple):
+    """A file as it is without one guard, and the pytest ids of the tests that should notice."""
+
+    file: Path
+    source: str
+    tests: list[str]
 
 
-def main(words: list[str]) -> int:
-    unnoticed = 0
-    with tempfile.TemporaryDirectory() as scratch:
-        tree = Path(scratch)
-        for source, target in (
-            ("coderuntime",) * 2,
-            ("capabilities", "coderuntime/capabilities"),
-            ("tests",) * 2,
-        ):
+class Outcome(NamedTuple):
+    test: str
+    status: str
+    why: str
+
+
+def locate(tree: Path, guards: dict) -> dict[str, Switch]:
+    """Exits, naming every guard that no longer fits the tree."""
+    sources = {path.relative_to(tree): path.read_text() for path in tree.glob("coderuntime/**/*.py")}
+    homes: dict[str, list[Path]] = {}
+    for path in tree.glob("tests/**/test_*.py"):
+        for name in re.findall(r"^def (test_\w+)", path.read_text(), re.M):
+            homes.setdefault(name, []).append(path.relative_to(tree))
+    switches, stale = {}, []
+    for name, (where, text, instead, *tests) in guards.items():
+        nearby = [path for path in sources if path.is_relative_to(Path("coderuntime", where))]
+        places = [path for path in nearby for _ in range(sources[path].count(text))]
+        files = [homes.get(test.partition("[")[0], []) for test in tests]
+        if len(places) != 1:
+            stale.append(f"{name}: {text!r} is in {where} {len(places)} times, not once.")
+        elif lost := [test for test, found in zip(tests, files, strict=True) if len(found) != 1]:
+            stale.append(f"{name}: there is not exactly one test named {', '.join(lost)}.")
+        else:
+            ids = [f"{found[0]}::{test}" for test, found in zip(tests, files, strict=True)]
+            switches[name] = Switch(places[0], sources[places[0]].replace(text, instead), ids)
+    if stale:
+        sys.exit("\n".join([*stale, "Bring tests/guard_list.py up to date."]))
+    return switches
+
+
+def run_tests(tree: Path, tests: list[str]) -> list[Outcome]:
+    """Up to the first failure."""
+    env = {**os.environ, **dict.fromkeys(UNSET, ""), "PYTHONPATH": str(tree)}
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Loading the others takes longer than most of these tests.
+    with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "output"), "w+") as output:
+        report = Path(scratch, "report.xml")
+        options = ["-xq", "-p", "pytest_timeout", f"--timeout={SECONDS_A_TEST}", f"--junitxml={report}"]
+        argv = [sys.executable, "-m", "pytest", *options, f"--basetemp={scratch}/tmp", *tests]
+        subprocess.run(argv, cwd=tree, env=env, stdout=output, stderr=output)  # A stray holds a pipe open.
+        end_strays()
+        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+        output.seek(0)
+        return [outcome_of(case) for case in cases] or [Outcome("pytest", "error", output.read().strip())]
+
+
+def outcome_of(case: ElementTree.Element) -> Outcome:
+    for status in ("failure", "error", "skipped"):
+        if (found := case.find(status)) is not None:
+            why = (status == "skipped" and found.text) or found.get("message", "")
+            return Outcome(case.get("name", ""), status, why.partition("\n")[0].rpartition("Skipped: ")[2])
+    return Outcome(case.get("name", ""), "passed", "")
+
+
+def adopt_strays() -> None:
+    """Without its guard, a process may outlive the test that started it. It then becomes our child."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_strays() -> None:
+    strays = psutil.Process().children(recursive=True)
+    for stray in strays:
+        with suppress(psutil.NoSuchProcess):
+            stray.kill()
+    psutil.wait_procs(strays, timeout=5)
+
+
+def run_without(tree: Path, switch: Switch) -> list[Outcome]:
+    with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
+        copy = shutil.copytree(tree, Path(scratch, "tree"), copy_function=os.link)
+        (copy / switch.file).unlink()
+        (copy / switch.file).write_text(switch.source)
+        return run_tests(copy, switch.tests)
+
+
+def verdict(outcomes: list[Outcome]) -> tuple[str, str]:
+    """Only a test's own failure counts. An error in a fixture shows only that the switch broke something."""
+    for test, status, why in outcomes:
+        if status in ("failure", "error"):
+            return "noticed" if status == "failure" else "BROKEN", f"{test}: {why[:100]}"
+    if any(each.status == "passed" for each in outcomes):
+        return "UNNOTICED", "no test failed"
+    return "not tried", outcomes[0].why
+
+
+def check(guards: dict, words: list[str]) -> int:
+    lanes = min(len(os.sched_getaffinity(0)), 4)
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(lanes, None, adopt_strays) as pool:
+        tree = Path(scratch, "tree")
+        for source, target in AS_INSTALLED.items():
             shutil.copytree(ROOT / source, tree / target, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", tree)
-        chosen = {name: guard for name, guard in GUARDS.items() if not words or any(w in name for w in words)}
-        for tests in sorted({guard[3] for guard in chosen.values()}):
-            if failed := first_failure(tree, tests):
-                sys.exit(f"{failed} fails with every guard on, so its failure would show nothing.")
-        for name, (file, text, instead, tests) in chosen.items():
-            path = tree / "coderuntime" / file
-            original = path.read_text()
-            path.write_text(original.replace(text, instead))
-            failed = first_failure(tree, tests)
-            path.write_text(original)
-            unnoticed += failed is None
-            print(f"{name}: {failed or 'NO TEST FAILED'}", flush=True)
-    return 1 if unnoticed else 0
+        found = locate(tree, guards).items()
+        chosen = {name: switch for name, switch in found if not words or any(w in name for w in words)}
+        if not chosen:
+            sys.exit(f"No guard's name holds {' or '.join(words)}.")
+        tests = sorted({test for switch in chosen.values() for test in switch.tests})
+        files = sorted({test.partition("::")[0] for test in tests})
+        shares = [[test for test in tests if test.startswith(f"{file}::")] for file in files]
+        for outcomes in pool.map(run_tests, [tree] * len(shares), shares):
+            for test, status, why in outcomes:
+                if status in ("failure", "error"):
+                    pool.shutdown(cancel_futures=True)
+                    sys.exit(f"{test} fails with every guard on, so its failure would show nothing: {why}")
+        counts: Counter[str] = Counter()
+        trials = pool.map(run_without, [tree] * len(chosen), chosen.values())
+        for name, (word, detail) in zip(chosen, map(verdict, trials), strict=True):
+            counts[word] += 1
+            print(f"{word:9}  {name}: {detail}", flush=True)
+    print(", ".join(f"{count} {word}" for word, count in counts.items()))
+    return 0 if counts.keys() <= {"noticed", "not tried"} else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(check(GUARDS, sys.argv[1:]))

@@ -1,0 +1,136 @@
+"""The guards that guards.py switches off, each under the number of its promise in SECURITY.md, if it has one.
+
+An entry has the file or folder, the guard's text, what stands there instead, and the tests that should notice.
+
+Those tests run with the guard off, so name only tests that aim at files, processes and loopback servers of
+their own. For that reason the shell's `unshare` is not here: without it, the jail would change the host's mounts.
+"""
+# ruff: noqa: E501
+
+WORKER = {
+    "1 landlock": ("core/isolation", "kernel.landlock_restrict(self._ruleset)", "pass", "test_a_canary_file_cannot_be_read[all]"),
+    "1 no opening without landlock": ("core/isolation", "    if may_open:", "    if True:", "test_a_canary_file_cannot_be_read[without landlock]"),
+    "2 file size rlimit": ("core/isolation", "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "pass", "test_rlimits_alone_stop_files_from_growing"),
+    "3 seccomp": ("core/isolation", "self._filter.load()", "pass", "test_no_other_socket_can_be_made"),
+    "5 no privileges": ("core/isolation", "kernel.drop_privileges()", "pass", "test_a_worker_has_no_privileges"),
+    "5 closing descriptors": ("core/isolation", "os.closerange(CHANNEL_FD + 1, SERVER_FILES)", "pass", "test_a_worker_has_no_descriptor_but_its_channel"),
+    "5 fixed environment": ("core/isolation", "env=environment", "env=os.environ | environment", "test_a_worker_holds_no_copy_of_the_hosts_memory"),
+    "7 memory rlimit": ("core/isolation", 'if base := server.hello["bytes"]:', "if base := 0:", "test_rlimits_hold_memory"),
+    "7 idle patrol": ("core/isolation", "if busy and worker", "if False and worker", "test_a_worker_that_is_busy_between_runs_is_killed"),
+    "7 wall clock": ("core/session/driver.py", "if self._run.overdue():", "if False:", "test_a_limit_ends_the_run[caps.kit.nap(5)-limits11-timeout-False]"),
+    "7 cpu clock": ("core/session/driver.py", "> limits.cpu_seconds:", "> 1e9:", "test_a_limit_ends_the_run[while True: pass-limits1-timeout-False]"),
+    "7 call budget": ("core/gate", "if count > run.budget[0]:", "if False:", "test_a_limit_ends_the_run[for n in range(9): caps.kit.echo(n)-limits19-budget-False]"),
+    "7 deadline for a worker": ("core/gate/run.py", "self.token.reason is not None or self.overdue()", "False", "test_the_deadline_and_a_cancel_cover_the_wait_for_a_worker"),
+    "8 frame length": ("core/wire", "if size > self.max_bytes:", "if False:", "test_a_forged_frame_is_a_crash[1]"),
+    "8 decoded size": ("core/wire", "if self._memory > self._most_memory:", "if False:", "test_a_value_that_would_swell_is_over_budget"),
+    "9 death signal": ("core/isolation", "kernel.die_with_parent()", "pass", "test_a_busy_worker_ends_although_its_host_and_its_fork_server_were_killed_together"),
+    "10 no start without seccomp": ("core/isolation", "if not kernel.has_seccomp():", "if False:", "test_without_seccomp_there_is_no_start_and_without_landlock_there_is"),
+}  # fmt: skip
+
+GATE = {
+    "11 validate": ("core/gate", "call.action.bind(args, kwargs)", "dict(zip(call.action.parameters, args), **kwargs)", "test_a_refused_call_has_no_effect_and_gets_its_pair"),
+    "11 resolve": ("core/gate", "if action.resolve is not None and", "if False and", "test_rules_see_the_resolved_resource_and_a_failing_resolver_denies"),
+    "11 decide": ("core/gate/gate.py", 'if decision.verdict == "deny":', "if False:", "test_an_approver_cannot_change_the_call_or_overrule_a_deny"),
+    "11 count calls": ("core/policy", "account.used.get(rule, 0) + 1", "0", "test_max_calls_and_after_hold_through_map_and_across_runs"),
+    "11 after rules": ("core/policy", "account.triggered.add(rule)", "pass", "test_max_calls_and_after_hold_through_map_and_across_runs"),
+    "11 after counts failures": ("core/policy", 'if not restricts and call.status != "ok":', 'if call.status != "ok":', "test_a_call_that_reached_its_handler_switches_on_a_restriction"),
+    "11 an allow needs a success": ("core/policy", 'if not restricts and call.status != "ok":', "if False:", "test_an_allow_rule_waits_for_a_success"),
+    "12 narrowing": ("core/session/opening.py", "ledger.narrow(policy)", "policy.ledger()", "test_a_session_narrows_the_policy_and_cannot_widen_it"),
+    "12 hooks before": ("core/gate", "hooks.before(self._hooks, lambda: self._view(call), call.decision)", "call.decision", "test_a_hook_may_deny_or_ask_and_never_grant"),
+    "12 hooks after": ("core/gate", "hooks.after(self._hooks, lambda: self._view(call), result)", "result", "test_an_after_hook_redacts_or_withholds_for_the_snippet_and_the_log"),
+    "13 approve": ("core/gate", "self._approve(call)", "pass", "test_only_a_clear_and_timely_yes_lets_the_call_through"),
+    "13 approval's resources": ("core/gate", " or request.resources != call.names", "", "test_an_approval_is_bound_to_the_resolved_resource"),
+    "13 approval's arguments": ("core/gate", "encode(request.args) != encode(args, rich=True)", "False", "test_other_arguments_with_the_same_checksum_are_asked_about_again"),
+    "13 approval's expiry": ("core/gate", "datetime.now(UTC) >= request.expires_at", "False", "test_an_approval_expires"),
+    "13 approval's preview": ("core/gate", "request.preview != preview", "False", "test_a_file_that_changed_during_a_pause_is_asked_about_again[write]"),
+    "13 approval in a map": ("core/gate", "call.approval is not None and call.action.preview is not None", "False", "test_any_preview_is_checked_again_after_the_later_items_of_a_map_were_asked_about"),
+    "14 log intent": ("core/gate", 'session.log.append(record, {"args": args})', "pass", "test_the_intent_is_in_the_log_before_the_handler_runs"),
+    "14 write before executing": ("core/journal", "self._lease.append(self._queue)\n            self._receipt", "pass\n            self._receipt", "test_the_intent_is_in_the_log_before_the_handler_runs"),
+    "14 sync before executing": ("core/journal", "_sync(self._fd)", "pass", "test_a_failed_sync_stops_the_effect"),
+    "14 receipt covers the intent": ("core/gate", "receipt.records < call.logged", "False", "test_no_handler_runs_on_a_receipt_that_does_not_cover_it"),
+    "14 receipt is durable": ("core/gate", "receipt.durable or", "True or", "test_no_handler_runs_on_a_receipt_that_does_not_cover_it"),
+    "14 log outcome": ("core/gate", "records.write_end(session, call, outcome)", "pass", "test_the_log_is_a_chain_of_the_documented_events"),
+    "14 log is there for a read": ("core/journal/writer.py", "self._lease.check()\n            if self._queue:", "if self._queue:", "test_no_call_starts_once_the_log_was_lost_during_a_run[deleted-read]"),
+    "14 log is the same file": ("core/journal", " and os.path.samestat(now, self._opened)", "", "test_no_call_starts_once_the_log_was_lost_during_a_run[replaced-read]"),
+    "14 log has its size": ("core/journal", " and now.st_size == self.size", "", "test_nothing_runs_once_the_log_was_lost_between_runs[emptied-write]"),
+    "15 no start once stopped": ("core/gate", "if call.run.token.reason or call.token.reason:", "if False:", "test_calls_that_wait_for_their_capabilitys_turn_do_not_start_once_the_run_has_stopped"),
+    "16 log lock": ("core/journal", "fcntl.LOCK_EX", "fcntl.LOCK_SH", "test_of_two_who_resume_one_wins"),
+    "16 replay compares arguments": ("core/session", "digest != request_digest(call.request)", "False", "test_divergence_stops_it_and_names_the_place", "test_other_code_under_a_rebuilt_chain_diverges"),
+    "16 unknown outcomes": ("core/session", 'call.start.text("effect") != "read"', "False", "test_a_count_drawn_in_a_handler_survives_a_kill_and_is_not_drawn_twice[mail.send]"),
+    "16 counts on resume": ("core/session", "session.ledger.apply(call.usage_after(record, effects))", "pass", "test_counts_come_back_the_same_however_often_a_session_resumes"),
+    "16 counts drawn in a handler": ("core/gate/context.py", "records.write_checks(call)", "pass", "test_a_count_drawn_in_a_handler_survives_a_kill_and_is_not_drawn_twice[mail.send]"),
+    "16 hooks on resume": ("core/session", "Counter(_hooks_in_force(history))", "Counter()", "test_a_resume_without_a_hook_refuses_and_changes_nothing"),
+    "16 hooks of the first release": ("core/session", 'rule.startswith("hook ")', "False", "test_a_log_of_the_first_release_needs_the_hook_that_decided_in_it"),
+    "17 undeclared errors": ("core/gate/failures.py", "elif is_declared(call, error):", "elif True:", "test_what_a_snippet_sees_of_a_handlers_error"),
+    "hung handlers": ("core/gate", "own >= session.limits.concurrency", "False", "test_a_session_that_retries_a_hung_action_is_refused_until_it_answers[read]"),
+    "hung handlers of all sessions": ("core/gate", "len(hung) >= _HUNG_SESSIONS * most", "False", "test_many_sessions_together_leave_a_bounded_number_of_threads"),
+    "room for results": ("core/gate", "self._freed.wait(_TICK)", "break", "test_calls_that_reserve_hold_about_value_bytes_between_them"),
+}  # fmt: skip
+
+LOG = {
+    "18 redaction": ("core/journal/writer.py", "scrub_value(self.scrubber, data)", "data", "test_sensitive_values_reach_neither_the_log_nor_its_files"),
+    "18 redaction of bytes": ("core/journal", 'scrubber.scrub(base64.b64decode(tree["value"]))', 'base64.b64decode(tree["value"])', "test_a_secret_in_bytes_stays_out_at_any_offset"),
+    "18 redaction of wide text": ("core/journal", " and self._find_in_text(narrow) == []", "", "test_a_secret_in_a_file_stays_out_however_the_file_is_read"),
+    "18 context in errors": ("core/gate", "_texts_in(call.run.context)", "[]", "test_a_secret_of_the_context_reaches_neither_the_log_nor_the_snippet_in_an_error"),
+    "19 chain": ("core/journal/chain.py", ' or fields.get("prev") != self.head', "", "test_a_change_to_any_byte_names_its_line[None]"),
+    "19 key": ("core/journal/chain.py", "return hmac.compare_digest(", "return True or hmac.compare_digest(", "test_a_key_catches_a_rewritten_chain_with_macs_stripped_or_forged"),
+    "19 seal's head": ("audit", "head != sealed.digest", "False", "test_a_seal_shows_what_a_bare_chain_cannot"),
+    "19 seal's length": ("audit", "if count < sealed.records:", "if False:", "test_a_seal_shows_what_a_bare_chain_cannot"),
+    "20 visible text in views": ("core/text.py", "lambda found: ascii(found[0])[1:-1]", "lambda found: found[0]", "test_a_snippets_text_stays_visible_text_and_keys_are_masked"),
+    "20 visible text in prompts": ("cli", 'visible(text).removesuffix("\\n")', 'text.removesuffix("\\n")', "test_a_question_shows_the_line_and_the_diff_as_text_and_only_a_yes_allows"),
+    "20 escaping in reports": ("audit", "autoescape=True", "autoescape=False", "test_hostile_text_stays_text_and_the_policy_blocks_injected_script"),
+    "20 scripts in reports": ("audit", "script-src 'sha256-{script}'", "script-src 'unsafe-inline'", "test_hostile_text_stays_text_and_the_policy_blocks_injected_script"),
+    "20 formulas": ("audit", "if _is_formula(part)", "if False", "test_no_cell_is_a_formula"),
+    "log_mb for lines": ("core/journal", "if used > self.most_bytes and values:", "if False:", "test_a_full_log_ends_the_run_with_every_effect_in_it[lines]"),
+    "log_mb for value files": ("core/journal", "if self._used + len(data) > self.most_bytes:", "if False:", "test_a_full_log_ends_the_run_with_every_effect_in_it[the last value]"),
+    "log_mb on resume": ("core/journal", "lease.value_bytes()", "0", "test_what_a_session_has_used_still_counts_after_a_resume[files]"),
+    "refused calls are cut": ("core/gate", "len(call.encoded_args) <= INLINE_BYTES", "True", "test_a_huge_call_that_is_refused_takes_little_room"),
+}  # fmt: skip
+
+CAPABILITIES = {
+    "21 dots": ("capabilities/fs", 'raise PermissionDenied(f"{path} leads outside the root. Use a path inside it.")', 'parts += ["..", ".."]', "test_no_path_leaves_the_root_or_gets_round_a_rule[False]"),
+    "21 rules see through links": ("capabilities/fs", "if is_link and (follow or position < len(steps)):", "if False:", "test_no_path_leaves_the_root_or_gets_round_a_rule[False]", "test_protected_files_are_out_of_reach_whatever_the_policy_says"),
+    "21 swapped folder": ("capabilities/fs", "os.O_DIRECTORY | os.O_NOFOLLOW", "os.O_DIRECTORY", "test_a_link_swapped_in_after_the_check_is_not_followed"),
+    "21 swapped file": ("capabilities/fs", "os.O_RDONLY | os.O_NOFOLLOW", "os.O_RDONLY", "test_a_link_swapped_in_as_the_file_is_opened_is_not_followed[read]"),
+    "21 swapped file to append to": ("capabilities/fs", "os.O_APPEND | os.O_NOFOLLOW", "os.O_APPEND", "test_a_link_swapped_in_as_the_file_is_opened_is_not_followed[append]"),
+    "22 fs hides .git": ("capabilities/fs", '"/.git/" in lowered', "False", "test_protected_files_are_out_of_reach_whatever_the_policy_says"),
+    "22 fs hides logs and keys": ("capabilities/fs", "*protected.hidden, ", "", "test_protected_files_are_out_of_reach_whatever_the_policy_says"),
+    "22 fs keeps policies": ("capabilities/fs", "protected.readonly if writing else ()", "()", "test_no_snippet_writes_what_a_later_run_would_obey_or_reads_the_key"),
+    "22 a str key's file": ("core/session", "key = Path(key)", "pass", "test_a_str_key_that_names_a_file_warns_and_the_file_is_hidden"),
+    "22 shell hides logs and keys": ("capabilities/shell", 'for path in plan["hidden"]:', "for path in ():", "test_protected_paths_inside_the_root_stay_as_they_are"),
+    "22 shell keeps policies": ("capabilities/shell", 'for path in plan["readonly"]:', "for path in ():", "test_protected_paths_inside_the_root_stay_as_they_are"),
+    "22 shell keeps links": ("capabilities/shell", 'for path in plan["links"]:', "for path in ():", "test_a_link_that_leads_to_a_protected_path_cannot_be_replaced"),
+    "22 an MCP server's script": ("capabilities/mcp", "self.sources += _code_of(target)", "pass", "test_a_snippet_cannot_rewrite_the_script_that_a_restart_would_run"),
+    "23 redirects": ("capabilities/http", 'self._ctx.require(f"http.{answer.method}", str(answer.url))', "pass", "test_rules_see_the_normalised_url_and_every_redirect"),
+    "23 address rules": ("capabilities/http", "if is_public(address) or", "if True or", "test_a_private_address_must_be_named"),
+    "23 addresses are checked": ("capabilities/http", "if not all(self._settings.private_hosts", "if False and all(self._settings.private_hosts", "test_naming_a_host_in_a_rule_does_not_trust_its_dns"),
+    # The second look-up goes to the test's stand-in for DNS, as the first does.
+    "23 one look-up": ("capabilities/http", "host=str(address)", "host=str((await resolve(url.host, url.port))[0])", "test_the_address_checked_is_the_one_connected_to"),
+    "23 credentials for one origin": ("capabilities/http", "credentials.headers(url.origin,", "credentials.headers(self._first.url.origin,", "test_credentials_reach_their_origin_and_nothing_else[fixed]"),
+    "24 no network": ("capabilities/shell", "_finish(plan, _warden)", '_finish({**plan, "network": True}, _warden)', "test_the_hosts_sockets_are_reached_only_when_granted[tcp]"),
+    "24 the tree ends with the host": ("capabilities/shell", '(host, plan["channel"], _watch(init))', "(_watch(init),)", "test_the_hosts_death_ends_the_whole_tree"),
+    "25 git's config": ("capabilities", '"GIT_DIR": os.fspath(self.scratch),', "", "test_nothing_in_the_config_hooks_attributes_or_a_submodule_runs"),
+    "25 git's hooks": ("capabilities", '"core.hooksPath": os.devnull,', "", "test_nothing_in_the_config_hooks_attributes_or_a_submodule_runs"),
+    "25 denied files in diffs": ("capabilities", ' and ctx.check("fs.read", name.removesuffix("/"))', "", "test_denied_files_stay_out_and_are_counted"),
+    "26 query only reads": ("capabilities", "if writing or action in _READS", "if True or action in _READS", "test_query_only_reads_however_the_sql_looks"),
+    "26 no other file": ("capabilities", "if action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH):", "if False:", "test_no_other_file_and_no_extension_can_be_reached"),
+    "26 no extension": ("capabilities", "str(second).lower() in _REFUSED_FUNCTIONS", "False", "test_no_other_file_and_no_extension_can_be_reached"),
+}  # fmt: skip
+
+SERVERS = {
+    "27 an MCP tool has effects": ("authoring", 'effects.get(name, "external")', 'effects.get(name, "read")', "test_annotations_grant_nothing"),
+    "27 no guess among packages": ("authoring/loading.py", "if len(found) > 1:", "if False:", "test_an_installed_capability_is_imported_only_when_named_and_never_by_guess"),
+    "27 untrusted project file": ("config", "entry if trusted else _untrusted(entry, entries)", "entry", "test_an_untrusted_file_can_only_restrict"),
+    "28 token": ("service", 'if scope["caller"] is None:', "if False:", "test_every_api_route_needs_a_token"),
+    "28 approver's role": ("service", '.role != "approver":', ".role is None:", "test_only_an_approver_can_approve_and_the_log_names_them"),
+    "28 a preview's policy": ("service", "disarmed(to_text(data, errors=\"replace\")), _PREVIEW_POLICY", "disarmed(to_text(data, errors=\"replace\")), \"\"", "test_a_preview_reaches_neither_the_token_nor_the_network"),
+    "28 a preview's links": ("service", 'return _LINKS.sub("href-off", _CONNECTS.sub("<wbr hidden ", html))', "return html", "test_a_preview_reaches_neither_the_token_nor_the_network"),
+    "29 prose": ("agent", "if self.fenced or not after.strip()", "if True", "test_prose_never_triggers_a_call"),
+    "29 cut-off code": ("agent", 'if reply.stop == "length":', "if False:", "test_a_cut_or_unreadable_reply_runs_nothing_and_is_asked_for_again"),
+    "29 a resumed agent": ("agent", "transcript.begun = not transcript.stopped", "pass", "test_a_crash_after_any_record_repeats_no_effect"),
+    "29 the key in the log": ("agent", "request.conceal(key)", "pass", "test_neither_the_key_nor_a_sensitive_argument_reaches_the_log"),
+    "29 the key in debug files": ("agent", "Scrubber(key, shortest=_SHORTEST_SECRET).scrub(text)", "text", "test_debug_saves_the_exchange_and_nothing_shows_the_key"),
+    "30 Ray's repeats": ("cluster", "        if life != self._life:\n            return None\n        job =", "        job =", "test_a_request_that_ray_sends_again_is_refused"),
+}  # fmt: skip
+
+GUARDS = WORKER | GATE | LOG | CAPABILITIES | SERVERS
