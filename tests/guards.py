@@ -87,7 +87,8 @@ def outcome_of(case: ElementTree.Element) -> Outcome:
     for status in ("failure", "error", "skipped"):
         if (found := case.find(status)) is not None:
             why = (status == "skipped" and found.text) or found.get("message", "")
-            return Outcome(case.get("name", ""), status, why.partition("\n")[0].rpartition("Skipped: ")[2])
+            why = re.sub(r".*Skipped: |.*\.py:\d+: ", "", why.partition("\n")[0])
+            return Outcome(case.get("name", ""), status, why)
     return Outcome(case.get("name", ""), "passed", "")
 
 
@@ -105,18 +106,23 @@ def end_strays() -> None:
 
 
 def run_without(tree: Path, switch: Switch) -> list[Outcome]:
+    try:
+        compile(switch.source, switch.file, "exec")  # A test would import it, and so seem to notice.
+    except SyntaxError as error:
+        return [Outcome("the switch", "error", str(error))]
     with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
         copy = shutil.copytree(tree, Path(scratch, "tree"), copy_function=os.link)
-        (copy / switch.file).unlink()
+        (copy / switch.file).unlink()  # It is a hard link, and other copies share the original.
         (copy / switch.file).write_text(switch.source)
         return run_tests(copy, switch.tests)
 
 
 def verdict(outcomes: list[Outcome]) -> tuple[str, str]:
-    """Only a test's own failure counts. An error in a fixture shows only that the switch broke something."""
+    """Only a test's own failure counts. A misspelt name, or an error in a fixture, is the switch's."""
     for test, status, why in outcomes:
         if status in ("failure", "error"):
-            return "noticed" if status == "failure" else "BROKEN", f"{test}: {why[:100]}"
+            broken = status == "error" or why.startswith("NameError")
+            return "BROKEN" if broken else "noticed", f"{test}: {why[:100]}"
     if any(each.status == "passed" for each in outcomes):
         return "UNNOTICED", "no test failed"
     return "not tried", outcomes[0].why

@@ -3,7 +3,7 @@
 import pytest
 from sessions import EVERYTHING, kit
 
-from coderuntime.core.journal.writer import Receipt, Writer
+from coderuntime.core.journal.writer import LogWriter, Receipt
 
 
 @pytest.mark.parametrize(
@@ -12,9 +12,9 @@ from coderuntime.core.journal.writer import Receipt, Writer
     ids=["from before the intent", "not synced"],
 )
 def test_no_handler_runs_on_a_receipt_that_does_not_cover_it(make_runtime, monkeypatch, spoil):
-    commit = Writer.commit
+    commit = LogWriter.commit
     with make_runtime([kit(effects := [])], policy=EVERYTHING).session() as session:
         assert session.call("kit.act", {"what": "before"}).ok
-        monkeypatch.setattr(Writer, "commit", lambda log, **options: spoil(commit(log, **options)))
+        monkeypatch.setattr(LogWriter, "commit", lambda log, **options: spoil(commit(log, **options)))
         result = session.call("kit.act", {"what": "after"})
     assert ("AuditError" in result.error.message, effects) == (True, ["before"])
