@@ -51,7 +51,7 @@ GATE = {
     "14 receipt is durable": ("core/gate", "receipt.durable or", "True or", "test_no_handler_runs_on_a_receipt_that_does_not_cover_it"),
     "14 log outcome": ("core/gate", "records.write_end(session, call, outcome)", "pass", "test_the_log_is_a_chain_of_the_documented_events"),
     "14 log is there for a read": ("core/journal/writer.py", "self._lease.check()\n            if self._queue:", "if self._queue:", "test_no_call_starts_once_the_log_was_lost_during_a_run[deleted-read]"),
-    "14 log is the same file": ("core/journal", " and os.path.samestat(now, self._opened)", "", "test_no_call_starts_once_the_log_was_lost_during_a_run[replaced-read]"),
+    "14 log is the same file": ("core/journal", "(now.st_ino, now.st_dev) == self._identity", "True", "test_no_call_starts_once_the_log_was_lost_during_a_run[replaced-read]"),
     "14 log has its size": ("core/journal", " and now.st_size == self.size", "", "test_nothing_runs_once_the_log_was_lost_between_runs[emptied-write]"),
     "15 no start once stopped": ("core/gate", "if call.run.token.reason or call.token.reason:", "if False:", "test_calls_that_wait_for_their_capabilitys_turn_do_not_start_once_the_run_has_stopped"),
     "16 log lock": ("core/journal", "fcntl.LOCK_EX", "fcntl.LOCK_SH", "test_of_two_who_resume_one_wins"),

@@ -6,14 +6,14 @@ import psutil
 from sessions import eventually, is_gone, start_program
 
 
-def test_a_silent_program_and_its_children_end_with_the_host(tmp_path):
+def test_a_silent_program_and_its_children_end_with_the_host(root):
     source = """
         import sys
         from coderuntime.capabilities.shell import run_confined
         run_confined(["sh", "-c", "sleep 60 & touch started; wait"], sys.argv[1])
     """
-    with start_program(source, tmp_path) as host:
-        started = eventually((tmp_path / "started").exists, 30)
+    with start_program(source, root) as host:
+        started = eventually((root / "started").exists, 30)
         tree = psutil.Process(host.pid).children(recursive=True)
         host.kill()
     try:
