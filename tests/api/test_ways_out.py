@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -85,6 +86,7 @@ def test_a_thread_that_cannot_start_leaks_nothing_wherever_it_was_needed(make_ru
         assert_all_is_free(runtime)
         if not refused:
             break
+    gc.collect()  # While the warning is ignored.
     assert (after > 3, result.ok) == (True, True)
     assert {records(log)[-1]["event"] for log in runtime.audit.glob("*.jsonl")} == {"session.end"}
 
