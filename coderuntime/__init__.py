@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from coderuntime.agent import Agent
+    from coderuntime.api.changes import Changes
     from coderuntime.api.runtime import Runtime
     from coderuntime.api.session import Session
     from coderuntime.authoring import Capability
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
         Approval,
         ApprovalRequest,
         CallRecord,
-        Changes,
         Event,
         FileChange,
         Result,
@@ -52,12 +52,13 @@ _HOMES = {
     "core.errors": "AuditError CapabilityError CodeRuntimeError ConfigError ConfinementError InvalidCall "
     "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError",
     "core.limits": "Limits",
-    "core.results": "Approval ApprovalRequest CallRecord Changes Event FileChange Result RunError",
+    "core.results": "Approval ApprovalRequest CallRecord Event FileChange Result RunError",
     "core.binding.context": "Protected Resource",
     "authoring.context": "Context",
     "authoring": "Capability",
     "core.policy": "Policy",
     "core.gate.hooks": "Ask Call Deny Hook Redact",
+    "api.changes": "Changes",
     "api.runtime": "Runtime",
     "api.session": "Session",
     "agent": "Agent",

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from coderuntime.api.awaiting import OnEvent, clean_up, listener, offload, running_loop
+from coderuntime.api.changes import Changes
 from coderuntime.core.cancel import failure
 from coderuntime.core.gate.run import Run
 from coderuntime.core.limits import Limits
-from coderuntime.core.results import Approval, ApprovalRequest, Changes, Result
+from coderuntime.core.results import Approval, ApprovalRequest, Result
 from coderuntime.core.threads import Threads
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -25,9 +26,10 @@ from coderuntime.api.options import (
     several,
     terms,
 )
+from coderuntime.api.pending import pending
 from coderuntime.api.session import Session
 from coderuntime.api.session_request import NoRoom
-from coderuntime.authoring import Capability
+from coderuntime.authoring import Capability, advice
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
@@ -91,6 +93,12 @@ class Runtime(RuntimeForms[Session]):
         self._store = FolderStore(
             default_audit_dir() if audit is None else Path(audit).expanduser().absolute()
         )
+        if isinstance(audit_key, str) and os.path.isfile(audit_key):
+            warnings.warn(
+                "audit_key is a str, so it is the key itself, but it also names a file. "
+                "To use that file's content as the key, pass a pathlib.Path.",
+                stacklevel=2,
+            )
         protected = protected_paths(
             [self.audit, default_audit_dir(), *several(hide)], several(protect), audit_key
         )
@@ -109,6 +117,8 @@ class Runtime(RuntimeForms[Session]):
             approval_seconds=approval_seconds,
             imports=modules,
             threads=self._threads,
+            explained=advice.explained,
+            no_such_action=advice.no_such_action,
             versions={"coderuntime": __version__, "python": sys.version.split()[0]},
             isolation=isolation,
             pool=Pool(
@@ -243,7 +253,7 @@ class Runtime(RuntimeForms[Session]):
 
     def pending(self) -> list[ApprovalRequest]:
         """The requests that paused sessions in the audit folder wait on."""
-        return approvals.pending(self._store, self._shared.key)
+        return pending(self._store, self._shared.key)
 
     def decide(self, session_id: str, request_id: str, approval: Approval | bool) -> None:
         approvals.decide(self._store.log(session_id), request_id, approval, self._shared.key)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from coderuntime.api.changes import Changes
 from coderuntime.api.forms import SessionForms
 from coderuntime.api.lifecycle import Lifecycle
 from coderuntime.api.observation import observe, past_result
@@ -23,7 +24,7 @@ from coderuntime.core.gate.state import SessionState, Shared
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.limits import Limits
-from coderuntime.core.results import Changes, Result
+from coderuntime.core.results import Result
 from coderuntime.core.session import opening, staging
 from coderuntime.core.session.runner import Runner
 from coderuntime.core.wire.values import encode
@@ -113,12 +114,12 @@ class Session(SessionForms):
     def changes(self) -> Changes:
         """The staged writes, as a diff."""
         with self._turn:
-            return staging.changes(self._state)
+            return Changes(staging.changes(self._state))
 
     def commit(self) -> Changes:
         """Apply the staged writes, all or none. Raises `CapabilityError` if a file changed underneath."""
         with self._idle() as state:
-            return staging.settle(state, "commit")
+            return Changes(staging.settle(state, "commit"))
 
     def discard(self) -> None:
         with self._idle() as state:
@@ -270,6 +271,11 @@ class Session(SessionForms):
 
     def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result:
         self._check_no_open_run()
+        if not isinstance(code, str):
+            raise ConfigError(f"The code must be a str, not {type(code).__name__}.")
+        for name in inputs:
+            if not (isinstance(name, str) and name.isidentifier()) or name == "caps" or name[:2] == "__":
+                raise ConfigError(f"{name!r} can't name an input. Use a plain variable name other than caps.")
         runner = Runner(self._state, run)
         return self._observed(runner.run_code(code, inputs), runner)
 

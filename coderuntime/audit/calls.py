@@ -79,7 +79,7 @@ class CallView:
     def touched(self) -> list[str]:
         """Its resources, then whatever else it was allowed to reach or did change on the way."""
         names: list[Any] = self.resources
-        if not names and self.logged.refused_by == "capability":  # Go by what it asked for.
+        if not names and refused_by(self.logged) == "capability":  # Go by what it asked for.
             args = as_dict(None if self.start.is_digest("args") else self.start.fields.get("args"))
             names = [each for each in args.values() if len(str(each)) < 1000]
         names += [c.get("resource") for c in self.checks if self.refused or c.get("decision") == "allow"]
@@ -200,3 +200,14 @@ def _ask(view: CallView, request: Record) -> Record:
     view.logged, view.start, view.answer, view.status = LoggedCall(request), request, None, "pending"
     view.requests += 1
     return request
+
+
+def refused_by(call: LoggedCall) -> str | None:
+    """For a call that was denied outright: `policy`, `hook`, or `capability` if no rule was consulted."""
+    if call.decision != "deny":
+        return None
+    rule, reason = call.intent.text("rule"), call.intent.text("reason")
+    # The first release wrote no such field, and left it to the wording.
+    by_policy = rule or not reason or reason.startswith(("no rule allows", "the policy could not"))
+    worded = "hook" if rule.startswith("hook ") else "policy" if by_policy else "capability"
+    return call.intent.text("refused_by") or worded

@@ -8,7 +8,7 @@ from typing import Any
 from coderuntime.audit.masking import mask, mask_json
 from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.reader import Record
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 # A view shows the start of a value. It does not load a file larger than this to do so.
 LARGEST_FILE = 4 << 20

@@ -10,7 +10,7 @@ from coderuntime.audit.filters import Filter
 from coderuntime.audit.masking import mask_json
 from coderuntime.core.journal.reader import OnDamage, read
 from coderuntime.core.journal.store import StoredLog
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 COLUMNS = (
     *("ts", "session", "labels", "run", "call", "line", "name", "resources", "effect", "decision", "rule"),

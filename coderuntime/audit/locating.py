@@ -54,7 +54,7 @@ def log_of(store: Store, session: str | None) -> StoredLog | None:
 
 def exists(log: StoredLog) -> bool:
     try:
-        log.tail(0)
+        next(log.lines(), None)
     except OSError as error:
         return not isinstance(error, (FileNotFoundError, NotADirectoryError))
     return True

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from coderuntime.audit.calls import refused_by
 from coderuntime.audit.display import as_strings, logged_rules
 from coderuntime.audit.locating import start_of
 from coderuntime.audit.sessions import parent_of
+from coderuntime.authoring.advice import explained
 from coderuntime.core.binding.context import usual_effect
 from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.journal.calls import CallJoiner, LoggedCall
@@ -119,7 +121,7 @@ class _Judge:
         start, was = call.intent, call.decision
         resources = start.items("resources", str)
         same = Ruling(*_place(start), call.name, resources, was, was, start.text("rule") or None, "")
-        if was == "invalid" or call.refused_by == "capability":
+        if was == "invalid" or refused_by(call) == "capability":
             return same
         usage = call.as_started()
         if "resources_cut" in start.fields or self._tests_withheld(usage):
@@ -130,12 +132,12 @@ class _Judge:
         decision = ledger.decide(call.name, usage.effect, usage.args, usage.needs)
         by_hook = start.text("rule").startswith("hook ")
         turned_down = was == "ask" and not call.went_ahead and (by_hook or decision.verdict == "ask")
-        usage.went_ahead = decision.verdict != "deny" and not turned_down and call.refused_by != "hook"
+        usage.went_ahead = decision.verdict != "deny" and not turned_down and refused_by(call) != "hook"
         if usage.went_ahead or not call.went_ahead:  # Checks made before a refusal count too.
             call.usage = usage
             ledger.apply(usage)
         if decision.verdict == "deny":
-            return replace(same, now="deny", rule=decision.rule, why=decision.reason)
+            return replace(same, now="deny", rule=decision.rule, why=explained(decision))
         why = f'the rule "{decision.rule}"'
         return same if by_hook else replace(same, now=decision.verdict, rule=decision.rule, why=why)
 
@@ -143,7 +145,7 @@ class _Judge:
         for check, was in self._families.new_checks(call, record):
             decision = put_check(ledger, usage, check)
             if decision.verdict != was:
-                why = f"met during {call.name}: {decision.reason or decision.rule}"
+                why = f"met during {call.name}: {explained(decision) or decision.rule}"
                 what = check.need[0], [str(check.need[1])]
                 yield Ruling(
                     *_place(call.intent), *what, str(was), decision.verdict, decision.rule, why, call.name

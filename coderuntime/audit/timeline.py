@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from coderuntime.audit import display, trajectory
-from coderuntime.audit.calls import CallView, RepeatedRequest
+from coderuntime.audit.calls import CallView, RepeatedRequest, refused_by
 from coderuntime.audit.display import as_dict, as_dicts, as_strings, literal, prose, shown
 from coderuntime.audit.masking import mask_json
 from coderuntime.audit.steps import DIFF_CHARS, Fact, Get, LogStep, Tone, brief
@@ -29,7 +29,7 @@ def step_of(item: Record | CallView) -> LogStep:
 def authority(call: CallView) -> str:
     """Who or what let the call through, or stopped it."""
     rule, approval = shown(call.start.text("rule"), 200), call.approval
-    if call.logged.refused_by == "capability":
+    if refused_by(call.logged) == "capability":
         return "refused by the capability"
     if approval and call.decision != "deny":
         otherwise = "refused" if approval.get("by") else "not approved"

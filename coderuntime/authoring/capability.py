@@ -2,22 +2,33 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from coderuntime.authoring.action import Options
+from coderuntime.authoring.context import Context
 from coderuntime.authoring.functions import function_action
 from coderuntime.authoring.names import blaming, check_name, python_name, refuse_unknown, suggest
 from coderuntime.authoring.scope import underlying
 from coderuntime.authoring.tools import ToolList, read_tools, tool_action
-from coderuntime.core.binding.action import Action, Stage
+from coderuntime.core.binding.action import Action
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.results import Effect
+from coderuntime.core.results import Effect, FileChange
 
 F = TypeVar("F", bound=Callable[..., Any])
 Effects = Effect | Mapping[str, Effect] | None
+
+
+class Stage(Protocol):
+    """Changes that a capability holds back until the application commits them."""
+
+    def changes(self, ctx: Context) -> Sequence[FileChange]: ...
+
+    def commit(self, ctx: Context) -> Sequence[FileChange]: ...
+
+    def discard(self, ctx: Context) -> None: ...
 
 
 class Capability:

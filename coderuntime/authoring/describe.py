@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from coderuntime.core.binding.action import Action
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 Menu = Mapping[str, tuple[str, Sequence[Action]]]
 

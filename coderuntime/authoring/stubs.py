@@ -8,7 +8,7 @@ from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.checks import Checker
 from coderuntime.core.binding.coercion import has_default
 from coderuntime.core.binding.schemas import BRANCHES, Schema, as_list, follow, type_names
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 _WORDS = {"boolean": "bool", "integer": "int", "null": "None", "number": "float", "string": "str"}
 LIMITS = {

@@ -15,7 +15,8 @@ from coderuntime.cli.options import AsJson, Inputs, Review, Settings, make_app, 
 from coderuntime.cli.snippet import parse_input
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.store import StoredLog
-from coderuntime.core.text import decode, visible
+from coderuntime.core.text import decode
+from coderuntime.text import visible
 
 if TYPE_CHECKING:
     from coderuntime.agent import AgentEvent, AgentResult

@@ -16,7 +16,7 @@ from coderuntime.cli.options import AsJson, make_app, runtime_flags
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy import Policy
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 app = make_app("List capabilities, or start a new one.")
 

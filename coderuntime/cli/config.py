@@ -14,7 +14,7 @@ from coderuntime.config import trust as store
 from coderuntime.config.layers import read_config
 from coderuntime.config.schema import dotted, option
 from coderuntime.config.settings import Setting
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 app = make_app("Show each setting with its layer, or trust a project file.")
 

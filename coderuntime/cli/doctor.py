@@ -18,7 +18,7 @@ from coderuntime.cli.options import AsJson, Settings, log_flags, make_app
 from coderuntime.cli.terminal import print_json
 from coderuntime.core.errors import CodeRuntimeError
 from coderuntime.core.isolation import kernel
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 app = make_app()
 _SHELL_FIX = (

@@ -10,7 +10,7 @@ from typing import Any
 from coderuntime.config import Settings, load_settings
 from coderuntime.config.schema import Key, from_text, is_file_spec
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 _RIGHTS, _LOG, _LIMITS, _CONFIG = "Capabilities and policy", "Log", "Sandbox", "Configuration"
 _MANY = list[str] | None

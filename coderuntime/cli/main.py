@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from coderuntime.core.errors import AuditError, CodeRuntimeError, ReplayError
 from coderuntime.core.spelling import unknown
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 COMMANDS = {
     "run": "Run a snippet: confined, permitted by the policy, and logged.",

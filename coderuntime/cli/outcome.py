@@ -10,7 +10,7 @@ from coderuntime.cli.terminal import Printer, TerminalApprover, say
 from coderuntime.config import Settings
 from coderuntime.core.errors import CapabilityError, CodeRuntimeError, ConfigError
 from coderuntime.core.results import ApprovalRequest, Result, RunError
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 if TYPE_CHECKING:
     from coderuntime.api.session import Session

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TextIO
 
 from coderuntime.core.results import Approval, ApprovalRequest, Event, Result
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 _MOST_LINES, _MOST_CHARACTERS = 40, 400
 _MARKER_CHARACTERS = 200

@@ -1,17 +1,10 @@
-"""Text at the edges: decoding what users saved, and showing what snippets wrote."""
+"""Decode what users saved."""
 
 import os
-import re
 from json import detect_encoding
 from pathlib import Path
 
 from coderuntime.core.errors import ConfigError
-
-# Controls, bidi and zero-width marks, line separators, tag characters and lone surrogates.
-_UNSEEN = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f"
-    "\ufeff\ufff9-\ufffb\ud800-\udfff\U000e0000-\U000e007f]"
-)
 
 
 def marked_encoding(data: bytes) -> str | None:
@@ -50,9 +43,3 @@ def read_text(path: str | os.PathLike[str]) -> str:
         return decode(Path(path).read_bytes(), os.fspath(path))
     except OSError as error:
         raise ConfigError(f"Can't read {os.fspath(path)}: {error.strerror}.") from None
-
-
-def visible(text: str, *, one_line: bool = False) -> str:
-    """Spell out the characters that would steer a terminal, reorder text or hide it."""
-    text = _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
-    return text.replace("\n", "\\n").replace("\t", "\\t") if one_line else text

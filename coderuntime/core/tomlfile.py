@@ -6,7 +6,7 @@ import tomllib
 from typing import Any
 
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.text import read_text, visible
+from coderuntime.core.text import read_text
 
 _HINTS = (
     (r"^\s*```", "Remove the Markdown fence."),
@@ -30,4 +30,4 @@ def parse_toml(text: str, source: str) -> dict[str, Any]:
         found = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1] if found else ""
         hint = next((f" {hint}" for pattern, hint in _HINTS if re.search(pattern, line)), "")
-        raise ConfigError(f"{source} is not valid TOML: {visible(str(error))}.{hint}") from None
+        raise ConfigError(f"{source} is not valid TOML: {ascii(str(error))[1:-1]}.{hint}") from None

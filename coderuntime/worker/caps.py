@@ -31,7 +31,7 @@ class Calls:
 
     def __init__(self, channel: Channel, tape: Tape) -> None:
         self._channel, self._tape = channel, tape
-        self.setup = frames.Setup(b"", 0, 0, 0, 0, 0, 0)
+        self.setup = frames.Setup(b"", 0, 0, 0, 0, 0)
         self.menu = b"{}"
         self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
         self.start("", 0)

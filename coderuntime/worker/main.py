@@ -23,7 +23,7 @@ _RESERVE_BYTES = 4 << 20
 _REHEARSALS = 10  # CPython rewrites a function after eight calls, which after a fork would copy its pages.
 _RSS_PER_KB = 1024 if sys.platform == "darwin" else 1
 _TEXT_CHARS = 50_000
-_decode_run = msgspec.json.Decoder(frames.Run).decode
+_decode_run = msgspec.json.Decoder(frames.RunHead).decode
 _KINDS: tuple[tuple[type[BaseException], Any], ...] = (
     (MemoryError, "memory"),
     (errors.PermissionDenied, "denied"),
@@ -68,8 +68,8 @@ class Worker:
 
     def rehearse(self) -> None:
         """Run in the server what every worker runs first, so that its caches are filled once for all."""
-        setup = frames.Setup(bytes(32), 0, 1, 1000, 1000, 1000, 10)
-        head = values.dump_json(frames.Run(0, setup))
+        setup = frames.Setup(bytes(32), 1, 1000, 1000, 1000, 10)
+        head = values.dump_json(frames.RunHead(0, setup))
         for _ in range(_REHEARSALS):
             for code in ("1 + 1", "abs(-1).real\n[str(n).strip() for n in range(2) if n] and {0: 1.5}[0]"):
                 frame = frames.pack(frames.RUN, b"%b\n%b\n\n" % (head, values.encode(code)))

@@ -16,7 +16,7 @@ from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.rules import VERDICTS, Rule
 from coderuntime.core.policy.urls import has_scheme
 from coderuntime.core.spelling import unknown
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 if TYPE_CHECKING:
     from coderuntime.authoring.action import Action

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from coderuntime.authoring.advice import explained
 from coderuntime.cli.options import AsJson, Settings, split_pair
 from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.snippet import parse_value
@@ -18,7 +19,7 @@ from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.ledger import triggers
 from coderuntime.core.policy.rules import EFFECTS, Rule, some
 from coderuntime.core.spelling import unknown
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 if TYPE_CHECKING:
     from coderuntime.authoring.action import Action
@@ -69,7 +70,8 @@ def explain(
     ledger = policy.ledger()
     for each in earlier:
         ledger.apply(each)
-    verdict, decider, reason = ledger.decide(call, effect, args, needs)
+    decision = ledger.decide(call, effect, args, needs)
+    verdict, decider, reason = decision.verdict, decision.rule, explained(decision)
     if protection := _protection(needs, settings):
         verdict, decider, reason = "deny", None, protection
     notes = [

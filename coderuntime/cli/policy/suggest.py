@@ -21,10 +21,9 @@ from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy import Need, Policy
-from coderuntime.core.policy.globs import escape
 from coderuntime.core.policy.resources import kind_of
 from coderuntime.core.policy.urls import has_scheme
-from coderuntime.core.text import visible
+from coderuntime.text import visible
 
 Table = dict[str, Any]
 _MOST_CHOICES = 50
@@ -213,3 +212,8 @@ def _by_denial(
         }
         for each, patterns in sorted(refused.items())
     ]
+
+
+def escape(name: str) -> str:
+    """A pattern that matches `name` alone."""
+    return re.sub(r"[*?[{]", r"[\g<0>]", name)

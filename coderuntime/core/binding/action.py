@@ -13,7 +13,7 @@ from coderuntime.core.binding.arguments import Arguments, Mismatch
 from coderuntime.core.binding.context import Resource
 from coderuntime.core.binding.schemas import Schema, rewrite
 from coderuntime.core.errors import InvalidCall
-from coderuntime.core.results import Effect, FileChange
+from coderuntime.core.results import Effect
 
 Bound = Callable[[Mapping[str, Any], Any], Any]
 
@@ -105,16 +105,6 @@ def _without(fields: Schema, keys: Collection[str]) -> Schema:
     return {key: rule for key, rule in fields.items() if key not in keys}
 
 
-class Stage(Protocol):
-    """Changes that a capability holds back until the application commits them."""
-
-    def changes(self, ctx: Any) -> Sequence[FileChange]: ...
-
-    def commit(self, ctx: Any) -> Sequence[FileChange]: ...
-
-    def discard(self, ctx: Any) -> None: ...
-
-
 class Provider(Protocol):
     """What the core needs of a `Capability`."""
 
@@ -122,7 +112,8 @@ class Provider(Protocol):
     description: str
     settings: dict[str, Any]
     slots: threading.Semaphore | None
-    stage: Stage | None
+    stage: Any
+    """None, or what has `changes`, `commit` and `discard` for the writes that it holds back."""
     root: Path | None
     sources: list[Path]
     start_hooks: list[Callable[..., Any]]

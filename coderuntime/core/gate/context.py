@@ -87,7 +87,7 @@ class CallContext:
         if decision.verdict == "ask":
             raise PermissionDenied(f"{name} on {resource} needs approval, so call {name} on it directly.")
         if decision.verdict != "allow":
-            raise PermissionDenied(decision.reason)
+            raise PermissionDenied(self.session.shared.explained(decision))
 
     def ruling(self, name: str, resource: str) -> str | None:
         _, effect, need = self._question(name, resource)

@@ -19,7 +19,7 @@ from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.policy import UNSTARTED, CountedCall, Decision, Need
 from coderuntime.core.wire import frames, values
 
-_ITEM_BYTES = {str: 1, bytes: 1, list: 64, dict: 64}
+_ITEM_BYTES: dict[type, int] = {str: 1, bytes: 1, list: 64, dict: 64}
 _FOR_THE_MODEL = (PermissionDenied, InvalidCall, CapabilityError)
 
 
@@ -113,7 +113,8 @@ class Gate:
         args, kwargs = _parse(call.request, limits.value_bytes)
         try:
             if not entry:
-                raise InvalidCall(_no_such_action(call, list(menu.actions())))
+                advice = self._session.shared.no_such_action
+                raise InvalidCall(advice(call.name, list(menu.actions()), not self._run.code))
             call.args = call.action.bind(args, kwargs)
         except BaseException:
             names = call.action.parameters if entry else ()
@@ -242,7 +243,7 @@ class Gate:
         decision = self._session.ledger.decide(call.name, call.action.effect, call.args, call.needs, paid)
         if decision.verdict == "deny":
             call.decision, call.refused_by = decision, "policy"
-            raise PermissionDenied(decision.reason)
+            raise PermissionDenied(self._session.shared.explained(decision))
         return decision
 
     def _view(self, call: Invocation) -> hooks.Call:
@@ -302,19 +303,3 @@ def _parse(request: bytes, max_bytes: int) -> tuple[list[Any], dict[str, Any]]:
             "keywords must be strings. To pass a dict as one argument of .map, wrap it: (item,)."
         )
     return parts[0], parts[1]
-
-
-def _no_such_action(call: Invocation, offered: list[str]) -> str:
-    from difflib import get_close_matches
-
-    name = call.name
-    if not offered:
-        return f"there is no action {name}: this session is allowed none."
-    capability, _, action = name.partition(".")
-    near = [each for each in offered if each.partition(".")[2] == (action or capability)]
-    near = near or get_close_matches(name, offered, 3)
-    near = near or [each for each in offered if each.startswith(f"{capability}.")]
-    if not call.run.code:  # A JSON tool call, whose model can't run help.
-        return f"there is no tool {name}. Try {', '.join((near or offered)[:8])}."
-    hint = f" Try {', '.join(f'caps.{each}' for each in near[:8])}." if near else ""
-    return f'there is no action {name}.{hint} help(caps, "words") searches them all.'

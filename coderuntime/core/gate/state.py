@@ -17,7 +17,7 @@ from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.store import Store
 from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.limits import MIB, Limits
-from coderuntime.core.policy import Ledger, Policy
+from coderuntime.core.policy import Decision, Ledger, Policy
 from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire.values import dump_json
@@ -45,6 +45,9 @@ class Shared:
     imports: tuple[str, ...]
     pool: Pool
     threads: Threads
+    explained: Callable[[Decision], str]
+    no_such_action: Callable[[str, list[str], bool], str]
+    """These two word refusals, with advice for the model."""
     facts: dict[str, Any] = field(init=False)
     """What a log says of this runtime whenever a session starts or resumes on it."""
     versions: InitVar[dict[str, str]]

@@ -41,11 +41,11 @@ class Sandbox:
         if worker is not None:
             self._pool.discard(worker)
 
-    def frame(self, head: frames.Run, code: bytes, inputs: bytes, menu: bytes) -> bytes:
+    def frame(self, head: frames.RunHead, code: bytes, inputs: bytes, menu: bytes) -> bytes:
         """The payload for a run, with whatever this worker has not been told yet."""
         if self.seed is not None:
             most = self.limits
             sizes = (most.output_chars, most.observation_chars, most.value_bytes, most.depth)
-            head.setup, self.seed = frames.Setup(self.seed, most.memory_mb, most.concurrency, *sizes), None
+            head.setup, self.seed = frames.Setup(self.seed, most.concurrency, *sizes), None
         news, self._menu = b"" if menu is self._menu else menu, menu
         return b"\n".join((dump_json(head), code, inputs, news))

@@ -53,17 +53,6 @@ class LoggedCall:
         return UNSTARTED if unstarted else self.end.text("status")
 
     @property
-    def refused_by(self) -> str | None:
-        """For a call that was denied outright: `policy`, `hook`, or `capability` if no rule was consulted."""
-        if self.decision != "deny":
-            return None
-        rule, reason = self.intent.text("rule"), self.intent.text("reason")
-        # The first release wrote no such field, and left it to the wording.
-        by_policy = rule or not reason or reason.startswith(("no rule allows", "the policy could not"))
-        worded = "hook" if rule.startswith("hook ") else "policy" if by_policy else "capability"
-        return self.intent.text("refused_by") or worded
-
-    @property
     def needs(self) -> list[Need]:
         """What the policy was asked: an operation and a resource for each thing that the call touches."""
         resources, kinds = self.intent.items("resources", str), self.intent.items("kinds", str)

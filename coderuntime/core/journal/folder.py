@@ -84,11 +84,6 @@ class LogFile:
             while (line := file.readline(MAX_LINE)) and (start := start + len(line)) <= end:
                 yield line
 
-    def tail(self, size: int) -> bytes:
-        with _open_regular(self.path) as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
-            return file.read(size)
-
     def open_value(self, digest: str) -> BinaryIO:
         if not DIGEST.fullmatch(digest):
             raise OSError(0, "its name is no digest")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from coderuntime.core.policy.globs import is_literal
-from coderuntime.core.policy.rules import Rule, some
+from coderuntime.core.policy.rules import Rule
 
 _STRICTEST_FIRST = {"deny": 0, "ask": 1, "allow": 2}
 
@@ -23,7 +23,6 @@ class Layer:
             else:
                 self._wild.append(rule)
         self.candidates = lru_cache(maxsize=4096)(self._candidates)
-        self.allowed_instead = lru_cache(maxsize=256)(self._allowed_instead)
 
     def _candidates(self, name: str, operation: str, effect: str | None) -> tuple[Rule, ...]:
         """The rules that name the action or its operation: strictest first, plain allows last."""
@@ -49,23 +48,6 @@ class Layer:
         own = [each for each in operations if same_capability(name, each)]
         return all(map(permitted, own or [name]))
 
-    def _allowed_instead(self, name: str, operation: str, effect: str | None) -> str:
-        """The nearest things that are permitted: by this call, else by its capability, else at all."""
-        capability = operation.partition(".")[0] + "."
-        for rules in (
-            self.candidates(name, operation, effect),
-            [rule for rule in self.rules if any(call.startswith(capability) for call in rule.calls)],
-            self.rules,
-        ):
-            if offers := [_offer(rule) for rule in rules if rule.decision != "deny"]:
-                return f"Allowed: {some(offers, '; ')}."
-        return "The policy allows nothing."
-
 
 def same_capability(name: str, other: str) -> bool:
     return name.partition(".")[0] == other.partition(".")[0]
-
-
-def _offer(rule: Rule) -> str:
-    note = f" ({rule.reason.rstrip('.')})" if rule.reason else ""
-    return rule.scope() + (" with approval" if rule.decision == "ask" else "") + note

@@ -35,6 +35,8 @@ class Decision(NamedTuple):
     verdict: Verdict
     rule: str | None
     reason: str = ""
+    asked: tuple[Layer, str, str, str | None] | None = None
+    """For advice after a refusal: the layer, and the action, operation and effect that it refused."""
 
 
 class CountedCall(Struct, eq=False):
@@ -146,7 +148,7 @@ class Ledger:
                 for need in needs:
                     winner = account.judge(name, effect, args, need)
                     if winner is None or winner.decision == "deny":
-                        return _refusal(winner, need, account.layer.allowed_instead(name, need[0], effect))
+                        return _refusal(winner, need, (account.layer, name, need[0], effect))
                     if account.limited:
                         for rule in account.drawn_on(Check(name, effect, need), args, None):
                             if (
@@ -248,13 +250,11 @@ def triggers(rule: Rule, call: CountedCall) -> bool:
     return False
 
 
-def _refusal(rule: Rule | None, need: Need, instead: str) -> Decision:
+def _refusal(rule: Rule | None, need: Need, asked: tuple[Layer, str, str, str | None]) -> Decision:
     if rule is None:
-        return Decision("deny", None, f"no rule allows {_shown(need)}. {instead}")
+        return Decision("deny", None, f"no rule allows {_shown(need)}.", asked)
     why = f" after {' or '.join(rule.after)}" if rule.after else ""
-    return Decision(
-        "deny", rule.id, f'the rule "{rule.id}" denies {_shown(need)}{why}.{_why(rule)} {instead}'
-    )
+    return Decision("deny", rule.id, f'the rule "{rule.id}" denies {_shown(need)}{why}.{_why(rule)}', asked)
 
 
 def _spent(rule: Rule, need: Need) -> Decision:

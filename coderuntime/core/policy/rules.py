@@ -1,7 +1,6 @@
 """One rule: checked when it is read, and compiled once."""
 
 import copy
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -78,22 +77,6 @@ class Rule:
             "reason": self.reason,
         }
         return {key: value for key, value in data.items() if value or value == 0}
-
-    def scope(self) -> str:
-        """What the rule is about, in words for a model."""
-        words = some(self.calls)
-        if self.resources:
-            words += f" on {some(self.resources.patterns)}"
-        if self.effects:
-            words += f" with effect {' or '.join(self.effects)}"
-        if self.args:
-            conditions = (f"{name} fits {json.dumps(each.schema)}" for name, each in self.args.items())
-            words += f" where {' and '.join(conditions)}"
-        if self.after:
-            words += f" after {some(self.after)}"
-        if self.max_calls is not None:
-            words += f" (max_calls {self.max_calls})"
-        return words
 
 
 def some(items: Iterable[str], separator: str = ", ") -> str:

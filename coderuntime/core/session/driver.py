@@ -30,7 +30,7 @@ _KILL_AFTER = 0.4  # Seconds that an interrupted snippet has to unwind and keep 
 _SETTLE_SECONDS = 0.2  # Seconds that a cancelled handler has to say how it ended.
 _QUIET_SECONDS = 0.04  # Calls sent together should pause together.
 _TAPE_MARKS = 1 << 20
-_decode_call = msgspec.json.Decoder(frames.Call).decode
+_decode_call = msgspec.json.Decoder(frames.CallHead).decode
 _decode_done = msgspec.json.Decoder(frames.Done).decode
 
 

@@ -3,10 +3,10 @@
 import os
 import site
 import sys
-import warnings
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from coderuntime.core.binding.context import Protected
 from coderuntime.core.gate.menu import real_paths
@@ -17,14 +17,8 @@ StrPath = str | os.PathLike[str]
 def protected_paths(
     hide: Iterable[StrPath], protect: Iterable[StrPath], key: bytes | StrPath | None
 ) -> Protected:
-    if isinstance(key, str) and os.path.isfile(key):
-        warnings.warn(
-            "audit_key is a str, so it is the key itself, but it also names a file. "
-            "To use that file's content as the key, pass a pathlib.Path.",
-            stacklevel=3,
-        )
-        key = Path(key)
-    key_files = [key] if isinstance(key, os.PathLike) else []
+    names_file = isinstance(key, os.PathLike) or (isinstance(key, str) and os.path.isfile(key))
+    key_files: list[Any] = [key] if names_file else []
     return Protected(real_paths([*hide, *key_files]), (*_installation(), *real_paths(protect)))
 
 

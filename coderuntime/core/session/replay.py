@@ -37,7 +37,7 @@ def prepare(logged: LoggedRun, sandbox: Sandbox, run: Run, replayed: int) -> byt
     elif sandbox.worker is None:
         raise diverged(start, "the worker that it ran in could not be brought back")
     run.code = decode(code)
-    head = frames.Run(start.fields["run"], None, replayed, tape)
+    head = frames.RunHead(start.fields["run"], None, replayed, tape)
     return sandbox.frame(head, code, inputs, logged.offer.encoded("menu"))
 
 

@@ -57,7 +57,7 @@ class Runner:
             return self._end(Result("error", error=run.token.reason), {"skipped": True})
         run.code = code
         parts = fields["code"], fields.get("inputs", b""), session.menu.encoded
-        return self._drive(self._gate, sandbox.frame(frames.Run(run.number), *parts))
+        return self._drive(self._gate, sandbox.frame(frames.RunHead(run.number), *parts))
 
     def call_tool(self, name: str, args: Mapping[str, Any]) -> Result:
         session, limits = self._session, self._limits
@@ -98,8 +98,6 @@ class Runner:
 
     def _encode(self, code: str, inputs: Mapping[str, Any]) -> dict[str, bytes]:
         session, limits = self._session, self._limits
-        if not isinstance(code, str):
-            raise ConfigError(f"The code must be a str, not {type(code).__name__}.")
         if len(code) > limits.code_bytes // 4:
             raw = code.encode(errors="replace")
             if len(raw) > limits.code_bytes:
@@ -113,9 +111,6 @@ class Runner:
         fields = {"code": values.encode(code)}
         if not inputs:
             return fields
-        for name in inputs:
-            if not (isinstance(name, str) and name.isidentifier()) or name == "caps" or name[:2] == "__":
-                raise ConfigError(f"{name!r} can't name an input. Use a plain variable name other than caps.")
         try:
             fields["inputs"] = values.encode(dict(inputs), limits.value_bytes, limits.depth + 1, rich=True)
         except values.Unsupported as error:

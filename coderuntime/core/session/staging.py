@@ -5,19 +5,19 @@ from typing import Literal
 
 from coderuntime.core.gate.context import standalone_context
 from coderuntime.core.gate.state import SessionState
-from coderuntime.core.results import Changes, FileChange
+from coderuntime.core.results import FileChange
 from coderuntime.core.wire.values import encode
 
 
-def changes(session: SessionState) -> Changes:
+def changes(session: SessionState) -> tuple[FileChange, ...]:
     found: list[FileChange] = []
     for capability in session.menu.capabilities.values():
         if capability.stage is not None:
             found += capability.stage.changes(standalone_context(session, capability, "changes"))
-    return Changes(tuple(found))
+    return tuple(found)
 
 
-def settle(session: SessionState, operation: Literal["commit", "discard"]) -> Changes:
+def settle(session: SessionState, operation: Literal["commit", "discard"]) -> tuple[FileChange, ...]:
     log = session.log
     settled: list[FileChange] = []
     for name, capability in session.menu.capabilities.items():
@@ -39,4 +39,4 @@ def settle(session: SessionState, operation: Literal["commit", "discard"]) -> Ch
         finally:
             log.commit()
         settled += files
-    return Changes(tuple(settled))
+    return tuple(settled)

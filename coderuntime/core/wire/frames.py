@@ -15,15 +15,15 @@ READY = 1  # The worker's pid, sent before any snippet has run. Or FAILED: that,
 FAILED = 2
 STDOUT = 3  # UTF-8.
 STDERR = 4
-CALL = 5  # `Call`, then per call `[args, kwargs]`, or REFUSED and a JSON string saying why they can't cross.
+CALL = 5  # `CallHead`, then per call `[args, kwargs]`, or REFUSED and why they can't cross, in JSON.
 OVER = 6  # Text: a value passed a size limit.
 DONE = 7  # `Done`, then the value.
 # Host to worker.
-RUN = 8  # `Run`, the code, the inputs, and the menu if it changed.
+RUN = 8  # `RunHead`, the code, the inputs, and the menu if it changed.
 REPLY = 9  # The first answered call's number in the run; then per call a value, or REFUSED and `Failure`.
 
 REFUSED = b"!"
-HEAD_BYTES = 4 << 20  # The most that a `Call` or `Done` may take.
+HEAD_BYTES = 4 << 20  # The most that a `CallHead` or `Done` may take.
 
 _HEADER = struct.Struct("<HBI")
 _HEADER_BYTES = _HEADER.size
@@ -39,7 +39,6 @@ class BadFrame(ValueError):
 
 class Setup(msgspec.Struct, array_like=True):
     seed: bytes
-    memory_mb: int
     concurrency: int
     output_chars: int
     observation_chars: int
@@ -47,7 +46,7 @@ class Setup(msgspec.Struct, array_like=True):
     depth: int
 
 
-class Run(msgspec.Struct, array_like=True):
+class RunHead(msgspec.Struct, array_like=True):
     """`setup` comes with a worker's first run. The first `replayed` calls follow `tape`; -1 means all."""
 
     number: int
@@ -56,7 +55,7 @@ class Run(msgspec.Struct, array_like=True):
     tape: Tape = []
 
 
-class Call(msgspec.Struct, array_like=True):
+class CallHead(msgspec.Struct, array_like=True):
     name: Annotated[str, msgspec.Meta(max_length=300)]
     line: Line
     blocking: bool

@@ -5,12 +5,14 @@ from decimal import Decimal
 import pytest
 
 from coderuntime import Policy
+from coderuntime.authoring.advice import explained
 from coderuntime.core.policy import Check, CountedCall
 
 
 def decide(ledger, name, resource=None, effect="external", operation=None, **args):
     ledger = ledger.ledger() if isinstance(ledger, Policy) else ledger
-    return ledger.decide(name, effect, args, [(operation or name, resource)])
+    decision = ledger.decide(name, effect, args, [(operation or name, resource)])
+    return decision._replace(reason=explained(decision))
 
 
 def rule(decision, calls="shop.refund", **more):
