@@ -65,7 +65,8 @@ class Lanes:
         if blocking:
             for admitted in steps:
                 if not admitted:
-                    self._answer(call)
+                    self._reply(first - run.first_call, call.reply)
+                    call.reply = b""
             self._answer(call)
         elif _admit(call, steps) or call.reply:  # A lane sends even a refusal: this thread must keep reading.
             self._start([(call, steps, True)])
