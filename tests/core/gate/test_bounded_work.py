@@ -166,7 +166,6 @@ def test_small_results_still_run_side_by_side(wide, how):
     assert wide.run(AT_ONCE[how].format(size=20_000), capabilities=[cap]).value == 24 * 20_000
 
 
-@pytest.mark.xfail(strict=False, reason="a blocking read gives its room back twice")
 def test_once_an_action_has_given_a_large_result_few_run_at_once_without_reserving(wide):
     caps, most = loader([])
     code = "caps.big.load(300_000)\n" + AT_ONCE["map"].format(size=300_000)
