@@ -171,3 +171,12 @@ def test_prune_needs_nothing_that_windows_lacks(logs):
         [sys.executable, "-c", program, "audit", "prune", logs, "--before", "1d"], check=True, env=NAMELESS
     )
     assert os.listdir(logs) == ["prune.log"]
+
+
+@pytest.mark.parametrize("stem", ["..", ".", "my notes", "a.b"])
+def test_a_stray_name_like_a_retired_logs_removes_nothing(logs, stem):
+    (logs / stem).mkdir(parents=True, exist_ok=True)
+    (canary := logs / stem / "canary").touch()
+    (logs / f"{stem}.pruned-1-{'0' * 64}-").touch()
+    audit("prune", logs, "--older-than", "30d")
+    assert canary.exists()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import stat
 import threading
 import time
@@ -20,6 +21,8 @@ except ImportError:  # Windows can read logs, but never runs a session.
     fcntl = None  # type: ignore[assignment]
 
 _SUFFIX, _RETIRED = ".jsonl", ".pruned-"
+# Only after a session's id: a name such as `...pruned-` has the stem `..`, and pruning removes that folder.
+_RETIRED_NAME = re.compile(rf"{SESSION_ID.pattern}{re.escape(_RETIRED)}[^.]*")
 _LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
 _sync = getattr(os, "fdatasync", os.fsync)
 
@@ -46,7 +49,7 @@ class FolderStore:
 
     def logs(self, *, retired: bool = False) -> list["LogFile"]:
         names = sorted(os.listdir(self.folder)) if self.folder.exists() else []
-        found = (name for name in names if (_RETIRED in name if retired else name.endswith(_SUFFIX)))
+        found = filter(_RETIRED_NAME.fullmatch if retired else lambda name: name.endswith(_SUFFIX), names)
         return [LogFile(self.folder / name) for name in found]
 
     def prune_log(self) -> "LogFile":
