@@ -47,8 +47,8 @@ class SessionForms(_Closable):
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._runs: set[Run] = set()
-        """The one under way, and those that wait their turn."""
+        self._runs: dict[Run, bool] = {}
+        """The one under way and those that wait their turn, and whether each was given a context."""
         self._paused_with: Any = None
         """The context of a run that has paused, which it keeps when it proceeds."""
 
@@ -159,12 +159,15 @@ class SessionForms(_Closable):
 
     def _new_run(self, on_event: OnEvent | None, context: Any, loop: "AbstractEventLoop | None") -> Run:
         default, parent = self._inherited()
-        if context is None:
-            context = default if self._paused_with is None else self._paused_with
         hear, loop = listener(on_event, self._threads, loop), loop or (parent.loop if parent else None)
-        run = Run(context, hear, loop, parent)
-        self._runs.add(run)
+        run = Run(default if context is None else context, hear, loop, parent)
+        self._runs[run] = context is not None
         return run
+
+    def _take_up_context(self, run: Run) -> None:
+        """Give a run that proceeds the context that it paused with, unless it was given another."""
+        if self._paused_with is not None and not self._runs.get(run):
+            run.context = self._paused_with
 
     async def _aperform(
         self, on_event: OnEvent | None, context: Any, job: Callable[..., Result], *args: Any
@@ -177,7 +180,7 @@ class SessionForms(_Closable):
             self._drop(run)
 
     def _drop(self, run: Run) -> None:
-        self._runs.discard(run)
+        self._runs.pop(run, None)
         run.token.detach()
 
 

@@ -290,6 +290,7 @@ class Session(SessionForms):
         return self._observed(runner.call_tool(name, args), runner)
 
     def _proceed(self, run: Run) -> Result:
+        self._take_up_context(run)
         if (logged := self._unfinished) is not None:
             runner = Runner(self._state, run)
             try:

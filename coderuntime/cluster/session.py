@@ -114,6 +114,7 @@ class RaySession(SessionForms):
         try:
             result = job(run, *args)
         except ActorLost:
+            self._paused_with = run.context  # `proceed` finishes a crashed run too.
             return jobs.failed(CRASHED, self.id, self.limits, state_lost=True)
         self._paused_with = run.context if result.status == "paused" else None
         return result
@@ -127,6 +128,7 @@ class RaySession(SessionForms):
         return self._use(jobs.begin, "call", (name, args), {"context": run.context}, run=run, past_crash=True)
 
     def _proceed(self, run: Run) -> Result:
+        self._take_up_context(run)
         return self._use(jobs.proceed, run.context, run=run, proceeds=True)
 
     def _use(

@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sessions import EVERYTHING
+from sessions import EVERYTHING, eventually
 
 from coderuntime import Capability, Context, Policy, Runtime
 
@@ -192,3 +193,18 @@ def test_a_paused_run_goes_on_with_its_context_unless_it_is_given_another(runtim
         runtime.decide(session.id, paused.pending[0].id, True)
         assert session.proceed(context=given).value == seen
         assert session.run("caps.who.am_i()").value == "default"
+
+
+def test_a_run_that_queues_behind_one_that_proceeds_has_the_sessions_context(runtime):
+    options = {"policy": EVERYTHING | Policy(ask=["who.child"]), "approver": "pause", "context": "default"}
+    with runtime.session(capabilities=who(runtime), **options) as session, ThreadPoolExecutor() as pool:
+        paused, queued = session.run("caps.who.child()", context="ada"), []
+        runtime.decide(session.id, paused.pending[0].id, True)
+
+        def queue_another(event):
+            if not queued:
+                queued.append(pool.submit(session.run, "caps.who.am_i()"))
+                eventually(lambda: len(session._runs) == 2)
+
+        assert session.proceed(on_event=queue_another).value == "ada"
+        assert queued[0].result().value == "default"
