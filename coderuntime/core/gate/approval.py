@@ -42,10 +42,9 @@ def obtain(session: SessionState, call: Invocation, why_no_pause: Obstacle) -> N
         if answer is not None:
             break
         objection = _objection(session, call, why_no_pause, asked := asked + 1)
-        pausing = session.approver == "pause" and not objection
-        request = request or _new_request(session, call, preview, pausing)
+        request = request or _new_request(session, call, preview, futile=bool(objection))
         call.run.unanswered[request.id] = call
-        if pausing:
+        if session.approver == "pause" and not objection:
             call.run.pending.append(request)
             raise Waiting
         answer = refusal(objection) if objection else _ask_callback(session, call, request)
@@ -100,8 +99,9 @@ def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | 
     return request, answer
 
 
-def _new_request(session: SessionState, call: Invocation, preview: str, pausing: bool) -> ApprovalRequest:
-    usual = _PAUSE_SECONDS if pausing else _CALLBACK_SECONDS
+def _new_request(session: SessionState, call: Invocation, preview: str, futile: bool) -> ApprovalRequest:
+    """If nobody can say yes to it, it is `futile`, and its arguments are logged as a refused call's are."""
+    usual = _PAUSE_SECONDS if session.approver == "pause" else _CALLBACK_SECONDS
     source = session.log.scrubber.scrub(source_line(call.run.code, call.line))
     request = ApprovalRequest(
         id=os.urandom(6).hex(),
@@ -123,7 +123,7 @@ def _new_request(session: SessionState, call: Invocation, preview: str, pausing:
         record = open_record(session, call, "approval.request", call.decision.rule)
         record |= {"id": request.id, "reason": request.reason, "expires_at": request.expires_at}
         shown = {"preview": encode(preview)} if preview else {}
-        args = call.encoded_args if pausing else cut_args(session, call.encoded_args, record)
+        args = cut_args(session, call.encoded_args, record) if futile else call.encoded_args
         session.log.append(record, {"args": args, **shown})
         call.run.unanswered[request.id] = call
     session.log.commit()
@@ -135,7 +135,7 @@ def _objection(session: SessionState, call: Invocation, why_no_pause: Obstacle, 
     if asked > _MOST_ASKED:
         return f"what it would do changed after each of {_MOST_ASKED} approvals"
     if session.approver != "pause":
-        return None
+        return None if callable(session.approver) else "no approver is set"
     logged = scrub_value(session.log.scrubber, call.encoded_args)
     if call.action.sensitive_args or logged != call.encoded_args:
         return f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold"
@@ -144,8 +144,7 @@ def _objection(session: SessionState, call: Invocation, why_no_pause: Obstacle, 
 
 def _ask_callback(session: SessionState, call: Invocation, request: ApprovalRequest) -> Approval:
     approver = session.approver
-    if not callable(approver):
-        return refusal("no approver is set")
+    assert callable(approver)
     seconds = (request.expires_at - datetime.now(UTC)).total_seconds()
     try:
         with call.run.clock_held(session.memory.lock):

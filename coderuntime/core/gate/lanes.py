@@ -103,7 +103,7 @@ class Lanes:
         if call.reply:
             self._reply(call.id - self._run.first_call, call.reply)
             call.reply = b""
-        if self._allowance.expected:
+        if call.name in self._allowance.expected:
             self._allowance.give_back(call)
 
     def _send_finished(self) -> None:
@@ -184,7 +184,7 @@ class Lanes:
             try:
                 run.variables.copy().run(next, steps, None)
                 # A map's small replies wait to be sent together. A large one goes at once, to free memory.
-                if alone or not 0 < len(call.reply) <= LARGE or self._allowance.expected:
+                if alone or not 0 < len(call.reply) <= LARGE or name in self._allowance.expected:
                     self._answer(call)
                 else:
                     self._finished.append((call.id, call.reply))

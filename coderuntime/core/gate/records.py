@@ -10,7 +10,7 @@ from coderuntime.core.errors import AuditError
 from coderuntime.core.gate.run import Invocation, Outcome
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.scrubber import REDACTED, scrub_value
-from coderuntime.core.journal.writer import INLINE_BYTES, Fields, digest_of
+from coderuntime.core.journal.writer import INLINE_BYTES, Fields, digest_of, mark_redacted
 from coderuntime.core.results import CallRecord, Event
 from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode, load_json
 
@@ -160,7 +160,8 @@ def cut_args(session: SessionState, args: bytes, record: Fields) -> bytes:
     """The arguments of a call that may not run, as they are logged: if long, by start, size and digest."""
     if len(args) <= INLINE_BYTES or session.log.digests_only:
         return args
-    clean = scrub_value(session.log.scrubber, args)
+    if (clean := scrub_value(session.log.scrubber, args)) != args:
+        mark_redacted(record, "args")
     record["args_cut"] = {"start": clean[: 2 * _BRIEF].decode(errors="ignore"), "size": len(clean)}
     return dump_json(digest_of(clean))
 

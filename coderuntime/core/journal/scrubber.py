@@ -116,6 +116,9 @@ class _Search:
             self._spend(len(text) * _STEP)
             starts = {text[at : at + scrubber._shortest] for at in range(len(text))}
             suspects = [each for start in starts for each in scrubber._by_start.get(start, ())]
+        else:  # Most spellings have one of these, and so are ruled out in a single pass.
+            for mark in (mark for mark in "\0%&\\" if mark not in text):
+                suspects = [each for each in suspects if mark not in each]
         self._spend((len(text) + _STEP) * len(suspects))
         return sorted((each for each in suspects if each in text), key=len, reverse=True)
 

@@ -205,12 +205,12 @@ class LogWriter:
         for name, value in clean.items():
             if value != record[name]:
                 record[name] = value
-                _mark_redacted(record, name)
+                mark_redacted(record, name)
 
     def _store(self, record: Fields, name: str, data: bytes) -> Any:
         clean = scrub_value(self.scrubber, data)
         if clean != data:
-            _mark_redacted(record, name)
+            mark_redacted(record, name)
         if self.digests_only:
             return digest_of(clean)
         return Raw(clean) if len(clean) <= INLINE_BYTES else self._spill(record, clean)
@@ -246,7 +246,7 @@ def _is_bounded(record: Fields) -> bool:
     return not record["event"].startswith(("session.", "stage."))
 
 
-def _mark_redacted(record: Fields, name: str) -> None:
+def mark_redacted(record: Fields, name: str) -> None:
     record.pop("request", None)  # A digest of a short secret can be guessed.
     if name not in record.setdefault("redacted", []):
         record["redacted"].append(name)

@@ -60,7 +60,7 @@ def _loose_ends(run: LoggedRun, variables: bool) -> Iterator[Fields]:
             "event": "call.end",
             "call": id,
             "status": status,
-            "duration_ms": 0.0,
+            "duration_ms": 0.001 if status == "error" else 0.0,  # An error that took no time never started.
             "error": to_builtins(error),
         }
     if lost:

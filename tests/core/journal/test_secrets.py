@@ -218,3 +218,20 @@ def test_a_str_key_that_names_a_file_warns_and_the_file_is_hidden(
 def test_any_other_str_key_gets_no_warning(make_runtime, key):
     with warnings.catch_warnings(action="error"):
         assert make_runtime(audit_key=key).run("1").ok
+
+
+@pytest.mark.parametrize(("secrets", "size"), [(20, 16_000_000), (1000, 200_000)])
+def test_a_large_clean_value_is_kept_although_many_secrets_are_known(make_runtime, secrets, size):
+    with make_runtime([kit()], policy=EVERYTHING).session() as session:
+        session.conceal([f"{number}/+{SECRET}" for number in range(secrets)])
+        assert session.call("kit.echo", {"value": "x" * size}).ok
+    assert not any("redacted" in each for each in records(session.log))
+
+
+@pytest.mark.parametrize("size", [10, 20_000])
+def test_a_refused_call_with_a_secret_has_no_checksum_to_guess_it_by(make_runtime, size):
+    with make_runtime([kit()]).session() as session:
+        session.conceal("pin-4711")
+        session.run(f"caps.kit.echo('x' * {size} + 'pin-' + str(4000 + 711))")
+    [start] = records(session.log, "call.start")
+    assert "request" not in start and start["redacted"] == ["args"]

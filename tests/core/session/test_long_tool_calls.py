@@ -40,3 +40,15 @@ def test_after_a_crash_it_goes_on_if_its_intent_was_logged(make_runtime, last, o
             outcome,
             1,
         )
+
+
+def test_after_a_crash_while_a_callback_was_asked_the_next_approver_sees_them_all(make_runtime):
+    runtime = make_runtime([kit()], policy=Policy(ask=["kit.*"]), approver=lambda request: True)
+    with runtime.session() as session:
+        session.call("kit.echo", LONG)
+    lines = session.log.read_bytes().splitlines(keepends=True)
+    session.log.write_bytes(b"".join(lines[: records(session.log, "approval.request")[0]["seq"] + 1]))
+    [request] = runtime.pending()
+    runtime.decide(session.id, request.id, True)
+    with runtime.resume(session.id, approver="pause") as session:
+        assert request.args == LONG and session.proceed().value == LONG["value"]

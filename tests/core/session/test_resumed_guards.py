@@ -173,3 +173,18 @@ def test_what_a_write_had_read_before_a_crash_still_switches_on_a_rule(make_runt
     with make_runtime([cap, kit()], policy=policy, audit=copies).resume(id) as session:
         session.proceed()
         assert session.run("caps.kit.act('a')").error.kind == "denied"
+
+
+def test_a_read_whose_outcome_a_crash_lost_still_switches_a_restriction_on(make_runtime):
+    rules = [
+        {"decision": "allow", "calls": ["kit.*"]},
+        {"decision": "deny", "calls": ["kit.act"], "after": ["kit.echo"]},
+    ]
+    runtime = make_runtime([kit(effects := [])], policy=Policy(rules=rules))
+    with runtime.session() as session:
+        session.run("print(caps.kit.echo('secret'))")
+    lines = session.log.read_bytes().splitlines(keepends=True)
+    session.log.write_bytes(b"".join(lines[: records(session.log, "call.start")[0]["seq"] + 1]))
+    with runtime.resume(session.id, variables=False) as session:
+        assert session.run("caps.kit.act('send')").error.kind == "denied"
+    assert not effects
