@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     preview: Callable[..., str] | None
     added: str | Iterable[str]
     names_only: bool
+    streams: str | None
 
 
 def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> Action:
@@ -94,7 +95,10 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
         raise ConfigError("sensitive=True can't cover arguments that have no declared name. List the names.")
     hidden = {*parameters, "return"} if sensitive is True else set(_several(sensitive or ()))
     refuse_unknown(hidden, {*parameters, "return"}, "sensitive names no argument {}")
+    streams = options.get("streams")
+    refuse_unknown([streams] if streams else [], parameters, "streams names no argument {}")
     return {
+        "streams": streams,
         "effect": effect,
         "timeout": timeout,
         "retries": retries,

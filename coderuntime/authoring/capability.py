@@ -93,6 +93,7 @@ class Capability:
             names_only: Whether it shows only what exists, which switches on no rule's `after`.
             preview: A function of the arguments that gives an approver the text to judge by.
             added: Optional parameters that came after a release, so that earlier sessions still resume.
+            streams: A parameter for bytes that may get a large file's size and digest. See `ctx.sent_blocks`.
         """
 
         def register(function: F) -> F:

@@ -1,9 +1,9 @@
 """What a handler is told about its call."""
 
 import threading
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Protocol
 
 from coderuntime.core.binding.context import Protected, Resource
 from coderuntime.core.limits import Limits
@@ -85,6 +85,25 @@ class Context(Protocol):
 
     def reserve(self, size: int) -> None:
         """Wait until the run has room for this call to hold `size` bytes. Call it before a large load."""
+
+    def exceed(self, message: str) -> NoReturn:
+        """End the run as kind `budget`, because this call would pass one of `limits`."""
+
+    @property
+    def can_lend(self) -> bool:
+        """Whether the caller is `open()` or native code, which can take a file in place of its bytes."""
+
+    def lend(self, file: BinaryIO, sha256: str, *other_places: str | Path) -> dict[str, Any]:
+        """Let this run read an open file. Return what this gives, its size and digest, as the call's result.
+
+        A replay looks for the same content where the file is now, and in the `other_places`.
+        """
+
+    def sent_blocks(self) -> Iterator[bytes]:
+        """The content, where the parameter that `streams` names is `{"size": ..., "sha256": ...}`.
+
+        It raises after the last block if they don't match, so let nothing take effect before it has ended.
+        """
 
 
 if TYPE_CHECKING:  # The gate's own class must keep what is described here.

@@ -25,13 +25,17 @@ class Limits:
     depth: int = 100
     log_mb: int = 4096
     """For the whole session, with the values that are stored beside its log."""
+    threads: int = 64
+    """Those that native code has at one time."""
+    disk_mb: int = 4096
+    """For temporary files and those being written, and again for staged ones."""
 
     def __post_init__(self) -> None:
         for name in _NAMES:
             value = getattr(self, name)
             whole = not name.endswith("_seconds")
             fits = type(value) in ((int,) if whole else (int, float)) and 0 <= value < math.inf
-            if not fits or (value == 0 and name != "calls"):
+            if not fits or (value == 0 and name not in ("calls", "threads")):
                 wanted = "whole number" if whole else "finite number"
                 raise ConfigError(f"The limit {name} must be a {wanted} above zero, not {value!r}.")
         if self.depth > _DEEPEST:

@@ -47,6 +47,9 @@ ONLY = {
         version_info warnoptions
     """),
 }
+# What `os` shows besides, in a run that can have descriptors.
+ON_DESCRIPTORS = _words("close fdopen fstat fsync ftruncate lseek read write")
+WITH_DESCRIPTORS = ON_DESCRIPTORS | _words("O_APPEND O_CREAT O_EXCL O_RDONLY O_RDWR O_TRUNC O_WRONLY open")
 # Modules that show all but these.
 HIDDEN = {
     "asyncio": _words("""

@@ -18,24 +18,35 @@ _MOST_FILLING = 50_000
 def load(imports: Sequence[str], layers: Collection[str], language: bool) -> "Worker":
     """Import all that a worker needs, before anything is confined."""
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", MPLBACKEND="Agg")
+    os.environ.update(ARROW_DEFAULT_MEMORY_POOL="system", JOBLIB_MULTIPROCESSING="0", SQLITE_TMPDIR="/tmp")
     recorder = tape.Tape()
     tape.install(recorder)  # Before the imports below, which bind the clocks by name.
-    from coderuntime.worker import modules
+    from coderuntime.worker import machine, modules
     from coderuntime.worker.main import Worker
 
+    os.environ["POLARS_MAX_THREADS"] = str(machine.CORES)
     modules.preload(imports, "seccomp" in layers and "landlock" not in layers)
     worker = Worker(recorder, imports, language)
     sys.dont_write_bytecode = True
     return worker
 
 
-def settle(worker: "Worker", layers: Collection[str]) -> None:
+def check_native() -> None:
+    """Raise OSError, with the cause, if a worker could not catch the file calls of native code."""
+    from coderuntime.worker import traps
+
+    traps.require_supported()
+
+
+def settle(worker: "Worker", layers: Collection[str], why_not_native: str) -> None:
     """The last step before the first fork: leave memory so that a child copies as little of it as can be."""
-    from coderuntime.worker import modules
+    from coderuntime.worker import modules, syscalls
 
     if "landlock" in layers:
         modules.hide_unreadable(worker.packages)
     worker.rehearse()
+    if worker.language and not why_not_native:
+        syscalls.install()
     gc.collect()
     _fill_holes()
     gc.freeze()  # Or each child's collector would touch, and so copy, every inherited page.

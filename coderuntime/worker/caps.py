@@ -33,6 +33,8 @@ class Calls:
         self._channel, self._tape = channel, tape
         self.setup = frames.Setup(b"", 0, 0, 0, 0, 0)
         self.menu = b"{}"
+        self.before: Callable[[str], None] | None = None
+        """Called with the name of each call that the snippet is about to make, once files are in play."""
         self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
         self.start("", 0)
 
@@ -53,6 +55,13 @@ class Calls:
             frame = frame.f_back
         return None if frame is None else frame.f_lineno
 
+    def ask(self, name: str, line: int | None, request: bytes, files: frames.FileUse | None = None) -> Any:
+        if self.before is not None and not (files and files.native):
+            self.before(name)
+        with self._channel.lock:
+            reply = self.wait(self.send(name, line, True, request, 1, files))
+        return _unwrap(reply)
+
     def many(self, name: str, items: Iterable[Any], return_exceptions: bool) -> list[Any]:
         requests = [
             self.encode((), item)
@@ -65,20 +74,30 @@ class Calls:
         joined = b"\n".join(requests)
         if len(joined) > self.setup.value_bytes:
             self._channel.over_limit("the arguments of .map are together over the limit value_bytes")
-        first = self.send(name, self.line(), True, joined, len(requests))
-        replies = [self.wait(number) for number in range(first, first + len(requests))]
+        if self.before is not None:
+            self.before(name)
+        with self._channel.lock:
+            first = self.send(name, self.line(), True, joined, len(requests))
+            replies = [self.wait(number) for number in range(first, first + len(requests))]
         if not return_exceptions:
             return [_unwrap(each) for each in replies]
         return [_exception(each) if each[:1] == frames.REFUSED else _unwrap(each) for each in replies]
 
     async def awaited(self, name: str, line: int | None, request: bytes) -> Any:
         future: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        if self.before is not None:
+            self.before(name)
         self._queued.append((name, line, request, future))
-        self._send_queued()
+        with self._channel.lock:
+            self._send_queued()
         return _unwrap(await future)
 
     def turn(self, timeout: float | None) -> None:
         """One wait of the event loop: hand over the replies that came, or that came here when recorded."""
+        with self._channel.lock:
+            self._turn(timeout)
+
+    def _turn(self, timeout: float | None) -> None:
         numbers = self._tape.next_turn()
         if self._tape.replaying:
             if timeout is None and not numbers:
@@ -122,11 +141,13 @@ class Calls:
             problem = str(error)
         self._channel.over_limit(problem)
 
-    def send(self, name: str, line: int | None, blocking: bool, requests: bytes, count: int) -> int:
+    def send(
+        self, name: str, line: int | None, blocking: bool, requests: bytes, count: int, files: object = None
+    ) -> int:
         channel, tape, first = self._channel, self._tape, self._sent
         if channel.stopped or not channel.running:
             raise Stopped
-        head = dump_json((name, line, blocking, tape.marks and tape.take()))
+        head = dump_json((name, line, blocking, tape.marks and tape.take(), files))
         channel.send(frames.CALL, head + b"\n" + requests)
         self._sent = first + count
         if tape.replaying and 0 <= self._replayed <= self._sent:
@@ -155,8 +176,7 @@ class Action:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         calls = self.__calls__
-        number = calls.send(self.__name__, calls.line(), True, calls.encode(args, kwargs), 1)
-        return _unwrap(calls.wait(number))
+        return calls.ask(self.__name__, calls.line(), calls.encode(args, kwargs))
 
     def aio(self, /, *args: Any, **kwargs: Any) -> Any:
         # The line and the arguments are taken now: the coroutine may start later, from the event loop.
@@ -206,9 +226,6 @@ class Caps:
             raise AttributeError(name)
         capability = vars(self)[name] = Capability(self.__calls__, name)
         return capability
-
-    def __offers__(self, name: str) -> bool:
-        return name in self.__calls__.offered()
 
     def __dir__(self) -> list[str]:
         return [name for name, entry in self.__calls__.offered().items() if entry["actions"]]

@@ -1,8 +1,13 @@
-"""The worker's one descriptor, and the interruption that must never cut a frame in half."""
+"""The worker's line to the host, and the interruption that must never cut a frame in half."""
 
+import errno
 import os
 import select
+import socket
+import sys
+import threading
 from collections import deque
+from types import CodeType, FrameType
 from typing import NoReturn
 
 from coderuntime.core.isolation.confinement import CHANNEL_FD as FD
@@ -21,34 +26,64 @@ class Channel:
     def __init__(self) -> None:
         self.running = False
         self.stopped = False
+        self.lock = threading.RLock()
+        """For a whole exchange: native threads use the channel too."""
+        self.cannot_unwind: CodeType | None = None
+        """The code that native code calls, which must not raise."""
+        self.owes_stop = False
+        """Whether `Stopped` got no further than that."""
         self._shielded = False
+        self._socket: socket.socket | None = None
         self._reader = frames.Reader()
         self._frames: deque[tuple[int, bytes]] = deque()
         self._poll = select.poll()
         self._poll.register(FD, select.POLLIN)
         self._wait = waiter(FD, REAL_MONOTONIC_NS)
 
-    def on_signal(self, *_: object) -> None:
+    def on_signal(self, _: int, frame: FrameType | None) -> None:
         """The host repeats its signal until the run ends, so one that comes too early is not lost."""
-        if self.running and not self.stopped:
+        if self.running and (self.owes_stop or not self.stopped):
             self.stopped = True
             if not self._shielded:
-                raise Stopped
+                self.owes_stop = frame is not None and frame.f_code is self.cannot_unwind
+                if not self.owes_stop:
+                    raise Stopped
 
     def send(self, kind: int, payload: bytes) -> None:
         data = frames.pack(kind, payload)
-        was_stopped = self.stopped
-        self._shielded = True
-        try:
-            sent = os.write(FD, data)
-            while sent < len(data):
-                sent += os.write(FD, memoryview(data)[sent:])
-        except OSError:
-            os._exit(0)
-        finally:
-            self._shielded = False
+        with self.lock:
+            if self._shielded:
+                raise OSError(errno.EDEADLK, "a finalizer can't use a file while a call is being made")
+            was_stopped = self.stopped
+            self._shielded = True
+            try:
+                sent = os.write(FD, data)
+                while sent < len(data):
+                    sent += os.write(FD, memoryview(data)[sent:])
+            except OSError:
+                os._exit(0)
+            finally:
+                self._shielded = False
         if self.stopped and not was_stopped:
             raise Stopped
+
+    def descriptor(self, request: bytes) -> int:
+        """Ask the host for a file. Replies to calls that come meanwhile are kept."""
+        self._socket = self._socket or socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
+        with self.lock:
+            if self.stopped or not self.running:
+                raise Stopped
+            self.send(frames.FILE, request)
+            passed: list[int] = []
+            while (answer := next((each for each in self._frames if each[0] == frames.FILE), None)) is None:
+                if self.stopped:
+                    raise Stopped
+                self._wait(None)
+                self._read(passed)
+            self._frames.remove(answer)
+        if not passed:
+            raise OSError(number := int(answer[1] or errno.EMFILE), os.strerror(number))
+        return passed[0]
 
     def receive(self, timeout: float | None = None) -> tuple[int, bytes] | None:
         """The next frame, or None if there is none within `timeout` seconds."""
@@ -59,19 +94,26 @@ class Channel:
             # `read`, it is also not woken for nothing each time that the host takes what we sent.
             if not (self._wait(None) if timeout is None else self._poll.poll(timeout * 1000)):
                 return None
-            self._shielded = True
-            try:
-                data = os.read(FD, _CHUNK)
-                if not data:
-                    os._exit(0)
-                self._frames.extend(self._reader.feed(data))
-            except OSError:
-                os._exit(0)
-            except MemoryError:
-                self.die_of_memory()
-            finally:
-                self._shielded = False
+            self._read(None)
         return self._frames.popleft()
+
+    def _read(self, descriptors: list[int] | None) -> None:
+        self._shielded = True
+        try:
+            if descriptors is None or self._socket is None:
+                data = os.read(FD, _CHUNK)
+            else:
+                data, passed, _, _ = self._socket.recvmsg(_CHUNK, socket.CMSG_LEN(4))
+                descriptors += [int.from_bytes(number, sys.byteorder) for _, _, number in passed]
+            if not data:
+                os._exit(0)
+            self._frames.extend(self._reader.feed(data))
+        except OSError:
+            os._exit(0)
+        except MemoryError:
+            self.die_of_memory()
+        finally:
+            self._shielded = False
 
     def over_limit(self, message: str) -> NoReturn:
         """Have the host end the run, which a snippet can't catch and carry on from."""

@@ -13,11 +13,23 @@ from functools import cache
 from hashlib import blake2b
 from typing import Any, Self
 
+from coderuntime.core.errors import PermissionDenied
+from coderuntime.core.isolation.confinement import CHANNEL_FD
+from coderuntime.worker import levels, machine
+from coderuntime.worker.contents import Content
 from coderuntime.worker.routing import WORKSPACE, router
-from coderuntime.worker.stores import Facts, MemoryFiles, Store, os_error
+from coderuntime.worker.scratch import scratch
+from coderuntime.worker.stores import Facts, PrivateFiles, Store, Workspace, os_error
 
 _real_open = io.open
 _FIRST_PARAMETERS = {"makedirs": "name", "rename": "src", "replace": "src", "realpath": "filename"}
+
+
+class _NotInTmp(PermissionDenied, FileNotFoundError):
+    """Code that expects a missing file catches it too."""
+
+
+_NotInTmp.__name__ = _NotInTmp.__qualname__ = "FileNotFoundError"
 
 
 def install() -> None:
@@ -65,9 +77,11 @@ def _replace(module: object, name: str, routed: Callable[..., Any], *, reading: 
         if name in ("listdir", "scandir") and args in ((), (None,)):
             args = (".",)
         place = router.locate(args[0], reading=reading) if args and options.get("dir_fd") is None else None
-        # Formatting a traceback looks for the sources of compiled modules, by relative paths.
-        if place is None or sys._getframe(2).f_globals.get("__name__") == "linecache":
+        if place is None or (name == "open" and scratch.inline):  # That one is answered as native code is.
             return real(*args, **options)
+        # Formatting a traceback looks for the sources of compiled modules, by relative paths.
+        if sys._getframe(2).f_globals.get("__name__") == "linecache":
+            raise os_error(errno.ENOENT, args[0])
         router.open_files.sync(*place)
         return routed(*place, *args, **options)
 
@@ -85,24 +99,54 @@ def routed_open(
     opener: Any = None,
 ) -> Any:
     if isinstance(file, int) and router.running:
-        raise OSError(errno.EBADF, "files can't be opened by descriptor. Use a path, or sys.stdout")
+        require_file(file)
     place = router.locate(file, reading=set(mode) <= set("rbt"))
-    if place is None:
+    if place is None or (opener is not None and scratch.inline):
         return _real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
     store, path = place
     if os.fsdecode(file).endswith("/") and not set(mode) <= set("rbt"):
         raise os_error(errno.EISDIR, os.fspath(file))
-    if path == os.devnull:
-        store = MemoryFiles()
-        store.write(path, b"")
-    elif path.startswith(("/proc/", "/sys/")) and _called_by_package():
-        raise os_error(errno.ENOENT, path)  # Sizing up the machine is no attempt by the snippet to be logged.
+    probing = path.startswith(("/proc/", "/sys/")) and _called_by_package()
+    if probing or path == os.devnull:  # Sizing up the machine is no attempt by the snippet to be logged.
+        if (data := machine.read(path) if levels.has("machine") or not probing else None) is None:
+            raise os_error(errno.ENOENT, path)
+        (store := PrivateFiles()).write(path, Content(data))
+    elif router.gate and store is router.temporary and posixpath.dirname(path) not in router.temporary:
+        _refuse_hosts_folder(router.gate, path, set(mode) <= set("rbt"))
     elif router.gate and store is router.gate:
         router.gate.require(path)
         if router.is_outside(store, path) and not set(mode) <= set("rbt"):
-            store.write(path, b"", exclusive=True)  # Certain to be refused, so let that happen here.
+            store.write(path, Content(), exclusive=True)  # Certain to be refused, so let that happen here.
     text = {"encoding": encoding, "errors": errors, "newline": newline}
     return router.open_files.open(store, path, os.fspath(file), mode, buffering, **text)
+
+
+def _refuse_hosts_folder(gate: Workspace, path: str, reading: bool) -> None:
+    """A folder under /tmp that the session did not make may be the host's, so the attempt is logged."""
+    if levels.has("tmp"):
+        with suppress(PermissionDenied):
+            gate.read(path) if reading else gate.write(path, Content(), exclusive=True)
+        message = "No such folder. /tmp is private to this session, and has only what the session made there"
+        raise _NotInTmp(errno.ENOENT, message, path)
+
+
+def require_file(descriptor: int) -> None:
+    if descriptor <= CHANNEL_FD or not scratch.inline:
+        raise OSError(errno.EBADF, "files can't be opened by descriptor. Use a path, or sys.stdout")
+
+
+def for_files(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, kept from the channel and the standard streams."""
+
+    def checked(fd: Any, *args: Any, **options: Any) -> Any:
+        require_file(fd if isinstance(fd, int) else fd.fileno())
+        return function(fd, *args, **options)
+
+    return checked
+
+
+def inode_of(path: str) -> int:
+    return int.from_bytes(blake2b(os.fsencode(path), digest_size=7).digest())
 
 
 def stat(store: Store, path: str, given: Any, **options: Any) -> os.stat_result:
@@ -110,11 +154,10 @@ def stat(store: Store, path: str, given: Any, **options: Any) -> os.stat_result:
         raise os_error(errno.ENOENT, os.fspath(given))
     is_folder, size, modified = store.stat(path)
     mode = modes.S_IFDIR | 0o755 if is_folder else modes.S_IFREG | 0o644
-    inode = int.from_bytes(blake2b(os.fsencode(path), digest_size=7).digest())
     times: dict[str, float] = {}
     for name in ("st_atime", "st_mtime", "st_ctime"):
         times |= {name: modified, f"{name}_ns": round(modified * 1e6) * 1000}
-    return os.stat_result((mode, inode, 0, 1, 0, 0, size, *[int(modified)] * 3), times)
+    return os.stat_result((mode, inode_of(path), 0, 1, 0, 0, size, *[int(modified)] * 3), times)
 
 
 def access(store: Store, path: str, given: Any, mode: int, **options: Any) -> bool:
@@ -197,7 +240,7 @@ def remove(store: Store, path: str, given: Any, dir_fd: None = None) -> None:
     if (facts := _peek(store, path)) and facts.is_folder:
         raise os_error(errno.EISDIR, os.fspath(given))
     store.delete(path)
-    router.open_files.moved(store, path, None)
+    router.moved(store, path, None)
 
 
 def rmdir(store: Store, path: str, given: Any, dir_fd: None = None) -> None:
@@ -216,11 +259,11 @@ def rename(store: Store, path: str, given: Any, dst: Any) -> None:
     if other is store:
         store.move(path, target)
     elif store is router.temporary and not store.stat(path).is_folder:
-        other.write(target, store.read(path))
+        other.write(target, router.temporary.read(path))
         store.delete(path)
     else:
         raise os_error(errno.EXDEV, os.fspath(given))
-    router.open_files.moved(store, path, place)
+    router.moved(store, path, place)
 
 
 def chdir(store: Store, path: str, given: Any) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any, Self
 
-from coderuntime.worker.routing import TEMPORARY, router
+from coderuntime.worker.routing import router
 
 _numbers = count(1)
 
@@ -29,16 +29,15 @@ def install() -> None:
     if sys.version_info >= (3, 14):
         vars(pathlib)["_copy_info" if "_copy_info" in vars(pathlib) else "copy_info"] = _nothing
     pathlib.Path.touch = _touch  # type: ignore[method-assign,assignment]
-    vars(tempfile).update(
-        tempdir=TEMPORARY, NamedTemporaryFile=TemporaryFile, TemporaryFile=TemporaryFile, mkdtemp=_mkdtemp
-    )
+    vars(tempfile).update(NamedTemporaryFile=TemporaryFile, TemporaryFile=TemporaryFile, mkdtemp=_mkdtemp)
+    vars(tempfile)["_gettempdir"] = lambda: router.temporary_folder
     for loaded in list(sys.modules.values()):
         if getattr(loaded, "__name__", "").startswith("openpyxl.") and "NamedTemporaryFile" in vars(loaded):
             vars(loaded)["NamedTemporaryFile"] = TemporaryFile
 
 
 class TemporaryFile:
-    """A file in the worker's memory, whatever `dir` says."""
+    """A file in the worker's private folder, whatever `dir` says."""
 
     def __init__(
         self,
@@ -80,7 +79,7 @@ class TemporaryFile:
 
 
 def _new_name(suffix: str | None, prefix: str | None) -> str:
-    return f"{TEMPORARY}/{'tmp' if prefix is None else prefix}{next(_numbers):08}{suffix or ''}"
+    return f"{router.temporary_folder}/{'tmp' if prefix is None else prefix}{next(_numbers):08}{suffix or ''}"
 
 
 def _mkdtemp(suffix: str | None = None, prefix: str | None = None, dir: object = None) -> str:
@@ -93,7 +92,7 @@ def _copyfile(src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
     if os.path.abspath(src) == os.path.abspath(dst):
         raise shutil.SameFileError(f"{src!r} and {dst!r} are the same file")
     with open(src, "rb") as source, open(dst, "wb") as target:
-        target.write(source.read())
+        shutil.copyfileobj(source, target, 1 << 20)
     return dst
 
 
@@ -103,7 +102,7 @@ def _copy(src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
         try:
             return _copyfile(src, dst)
         except IsADirectoryError as error:
-            router.open_files.handled(error)
+            router.failures.handled(error)
     return _copyfile(src, os.path.join(dst, os.path.basename(src)))
 
 

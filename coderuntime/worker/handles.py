@@ -1,4 +1,4 @@
-"""File objects over a store. A file is read whole when opened, and written when flushed or closed.
+"""What `open` returns. A file that is open for writing reaches its store when it is flushed or closed.
 
 Opening for writing sends nothing: an approver who passed an empty write and refused the real one would
 have emptied the file.
@@ -7,92 +7,145 @@ have emptied the file.
 import codecs
 import gc
 import io
+import os
+import sys
 import weakref
 from contextlib import suppress
 from typing import Any
 
-from coderuntime.worker.stores import Store
-from coderuntime.worker.tracebacks import reached_snippet
+from coderuntime.worker import attempts, levels
+from coderuntime.worker.contents import Content, Lent
+from coderuntime.worker.deferred import Deferred, Failures, tell_open, tell_unwritten
+from coderuntime.worker.drafts import Draft
+from coderuntime.worker.scratch import scratch
+from coderuntime.worker.stores import PrivateFiles, Store
 
 _WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
 
 
-class _Contents(io.BytesIO):
+class _File(io.BufferedIOBase):
+    """A position in a content. Once it has a descriptor, the position is that descriptor's."""
+
     name: Any
-    mode: str
+    mode = "rb"
 
-    def fileno(self) -> int:
-        raise io.UnsupportedOperation("this file has no descriptor. Use its read() and write()")
-
-
-class _Draft:
-    """What the store has of a file being written, so that each flush sends only what is new."""
-
-    def __init__(self, store: Store, path: str, stored: bytes | None, appends: bool) -> None:
-        self.store, self.path = store, path
-        self.file: weakref.ref[Any] | None = None
-        self.buffer: _Writer | None = None
-        self.last: bytes | None = None
-        """The contents of a file that the garbage collector closed."""
-        self.abandoned = False
-        self._stored = self._tried = stored
-        self._appends = appends
-        if appends and not stored:
-            self._tried = None  # Opening creates the file, even if nothing is written.
-
-    def send(self, data: bytes) -> None:
-        if data == self._tried or self.abandoned:
-            return
-        self._tried, stored = data, self._stored
-        if stored is not None and (stored or self._appends) and data.startswith(stored):
-            self.store.write(self.path, data[len(stored) :], append=True)
-        elif self._appends and not stored:
-            raise io.UnsupportedOperation("open the file with mode 'r+' to change what it already holds")
-        else:
-            self.store.write(self.path, data)
-        self._stored = data
-
-
-class _Writer(_Contents):
-    draft: _Draft
-    files: "OpenFiles"
+    def __init__(self, content: Content) -> None:
+        self._content, self._at, self._descriptor = content, 0, -1
 
     def readable(self) -> bool:
-        return "+" in self.mode
+        return self.mode[0] == "r" or "+" in self.mode
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        if self.closed:
+            raise ValueError("I/O operation on closed file.")
+        return self._at if self._descriptor < 0 else os.lseek(self._descriptor, 0, io.SEEK_CUR)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        here = self.tell()
+        if whence not in (io.SEEK_SET, io.SEEK_CUR, io.SEEK_END) or (whence == io.SEEK_SET and offset < 0):
+            raise ValueError(f"can't seek to {offset} with whence {whence}")
+        return self._move(max(offset + (self._content.size if whence == io.SEEK_END else here * whence), 0))
+
+    def peek(self, size: int = 0, /) -> bytes:
+        if not self.readable():
+            raise io.UnsupportedOperation("read")
+        return self._content.read(self.tell(), max(size, 256))
 
     def read(self, size: int | None = -1, /) -> bytes:
         if not self.readable():
             raise io.UnsupportedOperation("read")
-        return super().read(size)
+        data = self._content.read(at := self.tell(), -1 if size is None else size)
+        self._move(at + len(data))
+        return data
+
+    read1 = readall = read
+
+    def fileno(self) -> int:
+        if not scratch.inline:
+            raise io.UnsupportedOperation("this file has no descriptor. Use its read() and write()")
+        if (at := self.tell()) >= 0 > self._descriptor:
+            content, appends = self._content, self.mode[0] == "a"
+            self._descriptor = (
+                content.open_to_write(append=appends) if self.writable() else content.open_to_read()
+            )
+            self._move(at)
+        return self._descriptor
+
+    def close(self) -> None:
+        with suppress(AttributeError):  # It was interrupted as it was being made.
+            descriptor, self._descriptor = self._descriptor, -1
+            if descriptor >= 0:
+                os.close(descriptor)
+        super().close()
+
+    def _move(self, at: int) -> int:
+        self._at = at if self._descriptor < 0 else os.lseek(self._descriptor, at, io.SEEK_SET)
+        return at
+
+
+class _Opened:
+    """A draft, and the file objects that write it."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.file: weakref.ref[Any] | None = None
+        self.buffer: _Writer | None = None
+        self.flushed = False
+        self.collected = False
+        """Whether the garbage collector closed it."""
+
+
+class _Writer(_File):
+    opened: _Opened
+    files: "OpenFiles"
+    _closing = False
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any, /) -> int:
+        at = self.tell()
+        if type(data) is not bytes:
+            data = memoryview(data).cast("B") if memoryview(data).nbytes else b""
+        if self.mode[0] == "a":
+            at = self._content.size
+        if data:
+            self._content.write(at, data)
+        self._move(at + len(data))
+        return len(data)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        here = self.tell()
+        if (size := here if size is None else size) < 0:
+            raise ValueError(f"negative size value {size}")
+        self._content.truncate(size)
+        return size
 
     def flush(self) -> None:
-        self.files.send(self.draft, self.getvalue())
+        self.tell()
+        if not self._closing:
+            self.files.flushed(self.opened)
 
     def close(self) -> None:
         if not self.closed:
-            try:
-                self.flush()
-            finally:
-                super().close()
-                self.files.forget(self.draft)
+            self._closing = True
+            super().close()
+            self.files.closed(self.opened)
 
     def __del__(self) -> None:
         with suppress(Exception):  # OpenFiles keeps the error, and fails the run with it.
             self.close()
 
 
-class _Appender(_Writer):
-    def write(self, data: Any, /) -> int:
-        self.seek(0, io.SEEK_END)
-        return super().write(data)
-
-
 class OpenFiles:
     """The files open for writing. None is lost: each is sent, or its error reaches the snippet or the run."""
 
-    def __init__(self) -> None:
-        self._drafts: dict[_Draft, None] = {}
-        self._failures: list[tuple[Exception, str]] = []
+    def __init__(self, failures: Failures, deferred: Deferred) -> None:
+        self._open: dict[_Opened, None] = {}
+        self._failures, self._deferred = failures, deferred
         self._collecting = False
         self.used = False
         """Whether a file has been open for writing since `finish` last left none."""
@@ -105,104 +158,131 @@ class OpenFiles:
         # Before anything is created: a wrong encoding or newline must not cost the file its contents.
         io.TextIOWrapper(io.BytesIO(), **text)  # type: ignore[arg-type]
         self.sync(store, path)
-        raw: _Contents
-        if kind == "r" and "+" not in mode:
-            raw = _Contents(store.read(path))
-            file: Any = io.BufferedReader(raw)
-        else:
+        raw: Any
+        file: Any
+        if kind != "r" or "+" in mode:
             whole = "+" in mode or codecs.lookup(str(encoding)).name in _WITH_MARK
             file = raw = self._writer(store, path, kind, whole)
-        raw.name, raw.mode = name, kind + "b" + "+" * ("+" in mode)
+            raw.mode = kind + "b" + "+" * ("+" in mode)
+        else:
+            found = store.read(path)
+            raw = _File(found) if isinstance(found, Content) and found.key is None else None
+            file = io.BufferedReader(raw := raw or io.FileIO(found.open_to_read()))
+        raw.name = name
         if "b" not in mode:
             file = io.TextIOWrapper(file, **text)  # type: ignore[arg-type]
             file.mode = mode
         if isinstance(raw, _Writer):
-            raw.draft.file = weakref.ref(file)
+            raw.opened.file = weakref.ref(file)
             # The collector could otherwise close the buffer before the text layer has flushed into it.
-            raw.draft.buffer = None if file is raw else raw
+            raw.opened.buffer = None if file is raw else raw
         return file  # type: ignore[no-any-return]
 
-    def send(self, draft: _Draft, data: bytes) -> None:
+    def flushed(self, opened: _Opened) -> None:
+        opened.flushed = True
+        if not (opened.draft.replaces or self._collecting):
+            self._send(opened.draft)
+
+    def closed(self, opened: _Opened) -> None:
+        draft, opened.buffer = opened.draft, None
         if self._collecting:  # That can start anywhere, even inside another call, and not so again in replay.
-            draft.last = data
+            opened.collected = True
             return
-        try:
-            draft.send(data)
-        except Exception as error:
-            self._failures.append((error, draft.path))
-            raise
-
-    def handled(self, error: Exception) -> None:
-        """Our own code has dealt with this failure, so it need not end the run."""
-        self._failures = [each for each in self._failures if each[0] is not error]
-
-    def forget(self, draft: _Draft) -> None:
-        draft.buffer = None
-        if draft.last is None:
-            self._drafts.pop(draft, None)
+        self._open.pop(opened, None)
+        if draft.replaces:
+            draft.attempts.append(attempts.current())
+        if draft.abandoned or isinstance(draft.store, PrivateFiles):
+            draft.send()
+        elif draft.content.writers:  # A mapping of it lives on.
+            draft.replaces = False
+            self._deferred.add(draft)
+        elif draft.replaces and sys.exception() is not None:  # The package may yet get over that, or not.
+            self._deferred.add(draft)
+        else:
+            self._send(draft)
 
     def sync(self, store: Store, path: str) -> None:
         """Send what has been written at or under `path`, which is about to be looked at."""
-        for draft in list(self._drafts):
+        for opened in list(self._open):
+            draft = opened.draft
             if draft.store is store and (path == "." or f"{draft.path}/".startswith(f"{path}/")):
-                self._flush(draft)
+                self._flush(opened)
+                if draft.replaces and draft.path == path and opened in self._open:
+                    self._send(draft)
 
     def moved(self, store: Store, path: str, target: tuple[Store, str] | None) -> None:
         """An open file follows a rename, and is not brought back after a delete."""
-        for draft in self._drafts:
+        for draft in (opened.draft for opened in self._open):
             if draft.store is store and draft.path == path:
                 draft.store, draft.path = target or (store, path)
                 draft.abandoned = target is None
+                if draft.store is not store:
+                    draft.take_as_stored()
 
     def finish(self) -> None:
-        """Send the files left unclosed, and raise the first failure that the snippet never saw."""
-        for draft in list(self._drafts):
+        """Send the files left unclosed."""
+        attempts.conclude()
+        for opened in list(self._open):
+            draft, flushed = opened.draft, opened.flushed
             with suppress(Exception):
-                _flush_wrappers(draft)
-                self._flush(draft)
-        if self.used and not self._drafts:
+                _flush_wrappers(opened)
+                self._flush(opened)
+                if draft.replaces and opened in self._open and not draft.abandoned:
+                    opened.flushed = flushed
+                    self._send(draft) if flushed or draft.has_failed() else tell_open(draft.path)
+        if self.used and not self._open:
             self.used = False
             gc.callbacks.remove(self._note_collection)
-        failures, self._failures = self._failures, []
-        for error, path in failures:
-            if not reached_snippet(error):
-                error.add_note(f"{path} was left unclosed, and was not written. Use `with open(...)`.")
-                raise error
 
     def abandon(self) -> None:
         """Close without writing: the run that made these changes was stopped."""
-        drafts, self._drafts, self._failures = self._drafts, {}, []
-        for draft in drafts:
-            draft.abandoned = True
-            if draft.file and (file := draft.file()):
+        left, self._open = self._open, {}
+        for opened in left:
+            opened.draft.abandoned = True
+            if opened.file and (file := opened.file()):
                 with suppress(ValueError):
                     file.close()
 
-    def _flush(self, draft: _Draft) -> None:
-        if (data := draft.last) is not None:
-            draft.last = None
-            del self._drafts[draft]
-            self.send(draft, data)
-        elif file := (draft.file and draft.file()) or draft.buffer:
+    def _send(self, draft: Draft) -> None:
+        if draft.has_failed() and not draft.abandoned:
+            draft.abandoned = True
+            tell_unwritten(draft.path)
+        try:
+            draft.send()
+        except Exception as error:
+            note = f"{draft.path} was left unclosed, and was not written. Use `with open(...)`."
+            self._failures.add(error, note)
+            raise
+
+    def _flush(self, opened: _Opened) -> None:
+        if opened.collected:
+            opened.collected = False
+            self.closed(opened)
+        elif file := (opened.file and opened.file()) or opened.buffer:
             # A detached text layer has no buffer, and leaves the one beneath it open.
-            (file if getattr(file, "buffer", file) else draft.buffer or file).flush()
+            (file if getattr(file, "buffer", file) else opened.buffer or file).flush()
 
     def _writer(self, store: Store, path: str, kind: str, whole: bool) -> _Writer:
-        stored = None
-        if kind == "x":
-            store.write(path, stored := b"", exclusive=True)
+        old: Content | Lent | None = None
+        if isinstance(store, PrivateFiles):
+            old = store.open(path, create=kind != "r", exclusive=kind == "x", empty=kind == "w")
+        elif kind == "x":
+            store.write(path, old := Content(), exclusive=True)
         elif kind == "r":
-            stored = store.read(path)
+            old = store.read(path)
         elif kind == "a":
-            stored = b""
+            old = Content()
             if whole:
                 with suppress(FileNotFoundError):
-                    stored = store.read(path)
-        writer = (_Appender if kind == "a" else _Writer)(stored or b"")
+                    old = store.read(path)
+        draft = Draft(store, path, old, appends=kind == "a")
+        if old is None and levels.has("whole writes") and (attempt := attempts.current()).in_package:
+            draft.replaces, draft.attempts = True, [attempt]
+        writer = _Writer(draft.content)
+        writer.files, writer.opened = self, _Opened(draft)
         if kind == "a":
             writer.seek(0, io.SEEK_END)
-        writer.files, writer.draft = self, _Draft(store, path, stored, kind == "a")
-        self._drafts[writer.draft] = None
+        self._open[writer.opened] = None
         if not self.used:
             self.used = True
             gc.callbacks.append(self._note_collection)
@@ -212,9 +292,9 @@ class OpenFiles:
         self._collecting = phase == "start"
 
 
-def _flush_wrappers(draft: _Draft) -> None:
+def _flush_wrappers(opened: _Opened) -> None:
     """Flush any text layer that the snippet itself put round a binary file."""
-    if draft.file and isinstance(file := draft.file(), _Writer):
+    if opened.file and isinstance(file := opened.file(), _Writer):
         for holder in gc.get_referrers(file):
             if isinstance(holder, io.TextIOWrapper):
                 holder.flush()

@@ -11,7 +11,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from coderuntime.core.isolation import grants
-from coderuntime.worker import filetools, modules, threads, tracebacks
+from coderuntime.worker import filetools, modules, settling, threads, tracebacks
+from coderuntime.worker.caps import Caps
 from coderuntime.worker.compiler import VALUE, compile_snippet
 from coderuntime.worker.guards import fill_builtins
 from coderuntime.worker.replacements import replacements
@@ -23,7 +24,7 @@ from coderuntime.worker.views import Importer
 class Interpreter:
     """Made once in the fork server, whose process it takes over. Each worker inherits a copy."""
 
-    def __init__(self, imports: Sequence[str], caps: object, extras: Mapping[str, object]) -> None:
+    def __init__(self, imports: Sequence[str], caps: Caps, extras: Mapping[str, object]) -> None:
         main, builtins = ModuleType("__main__"), ModuleType("builtins")
         importer: Importer = Importer(modules.roots(imports), lambda name: replacements(name, importer.load))
         importer.views.update({"__main__": main, "builtins": builtins, "caps": caps})
@@ -39,7 +40,8 @@ class Interpreter:
         threads.install()
         tracebacks.hide_own_frames()
         filetools.install()
-        router.attach(caps, grants.readable(modules.needed(imports)))
+        router.attach(caps.__calls__, grants.readable(modules.needed(imports)))
+        settling.install(caps.__calls__)
         self._finished = True
         # Made here, these are shared by all workers. Made in a worker, each copies dozens of pages.
         for name in (*modules.COMMON, *imports):
@@ -62,7 +64,7 @@ class Interpreter:
         """The value of the last expression, or of a top-level `return`."""
         namespace, flags = self.namespace, code.co_flags
         if not self._finished:
-            router.open_files.abandon()
+            settling.abandon()
         self._finished, router.running = False, True
         try:
             value = FunctionType(code, namespace)() if flags & CO_OPTIMIZED else eval(code, namespace)
@@ -75,5 +77,4 @@ class Interpreter:
     def finish(self) -> None:
         """End a run while calls still work: write the files left unclosed. May raise."""
         self._finished = True
-        if router.open_files.used:
-            router.open_files.finish()
+        settling.finish(sys.exception())

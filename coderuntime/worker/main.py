@@ -13,10 +13,11 @@ import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
-from coderuntime.worker import loop, modules, output, tracebacks
+from coderuntime.worker import levels, loop, modules, output, tracebacks
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.interpreter import Interpreter
+from coderuntime.worker.scratch import scratch
 from coderuntime.worker.tape import Tape
 
 _RESERVE_BYTES = 4 << 20
@@ -45,8 +46,8 @@ class Worker:
 
     def __init__(self, tape: Tape, imports: Sequence[str], language: bool) -> None:
         self.packages = modules.needed(imports)
-        self._tape, self._language = tape, language
-        self._channel = Channel()
+        self._tape, self.language = tape, language
+        self._channel = scratch.channel = Channel()
         self._calls = Calls(self._channel, tape)
         self._stdout = output.Stream(self._channel, frames.STDOUT)
         self._stderr = output.Stream(self._channel, frames.STDERR)
@@ -91,8 +92,9 @@ class Worker:
     def _run(self, payload: bytes) -> bytes:
         head, code, inputs, menu = payload.split(b"\n")
         run = _decode_run(head)
+        levels.current, scratch.inline = run.level, run.inline
         if run.setup is not None:
-            self._calls.setup = run.setup
+            self._calls.setup = scratch.setup = run.setup
             self._tape.seed(run.setup.seed)
             modules.reseed(run.setup.seed[:16])
         if menu:
@@ -103,7 +105,7 @@ class Worker:
         tape.start(run.tape if run.replayed else None)
         sys.stdout, sys.stderr = stdout, self._stderr
         stdout.kept, stdout.room = [], self._calls.setup.output_chars
-        channel.stopped = False
+        channel.stopped = channel.owes_stop = False
         try:
             try:
                 channel.running = True
@@ -122,7 +124,7 @@ class Worker:
 
     def _evaluate(self, filename: str, code: bytes, inputs: bytes, done: frames.Done) -> bytes:
         interpreter, source = self._interpreter, values.decode(code)
-        if not self._language:  # Tests of the kernel layers run plain Python.
+        if not self.language:  # Tests of the kernel layers run plain Python.
             exec(source, self._plain)
             return b"null"
         snippet = interpreter.compile(source, filename)

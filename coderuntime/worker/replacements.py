@@ -10,6 +10,7 @@ from typing import Any
 
 from coderuntime.worker import awaiting, files, threads
 from coderuntime.worker.refusals import WATCHED, Restricted, internal
+from coderuntime.worker.scratch import scratch
 
 
 def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
@@ -63,6 +64,8 @@ def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
     if database not in (":memory:", ""):
+        if scratch.inline:
+            return import_module("sqlite3").connect(database, *args, **kwargs)
         raise Restricted(
             'sqlite3 opens only ":memory:" here. Use caps.db for a database file, or load a copy with '
             'connection.deserialize(open(path, "rb").read()).'
@@ -73,6 +76,8 @@ def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def mkstemp(*args: Any, **kwargs: Any) -> Any:
+    if scratch.inline:
+        return import_module("tempfile").mkstemp(*args, **kwargs)
     raise Restricted("there are no file descriptors here. Use tempfile.NamedTemporaryFile(delete=False).")
 
 

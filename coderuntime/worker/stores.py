@@ -1,11 +1,16 @@
-"""Where a routed path leads: to `caps.fs`, or to files that exist only in the worker's memory."""
+"""Where a routed path leads: to `caps.fs`, or to files that only this worker has."""
 
 import errno
 import os
 import posixpath
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from coderuntime.core.errors import PermissionDenied
+from coderuntime.core.wire.frames import FileUse
+from coderuntime.worker.caps import Calls
+from coderuntime.worker.contents import Content, Lent
+from coderuntime.worker.scratch import scratch
 
 _ERRNOS: dict[type, int] = {
     FileExistsError: errno.EEXIST,
@@ -31,29 +36,50 @@ def os_error(number: int, path: object) -> OSError:
 class Workspace:
     """The session's files. Each method is one `caps.fs` call, permitted and logged like any other."""
 
-    def __init__(self, caps: Any) -> None:
-        self._caps = caps
+    def __init__(self, calls: Calls, native: bool = False, line: int | None = None) -> None:
+        self._calls, self._native, self._line = calls, native, line
+
+    def for_native(self, line: int | None) -> "Workspace":
+        """The same files, for the calls that native code makes on behalf of that line."""
+        return Workspace(self._calls, True, line)
+
+    @property
+    def is_offered(self) -> bool:
+        return "fs" in self._calls.offered()
 
     def require(self, path: str) -> None:
-        if not self._caps.__offers__("fs"):
+        if not self.is_offered:
             raise PermissionDenied(
                 f"can't reach {path}: this session has no files (no caps.fs). Keep data in variables, "
                 "io.StringIO or io.BytesIO. help(caps) lists what the session offers."
             )
 
-    def read(self, path: str) -> bytes:
-        return bytes(self._call("read_bytes", path))
+    def read(self, path: str) -> Content | Lent:
+        found = self._call("read_bytes", path)
+        return Lent(found["size"], found["sha256"]) if type(found) is dict else Content(bytes(found))
 
-    def write(self, path: str, data: bytes, *, append: bool = False, exclusive: bool = False) -> None:
-        if append:  # As bytes: caps.fs would put text into the encoding that the file already has.
-            self._call("write", path, data, append=True)
+    def write(
+        self,
+        path: str,
+        content: Content,
+        *,
+        start: int | None = None,
+        sent: tuple[int, str] | None = None,
+        exclusive: bool = False,
+    ) -> None:
+        """With a `start`, append what follows it. `sent` is the size and SHA-256 of what is written."""
+        options: dict[str, Any] = {"exclusive": exclusive} if start is None else {"append": True}
+        if 0 < scratch.inline <= content.size - (start or 0):
+            size, digest = sent or (content.size, content.sha256(0, content.size).hexdigest())
+            files = FileUse(self._native, content.to_disk(), start or 0)
+            self._call("write", path, files=files, content={"size": size, "sha256": digest}, **options)
             return
-        content: str | bytes
-        try:
-            content = data.decode()  # Approvers, rules and reviewers can read text.
-        except UnicodeDecodeError:
-            content = data
-        self._call("write", path, content, exclusive=exclusive)
+        data: str | bytes = content.read(start or 0)
+        # Approvers, rules and reviewers can read text. But caps.fs would convert text that is appended.
+        if start is None and isinstance(data, bytes):
+            with suppress(UnicodeDecodeError):
+                data = data.decode()
+        self._call("write", path, data, **options)
 
     def stat(self, path: str) -> Facts:
         if path == ".":
@@ -78,40 +104,60 @@ class Workspace:
     def move(self, source: str, target: str) -> None:
         self._call("move", source, target)
 
-    def _call(self, action: str, path: str, *args: Any, **options: Any) -> Any:
+    def _call(self, action: str, path: str, *args: Any, files: FileUse | None = None, **options: Any) -> Any:
         self.require(path)
+        calls, files = self._calls, files or (FileUse(self._native) if scratch.inline else None)
         try:
-            return getattr(self._caps.fs, action)(path, *args, **options)
+            return calls.ask(
+                f"fs.{action}", self._line or calls.line(), calls.encode((path, *args), options), files
+            )
         except OSError as error:
             if type(error) not in _ERRNOS:
                 raise
             raise os_error(_ERRNOS[type(error)], path) from None
 
 
-class MemoryFiles:
-    """Files that nothing outside the worker sees, by absolute path. They count against its memory."""
+class PrivateFiles:
+    """Files that nothing outside the worker sees, by absolute path."""
 
     def __init__(self, *folders: str) -> None:
-        self._entries: dict[str, bytes | None] = dict.fromkeys(("/", *folders))
+        self._entries: dict[str, Content | None] = dict.fromkeys(("/", *folders))
+        self._sizes: dict[Content, int] = {}
+        self._total = 0
 
     def __contains__(self, path: str) -> bool:
         return path in self._entries
 
-    def read(self, path: str) -> bytes:
-        if (data := self._entry(path)) is None:
+    def read(self, path: str) -> Content:
+        if (content := self._entry(path)) is None:
             raise os_error(errno.EISDIR, path)
-        return data
+        return content
 
-    def write(self, path: str, data: bytes, *, append: bool = False, exclusive: bool = False) -> None:
+    def open(self, path: str, *, create: bool, exclusive: bool = False, empty: bool = False) -> Content:
+        """The content itself, which all who have the file open share."""
         if exclusive and path in self:
             raise os_error(errno.EEXIST, path)
-        old = self.read(path) if path in self else b""
+        if create and path not in self:
+            self.write(path, Content())
+        if empty:
+            self.read(path).truncate(0)
+        return self.read(path)
+
+    def write(self, path: str, content: Content) -> None:
         self.mkdir(posixpath.dirname(path))
-        self._entries[path] = old + data if append else data
+        self._uncount(self.read(path) if path in self else None)
+        self._entries[path] = content
+
+    def count(self, content: Content) -> None:
+        """A file has been written."""
+        self._uncount(content)
+        content.rest()
+        self._total += self._sizes.setdefault(content, content.size)
+        scratch.require_room(self._total)
 
     def stat(self, path: str) -> Facts:
-        data = self._entry(path)
-        return Facts(data is None, len(data or b""))
+        content = self._entry(path)
+        return Facts(True) if content is None else Facts(False, content.size)
 
     def names(self, path: str) -> list[str]:
         if self._entry(path) is not None:
@@ -130,18 +176,24 @@ class MemoryFiles:
     def delete(self, path: str) -> None:
         if self._entry(path) is None and self.names(path):
             raise os_error(errno.ENOTEMPTY, path)
-        del self._entries[path]
+        self._uncount(self._entries.pop(path))
+        scratch.report_dropped()
 
     def move(self, source: str, target: str) -> None:
         self._entry(source)
         self.mkdir(posixpath.dirname(target))
+        if source != target:
+            self._uncount(self._entries.get(target))
         for path in [each for each in self._entries if f"{each}/".startswith(f"{source}/")]:
             self._entries[target + path[len(source) :]] = self._entries.pop(path)
 
-    def _entry(self, path: str) -> bytes | None:
+    def _uncount(self, content: Content | None) -> None:
+        self._total -= self._sizes.pop(content, 0) if content else 0
+
+    def _entry(self, path: str) -> Content | None:
         if path not in self:
             raise os_error(errno.ENOENT, path)
         return self._entries[path]
 
 
-Store = Workspace | MemoryFiles
+Store = Workspace | PrivateFiles

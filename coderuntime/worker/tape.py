@@ -17,7 +17,7 @@ from typing import Any
 
 WALL, MONOTONIC, CPU, DELIVERY = range(4)
 _CLOCKS = (time.time_ns, time.monotonic_ns, time.process_time_ns)
-REAL_MONOTONIC_NS = time.monotonic_ns
+REAL_TIME_NS, REAL_MONOTONIC_NS = time.time_ns, time.monotonic_ns
 _sleep, _urandom = time.sleep, os.urandom
 # A loop that polls a clock would fill the log, so after its first marks a run's clocks move in steps.
 _EXACT_MARKS, _FINE_MARKS = 2_000, 20_000

@@ -8,7 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from coderuntime.worker import allowlist
+from coderuntime.worker.files import for_files
 from coderuntime.worker.refusals import RefusedImport, RestrictedAttribute
+from coderuntime.worker.scratch import scratch
 
 _KEPT_DUNDERS = frozenset({"__all__", "__doc__", "__version__"})
 _LAZY = getattr(types, "LazyImportType", None)  # What `lazy import` binds, from Python 3.15.
@@ -129,6 +131,8 @@ class Importer:
             if own and allowlist.is_allowed(home, self._extra):
                 value = vars(self.views[name])[key] = self.load(home)
                 return value
+        elif name == "os" and key in allowlist.WITH_DESCRIPTORS and scratch.inline:
+            return for_files(value) if key in allowlist.ON_DESCRIPTORS else value
         elif key[0] != "_" and name not in allowlist.ONLY and key not in allowlist.HIDDEN.get(name, ()):
             return value
         raise RestrictedAttribute(f"{full} is not available. {allowlist.advice(key, self._extra)}")

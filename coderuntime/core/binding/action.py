@@ -45,6 +45,8 @@ class Action:
     names_only: bool
     added: tuple[str, ...]
     """Optional parameters that came after a release, the oldest first."""
+    streams: str | None
+    """The parameter that a file's size and digest may stand in, for content that `ctx.sent_blocks` gives."""
     write_schema: Callable[["Action"], Schema]
     write_stub: Callable[["Action"], str]
     write_refusal: Callable[["Action", Mismatch], str]

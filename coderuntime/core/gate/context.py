@@ -1,14 +1,15 @@
 """The `Context` that handlers receive."""
 
+import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NoReturn
 
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.binding.context import Protected, Resource, usual_effect
-from coderuntime.core.errors import PermissionDenied
+from coderuntime.core.errors import CapabilityError, PermissionDenied
 from coderuntime.core.gate import records
 from coderuntime.core.gate.run import Invocation, Run
 from coderuntime.core.gate.state import SessionState
@@ -23,6 +24,8 @@ class CallContext:
         self.checks_logged = 0
         self.details: dict[str, Any] = {}
         self.used_state = False
+        self.places: list[str] = []
+        """Where a replay may find the file that was lent."""
         self._cancelled: list[threading.Event] = []
 
     @property
@@ -111,6 +114,29 @@ class CallContext:
     def reserve(self, size: int) -> None:
         if self.call.started and not self._usage.status:
             self.call.run.allowance.take(self.call, size)
+
+    def exceed(self, message: str) -> NoReturn:
+        self.call.run.fail("budget", message)
+        raise CapabilityError(message)
+
+    @property
+    def can_lend(self) -> bool:
+        watched = any(hook.after for hook in self.session.shared.hooks)
+        return self.call.files is not None and self.session.sandbox.native and not watched
+
+    def lend(self, file: BinaryIO, sha256: str, *other_places: str | Path) -> dict[str, Any]:
+        if not self.can_lend or self.call.token.reason:
+            raise CapabilityError(f"{self.call.name} can't hand over a file here.")
+        path = self.session.sandbox.descriptors.lend(file.fileno(), sha256)
+        self.places = [path, *map(str, other_places)]
+        return {"size": os.fstat(file.fileno()).st_size, "sha256": sha256}
+
+    def sent_blocks(self) -> Iterator[bytes]:
+        files, descriptors = self.call.files, self.session.sandbox.descriptors
+        if files is None or files.scratch not in descriptors.scratch:
+            raise CapabilityError(f"No file came with this call of {self.call.name}.")
+        sent = self.call.args[self.call.action.streams or ""]
+        return descriptors.blocks(files.scratch, files.start, sent["size"], sent["sha256"])
 
     def _question(self, name: str, resource: str) -> Check:
         entry = self.session.menu.entries.get(name)

@@ -15,6 +15,7 @@ from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.failures import failed, is_declared
 from coderuntime.core.gate.run import Invocation, Outcome, Run, log_failure
 from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.store import DIGEST
 from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.policy import UNSTARTED, CountedCall, Decision, Need
 from coderuntime.core.wire import frames, values
@@ -81,6 +82,11 @@ class Gate:
             with contextlib.suppress(InvalidCall, ValueError):
                 self._validate(call)
 
+    def place_of(self, name: str, resource: str) -> list[str]:
+        """Where a file that an action lent would be under its capability's present root."""
+        entry = self._session.menu.entries.get(name)
+        return [f"{entry[1].root}/{resource}"] if entry and entry[1].root else []
+
     def refuse_unanswered(self, why: str) -> None:
         """Give each request that can no longer be answered its refusal, and its call a pair of records."""
         session, unanswered = self._session, self._run.unanswered
@@ -115,7 +121,10 @@ class Gate:
             if not entry:
                 advice = self._session.shared.no_such_action
                 raise InvalidCall(advice(call.name, list(menu.actions()), not self._run.code))
-            call.args = call.action.bind(args, kwargs)
+            if call.files is None or call.files.scratch is None:
+                call.args = call.action.bind(args, kwargs)
+            else:
+                call.args = self._bind_file(call, args, kwargs)
         except BaseException:
             names = call.action.parameters if entry else ()
             call.args = {names[at] if at < len(names) else str(at): v for at, v in enumerate(args)} | kwargs
@@ -130,6 +139,17 @@ class Gate:
                     self._session.log.scrubber.add(secrets)
                 shown = records.shown_args(call)
             call.encoded_args = values.encode(shown, 2 * limits.value_bytes, limits.depth + 1, rich=True)
+
+    def _bind_file(self, call: Invocation, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        name, inline = call.action.streams or "", self._session.inline
+        match kwargs.get(name):
+            case {"size": int(size), "sha256": str(digest)} if 0 < inline <= size and DIGEST.fullmatch(
+                digest
+            ):
+                return call.action.bind(args, {**kwargs, name: b""}) | {
+                    name: {"size": size, "sha256": digest}
+                }
+        raise InvalidCall(f"{call.name} can't take this file as a stream. Write it in smaller parts.")
 
     def _resolve(self, call: Invocation) -> None:
         action = call.action

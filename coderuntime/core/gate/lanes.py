@@ -10,6 +10,7 @@ from coderuntime.core.gate.allowance import LARGE, Allowance
 from coderuntime.core.gate.run import Invocation, Run
 from coderuntime.core.limits import Limits
 from coderuntime.core.threads import Threads
+from coderuntime.core.wire.frames import FileUse
 
 Reply = Callable[[int, bytes], None]
 """Sends the replies, a line each, to the calls that start at this number in the run."""
@@ -46,7 +47,9 @@ class Lanes:
         self.in_flight = 0
         """Calls handed to lanes and not yet through the gate."""
 
-    def serve(self, name: str, line: int | None, blocking: bool, requests: bytes) -> None:
+    def serve(
+        self, name: str, line: int | None, blocking: bool, requests: bytes, files: FileUse | None = None
+    ) -> None:
         run, token = self._run, self._token
         count = requests.count(b"\n") + 1
         if count > run.budget[0]:
@@ -60,7 +63,7 @@ class Lanes:
             return self._many(Invocation(run, token, id, name, line, request) for id, request in numbered)
         if self.in_flight:  # An honest worker keeps within the window, so only another kind waits here.
             self._wait_for_room(self._limits.concurrency - 1, self._limits.value_bytes - len(requests))
-        call = Invocation(run, token, first, name, line, requests, blocking)
+        call = Invocation(run, token, first, name, line, requests, blocking, files)
         steps = self._gate.steps(call)
         if blocking:
             for admitted in steps:

@@ -43,6 +43,9 @@ class Menu:
         )
         self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
         """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
+        streamed = [action.streams for action, _ in self.entries.values() if action.streams]
+        self.wants_content = not streamed or any(map(policy._tests, streamed))
+        """Whether what a snippet writes must cross whole where it can, because no digest would do."""
         self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
         self.encoded = encode(
             {

@@ -53,6 +53,8 @@ def open_record(session: SessionState, call: Invocation, event: str, rule: str |
         record["redacted"] = ["args"]
     else:
         record["request"] = request_digest(call.request)
+    if call.files is not None and call.files.native:
+        record["native"] = True
     if run.tape:
         record["tape"], run.tape = run.tape, []
     if call.id >= session.next_call:
@@ -128,6 +130,8 @@ def write_end(session: SessionState, call: Invocation, outcome: Outcome) -> None
             record["checks_logged"] = ctx.checks_logged
         if ctx.used_state and ctx.state:
             record["stateful"] = True
+        if ctx.places:
+            record["file"] = [*map(session.log.scrubber.scrub, ctx.places)]
         if ctx.details:
             values = {**values, "details": _details(ctx.details, call)}
     try:

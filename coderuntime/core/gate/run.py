@@ -19,6 +19,7 @@ from coderuntime.core.errors import AuditError, LogFull
 from coderuntime.core.journal.calls import LoggedCall
 from coderuntime.core.policy import CountedCall, Decision, Need
 from coderuntime.core.results import ApprovalRequest, CallRecord, ErrorKind, Event, RunError
+from coderuntime.core.wire.frames import FileUse
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -127,6 +128,7 @@ class Invocation(msgspec.Struct, eq=False):
     request: bytes
     blocking: bool = False
     """Whether the snippet does nothing until it has the reply."""
+    files: FileUse | None = None
     past: LoggedCall | None = None
     """In a resumed run, what the log has of this call already."""
     # Validate.

@@ -20,6 +20,7 @@ from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.policy import Decision, Ledger, Policy
 from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.core.threads import Threads
+from coderuntime.core.wire.frames import LARGE_FILE
 from coderuntime.core.wire.values import dump_json
 
 if TYPE_CHECKING:
@@ -107,3 +108,13 @@ class SessionState:
         self.memory = self.parent.session.memory if self.parent else Memory(self.log.log.state_folder)
         self.sandbox = Sandbox(self.shared.pool, self.limits)
         self.log.most_bytes = self.limits.log_mb * MIB
+
+    @property
+    def inline(self) -> int:
+        """The size from which written content goes by its digest, or 0 if none does.
+
+        A hook or a rule that may look at the content gets all that can cross.
+        """
+        most = self.limits.value_bytes * 2 // 3 + 1  # What base64 leaves of it.
+        judged = self.shared.hooks or self.menu.wants_content
+        return self.sandbox.native * (most if judged else min(most, LARGE_FILE))

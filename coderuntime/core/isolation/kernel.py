@@ -14,6 +14,7 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE, _IOCTL_DEV = 1, 2, 4, 8
 _MAKE_DEVICES = 1 << 6 | 1 << 11
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SIGKILL = 1, 22, 38, 9
+SUCCEED, TRAP, NOTIFY = 0x50000, 0x30000, 0x7FC00000  # What a filter can do besides allow and fail.
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 # PyDLL keeps the interpreter's lock through a call, as a fork must.
 _libc: Any = ctypes.PyDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -117,6 +118,11 @@ def libseccomp() -> Any:
     return pyseccomp
 
 
+def syscall_number(name: str) -> int:
+    """Negative where this architecture has no such call."""
+    return int(libseccomp().resolve_syscall(libseccomp().Arch.NATIVE, name))
+
+
 def syscall_filter(default: int, rules: Iterable[tuple[Any, ...]]) -> bytes:
     """Compile a seccomp program. `default`, and the first item of a rule, is an errno, or 0 to allow.
 
@@ -125,9 +131,10 @@ def syscall_filter(default: int, rules: Iterable[tuple[Any, ...]]) -> bytes:
     seccomp = libseccomp()
     program = seccomp.SyscallFilter(seccomp.ERRNO(default) if default else seccomp.ALLOW)
     for error, name, *conditions in rules:
-        if error or seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:  # Arm has no `open` to allow.
+        if 0 < error < TRAP or syscall_number(name) >= 0:  # Arm has no `open` to allow.
             tests = [seccomp.Arg(at, getattr(seccomp, test), *values) for at, test, *values in conditions]
-            program.add_rule(seccomp.ERRNO(error) if error else seccomp.ALLOW, name, *tests)
+            action = error if error >= TRAP else seccomp.ERRNO(error) if error else seccomp.ALLOW
+            program.add_rule(action, name, *tests)
     reading, writing = os.pipe()  # It holds twice the longest program that the kernel takes.
     with open(reading, "rb", 0) as output, open(writing, "wb") as pipe:
         program.export_bpf(pipe)
@@ -143,3 +150,8 @@ class SyscallFilter:
 
     def load(self) -> None:
         call("prctl", _PR_SET_SECCOMP, 2, self._header, 0, 0, what="seccomp")
+
+    def load_with_listener(self) -> int:
+        """Gives the descriptor on which its `NOTIFY` rules ask."""
+        call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0, what="no_new_privs")
+        return call(syscall_number("seccomp"), 1, 8, self._header, what="a seccomp listener")

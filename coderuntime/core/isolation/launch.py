@@ -13,6 +13,8 @@ REQUEST = struct.Struct("<q")
 # Fixed, so that sets iterate alike in a replay. A snippet that floods its own hash tables only times out.
 HASH_SEED = 1
 _ENVIRONMENT = {"PYTHONHASHSEED": str(HASH_SEED), "PYTHONUTF8": "1", "TZ": "UTC"}
+# Or each thread's first `malloc` would take 64 MB of the address space, and open a file to count the cores.
+_ENVIRONMENT["MALLOC_ARENA_MAX"] = "1"
 _INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "OPENBLAS_CORETYPE")  # Without these some Pythons don't run.
 # The package is loaded by location: in an editable install its parent folder is the user's checkout.
 _BOOT = """

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import struct
@@ -10,15 +11,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from io import FileIO
 from typing import Any
 
 import msgspec
 
 from coderuntime.core import forks
 from coderuntime.core.errors import ConfinementError
-from coderuntime.core.isolation import kernel
+from coderuntime.core.isolation import kernel, permits
 from coderuntime.core.isolation.launch import REQUEST, launch
 from coderuntime.core.isolation.process import QUIETLY, Gone, WorkerProcess
+from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import load_json
 
@@ -38,6 +41,8 @@ class Server:
         except OSError as error:
             raise ConfinementError(f"Can't start the fork server: {error}.") from None
         self.hello: dict[str, Any] = {}
+        self.listeners: list[FileIO] = []
+        """Where its workers ask for threads, if they can have any."""
         self.stuck = False
         self.silent_since: float | None = None
         self._lock = threading.Lock()
@@ -48,7 +53,11 @@ class Server:
         if not self.hello:
             try:
                 self._control.settimeout(patience)
-                self.hello, self.silent_since = load_json(self._control.recv(1 << 16)), None
+                hello, listeners, _, _ = socket.recv_fds(self._control, 1 << 16, 1)
+                self.listeners = [FileIO(each) for each in listeners]
+                for each in listeners:
+                    os.set_inheritable(each, False)
+                self.hello, self.silent_since = load_json(hello), None
                 self._control.setblocking(False)
             except (TimeoutError, ConnectionError, msgspec.DecodeError):
                 self.hello = {"error": "the fork server died or hung. Check that this Python starts"}
@@ -85,9 +94,16 @@ class Server:
                 self._control.send(REQUEST.pack(self._finished[-1]), QUIETLY)
                 self._finished.pop()
 
+    def permit_thread(self, workers: list[WorkerProcess]) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            for listener in self.listeners:
+                permits.answer(listener, workers)
+
     def close(self, reap: bool = True) -> None:
         with self._lock:
             was_open = self._control.fileno() >= 0
+            while self.listeners:
+                self.listeners.pop().close()
             with contextlib.suppress(OSError):
                 self._control.shutdown(socket.SHUT_WR)  # A fork of the application may hold it too.
             self._control.close()
@@ -103,6 +119,8 @@ class Server:
     def forked(self) -> None:
         self._lock = threading.Lock()
         self._control.close()
+        while self.listeners:
+            self.listeners.pop().close()
         self._process.returncode = 0  # It is not this process's child to wait for.
 
 
@@ -126,15 +144,15 @@ class Pool:
         with contextlib.suppress(OSError):
             self._spares.append(self._server.fork())
 
-    def take(self, give_up: Callable[[], bool], memory_mb: int) -> WorkerProcess:
-        """A worker that has run nothing, and may grow by `memory_mb` where there are rlimits.
+    def take(self, give_up: Callable[[], bool], limits: Limits) -> WorkerProcess:
+        """A worker that has run nothing, and is held to the `limits` on memory, threads and a file's size.
 
         Raises `ConfinementError` if there is none, or once `give_up()`, which is asked each tick of waiting.
         """
         failures = 0
         while True:
             try:
-                if worker := self._poll(memory_mb):
+                if worker := self._poll(limits):
                     return worker
             except (OSError, RuntimeError, Gone, frames.BadFrame) as error:
                 if (failures := failures + 1) > _SPARES + 1:  # Spares may have died, and so may the server.
@@ -154,10 +172,10 @@ class Pool:
             self._closed.set()
             while self._spares:
                 self._spares.pop().close()
-        if self._patrol is not None:
-            self._patrol.join()
         for server in (self._server, *self._replaced):
             server.close()
+        if self._patrol is not None:
+            self._patrol.join()
 
     def forked(self) -> None:
         """The child starts a server of its own when it first needs a worker."""
@@ -167,7 +185,7 @@ class Pool:
         self._lock, self._spares, self._taken, self._patrol = threading.Lock(), deque(), set(), None
         self._closed = threading.Event()
 
-    def _poll(self, memory_mb: int) -> WorkerProcess | None:
+    def _poll(self, limits: Limits) -> WorkerProcess | None:
         """The oldest spare, if it is ready within a tick."""
         try:
             with self._lock:
@@ -180,7 +198,10 @@ class Pool:
             if _is_ready(worker):
                 server.silent_since = None
                 if base := server.hello["bytes"]:
-                    kernel.lower_limit("RLIMIT_AS", base + (memory_mb << 20), worker.pid)
+                    kernel.lower_limit("RLIMIT_AS", base + limits.memory_mb * MIB, worker.pid)
+                    # One more, so that a file which reaches this is seen to be over.
+                    kernel.lower_limit("RLIMIT_FSIZE", limits.disk_mb * MIB + 1, worker.pid)
+                worker.most_threads = limits.threads
                 return worker
         except BaseException:
             self.discard(worker)
@@ -219,7 +240,8 @@ class Pool:
         return worker
 
     def _watch(self) -> None:
-        while not self._closed.wait(_PATROL_SECONDS):
+        while not self._closed.is_set():
+            self._serve_listeners(time.monotonic() + _PATROL_SECONDS)
             with self._lock:
                 for worker in self._taken:
                     since = worker.idle_since_cpu
@@ -229,6 +251,21 @@ class Pool:
                 for server in {*self._replaced} - {worker.parent for worker in self._taken}:
                     server.close(reap=False)  # One that hangs in the kernel may be slow even to die.
                 self._server.alive()  # Which ends the workers of a dead one.
+
+    def _serve_listeners(self, until: float) -> None:
+        while not self._closed.is_set() and (left := until - time.monotonic()) > 0:
+            waiting, servers = select.poll(), {}
+            with contextlib.suppress(ValueError):  # It has just been closed.
+                servers = {each.fileno(): s for s in (self._server, *self._replaced) for each in s.listeners}
+            for listener in servers:
+                waiting.register(listener, select.POLLIN)
+            if not servers:
+                self._closed.wait(left)
+            for listener, event in waiting.poll(left * 1000 * bool(servers)):
+                if event == select.POLLIN:
+                    servers[listener].permit_thread([*self._taken])
+                else:
+                    servers[listener].alive()  # Its last process has gone.
 
 
 def _is_ready(worker: WorkerProcess) -> bool:

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -38,6 +39,10 @@ class WorkerProcess:
         self.reader = frames.Reader(frames.HEAD_BYTES)
         self.idle_since_cpu: float | None = None
         """The worker's CPU time when its last run ended, or None during a run."""
+        self.most_threads = 0
+        self.wanted_more_threads = False
+        self.freezes = False
+        """Whether it is stopped between runs, as it must be once it has had a thread or a descriptor."""
         self._channel = channel
         self._sending = threading.Lock()
         # One thread may close while another signals. A released pid may be reused, and 0 is our own group.
@@ -85,6 +90,20 @@ class WorkerProcess:
         finally:
             self._sending.release()
 
+    def send_descriptor(self, descriptor: int, wanted: Callable[[], bool]) -> None:
+        """Only once all else has been read: the kernel allows a user only so many on their way."""
+        import fcntl
+        import termios
+
+        self.freezes = True
+        passed = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
+        while wanted() and not self.killed:
+            with self._sending:
+                if not any(fcntl.ioctl(self._channel, termios.TIOCOUTQ, bytes(4))):
+                    self._channel.sendmsg([frames.pack(frames.FILE, b"")], [passed], QUIETLY)
+                    return
+            time.sleep(0.001)
+
     def hung_up(self) -> bool:
         return self._await(select.POLLHUP, 0)
 
@@ -111,6 +130,10 @@ class WorkerProcess:
         with contextlib.suppress(psutil.Error):
             return question(psutil.Process(self.pid))
         return 0.0
+
+    def freeze(self, frozen: bool) -> None:
+        if self.freezes:
+            self._signal(signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def interrupt(self) -> None:
         self._signal(signal.SIGUSR1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.isolation.descriptors import Descriptors
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.process import WorkerProcess
 from coderuntime.core.limits import Limits
@@ -24,13 +25,15 @@ class Sandbox:
         """Set while the worker has run nothing."""
         self.ceiling: int | None = None
         """The resident size to stop at, where no rlimit does that."""
+        self.descriptors = Descriptors()
+        self.native = pool.facts["native"] is True
         self._pool = pool
         self._menu: bytes | None = None
 
     def start(self, seed: bytes, give_up: Callable[[], bool]) -> None:
         """Take a fresh worker, in place of any that it has."""
         self.stop()
-        self.worker = worker = self._pool.take(give_up, self.limits.memory_mb)
+        self.worker = worker = self._pool.take(give_up, self.limits)
         worker.reader.max_bytes = self.limits.value_bytes + frames.HEAD_BYTES
         self.seed, self._menu = seed, None
         if "rlimits" not in self._pool.facts["layers"]:
@@ -40,12 +43,14 @@ class Sandbox:
         worker, self.worker = self.worker, None
         if worker is not None:
             self._pool.discard(worker)
+            self.descriptors.close()
 
     def frame(self, head: frames.RunHead, code: bytes, inputs: bytes, menu: bytes) -> bytes:
         """The payload for a run, with whatever this worker has not been told yet."""
         if self.seed is not None:
             most = self.limits
-            sizes = (most.output_chars, most.observation_chars, most.value_bytes, most.depth)
+            sizes: tuple[int, ...] = (most.output_chars, most.observation_chars, most.value_bytes, most.depth)
+            sizes += (most.memory_mb, most.threads, most.disk_mb)
             head.setup, self.seed = frames.Setup(self.seed, most.concurrency, *sizes), None
         news, self._menu = b"" if menu is self._menu else menu, menu
         return b"\n".join((dump_json(head), code, inputs, news))

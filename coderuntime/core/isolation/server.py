@@ -17,7 +17,12 @@ from importlib import import_module
 from typing import NoReturn
 
 from coderuntime.core.isolation import grants, kernel
-from coderuntime.core.isolation.confinement import SERVER_FILES, Confinement, available_layers
+from coderuntime.core.isolation.confinement import (
+    SERVER_FILES,
+    Confinement,
+    available_layers,
+    listen_for_threads,
+)
 from coderuntime.core.isolation.launch import REQUEST
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json
@@ -37,10 +42,21 @@ def main(host: int, imports: list[str], wanted: list[str] | None, language: bool
         layers = available_layers() if wanted is None else wanted if sys.platform == "linux" else []
         boot = import_module("coderuntime.worker.boot")
         worker = boot.load(imports, layers, language)
-        confinement = Confinement(layers, grants.readable(worker.packages))
-        boot.settle(worker, layers)
+        try:
+            boot.check_native()
+            listeners, why_not = [listen_for_threads(layers)], ""
+        except OSError as error:
+            listeners, why_not = [], str(error)
+        confinement = Confinement(layers, grants.readable(worker.packages), not why_not)
+        boot.settle(worker, layers, why_not)
         facts = {"layers": layers, "landlock_abi": kernel.landlock_abi() if "landlock" in layers else 0}
-        control.sendall(dump_json({"facts": facts, "bytes": _address_space() if "rlimits" in layers else 0}))
+        hello = {
+            "facts": facts | {"native": why_not or True},
+            "bytes": "rlimits" in layers and _address_space(),
+        }
+        socket.send_fds(control, [dump_json(hello)], listeners)
+        for listener in listeners:
+            os.close(listener)
     except Exception as error:
         control.sendall(dump_json({"error": str(error)[:2000] or type(error).__name__}))
         os._exit(1)

@@ -108,6 +108,10 @@ class Policy:
         """
         return all(layer.might_allow(name, effect, operations) for layer in self._layers)
 
+    def _tests(self, argument: str) -> bool:
+        """Whether a rule has a condition on an argument of this name."""
+        return any(argument in rule.args for layer in self._layers for rule in layer.rules)
+
     def ledger(self) -> Ledger:
         """Fresh state for one session."""
         return Ledger([Account(layer) for layer in self._layers])

@@ -5,6 +5,7 @@ thread, which serves calls in place, and only keeps time. So a handler that hang
 and a run costs one thread hop however many calls it makes.
 """
 
+import errno
 import threading
 import time
 from collections import deque
@@ -20,8 +21,8 @@ from coderuntime.core.gate.lanes import CallServer, Lanes, Reply
 from coderuntime.core.gate.run import Run
 from coderuntime.core.isolation.process import TICK, Gone
 from coderuntime.core.isolation.sandbox import Sandbox
-from coderuntime.core.limits import Limits
-from coderuntime.core.results import Event
+from coderuntime.core.limits import MIB, Limits
+from coderuntime.core.results import ErrorKind, Event
 from coderuntime.core.session.output import Output
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire import frames
@@ -31,6 +32,7 @@ _SETTLE_SECONDS = 0.2  # Seconds that a cancelled handler has to say how it ende
 _QUIET_SECONDS = 0.04  # Calls sent together should pause together.
 _TAPE_MARKS = 1 << 20
 _decode_call = msgspec.json.Decoder(frames.CallHead).decode
+_decode_file = msgspec.json.Decoder(frames.FileRequest).decode
 _decode_done = msgspec.json.Decoder(frames.Done).decode
 
 
@@ -113,6 +115,8 @@ class Driver(Supervisor):
         assert worker is not None
         self.stdout, self.stderr = Output(limits.output_chars), Output(limits.output_chars)
         self._worker, self._memory_ceiling = worker, sandbox.ceiling
+        self._sandbox, self._descriptors = sandbox, sandbox.descriptors
+        self._caller = threading.get_ident()
         self._frames: deque[tuple[int, bytes]] = deque()
         # Held by whichever thread reads the worker, and let go while that thread serves a call.
         self._reading = threading.Lock()
@@ -120,10 +124,13 @@ class Driver(Supervisor):
         self._cpu_at_start, worker.idle_since_cpu = worker.idle_since_cpu or 0.0, None
         self._watch_at = time.monotonic() + TICK / 2
         try:
+            worker.freeze(False)
             worker.send(frames.RUN, payload, self._watch)
             self._read_as_supervisor()
             if not self._over:
                 self._supervise()
+            if worker.freezes:
+                self._check_native()
         except BaseException:  # Ctrl-C, most likely.
             run.fail("cancelled", "the run was interrupted in the host.")
             worker.kill()
@@ -131,6 +138,8 @@ class Driver(Supervisor):
             raise
         finally:
             self._end_calls()
+            worker.wanted_more_threads = False
+            self._descriptors.lent.clear()
             used = worker.cpu_seconds()
             self.cpu_seconds = max(used - self._cpu_at_start, 0)
             worker.idle_since_cpu = used
@@ -201,7 +210,7 @@ class Driver(Supervisor):
         head, _, requests = payload.partition(b"\n")
         call = self._parse(_decode_call, head)
         if call is not None and not run.token.reason:
-            lanes.serve(call.name, call.line, call.blocking, requests)
+            lanes.serve(call.name, call.line, call.blocking, requests, call.files)
             if run.pending:
                 self._last_call_at = time.monotonic() - _QUIET_SECONDS * call.blocking
                 run.wake()
@@ -216,6 +225,7 @@ class Driver(Supervisor):
         try:
             self._frames.extend(self._worker.read())
         except Gone:
+            self._check_native()  # Native code may well abort when it is refused a thread.
             self._crash("the worker died")
         except frames.BadFrame as error:
             self._crash(f"the worker sent {error}")
@@ -226,6 +236,7 @@ class Driver(Supervisor):
             head, _, self.value = payload.partition(b"\n")
             self.done = self._parse(_decode_done, head)
             self._over = True
+            self._worker.freeze(True)
             if self._frames:
                 self._crash("the worker went on after the end of its run")
         elif kind in (frames.STDOUT, frames.STDERR):
@@ -234,11 +245,25 @@ class Driver(Supervisor):
             stream.add(text)
             if self._run.on_event is not None and room > 0 and text:
                 return Event("stdout" if kind == frames.STDOUT else "stderr", text[:room])
+        elif kind == frames.FILE and self._sandbox.native:
+            self._serve_file(payload)
         elif kind == frames.OVER:
             self._run.fail("budget", f"{payload[:500].decode(errors='replace')}.")
         elif kind != frames.CALL:  # A call gets here only once the run has stopped, and is dropped.
             self._crash("the worker sent a frame out of turn")
         return None
+
+    def _serve_file(self, payload: bytes) -> None:
+        if (request := self._parse(_decode_file, payload)) is None:
+            return
+        if not request.mode:
+            return self._descriptors.drop(request.key)
+        patient = self._watch if threading.get_ident() == self._caller else self._going
+        try:
+            with self._descriptors.open(request) as file:
+                self._worker.send_descriptor(file.fileno(), lambda: patient() and self._going())
+        except OSError as error:
+            self._worker.send(frames.FILE, b"%d" % (error.errno or errno.EIO), patient)
 
     def _parse(self, decode: Callable[[bytes], Any], head: bytes) -> Any:
         try:
@@ -247,7 +272,7 @@ class Driver(Supervisor):
             message = decode(head)
         except (ValueError, msgspec.DecodeError, RecursionError):
             return self._crash("the worker sent a malformed frame")
-        if message.tape:
+        if getattr(message, "tape", None):
             self._marks += len(message.tape)
             if self._marks > _TAPE_MARKS + 3 * self._limits.calls or len(message.tape) % 3:
                 return self._crash("the worker sent a malformed record of its clock")
@@ -255,8 +280,8 @@ class Driver(Supervisor):
                 self._run.tape += message.tape
         return message
 
-    def _crash(self, what: str) -> None:
-        self._run.fail("crashed", f"{what}.")
+    def _crash(self, what: str, kind: ErrorKind = "crashed") -> None:
+        self._run.fail(kind, f"{what}.")
         self._worker.kill()
         self.done, self._over = None, True
 
@@ -284,6 +309,8 @@ class Driver(Supervisor):
             run.fail("timeout", f"the run passed its limit of {limits.cpu_seconds:g} s of CPU time.")
         if self._memory_ceiling is not None and worker.resident_bytes() > self._memory_ceiling:
             run.fail("memory", f"the run passed its limit of {limits.memory_mb} MB.")
+        if worker.freezes:
+            self._check_native()
         serving = not self._reading.locked()
         if serving and worker.hung_up():
             run.fail("crashed", "the worker died.")
@@ -291,3 +318,11 @@ class Driver(Supervisor):
             with self._lock:  # A pause waits for the calls under way, so that it leaves no outcome unknown.
                 if not run.open and not self._over:
                     run.token.cancel(PAUSED)
+
+    def _check_native(self) -> None:
+        limits = self._limits
+        if self._worker.wanted_more_threads:
+            self._run.fail("budget", f"native code wanted more than the limit of {limits.threads} threads.")
+        if self._descriptors.disk_bytes() > limits.disk_mb * MIB:
+            passed = f"temporary files and those being written passed the limit disk_mb ({limits.disk_mb:,})"
+            self._crash(passed, "budget")  # Only the worker's end is sure to free them.

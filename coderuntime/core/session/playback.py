@@ -1,31 +1,32 @@
 """Serve a run's calls from its record. A recorded call never reaches a handler again if it had effects."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
 from coderuntime.core.gate.gate import Gate
 from coderuntime.core.gate.records import request_digest
 from coderuntime.core.gate.run import Invocation
+from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.calls import LoggedCall
 from coderuntime.core.journal.history import LoggedRun
 from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.wire import frames
 
-Recall = Callable[[Invocation], None]
-
 
 class Playback:
     """Stands where the gate would. With `live`, calls past the end of the record go on to the real gate."""
 
-    def __init__(self, logged: LoggedRun, live: Gate | None, recall: Recall | None) -> None:
-        self._logged, self._live, self._recall = logged, live, recall
+    def __init__(self, logged: LoggedRun, sandbox: Sandbox, gate: Gate | None, *, live: bool) -> None:
+        self._logged, self._sandbox, self._gate, self._live = logged, sandbox, gate, gate if live else None
         self._matched = 0
         self._fault: ReplayError | None = None
         self.overran = False
         """Whether the snippet went on past the record, where there is no live gate."""
 
     def steps(self, call: Invocation) -> Iterator[bool]:
+        if call.files is not None and call.files.native:
+            self._reorder(call)
         call.past = past = self._logged.calls.get(call.id)
         try:
             if past is not None:
@@ -59,22 +60,49 @@ class Playback:
             missed = sorted(self._logged.calls.items())[self._matched][1]
             raise diverged(missed.first, f"the snippet ended without calling {missed.name}")
 
+    def _reorder(self, call: Invocation) -> None:
+        """Native threads come to their files in any order, so answered calls of theirs may change places."""
+        calls, wanted, id = self._logged.calls, (call.name, request_digest(call.request)), call.id
+        while (past := calls.get(id)) and past.end and past.first.fields.get("native"):
+            if (past.name, past.first.text("request")) == wanted:
+                calls[call.id], calls[id] = past, calls[call.id]
+                return
+            id += 1
+
     def _match(self, call: Invocation, past: LoggedCall) -> None:
         if call.name != past.name:
             raise diverged(past.first, f"line {call.line} called {call.name}, not {past.name}")
         # A JSON tool call's arguments come from the log, so they are the same.
         digest = past.first.text("request") if self._logged.has_code else ""
+        if past.first.fields.get("native") and past.intent.text("effect") != "read":
+            digest = ""  # Native code puts clocks and leftovers of memory into what it writes.
         if digest and digest != request_digest(call.request):
             raise diverged(past.first, f"line {call.line} called {call.name} with other arguments")
         self._matched += 1
 
     def _serve(self, call: Invocation, past: LoggedCall, end: Record) -> None:
-        if self._recall is not None:
-            self._recall(call)
+        if self._gate is not None:
+            self._gate.recall(call)
         error = needed(end, "error")
+        if "file" in end.fields and not error:
+            self._lend_again(call, past, end)
         call.reply = frames.REFUSED + error if error else needed(end, "result")
         with end.blamed():
             call.run.calls.append(past.as_result())
+
+    def _lend_again(self, call: Invocation, past: LoggedCall, end: Record) -> None:
+        name, lend = "".join(past.first.items("resources", str)[:1]), self._sandbox.descriptors.lend_again
+        places = [*(self._gate.place_of(call.name, name) if self._gate else ()), *end.items("file", str)]
+        check_held(end, "result")
+        with end.blamed():
+            size, digest = end.value("result")["size"], end.value("result")["sha256"]
+        if not self._sandbox.native:
+            raise Unreplayable(f"{name} was read by descriptor in {end}, which this machine can't do.")
+        if not any(lend(place, size, digest, lambda: call.token.reason) for place in places):
+            raise Unreplayable(
+                f"The session can't be replayed: {name} has changed or gone since it was read in {end}. "
+                f"Put back the {size:,} bytes with the SHA-256 {digest}, or resume without the variables."
+            )
 
 
 def check_held(record: Record, *names: str) -> None:

@@ -7,13 +7,14 @@ from itertools import zip_longest
 
 from coderuntime.core.cancel import ENDED
 from coderuntime.core.errors import Unreplayable
+from coderuntime.core.gate.gate import Gate
 from coderuntime.core.gate.run import Run
 from coderuntime.core.isolation.launch import HASH_SEED
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.session.driver import Driver
-from coderuntime.core.session.playback import Playback, Recall, diverged, needed
+from coderuntime.core.session.playback import Playback, diverged, needed
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import decode, encode
@@ -37,18 +38,20 @@ def prepare(logged: LoggedRun, sandbox: Sandbox, run: Run, replayed: int) -> byt
     elif sandbox.worker is None:
         raise diverged(start, "the worker that it ran in could not be brought back")
     run.code = decode(code)
-    head = frames.RunHead(start.fields["run"], None, replayed, tape)
+    if (level := start.integer("level") or 1) > frames.LEVEL:
+        raise Unreplayable(f"{start} ran under a newer coderuntime. Upgrade this one.")
+    head = frames.RunHead(start.fields["run"], None, replayed, tape, level, start.integer("inline") or 0)
     return sandbox.frame(head, code, inputs, logged.offer.encoded("menu"))
 
 
-def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, recall: Recall | None) -> None:
-    """Replay one run. For a resume, which gives `recall`, addresses in its output and value may differ."""
+def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, gate: Gate | None) -> None:
+    """Replay one run. For a resume, which gives its `gate`, addresses in its output and value may differ."""
     end, limits = logged.end, sandbox.limits
     if logged.is_whole:
         limits = replace(
             limits, cpu_seconds=limits.cpu_seconds * _SLACK, wall_seconds=limits.wall_seconds * _SLACK
         )
-    run, playback = Run(), Playback(logged, None, recall)
+    run, playback = Run(), Playback(logged, sandbox, gate, live=False)
     run.first_call = min(logged.calls, default=0)
     run.begin(limits.wall_seconds, limits.calls)
     with logged.start.blamed():
@@ -66,7 +69,7 @@ def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, recall: Recall 
                 end, "the snippet made a further call" if playback.overran else stopped.message.rstrip(".")
             )
         with end.blamed():
-            _compare(end, driver, limits.value_bytes, exact=recall is None)
+            _compare(end, driver, limits.value_bytes, exact=gate is None)
 
 
 def _compare(end: Record, driver: Driver, most_bytes: int, exact: bool) -> None:

@@ -30,10 +30,10 @@ def restore(session: SessionState, history: History, variables: bool) -> list[Fi
     session.next_call, session.runs, session.state_lost = history.next_call, len(history.runs), not variables
     _restore_counts(session, history)
     _restore_states(session, history)
-    recall = Gate(session, Run(), lambda: None).recall
+    gate = Gate(session, Run(), lambda: None)
     for run in history.lifetime if variables else ():
         if run.end is not None:
-            rerun(run, session.sandbox, session.shared.threads, recall)
+            rerun(run, session.sandbox, session.shared.threads, gate)
     return closing
 
 

@@ -50,14 +50,18 @@ class Runner:
                 sandbox.start(os.urandom(32), run.is_over)
             except ConfinementError as error:
                 run.fail("timeout" if run.overdue() else "crashed", str(error))
-        start = {"seed": sandbox.seed.hex()} if sandbox.seed and not run.token.reason else {}
+        start: Fields = {"level": frames.LEVEL, "inline": session.inline}
+        if sandbox.seed and not run.token.reason:
+            start["seed"] = sandbox.seed.hex()
         if error_to_start := self._start(start, fields):
             return self._finish(Result("error", error=error_to_start))
         if run.token.reason:
             return self._end(Result("error", error=run.token.reason), {"skipped": True})
         run.code = code
         parts = fields["code"], fields.get("inputs", b""), session.menu.encoded
-        return self._drive(self._gate, sandbox.frame(frames.RunHead(run.number), *parts))
+        return self._drive(
+            self._gate, sandbox.frame(frames.RunHead(run.number, inline=start["inline"]), *parts)
+        )
 
     def call_tool(self, name: str, args: Mapping[str, Any]) -> Result:
         session, limits = self._session, self._limits
@@ -81,7 +85,7 @@ class Runner:
 
     def proceed(self, logged: LoggedRun) -> Result:
         """Finish a run that paused or crashed: its logged calls come from the log, the rest are live."""
-        run, playback = self._run, Playback(logged, self._gate, self._gate.recall)
+        run, playback = self._run, Playback(logged, self._session.sandbox, self._gate, live=True)
         run.number = logged.start.fields["run"]
         run.first_call = min(logged.calls, default=self._session.next_call)
         if logged.has_code:

@@ -21,7 +21,11 @@ DONE = 7  # `Done`, then the value.
 # Host to worker.
 RUN = 8  # `RunHead`, the code, the inputs, and the menu if it changed.
 REPLY = 9  # The first answered call's number in the run; then per call a value, or REFUSED and `Failure`.
+# Both ways.
+FILE = 10  # A `FileRequest`. The answer has a descriptor with it, or is an errno.
 
+LEVEL = 2  # Of the language. `worker/levels.py` has the differences.
+LARGE_FILE = 1 << 20  # From this size on, a file crosses by descriptor and is logged by size and digest.
 REFUSED = b"!"
 HEAD_BYTES = 4 << 20  # The most that a `CallHead` or `Done` may take.
 
@@ -44,15 +48,38 @@ class Setup(msgspec.Struct, array_like=True):
     observation_chars: int
     value_bytes: int
     depth: int
+    memory_mb: int = 0
+    threads: int = 0
+    disk_mb: int = 0
 
 
 class RunHead(msgspec.Struct, array_like=True):
-    """`setup` comes with a worker's first run. The first `replayed` calls follow `tape`; -1 means all."""
+    """`setup` comes with a worker's first run. The first `replayed` calls follow `tape`; -1 means all.
+
+    A write of `inline` bytes or more goes by scratch file. With 0 there are no descriptors at all.
+    """
 
     number: int
     setup: Setup | None = None
     replayed: int = 0
     tape: Tape = []
+    level: int = LEVEL
+    inline: int = 0
+
+
+class FileRequest(msgspec.Struct, array_like=True):
+    """Open a scratch file by its number, or a lent one by its digest. With no mode, drop a scratch file."""
+
+    key: int | str
+    mode: Literal["r", "r+", "a+", ""]
+
+
+class FileUse(msgspec.Struct, array_like=True):
+    """Marks a call for `open()`, or for `native` code. It may send a `scratch` file from `start` on."""
+
+    native: bool = False
+    scratch: int | None = None
+    start: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0
 
 
 class CallHead(msgspec.Struct, array_like=True):
@@ -60,6 +87,7 @@ class CallHead(msgspec.Struct, array_like=True):
     line: Line
     blocking: bool
     tape: Tape
+    files: FileUse | None = None
 
 
 class Failure(msgspec.Struct, omit_defaults=True):
@@ -120,7 +148,7 @@ class Reader:
         end = len(data)
         while end - at >= _HEADER_BYTES:
             magic, kind, size = _HEADER.unpack_from(data, at)
-            if magic != _MAGIC or not READY <= kind <= REPLY:
+            if magic != _MAGIC or not READY <= kind <= FILE:
                 raise BadFrame("bytes that are no frame")
             if size > self.max_bytes:
                 raise BadFrame(f"a frame of {size:,} bytes")

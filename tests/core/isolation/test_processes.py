@@ -206,9 +206,9 @@ def test_a_pool_that_cannot_start_its_thread_hands_out_no_worker_and_recovers(mo
         descriptors = psutil.Process().num_fds()
         with monkeypatch.context() as patch, pytest.raises(ConfinementError, match="start new thread"):
             patch.setattr(threading.Thread, "start", refuse)
-            workers.take(lambda: False, 64)
+            workers.take(lambda: False, Limits())
         assert psutil.Process().num_fds() <= descriptors and not workers._taken
-        workers.discard(workers.take(lambda: False, 64))
+        workers.discard(workers.take(lambda: False, Limits()))
 
 
 def test_a_stream_of_signals_to_the_host_does_not_put_off_the_deadline(tmp_path):
@@ -247,10 +247,11 @@ def test_a_host_that_has_restored_sigpipe_outlives_its_processes(tmp_path, victi
 def test_a_worker_has_only_its_channel_whatever_descriptors_the_host_has(before):
     source = f"""
         import os, resource, sys
+        from coderuntime import Limits
         from coderuntime.core.isolation.pool import Pool
         resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         {before}
-        folder = f"/proc/{{(workers := Pool((), None)).take(lambda: False, 64).pid}}/fd"
+        folder = f"/proc/{{(workers := Pool((), None)).take(lambda: False, Limits()).pid}}/fd"
         print([os.readlink(f"{{folder}}/{{fd}}")[:6] for fd in sorted(os.listdir(folder))])
         workers.close()
     """

@@ -1,0 +1,133 @@
+"""The only files that a worker gets besides installed ones: scratch files, and those that the gate lent it.
+
+A scratch file has no name, so nothing else can reach it, and it goes with its last descriptor.
+"""
+
+import errno
+import hashlib
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from io import FileIO
+from typing import BinaryIO
+
+from coderuntime.core.errors import CapabilityError
+from coderuntime.core.wire.frames import FileRequest
+
+_BLOCK = 1 << 20
+
+
+class Descriptors:
+    def __init__(self) -> None:
+        self.lent: dict[str, tuple[str, object]] = {}
+        """By digest, the path and version of each file that this run may open."""
+        self.scratch: dict[int, BinaryIO] = {}
+        self._dropped: set[int] = set()
+        self._lock = threading.Lock()
+
+    def lend(self, descriptor: int, digest: str) -> str:
+        """Let the worker read that file for as long as it is unchanged. Gives its path."""
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
+        self.lent[digest] = path, _version(descriptor)
+        return path
+
+    def lend_again(self, path: str, size: int, digest: str, stopped: Callable[[], object]) -> bool:
+        """For a replay. False unless the file has the content that was logged."""
+        with suppress(OSError), _open_regular(path) as file:
+            version, total = _version(file.fileno()), hashlib.sha256()
+            while version[0] == size and not stopped() and (block := file.read(_BLOCK)):
+                total.update(block)
+            if total.hexdigest() == digest:
+                self.lent[digest] = path, version
+                return True
+        return False
+
+    def open(self, request: FileRequest) -> BinaryIO:
+        """A new descriptor, for the worker. Raises OSError."""
+        if isinstance(request.key, str):
+            path, version = self.lent.get(request.key, ("", None))
+            if _version((file := _open_regular(path)).fileno()) == version:
+                return file
+            file.close()
+            raise OSError(errno.ESTALE, "the file has changed")
+        with self._lock:
+            if request.key not in self.scratch:
+                self._make(request.key)
+            return self._reopen(request.key, request.mode)
+
+    def drop(self, key: int | str) -> None:
+        with self._lock:
+            self._dropped.update(each for each in self.scratch if each == key)
+
+    def disk_bytes(self) -> int:
+        """By their lengths, so that a hole which a mapping could fill counts already."""
+        with self._lock:
+            self._close_unused()
+            return sum(os.fstat(each.fileno()).st_size for each in self.scratch.values())
+
+    def blocks(self, key: int, start: int, size: int, digest: str) -> Iterator[bytes]:
+        """Part of a scratch file. The worker can still write to it, so it is checked as it is read."""
+        total = hashlib.sha256()
+        with self._lock:
+            file = self._reopen(key, "r")
+        with file:
+            file.seek(start)
+            while size and (block := file.read(min(size, _BLOCK))):
+                total.update(block)
+                size -= len(block)
+                yield block
+        if size or total.hexdigest() != digest:
+            raise CapabilityError("The file was still being changed, so it was not written. Close it first.")
+
+    def close(self) -> None:
+        with self._lock:
+            self._dropped.clear()
+            while self.scratch:
+                self.scratch.popitem()[1].close()
+
+    def _make(self, key: int) -> None:
+        import tempfile
+
+        # Each costs the host a descriptor, which one session must not use up, nor all of them together.
+        most = os.sysconf("SC_OPEN_MAX")
+        self._close_unused()
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        if len(self.scratch) >= min(most // 4, 1024) or file.fileno() > most * 3 // 4:
+            file.close()
+            raise OSError(errno.ENFILE, "too many files")
+        self.scratch[key] = file
+
+    def _reopen(self, key: int, mode: str) -> BinaryIO:
+        import fcntl
+
+        file = FileIO(f"/proc/self/fd/{self.scratch[key].fileno()}", mode)
+        fcntl.flock(file, fcntl.LOCK_SH)  # It lasts until the last copy and mapping of this descriptor go.
+        return file
+
+    def _close_unused(self) -> None:
+        """A dropped file counts for as long as the worker can use it."""
+        import fcntl
+
+        for key in [*self._dropped]:
+            with suppress(BlockingIOError):
+                fcntl.flock(self.scratch[key], fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.scratch.pop(key).close()
+                self._dropped.remove(key)
+
+
+def _version(descriptor: int) -> tuple[int, ...]:
+    found = os.fstat(descriptor)
+    return found.st_size, found.st_dev, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _open_regular(path: str) -> BinaryIO:
+    """Look first, since merely opening a device can act on it."""
+    handle = os.open(path, os.O_PATH)
+    try:
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise OSError(errno.ESTALE, "not a regular file")
+        return open(f"/proc/self/fd/{handle}", "rb", 0)
+    finally:
+        os.close(handle)

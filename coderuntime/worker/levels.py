@@ -1,0 +1,22 @@
+"""What differs between levels of the language. A run logs its level, and a replay uses that one.
+
+To change what a snippet sees, add a line here. Raise `frames.LEVEL` first, if that level has been released.
+"""
+
+from typing import Literal
+
+from coderuntime.core.wire import frames
+
+Feature = Literal["machine", "tmp", "whole writes"]
+_SINCE: dict[Feature, int] = {
+    "machine": 2,  # Packages can read a few files of /proc and /sys.
+    "tmp": 2,  # /tmp is a private folder, and tempfile uses it.
+    "whole writes": 2,  # A file is not written if the library that was writing it fails.
+}
+
+current = frames.LEVEL
+"""The level of the run under way."""
+
+
+def has(feature: Feature) -> bool:
+    return current >= _SINCE[feature]

@@ -1,0 +1,52 @@
+"""When unfinished work on files is brought to an end: before the snippet's next call, and with its run."""
+
+from coderuntime.worker import attempts
+from coderuntime.worker.caps import Calls
+from coderuntime.worker.native import native
+from coderuntime.worker.routing import router
+from coderuntime.worker.scratch import scratch
+
+_CHANGE_NOTHING = frozenset({"fs.glob", "fs.list", "fs.read", "fs.read_bytes", "fs.search", "fs.stat"})
+_SEE_FILES = ("fs.", "db.", "git.", "shell.")
+
+
+def install(calls: Calls) -> None:
+    def before(name: str) -> None:
+        try:
+            # A file that stays open is sent whole each time, so not for a call that can't see it.
+            if not router.deferred.settle(open_too=name.startswith(_SEE_FILES)) and name in _CHANGE_NOTHING:
+                return
+        except Exception:
+            native.forget_all()
+            raise
+        native.forget_all()
+
+    def watch() -> None:
+        calls.before = before
+
+    # Most sessions never get here, and their calls pay nothing.
+    router.deferred.on_use = native.on_use = watch
+
+
+def finish(error: BaseException | None) -> None:
+    """End a run that was not stopped. Raises what went wrong with a file, if the snippet has not seen it."""
+    try:
+        attempts.conclude()
+        if router.open_files.used:
+            router.open_files.finish()
+        if router.deferred:
+            router.deferred.finish(error)
+        if native.used:
+            native.finish(error)
+        router.failures.raise_unseen()
+    finally:
+        router.failures.clear()
+        scratch.report_dropped()
+
+
+def abandon() -> None:
+    """Forget what a stopped run left."""
+    router.open_files.abandon()
+    router.deferred.abandon()
+    native.abandon()
+    router.failures.clear()
