@@ -51,7 +51,15 @@ def test_the_readme_links_every_page():
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/architecture.md", "docs/embedding.md", "docs/policy.md", "docs/recovery.md"]
+    "name",
+    [
+        "README.md",
+        "docs/architecture.md",
+        "docs/data.md",
+        "docs/embedding.md",
+        "docs/policy.md",
+        "docs/recovery.md",
+    ],
 )
 def test_the_python_on_the_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -14,7 +14,7 @@ from coderuntime.adapters import _tools
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.observation import observe
-from coderuntime.api.options import expect, positive, several
+from coderuntime.api.options import as_timezone, expect, positive, several
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.describe import describe
@@ -55,6 +55,7 @@ class Bridge:
         runtime: Runtime | None = None,
         labels: Mapping[str, str] | None = None,
         context: Any = None,
+        timezone: str | None = None,
         tool_options: Mapping[str, Options] | None = None,
         max_sessions: int | None = None,
         idle_seconds: float = 900,
@@ -69,7 +70,7 @@ class Bridge:
         self.tool_options = dict(tool_options or {})
         self._labels = {"adapter": adapter, **(labels or {})}
         self._borrowed, self._runtime, self._in_use = runtime is not None, runtime, False
-        self._context = context
+        self._context, self._timezone = context, as_timezone(timezone)
         self._narrowing: dict[str, Any] = {"policy": policy, "limits": limits} if runtime else {}
         self._options = {**options, "capabilities": capabilities, "policy": policy, "limits": limits}
         self._menus: dict[str, Capability] = {}
@@ -133,7 +134,10 @@ class Bridge:
             offered, runtime.policy.narrow(narrowing) if narrowing else runtime.policy, runtime.protected
         )
         note = "\n\nThe actions of `caps.tools` can also be called by their bare names." if tools else ""
-        return describe(menu.offered, imports=runtime.imports) + note
+        return (
+            describe(menu.offered, imports=runtime.imports, timezone=self._timezone or runtime.timezone)
+            + note
+        )
 
     def run(self, step: Step) -> Result:
         try:
@@ -171,6 +175,7 @@ class Bridge:
             context=step.context if self._context is None else self._context,
             capabilities=[tools] if tools else [],
             approver=None if runtime.approver == "pause" else runtime.approver,
+            timezone=self._timezone,
             **self._narrowing,
         )
         block.keep = step.key is not None

@@ -42,6 +42,7 @@ class RunOptions(ResumeOptions, total=False):
     session: Session | None
     inputs: Mapping[str, Any] | None
     labels: Mapping[str, str] | None
+    timezone: str | None
 
 
 class Agent:
@@ -98,7 +99,7 @@ class Agent:
     def run(self, task: str, **options: Unpack[RunOptions]) -> AgentResult:
         """Do a task in a new session, or in `session`, which then stays open.
 
-        `inputs` become variables in the sandbox, and `labels` and `context` go to the new session.
+        `inputs` become variables in the sandbox. `labels`, `context` and `timezone` go to the new session.
         `on_event` may be called from any thread. Setting `cancel` stops the task.
         """
         cancel = options["cancel"] = options.get("cancel") or threading.Event()
@@ -152,16 +153,21 @@ class Agent:
 
     async def _start(self, task: str, options: RunOptions, *, blocking: bool) -> AgentResult:
         inputs, labels, context = options.get("inputs") or {}, options.get("labels"), options.get("context")
+        timezone = options.get("timezone")
         if not isinstance(task, str) or not task.strip():
             raise ConfigError("The task is empty. Say what the agent should do.")
         if inputs and self._mode.name != "code":
             raise ConfigError("Inputs are variables, which only code mode has. Put the data in a file.")
         async with contextlib.AsyncExitStack() as stack:
             if (session := options.get("session")) is None:
-                session = self.runtime.session(labels=labels, context=context, capabilities=self.capabilities)
+                session = self.runtime.session(
+                    labels=labels, context=context, timezone=timezone, capabilities=self.capabilities
+                )
                 await stack.enter_async_context(session)
             elif labels or context is not None:
                 raise ConfigError("labels and context are for a new session. Give them to runtime.session().")
+            elif timezone is not None:
+                raise ConfigError("timezone is for a new session. Give it to runtime.session().")
             self._refuse_if_busy(session)
             transcript = await self._open(session, task, inputs, Meter(self._budget), self._checks)
             return await self._work(session, transcript, options, blocking)

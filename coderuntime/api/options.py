@@ -68,6 +68,19 @@ def as_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
     return {name: str(value) for name, value in (labels or {}).items()}
 
 
+def as_timezone(name: Any) -> str | None:
+    if name is None:
+        return None
+    from coderuntime.worker import timezones
+
+    name = getattr(name, "key", name)  # A ZoneInfo.
+    if not isinstance(name, str):
+        raise ConfigError(f"timezone must be a name, such as 'Asia/Tokyo', not {name!r}.")
+    if name not in timezones.known():
+        raise ConfigError(timezones.not_known(name))
+    return name
+
+
 def as_hooks(hooks: Iterable[Hook | Before]) -> tuple[Hook, ...]:
     found = tuple(hook if isinstance(hook, Hook) else Hook(before=hook) for hook in hooks)
     for function in (each for hook in found for each in (hook.before, hook.after) if each is not None):

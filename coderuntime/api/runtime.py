@@ -21,6 +21,7 @@ from coderuntime.api.options import (
     as_capabilities,
     as_hooks,
     as_labels,
+    as_timezone,
     expect,
     new_id,
     several,
@@ -77,6 +78,7 @@ class Runtime(RuntimeForms[Session]):
         approval_seconds: float | None = None,
         hooks: Iterable[Hook | Before] = (),
         imports: Iterable[str] = (),
+        timezone: str | None = None,
         isolation: Literal["kernel", "process"] = "kernel",
         max_sessions: int | None = None,
         protect: Iterable[StrPath] = (),
@@ -90,6 +92,7 @@ class Runtime(RuntimeForms[Session]):
         for name, number in (("max_sessions", max_sessions), ("approval_seconds", approval_seconds)):
             if number is not None and not (type(number) in (int, float) and 0 < number < 1e10):
                 raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
+        self._timezone = as_timezone(timezone)
         self._store = FolderStore(
             default_audit_dir() if audit is None else Path(audit).expanduser().absolute()
         )
@@ -157,6 +160,11 @@ class Runtime(RuntimeForms[Session]):
         return self._shared.imports
 
     @property
+    def timezone(self) -> str | None:
+        """That of each new session that names none. Without one, snippets run in UTC."""
+        return self._timezone
+
+    @property
     def max_sessions(self) -> int | None:
         return self._max_sessions
 
@@ -167,7 +175,9 @@ class Runtime(RuntimeForms[Session]):
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
-        return describe(self._shared.menu.offered, imports=self.imports, max_chars=max_chars)
+        return describe(
+            self._shared.menu.offered, imports=self.imports, timezone=self.timezone, max_chars=max_chars
+        )
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:
         """The actions as a tool list: `chat`, `responses`, `anthropic` or `mcp`."""
@@ -182,6 +192,7 @@ class Runtime(RuntimeForms[Session]):
         policy: Policy | None = None,
         limits: Limits | None = None,
         approver: Approver | Literal["pause"] | None = SAME,
+        timezone: str | None = None,
         parent: Context | None = None,
         id: str | None = None,
     ) -> Session:
@@ -194,6 +205,7 @@ class Runtime(RuntimeForms[Session]):
             terms(context, capabilities, approver),
             (expect(limits, Limits), expect(policy, Policy)),
         )
+        given["timezone"] = as_timezone(timezone) or (parent.session.timezone if parent else self.timezone)
         session, labels = Session(self, self._shared, self._lifecycle), as_labels(labels)
         self._admit(session)
         try:
@@ -213,6 +225,7 @@ class Runtime(RuntimeForms[Session]):
         policy: Policy | None = None,
         limits: Limits | None = None,
         approver: Approver | Literal["pause"] | None = SAME,
+        timezone: str | None = None,
         variables: bool | None = None,
     ) -> Block:
         """For `with` and `async with`: the session of that key, opened or resumed."""
@@ -223,6 +236,7 @@ class Runtime(RuntimeForms[Session]):
             "capabilities": as_capabilities(capabilities),
             "policy": expect(policy, Policy),
             "limits": expect(limits, Limits),
+            "timezone": as_timezone(timezone),
         }
         if approver is not SAME:
             given["approver"] = as_approver(approver)

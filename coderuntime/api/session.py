@@ -78,6 +78,10 @@ class Session(SessionForms):
         return self._state.limits
 
     @property
+    def timezone(self) -> str | None:
+        return self._state.timezone
+
+    @property
     def depth(self) -> int:
         """How many parents it has."""
         depth, state = 0, self._state
@@ -131,7 +135,8 @@ class Session(SessionForms):
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
-        return describe(self._next_menu().offered, imports=self._shared.imports, max_chars=max_chars)
+        offered, imports = self._next_menu().offered, self._shared.imports
+        return describe(offered, imports=imports, timezone=self.timezone, max_chars=max_chars)
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:
         """The actions as a tool list: `chat`, `responses`, `anthropic` or `mcp`."""

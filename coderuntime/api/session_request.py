@@ -65,6 +65,7 @@ class SessionRequest:
         self._require("labels", lambda given: given == session.labels)
         self._require("policy", lambda given: narrowing and narrowing.to_data() == given.to_data())
         self._require("limits", lambda given: limits.narrow(given) == limits)
+        self._require("timezone", lambda given: given == session.timezone)
 
     def renew(self, session: Session, before: "SessionRequest") -> None:
         # Contexts are compared by identity, since one may be anything, even equal to another user's.

@@ -44,7 +44,7 @@ def replay(
     for run in runs:
         check_held(run.start, "code")
     threads, pool = Threads(), Pool(wanted, layers_for(isolation))
-    sandbox = Sandbox(pool, limits)
+    sandbox = Sandbox(pool, limits, history.start.text("timezone") or None)
     try:
         for run in runs:
             rerun(run, sandbox, threads, None)

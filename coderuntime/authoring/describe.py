@@ -22,7 +22,9 @@ _OVERVIEW_SHARE = 0.23
 _OVERVIEW_LEAST = 1400
 
 
-def describe(menu: Menu, *, imports: Sequence[str] = (), max_chars: int = 6000) -> str:
+def describe(
+    menu: Menu, *, imports: Sequence[str] = (), timezone: str | None = None, max_chars: int = 6000
+) -> str:
     """Whole stubs if they fit in `max_chars`, else their first lines, else a short overview."""
     offered = {
         name: (visible(" ".join(about.split())), sorted(actions, key=lambda action: action.name))
@@ -34,6 +36,8 @@ def describe(menu: Menu, *, imports: Sequence[str] = (), max_chars: int = 6000) 
         head += " open() and pathlib go through caps.fs."
     if imports:
         head += f" You can also import {', '.join(sorted(set(imports)))}."
+    if timezone:
+        head += f" Local time, as in datetime.now(), is the user's: {timezone}."
     if not offered:
         return f"{head}\n\nNo capabilities are available."[:max_chars]
     for lines, foot in ((None, []), (2, [_SEARCH])):

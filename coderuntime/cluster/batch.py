@@ -17,7 +17,7 @@ from coderuntime.cluster.pickling import request
 
 Snippet = str | Mapping[str, Any]
 Outcome = Result | Exception
-_SESSION_OPTIONS = ("labels", "context", "capabilities", "policy", "limits", "approver", "id")
+_SESSION_OPTIONS = ("labels", "context", "capabilities", "policy", "limits", "approver", "timezone", "id")
 
 
 def session_options(given: Mapping[str, Any]) -> dict[str, Any]:

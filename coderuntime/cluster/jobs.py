@@ -22,6 +22,7 @@ class SessionFacts:
     log: Path
     labels: Mapping[str, str]
     limits: Limits
+    timezone: str | None
     paused: bool
     open_run: bool
     state_lost: bool
@@ -97,4 +98,6 @@ def record(job: Job, session: Session, event: str, fields: dict[str, Any]) -> No
 
 def _facts(session: Session) -> SessionFacts:
     states = (session.paused, session.open_run, session.state_lost, session.runs)
-    return SessionFacts(session.id, session.log, dict(session.labels), session.limits, *states)
+    return SessionFacts(
+        session.id, session.log, dict(session.labels), session.limits, session.timezone, *states
+    )

@@ -59,6 +59,10 @@ class RaySession(SessionForms):
         return self._facts.limits
 
     @property
+    def timezone(self) -> str | None:
+        return self._facts.timezone
+
+    @property
     def paused(self) -> bool:
         return self._facts.paused
 

@@ -38,6 +38,7 @@ OPTIONS: dict[Key, Option] = {
     ("hooks",): Option("specs"),
     ("mcp_config",): Option("paths"),
     ("imports",): Option("texts"),
+    ("timezone",): Option("text", untrusted="set"),
     ("isolation",): Option("text", "kernel", ("kernel", "process")),
     ("audit",): Option("path"),
     ("audit_key_file",): Option("path"),

@@ -172,6 +172,7 @@ class Settings:
             "audit_values": self.get("audit_values"),
             "limits": self.limits,
             "imports": self.get("imports"),
+            "timezone": self.get("timezone"),
             "isolation": self.get("isolation"),
             "approval_seconds": self.get("approval_seconds"),
             **options,

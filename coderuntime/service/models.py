@@ -58,10 +58,11 @@ class NewSession(RequestBody):
         default=None, description="The only capabilities that may be called."
     )
     limits: LowerLimits | None = None  # type: ignore[valid-type]
+    timezone: Name | None = Field(default=None, description="The user's.", examples=["Asia/Tokyo"])
 
 
 class NewTask(NewSession):
-    """Either `code` or `task`. With `session_id`, the labels, policy and limits are that session's."""
+    """Either `code` or `task`. With `session_id`, the labels, policy, limits and zone are that session's."""
 
     code: Text | None = Field(default=None, description="A snippet to run.", examples=["1 + 1"])
     task: Text | None = Field(default=None, description="Something for the server's model to do.")

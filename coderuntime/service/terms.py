@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from coderuntime import ConfigError, Limits, Policy
+from coderuntime.api.options import as_timezone
 from coderuntime.core.wire.values import TooLarge, encode
 from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal
@@ -24,6 +25,7 @@ def session_terms(body: NewSession, ceiling: Limits, labels: Mapping[str, str]) 
             "labels": {**body.labels, **labels},
             "policy": policy and policy.to_data(),
             "limits": _limits(body, ceiling),
+            **_timezone(body),
         }
     )
 
@@ -35,6 +37,7 @@ def session_keywords(stored: str, ceiling: Limits) -> dict[str, Any]:
         "labels": terms["labels"],
         "policy": Policy.from_data(terms["policy"]) if terms["policy"] else None,
         "limits": replace(ceiling, **terms["limits"]) if terms["limits"] else None,
+        "timezone": terms.get("timezone"),
     }
 
 
@@ -80,6 +83,13 @@ def _policy(body: NewSession) -> Policy | None:
             raise BadField(f"{name!r} is not the name of a capability, such as fs.", "capabilities")
     only = Policy(allow=[f"{name}.*" for name in body.capabilities])
     return only if policy is None else policy.narrow(only)
+
+
+def _timezone(body: NewSession) -> dict[str, str | None]:
+    try:
+        return {} if body.timezone is None else {"timezone": as_timezone(body.timezone)}
+    except ConfigError as error:
+        raise BadField(str(error), "timezone") from None
 
 
 def _limits(body: NewSession, ceiling: Limits) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from coderuntime.core.isolation import grants
-from coderuntime.worker import filetools, modules, settling, threads, tracebacks
+from coderuntime.worker import filetools, modules, settling, threads, timezones, tracebacks
 from coderuntime.worker.caps import Caps
 from coderuntime.worker.compiler import VALUE, compile_snippet
 from coderuntime.worker.guards import fill_builtins
@@ -27,6 +27,7 @@ class Interpreter:
     def __init__(self, imports: Sequence[str], caps: Caps, extras: Mapping[str, object]) -> None:
         main, builtins = ModuleType("__main__"), ModuleType("builtins")
         importer: Importer = Importer(modules.roots(imports), lambda name: replacements(name, importer.load))
+        self._view = importer.load
         importer.views.update({"__main__": main, "builtins": builtins, "caps": caps})
         self.builtins: dict[str, Any] = vars(builtins)
         fill_builtins(self.builtins)
@@ -47,6 +48,11 @@ class Interpreter:
         for name in (*modules.COMMON, *imports):
             with suppress(ImportError):
                 importer.load(name)
+
+    def set_timezone(self, name: str) -> None:
+        """As a snippet would. Raises ValueError if this machine's `tzdata` lacks it."""
+        self._view("os").environ["TZ"] = name
+        timezones.tzset(self._view)
 
     def compile(self, source: str, filename: str) -> CodeType:
         """Raises SyntaxError or Restricted."""

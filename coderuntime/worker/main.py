@@ -60,6 +60,8 @@ class Worker:
             "__finish__": _finish,
         }
         self._interpreter = Interpreter(imports, caps, extras)
+        self._timezone: str | None = None
+        """The session's, until it is in force. No snippet runs before that."""
         self._plain = {"caps": caps}
         # Given back when memory runs out, so that there is room to say so.
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
@@ -97,6 +99,7 @@ class Worker:
             self._calls.setup = scratch.setup = run.setup
             self._tape.seed(run.setup.seed)
             modules.reseed(run.setup.seed[:16])
+            self._timezone = run.setup.timezone
         if menu:
             self._calls.menu = menu
         channel, tape, stdout = self._channel, self._tape, self._stdout
@@ -127,6 +130,9 @@ class Worker:
         if not self.language:  # Tests of the kernel layers run plain Python.
             exec(source, self._plain)
             return b"null"
+        if self._timezone is not None:
+            interpreter.set_timezone(self._timezone)
+            self._timezone = None
         snippet = interpreter.compile(source, filename)
         if inputs:
             interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))

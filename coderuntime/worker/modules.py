@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.machinery import FileFinder
 
 from coderuntime.core.isolation import grants
-from coderuntime.worker import allowlist, files, packages
+from coderuntime.worker import allowlist, files, packages, timezones
 from coderuntime.worker.routing import router
 
 # These link to shared libraries outside the standard library, which a confined worker can't open.
@@ -33,7 +33,8 @@ _NEVER_WALKED = frozenset(
 
 def preload(imports: Sequence[str], everything: bool) -> None:
     """Load modules while files can still be opened. With `everything`, none can be opened afterwards."""
-    os.environ["PYTHONTZPATH"] = packages.zones()
+    os.environ["PYTHONTZPATH"] = os.environ["TZDIR"] = timezones.folder()
+    timezones.known()
     if "zoneinfo" in sys.modules:
         sys.modules["zoneinfo"].reset_tzpath()
     files.install()

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from coderuntime.core.isolation import grants
+from coderuntime.worker import timezones
 
 IMPLIED = {"matplotlib": ("mpl_toolkits", "numpy"), "pandas": ("numpy",)}
 """Modules that a snippet may import along with a package."""
@@ -25,11 +25,6 @@ LAZY = {
     "numpy": ("numpy.fft", "numpy.linalg", "numpy.ma", "numpy.random", "numpy.rec"),
     "pandas": ("openpyxl", "pandas.io.formats.csvs", "pandas.io.formats.excel", "pandas.io.formats.string"),
 }  # fmt: skip
-
-
-def zones() -> str:
-    """The folder of time zones."""
-    return os.path.join(grants.location("tzdata")[0], "zoneinfo")
 
 
 def start(names: Collection[str]) -> None:
@@ -57,7 +52,7 @@ def adjust() -> None:
         images.Image.save = _saving_once(images.Image.save)
     # Later versions of dateutil follow zoneinfo's search path by themselves.
     if folders := getattr(sys.modules.get("dateutil.tz.tz"), "TZPATHS", None):
-        folders[:] = [zones()]
+        folders[:] = [timezones.folder()]
 
 
 def plugins() -> list[str]:
@@ -67,7 +62,7 @@ def plugins() -> list[str]:
 
 def data_files() -> Iterator[str]:
     """The files that the loaded packages open as they run."""
-    folders = [Path(zones()).parent]
+    folders = [Path(timezones.folder()).parent]
     if matplotlib := sys.modules.get("matplotlib"):
         folders.append(Path(matplotlib.get_data_path(), "fonts"))
     for folder in folders:

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from coderuntime.worker import awaiting, files, threads
+from coderuntime.worker import awaiting, files, threads, timezones
 from coderuntime.worker.refusals import WATCHED, Restricted, internal
 from coderuntime.worker.scratch import scratch
 
@@ -45,6 +45,8 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
         case "threading":
             # This one keys on current_thread(), which inline threads set.
             return {"local": import_module("_threading_local").local}
+        case "time":
+            return {"tzset": lambda: timezones.tzset(load)}
         case "unittest.mock":
             # patch("random.random") must change what the snippet sees.
             vars(sys.modules[name])["pkgutil"] = SimpleNamespace(resolve_name=lambda to: _resolve(to, load))

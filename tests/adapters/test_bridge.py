@@ -286,3 +286,9 @@ def test_an_idle_conversation_gives_its_place_to_the_runtime_that_it_borrowed(ma
     step(bridge, "a", "n = 1")
     runtime.session().close()
     assert step(bridge, "a", "n").value == 1
+
+
+def test_an_adapter_has_a_time_zone_of_its_own_on_a_borrowed_runtime(make_bridge, make_runtime):
+    bridge = make_bridge(runtime=make_runtime(timezone="Asia/Dubai"), timezone="Asia/Tokyo")
+    assert step(bridge, "a", "import time; time.localtime(0).tm_hour").value == 9
+    assert "Asia/Tokyo" in bridge.describe([])

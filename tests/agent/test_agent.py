@@ -342,3 +342,10 @@ def test_the_mistakes_of_a_small_model_are_answered_with_the_fix(runtime, mistak
     model = ScriptedModel([fence(mistake), "done"])
     Agent(runtime, model, fenced=True).run("Go.")
     assert advice in last_seen(model)
+
+
+def test_a_task_takes_a_time_zone_and_the_model_is_told(runtime, records):
+    model = ScriptedModel([code("import time; time.localtime(0).tm_hour"), "Nine."])
+    result = Agent(runtime, model).run("What hour?", timezone="Asia/Tokyo")
+    assert last_seen(model) == "9"
+    assert "Asia/Tokyo" in records(runtime, result.session_id)[1]["system"]

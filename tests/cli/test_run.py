@@ -249,3 +249,11 @@ def test_a_run_under_review_stays_so_when_resumed_without_the_flag(cli, tmp_path
     done = cli(*resume[:2], *flags, stdin=b"n\n")
     assert ("Discarded" in done.err, (tmp_path / "a").exists()) == (True, False)
     assert "No run is open" in cli(*resume[:2], *flags).err
+
+
+def test_the_time_zone_comes_from_a_flag_or_the_configuration(cli, tmp_path):
+    hour = ("run", "-c", "import time; time.localtime(0).tm_hour")
+    (tmp_path / "coderuntime.toml").write_text('timezone = "Asia/Dubai"')
+    assert (cli(*hour).out, cli(*hour, "--timezone", "Asia/Tokyo").out) == ("4\n", "9\n")
+    refused = cli(*hour, "--timezone", "Tokyo")
+    assert refused.status == 2 and "Did you mean 'Asia/Tokyo'" in refused.err

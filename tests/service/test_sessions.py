@@ -85,3 +85,11 @@ def test_a_file_that_changed_underneath_is_not_overwritten(staging):
     response = commit(staging.alice, task, changes(staging, task))
     assert response.status_code == 409 and "c.txt" in response.json()["detail"]
     assert (staging.root / "c.txt").read_text() == "theirs"
+
+
+def test_a_request_gives_its_sessions_time_zone(served):
+    hour = "import time; time.localtime(0).tm_hour"
+    assert served.run(hour, timezone="Asia/Tokyo")["result"]["value"] == 9
+    assert served.run(hour, session_id=served.session(timezone="Asia/Dubai"))["result"]["value"] == 4
+    refused = served.client.post("/api/sessions", json={"timezone": "Asia/Tokio"})
+    assert refused.status_code == 422 and "Asia/Tokyo" in refused.text

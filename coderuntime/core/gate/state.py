@@ -94,6 +94,7 @@ class SessionState:
     approver: Approver | str | None
     context: Any
     """The default for its runs."""
+    timezone: str | None
     parent: "CallContext | None" = None
     runs: int = 0
     next_call: int = 1
@@ -106,7 +107,7 @@ class SessionState:
     def __post_init__(self) -> None:
         self.id, self.labels = self.log.log.session, MappingProxyType(dict(self.labels))
         self.memory = self.parent.session.memory if self.parent else Memory(self.log.log.state_folder)
-        self.sandbox = Sandbox(self.shared.pool, self.limits)
+        self.sandbox = Sandbox(self.shared.pool, self.limits, self.timezone)
         self.log.most_bytes = self.limits.log_mb * MIB
 
     @property

@@ -18,8 +18,8 @@ def layers_for(isolation: str) -> tuple[str, ...] | None:
 
 
 class Sandbox:
-    def __init__(self, pool: Pool, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, pool: Pool, limits: Limits, timezone: str | None = None) -> None:
+        self.limits, self._timezone = limits, timezone
         self.worker: WorkerProcess | None = None
         self.seed: bytes | None = None
         """Set while the worker has run nothing."""
@@ -49,8 +49,9 @@ class Sandbox:
         """The payload for a run, with whatever this worker has not been told yet."""
         if self.seed is not None:
             most = self.limits
-            sizes: tuple[int, ...] = (most.output_chars, most.observation_chars, most.value_bytes, most.depth)
-            sizes += (most.memory_mb, most.threads, most.disk_mb)
-            head.setup, self.seed = frames.Setup(self.seed, most.concurrency, *sizes), None
+            sizes = (most.output_chars, most.observation_chars, most.value_bytes, most.depth)
+            room = (most.memory_mb, most.threads, most.disk_mb)
+            head.setup = frames.Setup(self.seed, most.concurrency, *sizes, *room, self._timezone)
+            self.seed = None
         news, self._menu = b"" if menu is self._menu else menu, menu
         return b"\n".join((dump_json(head), code, inputs, news))

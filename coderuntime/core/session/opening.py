@@ -32,7 +32,7 @@ def open_session(
     parent: CallContext | None,
     given: Mapping[str, Any],
 ) -> SessionState:
-    """`given` has `context` and `own`, and `approver` if the session has its own.
+    """`given` has `context`, `own` and `timezone`, and `approver` if the session has its own.
 
     A child takes its parent's terms, and can only narrow them.
     """
@@ -80,7 +80,11 @@ def resume_session(
             limits = shared.limits.narrow(replace(shared.limits, **start.fields["limits"]))
             labels = dict(start.fields["labels"])
             narrowing = Policy.from_data(start.value("narrowing")) if "narrowing" in start.fields else None
-        terms = {"approver": usual_approver(shared, start), **given}
+        terms = {
+            "approver": usual_approver(shared, start),
+            "timezone": start.text("timezone") or None,
+            **given,
+        }
         ledger, menu = _policy(shared, narrowing).ledger(), menu_for(shared, given["own"], narrowing)
         session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, **terms)
         undo.callback(session.sandbox.stop)
@@ -155,6 +159,8 @@ def _start_record(session: SessionState, own_approver: bool) -> Fields:
         record["narrowing"] = session.narrowing.to_data()
     if staged := [name for name, each in session.menu.capabilities.items() if each.stage is not None]:
         record["staged"] = staged
+    if session.timezone is not None:
+        record["timezone"] = session.timezone
     if own_approver:
         record["approver"] = "pause" if session.approver == "pause" else "own"
     if session.own:

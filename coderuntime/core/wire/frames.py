@@ -51,6 +51,7 @@ class Setup(msgspec.Struct, array_like=True):
     memory_mb: int = 0
     threads: int = 0
     disk_mb: int = 0
+    timezone: str | None = None
 
 
 class RunHead(msgspec.Struct, array_like=True):
