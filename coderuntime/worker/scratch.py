@@ -57,12 +57,11 @@ class Scratch:
         while self.dropped:
             self.channel.send(frames.FILE, dump_json((self.dropped.pop(), "")))
 
-    def require_room(self, size: int) -> None:
-        """The host meters the disk. This also covers what is held in memory, and gives the line."""
+    def require_room(self, size: int, *, wait: bool = True) -> None:
+        """The host meters the disk now and then. This misses nothing, and covers what is held in memory."""
         if size > (most := self.setup.disk_mb) * MIB:
-            self.channel.over_limit(
-                f"temporary files and those being written passed the limit disk_mb ({most:,})"
-            )
+            message = f"temporary files and those being written passed the limit disk_mb ({most:,})"
+            self.channel.over_limit(message) if wait else self.channel.send(frames.OVER, message.encode())
 
 
 # As the kernel's own table of descriptors is, this is global to the process.

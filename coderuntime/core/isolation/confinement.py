@@ -82,8 +82,8 @@ class Confinement:
             self._filter.load()
 
 
-def listen_for_threads(layers: Collection[str]) -> int:
-    """Have each thread that a later fork starts wait for an answer on the descriptor that this gives.
+def listen_for_permits(layers: Collection[str]) -> int:
+    """Have later forks ask for what `permits` rules on, and wait for the answer on this descriptor.
 
     Raises OSError, with the cause, where workers can have no native files and threads.
     """
@@ -91,8 +91,8 @@ def listen_for_threads(layers: Collection[str]) -> int:
         raise OSError(f"workers run without {' and '.join(missing)}")
     if os.readlink("/proc/self") != str(os.getpid()):
         raise OSError("/proc belongs to another container")
-    rule = (kernel.NOTIFY, "clone", (0, "MASKED_EQ", _THREAD, _THREAD))
-    return kernel.SyscallFilter(kernel.syscall_filter(0, [rule])).load_with_listener()
+    rules = [(kernel.NOTIFY, "clone", (0, "MASKED_EQ", _THREAD, _THREAD)), (kernel.NOTIFY, "epoll_ctl")]
+    return kernel.SyscallFilter(kernel.syscall_filter(0, rules)).load_with_listener()
 
 
 def compile_filter(may_open: bool, native: bool) -> kernel.SyscallFilter:

@@ -42,7 +42,7 @@ class Server:
             raise ConfinementError(f"Can't start the fork server: {error}.") from None
         self.hello: dict[str, Any] = {}
         self.listeners: list[FileIO] = []
-        """Where its workers ask for threads, if they can have any."""
+        """Where its workers ask for what `permits` rules on, if they can have any of it."""
         self.stuck = False
         self.silent_since: float | None = None
         self._lock = threading.Lock()
@@ -94,10 +94,10 @@ class Server:
                 self._control.send(REQUEST.pack(self._finished[-1]), QUIETLY)
                 self._finished.pop()
 
-    def permit_thread(self, workers: list[WorkerProcess]) -> None:
+    def permit(self, workers: list[WorkerProcess]) -> None:
         with self._lock, contextlib.suppress(OSError):
             for listener in self.listeners:
-                permits.answer(listener, workers)
+                permits.answer(listener, workers, self.hello["clone"])
 
     def close(self, reap: bool = True) -> None:
         with self._lock:
@@ -263,7 +263,7 @@ class Pool:
                 self._closed.wait(left)
             for listener, event in waiting.poll(left * 1000 * bool(servers)):
                 if event == select.POLLIN:
-                    servers[listener].permit_thread([*self._taken])
+                    servers[listener].permit([*self._taken])
                 else:
                     servers[listener].alive()  # Its last process has gone.
 

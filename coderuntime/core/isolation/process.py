@@ -39,7 +39,7 @@ class WorkerProcess:
         self.reader = frames.Reader(frames.HEAD_BYTES)
         self.idle_since_cpu: float | None = None
         """The worker's CPU time when its last run ended, or None during a run."""
-        self.most_threads = 0
+        self.most_threads = self.watches = 0
         self.wanted_more_threads = False
         self.freezes = False
         """Whether it is stopped between runs, as it must be once it has had a thread or a descriptor."""
@@ -120,6 +120,12 @@ class WorkerProcess:
             return time.clock_gettime((~pid << 3) | 2) if (pid := self.pid) else 0.0
         except OSError:
             return 0.0
+
+    def threads(self) -> int:
+        """Besides its first. The folder has a link for each, and two of its own."""
+        with contextlib.suppress(OSError):
+            return os.stat(f"/proc/{self.pid}/task").st_nlink - 3
+        return 0
 
     def resident_bytes(self) -> int:
         return int(self._ask_psutil(lambda process: process.memory_info().rss))

@@ -21,7 +21,7 @@ from coderuntime.core.isolation.confinement import (
     SERVER_FILES,
     Confinement,
     available_layers,
-    listen_for_threads,
+    listen_for_permits,
 )
 from coderuntime.core.isolation.launch import REQUEST
 from coderuntime.core.wire import frames
@@ -44,7 +44,7 @@ def main(host: int, imports: list[str], wanted: list[str] | None, language: bool
         worker = boot.load(imports, layers, language)
         try:
             boot.check_native()
-            listeners, why_not = [listen_for_threads(layers)], ""
+            listeners, why_not = [listen_for_permits(layers)], ""
         except OSError as error:
             listeners, why_not = [], str(error)
         confinement = Confinement(layers, grants.readable(worker.packages), not why_not)
@@ -53,6 +53,7 @@ def main(host: int, imports: list[str], wanted: list[str] | None, language: bool
         hello = {
             "facts": facts | {"native": why_not or True},
             "bytes": "rlimits" in layers and _address_space(),
+            "clone": listeners and kernel.syscall_number("clone"),
         }
         socket.send_fds(control, [dump_json(hello)], listeners)
         for listener in listeners:

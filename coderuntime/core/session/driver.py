@@ -143,6 +143,7 @@ class Driver(Supervisor):
             used = worker.cpu_seconds()
             self.cpu_seconds = max(used - self._cpu_at_start, 0)
             worker.idle_since_cpu = used
+            worker.freeze(True)
             if self.done is None or self.done.spent or worker.killed:
                 sandbox.stop()
 
@@ -321,6 +322,9 @@ class Driver(Supervisor):
 
     def _check_native(self) -> None:
         limits = self._limits
+        # Threads that ask at the same moment may each be told that there is room for one more.
+        if self._worker.threads() > limits.threads:
+            self._crash(f"native code had more than the limit of {limits.threads} threads", "budget")
         if self._worker.wanted_more_threads:
             self._run.fail("budget", f"native code wanted more than the limit of {limits.threads} threads.")
         if self._descriptors.disk_bytes() > limits.disk_mb * MIB:
