@@ -10,7 +10,8 @@ from typing import TypedDict
 
 from coderuntime import Capability, CapabilityError, ConfigError, Context, OutcomeUnknown
 from coderuntime.capabilities import previews
-from coderuntime.capabilities.fs.disk import Disk, digest
+from coderuntime.capabilities.fs.digests import digest
+from coderuntime.capabilities.fs.disk import Disk
 from coderuntime.capabilities.fs.paths import Root, ancestors, refuse_staged
 from coderuntime.capabilities.git_plumbing import (
     Commit,

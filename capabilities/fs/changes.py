@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from coderuntime import CapabilityError, Context, PermissionDenied, Resource
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import diff
-from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, LostContent, Tree, digest, require_file
+from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, LostContent, Tree, copy_of, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, join, within
+from coderuntime.capabilities.fs.streams import Content, Streamed, describe, sha256_of
 from coderuntime.capabilities.fs.summary import FileSummary
 from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import heed, holding
@@ -34,20 +35,22 @@ _LOGGED = _Reader(20_000, ("allow",))
 _PREVIEWED = _Reader(200_000, ("allow", "ask"))  # An approver who could allow the read may see the content.
 
 
-def read_all(tree: Tree, name: str, most: int, reserve: Callable[[int], None] | None = None) -> bytes:
+def read_all(
+    tree: Tree, name: str, most: int, reserve: Callable[[int], None] | None = None, advice: str = ""
+) -> bytes:
     with tree.open(name) as stream:
         size = stream.seek(0, 2)
         stream.seek(0)
         if size > most:
             raise ValueError(
-                f"{name} has {size:,} bytes, over the limit of {most:,}. search can still scan it."
+                f"{name} has {size:,} bytes, over the limit of {most:,}{advice}. search can still scan it."
             )
         if reserve is not None:
             reserve(size)
         return stream.read(size)
 
 
-def refuse_forged_journal(tree: Tree, name: str, ending: bytes | str) -> None:
+def refuse_forged_journal(tree: Tree, name: str, ending: Content | str) -> None:
     """SQLite deletes whatever path such a journal names as soon as any program opens its database.
 
     `ending` is the content meant for `name`, or the name of the file that has it.
@@ -58,6 +61,8 @@ def refuse_forged_journal(tree: Tree, name: str, ending: bytes | str) -> None:
         with tree.open(ending) as stream:
             stream.seek(max(stream.seek(0, 2) - len(_JOURNAL_MAGIC), 0))
             ending = stream.read(len(_JOURNAL_MAGIC))
+    elif isinstance(ending, Streamed):
+        ending = FileSummary().plus(ending).tail
     if ending.endswith(_JOURNAL_MAGIC):
         raise PermissionDenied(f"{name} is refused: as an SQLite journal it could delete another file.")
 
@@ -107,21 +112,25 @@ class Changer:
         """Change nothing unless these files are still as found. Other programs heed no lock of ours."""
         self._rests_on = found
 
-    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> None:
+    def write(self, name: str, data: Content, *, exclusive: bool = False) -> None:
         if exclusive and self._tree.info(name) is not None:
             raise failure(errno.EEXIST, name)
         refuse_forged_journal(self._tree, name, data)
         record = self._record(name, data)
         self._apply(lambda: self._tree.write(name, data, self._check, exclusive=exclusive), [record], name)
 
-    def append(self, name: str, old: FileSummary, data: bytes) -> FileSummary:
+    def append(self, name: str, old: FileSummary, data: Content, *, hard_linked: bool) -> FileSummary:
         new = old.plus(data)
         refuse_forged_journal(self._tree, name, new.tail)
         before, after = old.sha256.hexdigest(), new.sha256.hexdigest()
         record = {"path": name, "before": before, "after": after}
         if self._ctx.keeps_values and data:
             record["diff"] = self._append_diff(name, old, data, _LOGGED)
-        self._apply(lambda: self._tree.append(name, data, after, self._check), [record], name)
+        if hard_linked:  # Its other names keep what they have.
+            whole = copy_of(self._tree, name, new.size, after, self._ctx, data)
+            self._apply(lambda: self._tree.write(name, whole, self._check), [record], name)
+        else:
+            self._apply(lambda: self._tree.append(name, data, before, after, self._check), [record], name)
         return new
 
     def delete(self, name: str) -> None:
@@ -160,13 +169,13 @@ class Changer:
         links = any(kind == "link" for _, kind in entries(tree, source, ctx))
         self._apply(lambda: tree.move(source, target), self._moves(source, target), target, links=links)
 
-    def preview(self, name: str, data: bytes | None) -> str:
+    def preview(self, name: str, data: Content | None) -> str:
         before, old = self._before(name)
         text = self._diff(name, old, data, _PREVIEWED)
         hides = diff.is_partial(text) or self._ctx.holds_secret(text)
         return text + _pinned(before) if before and old and hides else text
 
-    def preview_append(self, name: str, old: FileSummary, data: bytes) -> str:
+    def preview_append(self, name: str, old: FileSummary, data: Content) -> str:
         text = self._append_diff(name, old, data, _PREVIEWED)
         return text + _pinned(old.sha256.hexdigest()) if diff.is_partial(text) else text
 
@@ -183,8 +192,7 @@ class Changer:
         for name, kind in entries(tree, source, ctx):
             if kind == "file":
                 moved = target + name[len(source) :]
-                with tree.open(name) as stream:
-                    content = digest(stream, ctx.cancelled)
+                content = tree.digest(name, ctx.cancelled)
                 replaced = self._before(moved)[0] if there is not None and there.kind == "file" else None
                 gone = diff.notice(name, f"moved to {moved}", exists=False)
                 come = diff.notice(moved, f"moved from {name}", existed=replaced is not None)
@@ -212,9 +220,9 @@ class Changer:
                 files=[record | {"staged": True} for record in records] if self._staged else records
             )
 
-    def _record(self, name: str, data: bytes | None) -> dict[str, Any]:
+    def _record(self, name: str, data: Content | None) -> dict[str, Any]:
         before, old = self._before(name)
-        after = None if data is None else hashlib.sha256(data).hexdigest()
+        after = None if data is None else sha256_of(data)
         record = {"path": name, "before": before, "after": after}
         if self._ctx.keeps_values and before != after:
             record["diff"] = self._diff(name, old, data, _LOGGED)
@@ -229,17 +237,20 @@ class Changer:
         try:
             stream = self._tree.open(name)
         except HardLinked:
-            with self._tree.open(name, any_links=True) as stream:
-                return digest(stream, self._ctx.cancelled), "not shown: the file is a hard link"
+            sha256 = self._tree.digest(name, self._ctx.cancelled, any_links=True)
+            return sha256, "not shown: the file is a hard link"
         except LostContent:
             return str(info.version), LOST
         with stream:
             if info.size > diff.LARGEST_INPUT:
-                return digest(stream, self._ctx.cancelled), f"too large to show: {info.size:,} bytes before"
+                sha256 = self._tree.digest(name, self._ctx.cancelled)
+                return sha256, f"too large to show: {info.size:,} bytes before"
             data = stream.read(info.size)
         return hashlib.sha256(data).hexdigest(), data
 
-    def _append_diff(self, name: str, old: FileSummary, data: bytes, reader: _Reader) -> str:
+    def _append_diff(self, name: str, old: FileSummary, data: Content, reader: _Reader) -> str:
+        if isinstance(data, Streamed):
+            return self._diff(name, f"too large to show: {old.size:,} bytes before", data, reader, adds=True)
         ending, skipped_bytes, skipped_lines = old.ending()
         if old.has_nul and not marked_encoding(old.head):
             binary = f"binary: {old.size:,} bytes before, {old.size + len(data):,} after"
@@ -250,12 +261,18 @@ class Changer:
         self,
         name: str,
         old: bytes | str | None,
-        new: bytes | None,
+        new: Content | None,
         reader: _Reader,
         skipped: tuple[int, int] = (0, 0),
+        *,
+        adds: bool = False,
     ) -> str:
         if old is not None and self._ctx.ruling("fs.read", name) not in reader.rulings:
             old = WITHHELD
+        if isinstance(new, Streamed):
+            why = old if isinstance(old, str) else f"too large to show: {len(old or b''):,} bytes before"
+            what = f"{'appends' if adds else 'writes'} {describe(new.size, new.sha256)}"
+            return diff.notice(name, what if old is None else f"{why}; {what}", existed=old is not None)
         if isinstance(old, str):
             return diff.notice(name, old, exists=new is not None)
         return diff_aside(self._offload, self._ctx, name, old, new, reader.chars, skipped)

@@ -10,9 +10,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from coderuntime import CapabilityError, OutcomeUnknown
-from coderuntime.capabilities.fs.disk import Disk, create, digest, rename_to_new
+from coderuntime.capabilities.fs.disk import Disk, create, rename_to_new
 from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry, loss, save, sync
 from coderuntime.capabilities.fs.paths import ancestors, join, scratch_name, split
+from coderuntime.capabilities.fs.streams import read_blocks, verified
 
 # The plan's file name says how far the commit got.
 _PREPARING, _APPLYING, _SETTLED = _PHASES = ("commit.preparing", "commit.applying", "commit.settled")
@@ -33,8 +34,7 @@ def on_disk(disk: Disk, name: str) -> str | None:
     info = disk.info(name)
     if info is None or info.kind != "file":
         return info and (FOLDER if info.kind == "dir" else info.kind)
-    with disk.open(name, any_links=True) as stream:
-        return digest(stream)
+    return disk.digest(name, any_links=True)
 
 
 def commit(disk: Disk, journal: Journal) -> None:
@@ -45,13 +45,13 @@ def commit(disk: Disk, journal: Journal) -> None:
     steps = _plan(disk, journal.entries)
     try:
         journal.make_folder()
-        save(journal.folder / _PREPARING, json.dumps(steps).encode())
-        for step in steps:
-            if not step.aside:
-                _prepare(disk, journal, step)
+        save(journal.folder / _PREPARING, [json.dumps(steps).encode()])
+        stamps = {step: _prepare(disk, journal, step) for step in steps if not step.aside}
         _advance(disk, journal, steps, _PREPARING, _APPLYING)
         for step in steps:
             _apply(disk, step)
+            if stamped := stamps.get(step):
+                disk.keep_digest(step.name, stamped, step.content)
         _advance(disk, journal, steps, _APPLYING, _SETTLED)
     except BaseException as error:
         recover(disk, journal)
@@ -135,17 +135,16 @@ def _plan(disk: Disk, entries: dict[str, StagedEntry]) -> list[Rename]:
     return going[::-1] + coming
 
 
-def _prepare(disk: Disk, journal: Journal, step: Rename) -> None:
+def _prepare(disk: Disk, journal: Journal, step: Rename) -> os.stat_result | None:
     entry, (home, leaf) = journal.entries[step.name], split(step.scratch)
     with disk.root.folder(home, about=step.name) as folder:
         if step.content == FOLDER:
             os.mkdir(leaf, 0o777 if entry.mode is None else entry.mode | 0o700, dir_fd=folder)
-            return
+            return None
+        damaged = CapabilityError(f"Nothing was committed: the staged copy of {step.name} is damaged.")
         with journal.open(step.name) as stream:
-            if digest(stream) != step.content:
-                raise CapabilityError(f"Nothing was committed: the staged copy of {step.name} is damaged.")
-            stream.seek(0)
-            create(folder, leaf, stream.read(), mode=entry.mode, owner=disk.status(step.name))
+            blocks = verified(read_blocks(stream), step.content, damaged)
+            return create(folder, leaf, blocks, mode=entry.mode, owner=disk.status(step.name))
 
 
 def _advance(disk: Disk, journal: Journal, steps: list[Rename], old: str, new: str) -> None:

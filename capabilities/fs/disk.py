@@ -1,22 +1,22 @@
 """The files as they are on disk, reached by name through descriptors and never through a link."""
 
 import errno
-import hashlib
 import os
 import stat
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import BinaryIO, Literal, NamedTuple, Protocol
 
-from coderuntime import CapabilityError, PermissionDenied
+from coderuntime import CapabilityError, Context, PermissionDenied
 from coderuntime.capabilities import previews
-from coderuntime.capabilities.fs.paths import Root, failure, link_refused, scratch_name
-from coderuntime.capabilities.turns import heed
+from coderuntime.capabilities.fs import digests
+from coderuntime.capabilities.fs.paths import Root, ancestors, failure, link_refused, scratch_name
+from coderuntime.capabilities.fs.streams import Content, Streamed, blocks_of, read_blocks, sha256_of, verified
 
 Kind = Literal["file", "dir", "link", "other"]
 Check = Callable[[], None]
-BLOCK = 1 << 20
 
 
 class Info(NamedTuple):
@@ -32,14 +32,16 @@ class Info(NamedTuple):
 class Tree(Protocol):
     """What the actions need of the disk, or of staged changes laid over it.
 
-    `check` is called at the last moment before a change, and may refuse it. `after` is the new SHA-256.
+    `check` is called at the last moment before a change, and may refuse it. `before` and `after` are the
+    file's SHA-256.
     """
 
     def info(self, name: str) -> Info | None: ...
     def children(self, name: str) -> dict[str, Kind]: ...
     def open(self, name: str, *, any_links: bool = False) -> BinaryIO: ...
-    def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None: ...
-    def append(self, name: str, data: bytes, after: str, check: Check) -> None: ...
+    def digest(self, name: str, cancelled: threading.Event, *, any_links: bool = False) -> str: ...
+    def write(self, name: str, data: Content, check: Check, *, exclusive: bool = False) -> None: ...
+    def append(self, name: str, data: Content, before: str, after: str, check: Check) -> None: ...
     def mkdir(self, name: str) -> None: ...
     def remove(self, name: str) -> None: ...
     def move(self, source: str, target: str) -> None: ...
@@ -53,13 +55,15 @@ class LostContent(CapabilityError):
     """Staged content that was kept only in the memory of an earlier session."""
 
 
-def digest(stream: BinaryIO, cancelled: threading.Event | None = None) -> str:
-    total = hashlib.sha256()
-    while block := stream.read(BLOCK):
-        total.update(block)
-        if cancelled is not None:
-            heed(cancelled)
-    return total.hexdigest()
+def copy_of(tree: Tree, name: str, size: int, sha256: str, ctx: Context, more: Content = b"") -> Streamed:
+    """A file's content and then `more`, which together have that size and digest."""
+
+    def blocks() -> Iterator[bytes]:
+        with tree.open(name) as stream:
+            both = chain(read_blocks(stream), blocks_of(more))
+            yield from verified(both, sha256, previews.outdated(name))
+
+    return Streamed(size, sha256, blocks, ctx.cancelled)
 
 
 def require_file(name: str, info: Info | None) -> Info:
@@ -77,9 +81,10 @@ def require_file(name: str, info: Info | None) -> Info:
 def _info(found: os.stat_result) -> Info:
     kinds: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "dir", stat.S_IFLNK: "link"}
     kind = kinds.get(stat.S_IFMT(found.st_mode), "other")
-    version = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
     hard_linked = kind == "file" and found.st_nlink > 1
-    return Info(kind, found.st_size, found.st_mtime, found.st_mode & 0o777, version, hard_linked)
+    return Info(
+        kind, found.st_size, found.st_mtime, found.st_mode & 0o777, digests.version(found), hard_linked
+    )
 
 
 def _kind(entry: os.DirEntry[str]) -> Kind:
@@ -130,6 +135,10 @@ class Disk:
                 raise
             return open(descriptor, "rb")
 
+    def digest(self, name: str, cancelled: threading.Event | None = None, *, any_links: bool = False) -> str:
+        with self.open(name, any_links=any_links) as stream:
+            return digests.digest(stream, cancelled)
+
     def require_one_name(self, name: str, found: os.stat_result) -> None:
         if found.st_nlink > 1 and not self._hard_links:
             raise HardLinked(
@@ -143,31 +152,41 @@ class Disk:
             if not os.access(leaf, os.W_OK, dir_fd=folder):
                 raise failure(errno.EACCES, name)
 
-    def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None:
+    def write(self, name: str, data: Content, check: Check, *, exclusive: bool = False) -> None:
         """Readers see the old content or the new, never a part. Other hard links keep the old."""
         old = self.status(name)
         if old is not None:
             require_file(name, _info(old))
             self.require_writable(name)
-        with self.root.parent(name, create=True) as (folder, leaf):
+        # Missing folders are made last, so that a write which fails leaves none.
+        nearest = next((folder for folder in reversed(ancestors(name)) if self.status(folder)), ".")
+        with self.root.folder(nearest, about=name) as home:
             scratch = scratch_name()
             try:
-                create(folder, scratch, data, mode=old and old.st_mode & 0o777, owner=old)
+                stamped = create(home, scratch, blocks_of(data), mode=old and old.st_mode & 0o777, owner=old)
                 check()
-                if exclusive:
-                    rename_to_new(folder, scratch, folder, leaf)
-                else:
-                    os.rename(scratch, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+                with self.root.parent(name, create=True) as (folder, leaf):
+                    if exclusive:
+                        rename_to_new(home, scratch, folder, leaf)
+                    else:
+                        os.rename(scratch, leaf, src_dir_fd=home, dst_dir_fd=folder)
             except BaseException:
                 with suppress(OSError):
-                    os.unlink(scratch, dir_fd=folder)
+                    os.unlink(scratch, dir_fd=home)
                 raise
+        if stamped:
+            self.keep_digest(name, stamped, sha256_of(data))
 
-    def append(self, name: str, data: bytes, after: str, check: Check) -> None:
+    def keep_digest(self, name: str, stamped: os.stat_result, sha256: str) -> None:
+        with suppress(OSError):  # The change has been made, whatever has become of the file since.
+            digests.keep_written(stamped, self.status(name), sha256)
+
+    def append(self, name: str, data: Content, before: str, after: str, check: Check) -> None:
         """In place, and taken back if it fails."""
         flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         with (
             self.root.parent(name) as (folder, leaf),
+            _final(data, folder) as blocks,
             open(os.open(leaf, flags, dir_fd=folder), "wb") as stream,
         ):
             old = os.fstat(stream.fileno())
@@ -177,7 +196,10 @@ class Disk:
             if old.st_mode & (stat.S_ISUID | stat.S_ISGID):  # Root's writes leave these bits on.
                 with suppress(PermissionError):
                     os.fchmod(stream.fileno(), old.st_mode & 0o777)
-            add_synced(stream.fileno(), data)
+            size = add_synced(stream.fileno(), blocks)
+            stamped = digests.known(old) == before and digests.stamp(stream.fileno())
+            if stamped and stamped.st_size == size:
+                digests.keep_written(stamped, stamped, after)
 
     def mkdir(self, name: str) -> None:
         with self.root.folder(name, create=True):
@@ -193,13 +215,29 @@ class Disk:
             self.root.parent(source) as (old, old_leaf),
             self.root.parent(target, create=True) as (new, leaf),
         ):
+            found = os.lstat(old_leaf, dir_fd=old)
             os.rename(old_leaf, leaf, src_dir_fd=old, dst_dir_fd=new)
+        if sha256 := digests.known(found):
+            self.keep_digest(target, found, sha256)
+
+
+@contextmanager
+def _final(data: Content, folder: int) -> Iterator[Iterable[bytes]]:
+    """Blocks that may be seen as they are written: streamed ones are first taken in whole, and so checked."""
+    if not isinstance(data, Streamed):
+        yield (data,)
+        return
+    scratch = scratch_name()
+    with open(os.open(scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "r+b") as copy:
+        os.unlink(scratch, dir_fd=folder)
+        copy.writelines(blocks_of(data))
+        yield read_blocks(copy, data.cancelled)
 
 
 def create(
-    folder: int, leaf: str, data: bytes, *, mode: int | None, owner: os.stat_result | None = None
-) -> None:
-    """Make a new file whose content is on the disk when this returns."""
+    folder: int, leaf: str, blocks: Iterable[bytes], *, mode: int | None, owner: os.stat_result | None = None
+) -> os.stat_result | None:
+    """Make a new file whose content is on the disk when this returns. Gives its `digests.stamp`."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with open(os.open(leaf, flags, 0o666 if mode is None else 0o600, dir_fd=folder), "wb") as stream:
         if owner is not None:
@@ -207,21 +245,26 @@ def create(
                 os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
         if mode is not None:
             os.fchmod(stream.fileno(), mode)
-        add_synced(stream.fileno(), data)
+        add_synced(stream.fileno(), blocks)
+        return digests.stamp(stream.fileno())
 
 
-def add_synced(descriptor: int, data: bytes) -> None:
-    """Add to the end of a file. It is on the disk when this returns, and taken back if this fails."""
-    size, unwritten = os.fstat(descriptor).st_size, memoryview(data)
+def add_synced(descriptor: int, blocks: Iterable[bytes]) -> int:
+    """Add to a file's end, and give its new size. It is then on the disk, or taken back if this fails."""
+    size = reached = os.fstat(descriptor).st_size
     try:
-        while unwritten:
-            unwritten = unwritten[os.write(descriptor, unwritten) :]
+        for block in blocks:
+            unwritten = memoryview(block)
+            while unwritten:
+                written = os.write(descriptor, unwritten)
+                unwritten, reached = unwritten[written:], reached + written
         os.fsync(descriptor)
     except BaseException:
         with suppress(OSError):  # Unless another program has appended too.
-            if os.fstat(descriptor).st_size == size + len(data) - len(unwritten):
+            if os.fstat(descriptor).st_size == reached:
                 os.ftruncate(descriptor, size)
         raise
+    return reached
 
 
 def rename_to_new(old: int, old_leaf: str, new: int, leaf: str) -> None:

@@ -6,15 +6,17 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from coderuntime import Capability, ConfigError, Context, Resource
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import content as contents
 from coderuntime.capabilities.fs.changes import Changer, move_needs, read_all
 from coderuntime.capabilities.fs.disk import Disk, Info, Tree, require_file
+from coderuntime.capabilities.fs.lending import lend
 from coderuntime.capabilities.fs.paths import LinkSwapped, Root, failure, join, scratch_name
 from coderuntime.capabilities.fs.search import Hit, search
+from coderuntime.capabilities.fs.streams import Content, received, size_of
 from coderuntime.capabilities.fs.summary import FileSummary, Summaries
 from coderuntime.capabilities.fs.walk import divide, is_literal, walk
 from coderuntime.capabilities.offload import Offload
@@ -22,6 +24,11 @@ from coderuntime.capabilities.turns import changing, holding, largest_load, work
 
 _ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, OSError, ValueError)
 _QUICK_EDIT_BYTES = 256 << 10
+_MOST_WHOLE = 64 << 20
+_HOW_TO_STREAM = (
+    " for a file that is passed whole. open() streams a file of any size, unless a hook must see each result,"
+    " the file is staged in memory, or the host can't hand over files"
+)
 
 
 class Stat(TypedDict):
@@ -40,6 +47,10 @@ def _target(ctx: Context) -> str:
     return next(each.name for each in ctx.resources if each.operation == "fs.write")
 
 
+def _taken(ctx: Context, content: str | bytes | dict[str, Any]) -> str | Content:
+    return received(ctx, content["size"], content["sha256"]) if isinstance(content, dict) else content
+
+
 def _refuse_folder(path: str) -> None:
     """Resolving drops a final slash, so `archive/` would become a file named archive."""
     if path.endswith("/"):
@@ -49,8 +60,9 @@ def _refuse_folder(path: str) -> None:
 class Files(Capability):
     """`caps.fs`: the files under `root`.
 
-    With `staged`, a session's writes stay in an overlay until `session.commit()`. `max_bytes` bounds a file
-    that is read or written whole. `hard_links` allows reading files that have a second name.
+    With `staged`, a session's writes stay in an overlay until `session.commit()`. `max_bytes` bounds every
+    file that is read or written. Without it, a file that is streamed may have any size, and one that is
+    passed whole 64 MiB. `hard_links` allows reading files that have a second name.
     """
 
     def __init__(
@@ -58,19 +70,19 @@ class Files(Capability):
         root: str | os.PathLike[str],
         staged: bool = False,
         *,
-        max_bytes: int = 64 << 20,
+        max_bytes: int | None = None,
         hard_links: bool = False,
     ) -> None:
         super().__init__("fs", "Files in the workspace. Paths are relative to its root.")
         if type(staged) is not bool or type(hard_links) is not bool:
             raise ConfigError("The fs settings staged and hard_links must be true or false.")
-        if type(max_bytes) is not int or max_bytes <= 0:
+        if max_bytes is not None and (type(max_bytes) is not int or max_bytes <= 0):
             raise ConfigError(
                 f"The fs setting max_bytes must be a whole number above zero, not {max_bytes!r}."
             )
         self._root = Root(root)
         self._disk = Disk(self._root, hard_links=hard_links)
-        self._max_bytes = max_bytes
+        self._max_bytes, self._most_whole = max_bytes, max_bytes or _MOST_WHOLE
         self._offload = Offload("fs")
         self._summaries = Summaries()
         self._stage = None
@@ -79,7 +91,7 @@ class Files(Capability):
         if staged:
             from coderuntime.capabilities.fs.stage import StagedFiles
 
-            self.stage = self._stage = StagedFiles(self._disk, self._offload, max_bytes)
+            self.stage = self._stage = StagedFiles(self._disk, self._offload)
             self.on_restore(self._stage.restore)
         self._offer()
 
@@ -92,7 +104,8 @@ class Files(Capability):
         reads(name="search", resource=self._to_search, added=("encoding",))(self._search)
         reads(name="stat", resource=self._to_stat)(self._stat)
         writes = partial(self.action, effect="write", errors=_ERRORS, operations=("fs.write",))
-        writes(name="write", resource=self._to_write, preview=_offered(self._preview_write))(self._write)
+        streams = partial(writes, streams="content")
+        streams(name="write", resource=self._to_write, preview=_offered(self._preview_write))(self._write)
         writes(name="edit", resource=self._to_edit, preview=_offered(self._preview_edit))(self._edit)
         writes(name="mkdir", resource=self._to_write)(self._mkdir)
         deletes = partial(writes, operations=("fs.delete",))
@@ -102,11 +115,12 @@ class Files(Capability):
 
     def _read(self, ctx: Context, path: str, encoding: str | None = None) -> str:
         """A file's text. UTF-8 unless it has a byte order mark or you give `encoding`."""
-        return contents.decode(self._read_bytes(ctx, path), _allowed(ctx), encoding)[0]
+        return contents.decode(self._load(ctx), _allowed(ctx), encoding)[0]
 
     def _read_bytes(self, ctx: Context, path: str) -> bytes:
         """A file's bytes."""
-        return read_all(self._tree(ctx), _allowed(ctx), min(self._max_bytes, largest_load(ctx)), ctx.reserve)
+        lent: Any = ctx.can_lend and lend(self._root, self._tree(ctx), _allowed(ctx), self._max_bytes, ctx)
+        return lent or self._load(ctx)  # A snippet's own call always gets bytes, so the stub says so.
 
     def _list(self, ctx: Context, path: str = ".") -> list[str]:
         """The sorted paths of a folder's files and folders, from the root."""
@@ -162,16 +176,13 @@ class Files(Capability):
         _refuse_folder(path)
         preview = partial(self._preview_write, ctx, content, encoding, append)
         with self._changing(ctx, preview, name) as changer:
-            tree = self._tree(ctx)
+            tree, new = self._tree(ctx), _taken(ctx, content)
             if not append or exclusive or (info := tree.info(name)) is None:
-                changer.write(name, self._whole(name, content, encoding), exclusive=exclusive)
+                changer.write(name, self._whole(name, new, encoding), exclusive=exclusive)
                 return
-            old, data = self._addition(ctx, name, info, content, encoding)
-            if info.hard_linked:  # Its other names keep what they have.
-                changer.write(name, read_all(tree, name, self._max_bytes) + data)
-                return
-            new = changer.append(name, old, data)
-            self._summaries.keep(tree.info(name), new, instead_of=info)
+            old, data = self._addition(ctx, name, info, new, encoding)
+            summary = changer.append(name, old, data, hard_linked=info.hard_linked)
+            self._summaries.keep(tree.info(name), summary, instead_of=info)
 
     def _edit(self, ctx: Context, path: str, old: str, new: str, encoding: str | None = None) -> None:
         """Replace `old`, which must occur exactly once, with `new`."""
@@ -243,10 +254,10 @@ class Files(Capability):
         return move_needs(self._root, self._tree(ctx), source, target, ctx)
 
     def _preview_write(self, ctx: Context, content: str | bytes, encoding: str | None, append: bool) -> str:
-        name, changer = _allowed(ctx), self._changer(ctx)
+        name, changer, new = _allowed(ctx), self._changer(ctx), _taken(ctx, content)
         if append and (info := self._tree(ctx).info(name)):
-            return changer.preview_append(name, *self._addition(ctx, name, info, content, encoding))
-        return changer.preview(name, self._whole(name, content, encoding))
+            return changer.preview_append(name, *self._addition(ctx, name, info, new, encoding))
+        return changer.preview(name, self._whole(name, new, encoding))
 
     def _preview_edit(self, ctx: Context, old: str, new: str, encoding: str | None) -> str:
         return self._changer(ctx).preview(_allowed(ctx), self._edited(ctx, old, new, encoding))
@@ -258,31 +269,36 @@ class Files(Capability):
     def _preview_move(self, ctx: Context) -> str:
         return self._changer(ctx).preview_move(_allowed(ctx), _target(ctx))
 
-    def _whole(self, name: str, new: str | bytes, encoding: str | None) -> bytes:
+    def _load(self, ctx: Context) -> bytes:
+        most = min(self._most_whole, largest_load(ctx))
+        advice = "" if most == self._max_bytes else _HOW_TO_STREAM
+        return read_all(self._tree(ctx), _allowed(ctx), most, ctx.reserve, advice)
+
+    def _whole(self, name: str, new: str | Content, encoding: str | None) -> Content:
         data = contents.encode(new, name, encoding) if isinstance(new, str) else new
-        self._require_fits(name, len(data))
+        self._require_fits(name, size_of(data))
         return data
 
     def _addition(
-        self, ctx: Context, name: str, info: Info, new: str | bytes, encoding: str | None
-    ) -> tuple[FileSummary, bytes]:
+        self, ctx: Context, name: str, info: Info, new: str | Content, encoding: str | None
+    ) -> tuple[FileSummary, Content]:
         self._require_fits(name, require_file(name, info).size)
         old = self._summaries.of(self._tree(ctx), name, info, ctx)
         if isinstance(new, str):
             new = contents.continuation(old.head, old.unfinished == b"", new, name, encoding)
-        self._require_fits(name, old.size + len(new))
+        self._require_fits(name, old.size + size_of(new))
         return old, new
 
-    def _edited(self, ctx: Context, old: str, new: str, encoding: str | None) -> bytes:
+    def _edited(self, ctx: Context, old: str, new: str, encoding: str | None) -> Content:
         name = _allowed(ctx)
-        data = read_all(self._tree(ctx), name, self._max_bytes)
+        data = read_all(self._tree(ctx), name, self._most_whole)
         args = data, old, new, name, encoding
         if len(data) + len(old) + len(new) <= _QUICK_EDIT_BYTES:
             return self._whole(name, contents.edited(*args), None)
         return self._whole(name, self._offload(ctx, math.inf, contents.__file__, "edited", *args), None)
 
     def _require_fits(self, name: str, size: int) -> None:
-        if size > self._max_bytes:
+        if self._max_bytes is not None and size > self._max_bytes:
             raise ValueError(f"{name} would have {size:,} bytes, over the limit of {self._max_bytes:,}.")
 
     def _tree(self, ctx: Context) -> Tree:

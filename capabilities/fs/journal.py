@@ -4,6 +4,7 @@ import io
 import json
 import os
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -28,6 +29,10 @@ class StagedEntry(NamedTuple):
     mode: int | None = None
 
 
+class NoRoom(Exception):
+    """The staged files would pass `most_bytes`."""
+
+
 def loss(names: list[str]) -> str:
     return (
         f"The staged content of {', '.join(names)} held a secret, so it was kept only in memory, and was "
@@ -43,11 +48,11 @@ def sync(folder: Path) -> None:
         os.close(descriptor)
 
 
-def save(path: Path, data: bytes, *, at: int = 0) -> None:
+def save(path: Path, blocks: Iterable[bytes], *, at: int = 0) -> None:
     """Write a private file from offset `at`, dropping whatever lay beyond, and sync it."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as stream:
         stream.truncate(at)
-        add_synced(stream.fileno(), data)
+        add_synced(stream.fileno(), blocks)
 
 
 class Journal:
@@ -89,26 +94,28 @@ class Journal:
         """The files whose content went with the memory of an earlier session."""
         return sorted(name for name, entry in self.entries.items() if self._is_lost(entry))
 
-    def keep(self, data: bytes, *, replacing: str, secret: bool) -> str:
+    def keep(self, size: int, blocks: Iterable[bytes], *, replacing: str, secret: bool) -> str:
         """Store content for an entry that is about to be recorded."""
         in_memory = secret or not self._durable
-        self._require_room(len(data) - self._size(replacing), in_memory=in_memory)
+        self._require_room(size - self._size(replacing), in_memory=in_memory)
         blob = _IN_MEMORY * in_memory + os.urandom(8).hex()
-        self._unrecorded[blob] = len(data)
-        if in_memory:
-            self._memory[blob] = bytearray(data)
-        else:
-            self.make_folder()
-            save(self.folder / f"{blob}.blob", data)
+        self._unrecorded[blob] = size
+        try:
+            if in_memory:
+                self._memory[blob] = bytearray()
+            else:
+                self.make_folder()
+            self._add(blob, 0, blocks)
+        except BaseException:
+            del self._unrecorded[blob]
+            self._drop(blob)
+            raise
         return blob
 
-    def extend(self, entry: StagedEntry, data: bytes) -> None:
+    def extend(self, entry: StagedEntry, size: int, blocks: Iterable[bytes]) -> None:
         """Add to an entry's content. Until the new size is recorded, the addition does not count."""
-        self._require_room(len(data), in_memory=self.in_memory(entry))
-        if self.in_memory(entry):
-            self._memory[entry.blob][entry.size :] = data
-        else:
-            save(self.folder / f"{entry.blob}.blob", data, at=entry.size)
+        self._require_room(size, in_memory=self.in_memory(entry))
+        self._add(entry.blob, entry.size, blocks)
 
     def open(self, name: str) -> BinaryIO:
         entry = self.entries[name]
@@ -126,7 +133,7 @@ class Journal:
         if self._durable:
             line = json.dumps(changed).encode() + b"\n"
             self.make_folder()
-            save(self.path, line, at=self._length)
+            save(self.path, [line], at=self._length)
             sync(self.folder)
             self._length += len(line)
             self._seen = self._version()
@@ -150,6 +157,13 @@ class Journal:
     def make_folder(self) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
 
+    def _add(self, blob: str, at: int, blocks: Iterable[bytes]) -> None:
+        if blob not in self._memory:
+            return save(self.folder / f"{blob}.blob", blocks, at=at)
+        del self._memory[blob][at:]
+        for block in blocks:
+            self._memory[blob] += block
+
     def _take(self, changed: dict[str, StagedEntry]) -> None:
         for name, entry in changed.items():
             folder, leaf = split(name)
@@ -170,12 +184,13 @@ class Journal:
 
     def _require_room(self, more: int, *, in_memory: bool) -> None:
         if self._bytes + sum(self._unrecorded.values()) + more > self._most_bytes:
-            limit = f"{self._most_bytes:,} bytes (Limits.log_mb)"
-        elif in_memory and sum(map(len, self._memory.values())) + more > _MOST_IN_MEMORY:
-            limit = f"{_MOST_IN_MEMORY:,} bytes in memory"
-        else:
-            return
-        raise OSError(f"The staged files would pass their limit of {limit}. Write less, or delete some.")
+            raise NoRoom(f"staged files would pass the limit disk_mb ({self._most_bytes >> 20:,})")
+        if in_memory and sum(map(len, self._memory.values())) + more > _MOST_IN_MEMORY:
+            why = "it holds a secret" if self._durable else "the log stores digests only"
+            raise OSError(
+                f"This file must be staged in memory, as {why}, and such files would pass their limit of "
+                f"{_MOST_IN_MEMORY:,} bytes. Write less, or delete some."
+            )
 
     def _drop(self, blob: str) -> None:
         self._memory.pop(blob, None)

@@ -1,26 +1,31 @@
 """The files as a session with staged writes sees them."""
 
 import errno
-import hashlib
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from coderuntime import Context
-from coderuntime.capabilities.fs.changes import entries, read_all
-from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, digest, require_file
-from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry
+from coderuntime.capabilities.fs.changes import entries
+from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, copy_of, require_file
+from coderuntime.capabilities.fs.journal import FOLDER, Journal, NoRoom, StagedEntry
 from coderuntime.capabilities.fs.paths import ancestors, errors_about, failure, join
+from coderuntime.capabilities.fs.streams import BLOCK, Content, blocks_of, sha256_of, size_of
 from coderuntime.capabilities.turns import heed
 
 _LONGEST_LEAF = 255
 _LONGEST_SECRET = 16 << 10
 
 
+class _HoldsSecret(Exception):
+    """Content that was on its way to the disk must stay in memory."""
+
+
 class Overlay:
-    def __init__(self, disk: Disk, journal: Journal, ctx: Context, max_bytes: int) -> None:
-        self._disk, self._journal, self._ctx, self._max_bytes = disk, journal, ctx, max_bytes
+    def __init__(self, disk: Disk, journal: Journal, ctx: Context) -> None:
+        self._disk, self._journal, self._ctx = disk, journal, ctx
         self._lock = journal.lock
 
     def info(self, name: str) -> Info | None:
@@ -63,7 +68,12 @@ class Overlay:
             with errors_about(name):
                 return self._journal.open(name)
 
-    def write(self, name: str, data: bytes, check: Check, *, exclusive: bool = False) -> None:
+    def digest(self, name: str, cancelled: threading.Event, *, any_links: bool = False) -> str:
+        with self._lock, self.open(name, any_links=any_links):
+            entry = self._journal.entries.get(name)
+        return str(entry.after) if entry else self._disk.digest(name, cancelled, any_links=any_links)
+
+    def write(self, name: str, data: Content, check: Check, *, exclusive: bool = False) -> None:
         old = self.info(name)
         if old is not None and name not in self._journal.entries:
             self._disk.require_writable(name)
@@ -71,14 +81,14 @@ class Overlay:
             changed |= self._folders(ancestors(name)) | {name: self._file(name, data, old)}
             check()
 
-    def append(self, name: str, data: bytes, after: str, check: Check) -> None:
-        entry = self._journal.entries.get(name)
-        if entry is None or not self._can_extend(name, entry, data):
-            self.write(name, read_all(self, name, self._max_bytes) + data, check)
-            return
-        with self._recording(name) as changed:
-            self._journal.extend(entry, data)
-            changed[name] = entry._replace(after=after, size=entry.size + len(data), modified=time.time())
+    def append(self, name: str, data: Content, before: str, after: str, check: Check) -> None:
+        size = require_file(name, self.info(name)).size + size_of(data)
+        if entry := self._journal.entries.get(name):
+            with suppress(_HoldsSecret), self._recording(name) as changed:
+                self._journal.extend(entry, size_of(data), self._addition(name, entry, data))
+                changed[name] = entry._replace(after=after, size=size, modified=time.time())
+                return
+        self.write(name, copy_of(self, name, size, after, self._ctx, data), check)
 
     def mkdir(self, name: str) -> None:
         with self._recording(name) as changed:
@@ -98,7 +108,7 @@ class Overlay:
                 if kind == "dir":
                     changed[moved] = self._entry(moved, FOLDER)._replace(mode=info and info.mode)
                 else:
-                    changed[moved] = self._file(moved, read_all(self, name, self._max_bytes), info)
+                    changed[moved] = self._moved(name, moved, require_file(name, info))
 
     @contextmanager
     def _recording(self, about: str) -> Iterator[dict[str, StagedEntry]]:
@@ -109,19 +119,32 @@ class Overlay:
                 if self._secret("\n".join(changed).encode(errors="replace")):
                     raise ValueError("A file whose name holds a secret can't be staged. Choose another name.")
                 self._journal.record(changed)
+            except NoRoom as error:
+                self._ctx.exceed(f"{about} was not written: {error}. Write less, or delete some.")
             finally:
                 self._journal.drop_unrecorded()
 
     def _secret(self, data: bytes) -> bool:
         return self._ctx.keeps_values and self._ctx.holds_secret(data)
 
-    def _can_extend(self, name: str, entry: StagedEntry, data: bytes) -> bool:
-        """False if the addition would put a secret on the disk, whole or by completing it."""
+    def _screened(self, blocks: Iterable[bytes], preceding: bytes = b"") -> Iterator[bytes]:
+        """Each block, once it is known to hold no part of a secret, whatever lies on either side of it."""
+        held = b""
+        for block in blocks:
+            if self._secret(preceding + held + block):
+                raise _HoldsSecret
+            held += block
+            if len(held) > BLOCK:
+                yield held[:-BLOCK]
+                preceding, held = b"", held[-BLOCK:]
+        yield held
+
+    def _addition(self, name: str, entry: StagedEntry, data: Content) -> Iterable[bytes]:
         if self._journal.in_memory(entry):
-            return True
+            return blocks_of(data)
         with self.open(name) as stream:
             stream.seek(max(entry.size - _LONGEST_SECRET, 0))
-            return not self._secret(stream.read() + data)
+            return self._screened(blocks_of(data), stream.read())
 
     def _folders(self, names: list[str]) -> dict[str, StagedEntry]:
         missing = {}
@@ -133,12 +156,21 @@ class Overlay:
                 raise failure(errno.ENOTDIR, name)
         return missing
 
-    def _file(self, name: str, data: bytes, like: Info | None) -> StagedEntry:
-        entry = self._entry(name, hashlib.sha256(data).hexdigest())
+    def _file(self, name: str, data: Content, like: Info | None) -> StagedEntry:
+        entry, size = self._entry(name, sha256_of(data)), size_of(data)
         if entry.before == entry.after:
             return entry
-        blob = self._journal.keep(data, replacing=name, secret=self._secret(data))
-        return entry._replace(blob=blob, size=len(data), mode=like and like.mode)
+        try:
+            blob = self._journal.keep(size, self._screened(blocks_of(data)), replacing=name, secret=False)
+        except _HoldsSecret:
+            blob = self._journal.keep(size, blocks_of(data), replacing=name, secret=True)
+        return entry._replace(blob=blob, size=size, mode=like and like.mode)
+
+    def _moved(self, name: str, target: str, info: Info) -> StagedEntry:
+        sha256 = self.digest(name, self._ctx.cancelled)
+        if staged := self._journal.entries.get(name):
+            return self._entry(target, sha256)._replace(blob=staged.blob, size=staged.size, mode=staged.mode)
+        return self._file(target, copy_of(self, name, info.size, sha256, self._ctx), info)
 
     def _entry(self, name: str, after: str | None) -> StagedEntry:
         """A change to `name`, tied to what the disk had when the session first changed it."""
@@ -151,8 +183,7 @@ class Overlay:
             return StagedEntry(FOLDER if info else None, after, modified=time.time())
         if info.kind != "file":
             raise OSError(f"{name} is a link or a special file, and changes to those can't be staged.")
-        with self._disk.open(name, any_links=True) as stream:
-            before = digest(stream, self._ctx.cancelled)
+        before = self._disk.digest(name, self._ctx.cancelled, any_links=True)
         return StagedEntry(
             before, after, self._ctx.ruling("fs.read", name) in ("allow", "ask"), modified=time.time()
         )

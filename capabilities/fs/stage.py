@@ -10,6 +10,7 @@ from coderuntime.capabilities.fs.commit import commit, on_disk, recover
 from coderuntime.capabilities.fs.disk import Disk, HardLinked, LostContent
 from coderuntime.capabilities.fs.journal import FOLDER, Journal, loss
 from coderuntime.capabilities.fs.overlay import Overlay
+from coderuntime.capabilities.fs.streams import describe
 from coderuntime.capabilities.offload import Offload
 from coderuntime.capabilities.turns import changing, holding
 from coderuntime.text import visible
@@ -18,11 +19,11 @@ _REVIEW_CHARS = 1_000_000
 
 
 class StagedFiles:
-    def __init__(self, disk: Disk, offload: Offload, max_bytes: int) -> None:
-        self._disk, self._offload, self._max_bytes = disk, offload, max_bytes
+    def __init__(self, disk: Disk, offload: Offload) -> None:
+        self._disk, self._offload = disk, offload
 
     def overlay(self, ctx: Context) -> Overlay:
-        return Overlay(self._disk, self._journal(ctx), ctx, self._max_bytes)
+        return Overlay(self._disk, self._journal(ctx), ctx)
 
     def claims(self, ctx: Context, names: Iterable[str]) -> list[str]:
         """For `turns.holding`. A session's children share its staged files."""
@@ -68,7 +69,7 @@ class StagedFiles:
 
     def _journal(self, ctx: Context, *, load: bool = True) -> Journal:
         journal: Journal = ctx.state.get("journal") or ctx.state.setdefault(
-            "journal", Journal(ctx.state_dir, durable=ctx.keeps_values, most_bytes=ctx.limits.log_mb << 20)
+            "journal", Journal(ctx.state_dir, durable=ctx.keeps_values, most_bytes=ctx.limits.disk_mb << 20)
         )
         with journal.lock:
             recover(self._disk, journal)
@@ -90,6 +91,8 @@ class StagedFiles:
             if after is None:
                 return diff_aside(self._offload, ctx, name, old, None, _REVIEW_CHARS)
             with journal.open(name) as stream:
+                if entry.size > diff.LARGEST_INPUT:
+                    return notice(f"too large to show: {describe(entry.size, after)}")
                 return diff_aside(self._offload, ctx, name, old, stream.read(), _REVIEW_CHARS)
         except LostContent:
             return notice(LOST)
@@ -98,4 +101,4 @@ class StagedFiles:
         except OSError as error:
             return notice(f"not shown: {error.strerror or 'it changed on disk after being staged'}")
         except ValueError:
-            return notice(f"too large to show: {entry.size:,} bytes after")
+            return notice(f"too large to show: {describe(entry.size, after) if after else 'deleted'}")

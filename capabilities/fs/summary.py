@@ -9,7 +9,8 @@ from typing import Any
 
 from coderuntime import Context
 from coderuntime.capabilities.fs.content import form_of
-from coderuntime.capabilities.fs.disk import BLOCK, Info, Tree
+from coderuntime.capabilities.fs.disk import Info, Tree
+from coderuntime.capabilities.fs.streams import BLOCK, Content, blocks_of
 from coderuntime.capabilities.turns import heed
 
 _END_BYTES = 4096
@@ -27,11 +28,12 @@ class FileSummary:
     """The start of a last character that is cut short, or None if the content is not UTF-8."""
     sha256: Any = field(default_factory=hashlib.sha256)
 
-    def plus(self, data: bytes) -> "FileSummary":
+    def plus(self, data: Content) -> "FileSummary":
         """The summary of the file with `data` appended."""
         summary = self
-        for at in range(0, len(data), BLOCK):
-            summary = summary._plus(data[at : at + BLOCK])
+        for block in blocks_of(data):
+            for at in range(0, len(block), BLOCK):
+                summary = summary._plus(block[at : at + BLOCK])
         return summary
 
     def ending(self) -> tuple[bytes, int, int]:

@@ -128,7 +128,7 @@ class CallContext:
         if not self.can_lend or self.call.token.reason:
             raise CapabilityError(f"{self.call.name} can't hand over a file here.")
         path = self.session.sandbox.descriptors.lend(file.fileno(), sha256)
-        self.places = [path, *map(str, other_places)]
+        self.places = [*dict.fromkeys([path, *map(str, other_places)])]
         return {"size": os.fstat(file.fileno()).st_size, "sha256": sha256}
 
     def sent_blocks(self) -> Iterator[bytes]:

@@ -211,13 +211,14 @@ def test_capabilities_that_would_not_see_the_changes_are_refused(runtime, root, 
 
 def test_staged_content_has_a_limit_and_a_refused_move_leaves_no_copies(runtime, root):
     fill(root, {"src/a.py": "\0" * 1000, "src/b.py": "\0" * 2000, "big": "\0" * ((1 << 20) - 2000)})
-    with runtime.session(capabilities=[Files(root, staged=True)], limits=Limits(log_mb=1)) as session:
+    with runtime.session(capabilities=[Files(root, staged=True)], limits=Limits(disk_mb=1)) as session:
         fs = Caller(session, "fs")
         for content in (b"x", b"y"):
             fs("write", path="big", content=content, append=True)
         for args in ({"path": "b"}, {"path": "big", "append": True}):
-            assert "log_mb" in fs.fails("write", content="y" * 2000, **args).message
-        assert "log_mb" in fs.fails("move", source="src", target="lib").message
+            error = fs.fails("write", content="y" * 2000, **args)
+            assert (error.kind, "disk_mb (1)" in error.message) == ("budget", True)
+        assert "disk_mb" in fs.fails("move", source="src", target="lib").message
         assert len(list(session.log.with_suffix("").rglob("*.blob"))) == 1
         fs("delete", path="big")
         fs("move", source="src", target="lib")
