@@ -27,6 +27,24 @@ WORKER = {
     "10 no start without seccomp": ("core/isolation", "if not kernel.has_seccomp():", "if False:", "test_without_seccomp_there_is_no_start_and_without_landlock_there_is"),
 }  # fmt: skip
 
+NATIVE = {
+    "37 only plain threads": ("core/isolation", "~_THREAD_MAY % 2**64, _THREAD)", "0x10000, 0x10000)", "test_clone_makes_nothing_but_a_plain_thread[0x10900]"),
+    "37 thread permits": ("core/isolation", "worker.threads() >= worker.most_threads", "False", "test_threads_stop_at_the_limit[3]"),
+    "37 thread count": ("core/session", "self._worker.threads() > limits.threads", "False", "test_threads_that_slip_past_the_limit_together_end_the_run"),
+    "37 freezing": ("core/isolation", "signal.SIGSTOP if frozen else signal.SIGCONT", "signal.SIGCONT", "test_no_thread_computes_between_runs[ok]"),
+    "37 no first thread between runs": ("core/isolation", "if not froze and", "if False and", "test_no_thread_starts_between_runs"),
+    "37 epoll's watches": ("core/isolation", "worker.watches <= _MOST_WATCHES", "True", "test_epoll_works_on_the_workers_own_descriptors_and_its_watches_are_bounded"),
+    "38 lent for reading": ("core/isolation", '{handle}", "rb", 0)', '{handle}", "r+b", 0)', "test_a_lent_file_can_only_be_read"),
+    "38 lent unchanged": ("core/isolation", ".fileno()) == version:", ".fileno()):", "test_a_path_changed_after_the_check_gains_nothing[link]"),
+    "38 lent for one run": ("core/session", "self._descriptors.lent.clear()", "pass", "test_only_what_the_gate_lent_to_this_run_can_be_opened"),
+    "38 no lending past a hook": ("core/gate", " and not watched", "", "test_nothing_is_lent_where_a_hook_looks_at_results"),
+    "38 no real locks": ("core/isolation", '(kernel.SUCCEED, "fcntl"', '(0, "fcntl"', "test_locks_and_syncs_are_pretended_so_the_hosts_writer_is_not_blocked"),
+    "39 a stream's digest": ("core/isolation", "if size or total.hexdigest() != digest:", "if False:", "test_nothing_is_written_but_what_the_record_names"),
+    "40 disk": ("core/session", "> limits.disk_mb * MIB:", "> 1e30:", "test_scratch_files_count_against_the_disk_for_as_long_as_they_can_be_used[written]"),
+    "40 dropped files count": ("core/isolation", "fcntl.flock(file, fcntl.LOCK_SH)", "pass", "test_scratch_files_count_against_the_disk_for_as_long_as_they_can_be_used[dropped but mapped]"),
+    "40 the host's descriptors": ("core/isolation", "if len(self.scratch) >= min(most // 4, 1024) or", "if False and", "test_a_worker_cannot_use_up_the_hosts_descriptors"),
+}  # fmt: skip
+
 GATE = {
     "11 validate": ("core/gate", "call.action.bind(args, kwargs)", "dict(zip(call.action.parameters, args), **kwargs)", "test_a_refused_call_has_no_effect_and_gets_its_pair"),
     "11 resolve": ("core/gate", "if action.resolve is not None and", "if False and", "test_rules_see_the_resolved_resource_and_a_failing_resolver_denies"),
@@ -134,4 +152,4 @@ SERVERS = {
     "30 Ray's repeats": ("cluster", "        if life != self._life:\n            return None\n        job =", "        job =", "test_a_request_that_ray_sends_again_is_refused"),
 }  # fmt: skip
 
-GUARDS = WORKER | GATE | LOG | CAPABILITIES | SERVERS
+GUARDS = WORKER | NATIVE | GATE | LOG | CAPABILITIES | SERVERS

@@ -94,8 +94,7 @@ class Content:
 
     def closed(self) -> None:
         self.writers, self.changed_from = self.writers - 1, 0
-        if scratch.channel.running and not scratch.channel.stopped:
-            scratch.require_room(self.size, wait=False)
+        self.rest()
 
     def rest(self) -> None:
         """Go back to memory if it is small. Each scratch file costs the host a descriptor."""

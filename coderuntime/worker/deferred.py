@@ -17,6 +17,7 @@ from coderuntime.worker.tracebacks import reached_snippet
 
 JOURNALS = ("-journal", "-wal", "-shm", ".wal")
 """What SQLite and DuckDB add to a database's name."""
+_REOPEN = "Close it, and open it again"
 
 
 class Failures:
@@ -110,6 +111,9 @@ class Deferred:
             if direct := [each for each in draft.attempts if not each.in_package and each.raised(error)]:
                 direct[0].failed = True
                 break
+        if error is not None and type(error).__module__ == "sqlite3":  # It says only "readonly database".
+            for draft, why in self._spoiled.items():
+                error.add_note(f"{draft.path} can't be changed as it was opened: {why}. {_REOPEN}.")
         with suppress(Exception):
             self.settle()
         for draft in self.drafts.values():
@@ -130,7 +134,7 @@ class Deferred:
             if not draft.content.writers:
                 del self._spoiled[draft]
             if (open_too or not draft.content.writers) and draft.change():
-                message = f"the changes to {draft.path} were not written: {why}. Close it, and open it again"
+                message = f"the changes to {draft.path} were not written: {why}. {_REOPEN}"
                 errors.append(self._failed(OSError(errno.ESTALE, message)))
         for path, draft in sorted(self.drafts.items()):  # So a database comes before its journals.
             is_open = draft.content.writers > 0

@@ -15,8 +15,9 @@ from typing import Any, Self
 
 from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.isolation.confinement import CHANNEL_FD
-from coderuntime.worker import levels, machine
+from coderuntime.worker import attempts, levels, machine
 from coderuntime.worker.contents import Content
+from coderuntime.worker.native import native
 from coderuntime.worker.routing import WORKSPACE, router
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.stores import Facts, PrivateFiles, Store, Workspace, os_error
@@ -152,7 +153,12 @@ def inode_of(path: str) -> int:
 def stat(store: Store, path: str, given: Any, **options: Any) -> os.stat_result:
     if router.is_outside(store, path):  # Libraries probe /etc and the like. Nothing is there.
         raise os_error(errno.ENOENT, os.fspath(given))
-    is_folder, size, modified = store.stat(path)
+    if scratch.inline and attempts.current().in_package:  # It sees what its own native code does.
+        with scratch.channel.lock:
+            found = native.stat(store, path)
+    else:
+        found = store.stat(path)
+    is_folder, size, modified = Facts(False, found.size) if isinstance(found, Content) else found
     mode = modes.S_IFDIR | 0o755 if is_folder else modes.S_IFREG | 0o644
     times: dict[str, float] = {}
     for name in ("st_atime", "st_mtime", "st_ctime"):

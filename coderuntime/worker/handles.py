@@ -69,7 +69,9 @@ class _File(io.BufferedIOBase):
         if (at := self.tell()) >= 0 > self._descriptor:
             content, appends = self._content, self.mode[0] == "a"
             self._descriptor = (
-                content.open_to_write(append=appends) if self.writable() else content.open_to_read()
+                content.open_to_write(append=appends, may_map=self.readable())
+                if self.writable()
+                else content.open_to_read()
             )
             self._move(at)
         return self._descriptor

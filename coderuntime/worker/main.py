@@ -68,6 +68,7 @@ class Worker:
         loop.install(self._calls, self._channel)
         warnings.filterwarnings("ignore", "coroutine 'Calls.awaited' was never awaited")
         signal.signal(signal.SIGUSR1, self._channel.on_signal)
+        signal.signal(signal.SIGXFSZ, scratch.on_overflow)
 
     def rehearse(self) -> None:
         """Run in the server what every worker runs first, so that its caches are filled once for all."""

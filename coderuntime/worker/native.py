@@ -81,10 +81,12 @@ class NativeFiles:
             content = self._draft(store, path, flags, exclusive).content
         return content.open_to_write(append=bool(flags & os.O_APPEND), may_map=reads)
 
-    def closing(self, content: object) -> None:
-        for draft in router.deferred.drafts.values():
-            if draft.content is content and draft.replaces:
-                draft.attempts.append(attempts.current())
+    def closing(self, content: Content) -> None:
+        for draft in reversed(list(router.deferred.drafts.values())):
+            if draft.content is content:
+                draft.attempts += [attempts.current()] if draft.replaces else []
+                return
+        router.temporary.count(content)
 
     def entries(self, store: Store, path: str) -> dict[str, bool]:
         """A folder's names, and which are folders."""
@@ -196,10 +198,8 @@ class NativeFiles:
             old = original and self._read(store, path)
             draft = InPlace(own, path, Content(old.read()) if isinstance(old, Content) else old, original)
         draft.attempts = [attempts.current()]
-        for earlier in reversed(router.deferred.drafts.values()):
-            if not earlier.content.writers:
-                earlier.content.rest()
-                break
+        # A package looks before it writes, and needs no leave to read for that.
+        self._refusals = [each for each in self._refusals if each[0].site != draft.attempts[0].site]
         router.deferred.add(draft)
         return draft
 

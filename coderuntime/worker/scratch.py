@@ -29,6 +29,7 @@ class Scratch:
         self.watched: dict[int, Watched] = {}
         self.dropped: list[int] = []
         """Files to tell the host of. That waits, since a finalizer may run in the middle of a frame."""
+        self.overflowed = False
         self._keys = count()
 
     def new(self) -> tuple[int, int]:
@@ -57,11 +58,17 @@ class Scratch:
         while self.dropped:
             self.channel.send(frames.FILE, dump_json((self.dropped.pop(), "")))
 
-    def require_room(self, size: int, *, wait: bool = True) -> None:
+    def on_overflow(self, *_: object) -> None:
+        """For SIGXFSZ: native code has been refused a write, and may cover that up."""
+        self.overflowed = self.inline > 0
+
+    def require_room(self, size: int = 0) -> None:
         """The host meters the disk now and then. This misses nothing, and covers what is held in memory."""
-        if size > (most := self.setup.disk_mb) * MIB:
-            message = f"temporary files and those being written passed the limit disk_mb ({most:,})"
-            self.channel.over_limit(message) if wait else self.channel.send(frames.OVER, message.encode())
+        overflowed, self.overflowed, most = self.overflowed, False, self.setup.disk_mb
+        if overflowed or size > most * MIB:
+            self.channel.over_limit(
+                f"temporary files and those being written passed the limit disk_mb ({most:,})"
+            )
 
 
 # As the kernel's own table of descriptors is, this is global to the process.

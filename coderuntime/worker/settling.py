@@ -31,6 +31,8 @@ def install(calls: Calls) -> None:
 def finish(error: BaseException | None) -> None:
     """End a run that was not stopped. Raises what went wrong with a file, if the snippet has not seen it."""
     try:
+        if scratch.overflowed:
+            scratch.require_room()
         attempts.conclude()
         if router.open_files.used:
             router.open_files.finish()
@@ -49,4 +51,5 @@ def abandon() -> None:
     router.open_files.abandon()
     router.deferred.abandon()
     native.abandon()
+    scratch.overflowed = False
     router.failures.clear()

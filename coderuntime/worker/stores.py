@@ -146,14 +146,14 @@ class PrivateFiles:
     def write(self, path: str, content: Content) -> None:
         self.mkdir(posixpath.dirname(path))
         self._uncount(self.read(path) if path in self else None)
-        self._entries[path] = content
+        self._entries[path], self._sizes[content] = content, 0
 
     def count(self, content: Content) -> None:
         """A file has been written."""
-        self._uncount(content)
-        content.rest()
-        self._total += self._sizes.setdefault(content, content.size)
-        scratch.require_room(self._total)
+        if content in self._sizes:
+            self._uncount(content)
+            self._total += self._sizes.setdefault(content, content.size)
+            scratch.require_room(self._total)
 
     def stat(self, path: str) -> Facts:
         content = self._entry(path)

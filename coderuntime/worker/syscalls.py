@@ -186,7 +186,8 @@ def _list(descriptor: int, at: int, room: int, *_: int) -> int | None:
 def _close(descriptor: int, *_: int) -> None:
     if (owner := scratch.watched.pop(descriptor, None)) is not None:
         owner.closed()
-        native.closing(owner)
+        if isinstance(owner, Content):
+            native.closing(owner)
 
 
 def _copy(descriptor: int, *_: int) -> int | None:

@@ -4,6 +4,7 @@ A seccomp filter turns each such call into the signal SIGSYS, whose handler answ
 and not a guard. Code that gets round it makes the real call, and the confinement refuses that.
 """
 
+import _thread
 import ctypes
 import errno
 import os
@@ -22,6 +23,12 @@ _Registers = ctypes.c_long * 23
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _numbers: dict[str, int] = {}
 _kept: list[Any] = []
+
+
+class _Later:
+    """Subscript it to raise a signal once this frame has returned. After a call, Python would act at once."""
+
+    __class_getitem__: Any = staticmethod(_thread.interrupt_main)
 
 
 def require_supported() -> None:
@@ -54,6 +61,8 @@ def install(
             registers[_RESULT] = real(name, *args) if result is None else result
         except Stopped:
             channel.owes_stop = True
+        if channel.owes_stop:
+            _Later[signal.SIGUSR1]
 
     channel.cannot_unwind = caught.__code__
     syscall = ctypes.PyDLL(None, use_errno=True).syscall

@@ -1,6 +1,6 @@
 """What a worker may do only by the host's leave: start a thread, or have `epoll` watch a descriptor.
 
-No rlimit would do. None binds root, and the kernel counts both by user, so one worker could use up the host's.
+No rlimit would do. None binds root, and the kernel counts both by user, so a worker could use up the host's.
 """
 
 import errno

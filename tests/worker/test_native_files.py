@@ -1,0 +1,433 @@
+"""Native code reaches the session's files through the gate. SQLite and libc need no package for that."""
+
+import hashlib
+import sqlite3
+import textwrap
+from contextlib import closing
+from importlib.util import find_spec
+
+import pytest
+from sessions import kit, records
+from stored_logs import replay
+
+from coderuntime import Approval, Hook, Limits, Policy, Redact, Runtime
+from coderuntime.capabilities import Files
+
+HEAVY = ["duckdb", "pandas", "polars", "pyarrow"]
+OLD = b"a\n1\n"
+
+
+def opened(tmp_path_factory, imports):
+    policy = Policy(allow=["fs.*", "kit.*"], deny=["fs.*:secret*"], ask=["fs.write:asked/**"])
+    with Runtime([kit()], policy=policy, audit=tmp_path_factory.mktemp("logs"), imports=imports) as runtime:
+        if (native := runtime._shared.pool.facts["native"]) is not True:
+            pytest.skip(f"there are no native files here: {native}")
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+def light(tmp_path_factory):
+    yield from opened(tmp_path_factory, ["ctypes", "mmap"])
+
+
+@pytest.fixture(scope="module")
+def heavy(tmp_path_factory):
+    if missing := [name for name in HEAVY if find_spec(name) is None]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    yield from opened(tmp_path_factory, HEAVY)
+
+
+@pytest.fixture
+def root(tmp_path):
+    (root := tmp_path / "root").mkdir()
+    for name in ("old.csv", "secret.csv"):
+        (root / name).write_bytes(OLD)
+    with closing(sqlite3.connect(root / "shop.db")) as shop:
+        shop.executescript("create table t (a); insert into t values (1)")
+    return root
+
+
+@pytest.fixture
+def start(root):
+    made = []
+
+    def make(runtime, staged=False, **options):
+        made.append(session := runtime.session(capabilities=[Files(root, staged)], **options))
+        imports = "import os, sqlite3, time\n"
+        if "polars" in runtime._shared.imports:
+            imports += (
+                "import duckdb, pandas as pd, polars as pl, pyarrow as pa, pyarrow.csv, pyarrow.parquet as pq"
+            )
+        assert session.run(imports).ok
+        return session
+
+    yield make
+    for each in made:
+        each.close()
+
+
+def ok(session, code):
+    result = session.run(textwrap.dedent(code))
+    assert result.ok, result.observation
+    return result
+
+
+def calls(result, *names):
+    return [(call.name, *call.resources, call.status) for call in result.calls if call.name in names]
+
+
+def rows(path):
+    with closing(sqlite3.connect(path)) as database:
+        return [a for (a,) in database.execute("select a from t")]
+
+
+def files(root):
+    return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+
+
+INSERT = "shop = sqlite3.connect('shop.db')\nshop.execute('insert into t values (2)')\nshop.commit()\n"
+
+
+def test_a_native_change_is_a_call_and_the_log_marks_it(light, start, root):
+    session = start(light)
+    result = ok(session, INSERT)
+    assert calls(result, "fs.read_bytes", "fs.write") == [
+        ("fs.read_bytes", "shop.db", "ok"),
+        ("fs.write", "shop.db", "ok"),
+    ]
+    assert (rows(root / "shop.db"), files(root)) == ([1, 2], ["old.csv", "secret.csv", "shop.db"])
+    assert {(each["native"], each["line"] > 0) for each in records(session.log, "call.start")} == {
+        (True, True)
+    }
+
+
+def test_a_database_stays_open_across_runs_and_is_written_only_when_it_changes(light, start, root):
+    session = start(light)
+    ok(session, INSERT)
+    assert not calls(ok(session, "shop.execute('select * from t').fetchall()"), "fs.write")
+    ok(session, "shop.execute('insert into t values (3)')")
+    assert rows(root / "shop.db") == [1, 2]
+    ok(session, "shop.commit()")
+    assert rows(root / "shop.db") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("mode", ["wal", "truncate", "persist", "memory"])
+def test_what_was_committed_is_there_whatever_the_journal(light, start, root, mode):
+    session = start(light)
+    ok(session, INSERT.replace("\n", f"\nshop.execute('pragma journal_mode = {mode}')\n", 1))
+    copy = root.with_name("copy")
+    copy.mkdir()
+    for path in root.glob("shop.db*"):
+        (copy / path.name).write_bytes(path.read_bytes())
+    assert rows(copy / "shop.db") == [1, 2]
+    ok(session, "shop.close()")
+    assert (rows(root / "shop.db"), files(root)) == ([1, 2], ["old.csv", "secret.csv", "shop.db"])
+
+
+def test_a_rule_for_the_database_alone_is_enough(light, start, root):
+    ok(start(light, policy=Policy(allow=["fs.*:shop.db"])), INSERT)
+    assert rows(root / "shop.db") == [1, 2]
+
+
+def test_a_database_that_may_only_be_read_can_be_queried_and_stays_as_it_is(light, start, root):
+    session = start(light, policy=Policy(allow=["fs.read"]))
+    assert ok(session, "sqlite3.connect('shop.db').execute('select a from t').fetchall()").value == [(1,)]
+    result = session.run(INSERT)
+    assert (result.error.kind, "fs.write on shop.db" in result.error.message) == ("denied", True)
+    assert rows(root / "shop.db") == [1]
+    assert ok(session, "sqlite3.connect('shop.db').execute('select a from t').fetchall()").value == [(1,)]
+
+
+def test_a_refused_write_keeps_the_next_call_from_being_made(light, start):
+    session = start(light, policy=Policy(allow=["kit.*", "fs.read"]))
+    result = session.run(
+        "os.close(os.open('new', os.O_WRONLY | os.O_CREAT))\ncaps.kit.act('say it is saved')"
+    )
+    assert (result.error.kind, calls(result, "kit.act")) == ("denied", [])
+    assert "new was not written, as line 1 asked" in result.observation
+
+
+def test_a_refusal_that_a_library_swallows_still_fails_the_run(light, start):
+    session = start(light, policy=Policy(allow=["fs.read"]))
+    assert (
+        session.run("os.close(os.open('new', os.O_WRONLY | os.O_CREAT))\nos.path.exists('new')").error.kind
+        == "denied"
+    )
+
+
+def test_a_file_that_changed_meanwhile_is_not_overwritten(light, start, root):
+    session = start(light)
+    ok(session, INSERT)
+    with closing(sqlite3.connect(root / "shop.db")) as other, other:
+        other.execute("insert into t values (7)")
+    for _ in range(2):
+        result = session.run("shop.execute('insert into t values (3)')\nshop.commit()")
+        assert "open it again" in result.observation
+    ok(session, INSERT)
+    assert rows(root / "shop.db") == [1, 2, 7, 2]
+
+
+def test_what_a_stopped_run_changed_is_never_written(light, start, root):
+    session = start(light, limits=Limits(wall_seconds=2))
+    code = INSERT + "os.write(fd := os.open('old.csv', os.O_WRONLY | os.O_TRUNC), b'part')\nos.close(fd)\n"
+    result = session.run(code + "os.close(os.open('new', os.O_WRONLY | os.O_CREAT))\ntime.sleep(60)")
+    assert (result.error.kind, result.state_lost) == ("timeout", False)
+    assert ok(session, "1").calls == []
+    assert "a run was stopped" in session.run("shop.execute('delete from t')\nshop.commit()").observation
+    assert (rows(root / "shop.db"), (root / "old.csv").read_bytes()) == ([1], OLD)
+    assert files(root) == ["old.csv", "secret.csv", "shop.db"]
+
+
+def test_a_run_stopped_inside_native_file_calls_keeps_its_variables(light, start):
+    session = start(light, limits=Limits(wall_seconds=1))
+    code = "import ctypes\nlibc = ctypes.CDLL(None)\nwhile True: libc.access(b'old.csv', 0)"
+    for _ in range(2):
+        result = session.run(code)
+        assert (result.error.kind, result.state_lost) == ("timeout", False)
+
+
+def test_native_writes_are_staged_for_review(light, start, root):
+    session = start(light, staged=True)
+    ok(session, INSERT)
+    assert (rows(root / "shop.db"), [each.path for each in session.changes().files]) == ([1], ["shop.db"])
+    session.commit()
+    assert rows(root / "shop.db") == [1, 2]
+
+
+def test_libc_lists_makes_moves_and_removes(light, start, root):
+    code = """
+        import ctypes
+        libc = ctypes.CDLL(None, use_errno=True)
+        def tried(name, *args):
+            return ctypes.get_errno() if getattr(libc, name)(*args) else 0
+        def listed(pattern):
+            found = (ctypes.c_void_p * 9)()
+            libc.glob(pattern, 2, None, found)
+            return ctypes.cast(found[1], ctypes.POINTER(ctypes.c_char_p))[: found[0] or 0]
+        os.close(os.open("made/deep/new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+        [listed(b"*"), listed(b"made/*/*"), tried("mkdir", b"box", 0), tried("mkdir", b"box", 0),
+         tried("rename", b"old.csv", b"box/kept.csv"), tried("rmdir", b"box"), tried("unlink", b"box"),
+         tried("unlink", b"shop.db"), tried("unlink", b"shop.db"), tried("rename", b"box", b"/tmp/box"),
+         tried("access", b"/etc/passwd", 0), tried("access", b"secret.csv", 0), listed(b"*")]
+    """
+    result = ok(start(light), code)
+    assert result.value == [
+        [b"made/", b"old.csv", b"shop.db"],
+        [b"made/deep/new"],
+        *(0, 17, 0, 39, 21, 0, 2, 18, 2, 13),
+        [b"box/", b"made/"],
+    ]
+    assert files(root) == ["box/kept.csv", "made/deep/new", "secret.csv"]
+    assert "fs.read on secret.csv" in result.stderr
+
+
+def test_a_hook_that_redacts_a_file_does_so_for_native_code(make_runtime, root):
+    (root / "large.csv").write_bytes(b"card\n" * 400_000)
+    hook = Hook(after=lambda call, got: Redact(got.replace(b"card", b"XXXX")))
+    runtime = make_runtime([Files(root)], policy=Policy(allow=["fs.*"]), hooks=[hook])
+    assert runtime.run("import os\nos.read(os.open('large.csv', os.O_RDONLY), 4)").value == b"XXXX"
+
+
+def test_a_mapping_outlives_its_file_and_its_changes_are_written(light, start, root):
+    session = start(light)
+    ok(session, "import mmap\nwith open('old.csv', 'r+b') as file: view = mmap.mmap(file.fileno(), 0)")
+    for letter in "xy":
+        ok(session, f"view[0] = ord({letter!r})")
+        assert (root / "old.csv").read_text() == f"{letter}\n1\n"
+
+
+def test_tmp_is_private_shared_with_native_code_and_unlogged(light, start, tmp_path):
+    session = start(light)
+    code = """
+        import tempfile
+        with tempfile.NamedTemporaryFile() as file:
+            sqlite3.connect(file.name).execute("create table t (a)")
+            head = file.read(6)
+        descriptor, name = tempfile.mkstemp()
+        with os.fdopen(descriptor, "w") as file:
+            file.write("kept")
+        head, open(name).read(), tempfile.gettempdir(), os.listdir("/tmp") == [name[5:]]
+    """
+    result = ok(session, code)
+    assert (result.value, result.calls) == ((b"SQLite", "kept", "/tmp", True), [])
+    assert ok(start(light), "os.listdir('/tmp')").value == []
+    caught = "try: open('/tmp/no/such')\nexcept FileNotFoundError as error: print(error)"
+    assert "private to this session" in ok(session, caught).stdout
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "open('/tmp/one', 'wb').write(bytes(3 << 20))",
+        "for n in range(9):\n with open(f'/tmp/{n}', 'wb') as file: file.write(bytes(300_000))",
+        "with open('out', 'wb') as file: file.write(bytes(3 << 20))",
+        "fd = os.open('out', os.O_WRONLY | os.O_CREAT)\nos.write(fd, bytes(3 << 20))\nos.close(fd)",
+        "c = sqlite3.connect('/tmp/db')\nc.execute('create table t as select zeroblob(3000000)')",
+    ],
+)
+def test_disk_mb_bounds_temporary_files_and_those_being_written(light, start, root, code):
+    result = start(light, limits=Limits(disk_mb=2)).run(code)
+    assert (result.error.kind, "disk_mb" in result.error.message) == ("budget", True)
+    assert not (root / "out").exists()
+
+
+def test_deleted_temporary_files_give_their_room_back(light, start):
+    code = """
+        for n in range(9):
+            open("/tmp/f", "wb").write(bytes(3 << 19))
+            os.remove("/tmp/f")
+    """
+    ok(start(light, limits=Limits(disk_mb=2)), code)
+
+
+@pytest.mark.parametrize("folder", ["out", "/tmp"])
+def test_more_small_files_than_there_are_descriptors(light, start, folder):
+    code = f"""
+        for n in range(1100):
+            os.write(fd := os.open(f"{folder}/{{n}}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), b"%d" % n)
+            os.close(fd)
+        print(os.read(os.open("{folder}/7", os.O_RDONLY), 9))
+        session_is_over
+    """
+    result = start(light, policy=Policy(allow=["fs.read"])).run(textwrap.dedent(code))
+    assert result.stdout == "b'7'\n"
+
+
+def test_a_large_file_that_is_flushed_as_it_grows_sends_each_part_once(light, start, root):
+    code = """
+        with open("log", "wb") as file:
+            for n in range(3):
+                file.write(bytes([n]) * (1 << 20))
+                file.flush()
+    """
+    parts = [bytes([n]) * (1 << 20) for n in range(3)]
+    sent = [call.args["content"] for call in ok(start(light), code).calls]
+    assert sent == [{"size": 1 << 20, "sha256": hashlib.sha256(part).hexdigest()} for part in parts]
+    assert (root / "log").read_bytes() == b"".join(parts)
+
+
+READS = [
+    "pl.read_csv('{}')",
+    "pl.scan_csv('{}').collect()",
+    "duckdb.read_csv('{}').fetchall()",
+    "duckdb.sql(\"from '{}'\")",
+    "pa.csv.read_csv('{}')",
+    "sqlite3.connect('{}').execute('select * from t')",
+]
+
+
+@pytest.mark.parametrize("code", READS)
+def test_a_denied_file_stays_denied_and_the_error_says_so(heavy, start, code):
+    session = start(heavy)
+    result = session.run(code.format("secret.csv"))
+    assert (result.error.kind, result.error.line) == ("denied", 1)
+    assert "fs.read on secret.csv" in result.error.message
+    caught = ok(session, f"try: {code.format('secret.csv')}\nexcept Exception: pass")
+    assert "fs.read on secret.csv" in caught.observation
+
+
+def test_a_file_is_examined_once_and_read_once_in_a_run(heavy, start):
+    result = ok(start(heavy), "\n".join(READS[:5]).replace("{}", "old.csv"))
+    assert [call.name for call in result.calls if call.resources == ("old.csv",)] == [
+        "fs.stat",
+        "fs.read_bytes",
+    ]
+
+
+WRITES = [
+    "pl.DataFrame({'a': [2]}).write_csv('{}')",
+    "pl.LazyFrame({'a': [2]}).sink_csv('{}')",
+    "duckdb.sql('select 2 as a').write_csv('{}')",
+    "pa.csv.write_csv(pa.table({'a': [2]}), '{}')",
+    "pd.DataFrame({'a': [2]}).to_csv('{}', index=False)",
+]
+
+
+@pytest.mark.parametrize("code", WRITES)
+@pytest.mark.parametrize("name", ["old.csv", "new.csv"])
+def test_leave_to_write_is_enough_to_write(heavy, start, root, code, name):
+    result = ok(start(heavy, policy=Policy(allow=[f"fs.write:{name}"])), code.replace("{}", name))
+    assert ((root / name).read_text().replace('"', ""), result.stderr) == ("a\n2\n", "")
+
+
+FAILING = [
+    "pl.DataFrame({'a': [[1]]}).write_csv('old.csv')",
+    "pl.LazyFrame({'a': ['1', 'x']}).select(pl.col('a').cast(int)).sink_csv('old.csv')",
+    "duckdb.sql(\"select ('x' || range)::int from range(3)\").write_csv('old.csv')",
+    "pd.DataFrame({'a': [1, 'é']}).to_csv('old.csv', encoding='ascii')",
+    "pd.DataFrame({'a': ['\\x01']}).to_excel('old.csv', engine='openpyxl')",
+    "pd.DataFrame({'a': [1]}).to_parquet('old.csv', compression='none such')",
+    "with pq.ParquetWriter('old.csv', pa.schema([('a', 'int8')])): 1 / 0",
+    "with pd.ExcelWriter('old.xlsx') as book: pd.DataFrame({'a': [1]}).to_excel(book); 1 / 0",
+]
+
+
+@pytest.mark.parametrize("code", [*FAILING, "pa.csv.write_csv(pa.table({'a': [[1]]}), 'old.csv')"])
+def test_a_failed_write_leaves_the_old_file_whole(heavy, start, root, code):
+    (root / "old.xlsx").write_bytes(OLD)
+    session = start(heavy)
+    assert session.run(code).error.kind == "exception"
+    if code in FAILING:
+        ok(session, f"try:\n {code}\nexcept Exception: pass\ncaps.kit.echo()")
+    ok(session, "import gc\ngc.collect()")
+    assert ((root / "old.csv").read_bytes(), (root / "old.xlsx").read_bytes()) == (OLD, OLD)
+    assert files(root) == ["old.csv", "old.xlsx", "secret.csv", "shop.db"]
+
+
+def test_a_failed_write_costs_no_other_file(heavy, start, root):
+    code = "for n, a in enumerate([[1], [2], [[3]]]): pa.csv.write_csv(pa.table({'a': a}), f'{n}.csv')"
+    assert "2.csv was not written" in start(heavy).run(code).stderr
+    assert files(root)[:3] == ["0.csv", "1.csv", "old.csv"]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "writer = pq.ParquetWriter('old.xlsx', pa.schema([('a', 'int8')]))",
+        "pd.DataFrame({'a': [1]}).to_excel(writer := pd.ExcelWriter('old.xlsx'))",
+    ],
+)
+def test_a_file_that_a_package_has_not_finished_waits_for_its_close(heavy, start, root, opening):
+    (root / "old.xlsx").write_bytes(OLD)
+    session = start(heavy)
+    assert "old.xlsx was not written: it is still open" in ok(session, opening).stderr
+    assert (root / "old.xlsx").read_bytes() == OLD
+    ok(session, "writer.close()")
+    assert (root / "old.xlsx").read_bytes()[:2] in (b"PA", b"PK")
+
+
+def test_a_native_write_pauses_for_approval_and_the_session_replays(heavy, start, root):
+    for n in range(6):
+        (root / f"part{n}.csv").write_text(f"a\n{n}\n")
+    session = start(heavy, approver="pause")
+    code = "total = duckdb.sql(\"select sum(a) as a from 'part*.csv'\").pl()\n"
+    result = session.run(
+        code + "pl.scan_csv('part*.csv').sink_parquet('asked/all.parquet')\nint(total.item())"
+    )
+    assert ([each.resources for each in result.pending], "asked" in files(root)) == (
+        [("asked/all.parquet",)],
+        False,
+    )
+    heavy.decide(session.id, result.pending[0].id, Approval(True, by="ann"))
+    with heavy.resume(session.id, capabilities=[Files(root)]) as resumed:
+        assert resumed.proceed().value == 15
+        assert ok(resumed, "len(pd.read_parquet('asked/all.parquet'))").value == 6
+    replay(session.log, imports=HEAVY)
+
+
+def test_python_code_on_native_threads_can_print_and_call(heavy, start):
+    code = """
+        def looked_up(n):
+            print(n)
+            return caps.kit.echo(n)
+        frame = pl.DataFrame({name: range(20) for name in "abcd"})
+        frame.select(pl.all().map_elements(looked_up, return_dtype=pl.Int64)).equals(frame)
+    """
+    result = ok(start(heavy), code)
+    assert (result.value, len(result.calls), len(result.stdout.split())) == (True, 80, 80)
+
+
+def test_too_few_threads_end_the_run_at_once(heavy, start):
+    for code in ("pl.read_csv('old.csv').group_by('a').len()", "pa.csv.read_csv('old.csv')"):
+        result = start(heavy, limits=Limits(threads=0)).run(code)
+        assert (result.error.kind, "threads" in result.error.message) == ("budget", True)
