@@ -108,7 +108,7 @@ class NativeFiles:
     def mkdir(self, store: Store, path: str) -> None:
         if self._peek(store, path):
             raise os_error(errno.EEXIST, path)
-        self._own(store).mkdir(path)
+        store.for_native().mkdir(path)
         self._forget(path)
 
     def rmdir(self, store: Store, path: str) -> None:
@@ -117,7 +117,7 @@ class NativeFiles:
         if self.entries(store, path):
             raise os_error(errno.ENOTEMPTY, path)
         self._settle(store)
-        self._own(store).delete(path)
+        store.for_native().delete(path)
 
     def unlink(self, store: Store, path: str) -> None:
         if self.is_folder(store, path):
@@ -126,7 +126,7 @@ class NativeFiles:
             store.delete(path)
         elif not self._take_unwritten(path):
             router.deferred.drafts.pop(path, None)
-            router.deferred.deleted[path] = self._own(store), attempts.current()
+            router.deferred.deleted[path] = store.for_native(), attempts.current()
         router.open_files.moved(store, path, None)
 
     def rename(self, store: Store, path: str, other: Store, target: str, *, exclusive: bool) -> None:
@@ -140,7 +140,7 @@ class NativeFiles:
             draft.replaces = written.replaces or not written.content.writers
             return router.deferred.add(draft)
         self._settle(store)
-        self._own(store).move(path, target)
+        store.for_native().move(path, target)
         router.moved(store, path, (store, target))
 
     def is_folder(self, store: Store, path: str) -> bool:
@@ -173,7 +173,7 @@ class NativeFiles:
         self.forget_all()
 
     def _draft(self, store: Workspace, path: str, flags: int, exclusive: bool) -> Draft:
-        own, draft = self._own(store), router.deferred.drafts.get(path)
+        own, draft = store.for_native(), router.deferred.drafts.get(path)
         store.require(path)
         if router.is_outside(store, path):
             own.write(path, Content(), exclusive=True)  # Certain to be refused, so let that happen here.
@@ -243,7 +243,7 @@ class NativeFiles:
         self.used, key = True, (question.__name__, path)
         if (answer := self._known.get(key)) is None:
             try:
-                answer = question(self._own(store), path)
+                answer = question(store.for_native(), path)
             except OSError as error:
                 # A database asks whether it has a journal, which a rule for the database alone won't say.
                 hidden = isinstance(error, PermissionError) and key[0] == "stat" and path.endswith(JOURNALS)
@@ -255,11 +255,7 @@ class NativeFiles:
             self._known[key] = answer
         if isinstance(answer, OSError):
             raise answer.with_traceback(None)
-        return answer  # type: ignore[no-any-return]
-
-    def _own(self, store: T) -> T:
-        """The same store, for calls that the log marks as native code's."""
-        return store.for_native(attempts.current().line) if isinstance(store, Workspace) else store
+        return answer
 
     def _settle(self, store: Store) -> None:
         if isinstance(store, Workspace):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.wire.frames import FileUse
+from coderuntime.worker import attempts
 from coderuntime.worker.caps import Calls
 from coderuntime.worker.contents import Content, Lent
 from coderuntime.worker.scratch import scratch
@@ -39,9 +40,9 @@ class Workspace:
     def __init__(self, calls: Calls, native: bool = False, line: int | None = None) -> None:
         self._calls, self._native, self._line = calls, native, line
 
-    def for_native(self, line: int | None) -> "Workspace":
-        """The same files, for the calls that native code makes on behalf of that line."""
-        return Workspace(self._calls, True, line)
+    def for_native(self) -> "Workspace":
+        """The same files, for calls that native code makes on behalf of the snippet's present line."""
+        return Workspace(self._calls, True, attempts.current().line)
 
     @property
     def is_offered(self) -> bool:
@@ -124,6 +125,9 @@ class PrivateFiles:
         self._entries: dict[str, Content | None] = dict.fromkeys(("/", *folders))
         self._sizes: dict[Content, int] = {}
         self._total = 0
+
+    def for_native(self) -> "PrivateFiles":
+        return self
 
     def __contains__(self, path: str) -> bool:
         return path in self._entries

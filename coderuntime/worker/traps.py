@@ -62,7 +62,7 @@ def install(
         except Stopped:
             channel.owes_stop = True
         if channel.owes_stop:
-            _Later[signal.SIGUSR1]
+            _Later[signal.SIGUSR1]  # type: ignore[misc]
 
     channel.cannot_unwind = caught.__code__
     syscall = ctypes.PyDLL(None, use_errno=True).syscall

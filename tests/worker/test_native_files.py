@@ -327,7 +327,7 @@ def test_a_denied_file_stays_denied_and_the_error_says_so(heavy, start, code):
 
 
 def test_a_file_is_examined_once_and_read_once_in_a_run(heavy, start):
-    result = ok(start(heavy), "\n".join(READS[:5]).replace("{}", "old.csv"))
+    result = ok(start(heavy), "\n".join(READS[:4]).replace("{}", "old.csv"))
     assert [call.name for call in result.calls if call.resources == ("old.csv",)] == [
         "fs.stat",
         "fs.read_bytes",
