@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests start hundreds of Pythons, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # Checkers must see capabilities/ where it installs, inside the package, so they get a copy laid out so.
 AS_INSTALLED = tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -r coderuntime $$tree && \
 	cp -r capabilities $$tree/coderuntime && cd $$tree &&

@@ -69,8 +69,7 @@ class Interpreter:
     def execute(self, code: CodeType) -> Any:
         """The value of the last expression, or of a top-level `return`."""
         namespace, flags = self.namespace, code.co_flags
-        if not self._finished:
-            settling.abandon()
+        settling.begin(not self._finished)
         self._finished, router.running = False, True
         try:
             value = FunctionType(code, namespace)() if flags & CO_OPTIMIZED else eval(code, namespace)

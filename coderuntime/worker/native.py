@@ -160,7 +160,6 @@ class NativeFiles:
     def finish(self, error: BaseException | None) -> None:
         """End a run. If a package's `error` stands for a refusal, raise the refusal."""
         refusals, self._refusals, self.used = self._refusals, [], False
-        self.forget_all()
         for attempt, refusal in refusals:
             if error is not None and attempt.raised(error):
                 refusal.add_note(f"The package reported that as {type(error).__name__}: {error}")
@@ -168,7 +167,7 @@ class NativeFiles:
         for _, refusal in refusals[:_TOLD]:
             print(f"A package was refused a file. {type(refusal).__name__}: {refusal}", file=sys.stderr)
 
-    def abandon(self) -> None:
+    def begin(self) -> None:
         self._refusals = []
         self.forget_all()
 

@@ -46,10 +46,12 @@ def finish(error: BaseException | None) -> None:
         scratch.report_dropped()
 
 
-def abandon() -> None:
-    """Forget what a stopped run left."""
+def begin(after_stop: bool) -> None:
+    """Forget what the last run learned, and if it was stopped, what it left unwritten."""
+    native.begin()
+    if not after_stop:
+        return
     router.open_files.abandon()
     router.deferred.abandon()
-    native.abandon()
     scratch.overflowed = False
     router.failures.clear()

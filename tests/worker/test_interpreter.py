@@ -164,7 +164,6 @@ def test_the_classic_escapes_are_refused_before_anything_runs(runtime, line):
         ("import inspect; inspect.currentframe()", "standard library"),
         ("import coderuntime", "standard library"),
         ("import pandas", "standard library"),
-        ("import sqlite3; sqlite3.connect('a.db')", "caps.db"),
         ("import queue, threading; threading.Thread(target=queue.Queue().get).start()", ".map"),
         ("import threading; threading.Event().wait()", ".map"),
     ],

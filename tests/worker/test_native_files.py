@@ -334,6 +334,13 @@ def test_a_file_is_examined_once_and_read_once_in_a_run(heavy, start):
     ]
 
 
+def test_what_showing_a_lazy_value_read_is_not_kept_for_the_next_run(heavy, start, root):
+    session = start(heavy)
+    ok(session, "duckdb.read_csv('old.csv')")
+    (root / "old.csv").write_text("a\n77\n")
+    assert ok(session, "duckdb.read_csv('old.csv').fetchall()").value == [(77,)]
+
+
 WRITES = [
     "pl.DataFrame({'a': [2]}).write_csv('{}')",
     "pl.LazyFrame({'a': [2]}).sink_csv('{}')",

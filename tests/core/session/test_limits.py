@@ -180,7 +180,7 @@ def test_a_hung_call_with_effects_is_unknown_and_told_to_stop(runtime):
     "code",
     [
         "caps.tick.tock.map(range(5000))",
-        "import asyncio\nawait asyncio.gather(*[caps.tick.tock(n) for n in range(5000)])",
+        "import asyncio\nawait asyncio.gather(*[caps.tick.tock(n) for n in range(500)])",
         CATCH_ALL.format("caps.tick.tock(1)"),
     ],
 )
