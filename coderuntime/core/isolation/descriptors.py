@@ -24,25 +24,32 @@ class Descriptors:
         self.lent: dict[str, tuple[str, object]] = {}
         """By digest, the path and version of each file that this run may open."""
         self.scratch: dict[int, BinaryIO] = {}
+        self._digests: dict[object, str] = {}
         self._dropped: set[int] = set()
         self._lock = threading.Lock()
 
     def lend(self, descriptor: int, digest: str) -> str:
         """Let the worker read that file for as long as it is unchanged. Gives its path."""
         path = os.readlink(f"/proc/self/fd/{descriptor}")
-        self.lent[digest] = path, _version(descriptor)
+        self.lent[digest] = path, (version := _version(descriptor))
+        self._digests[version] = digest
         return path
 
-    def lend_again(self, path: str, size: int, digest: str, stopped: Callable[[], object]) -> bool:
-        """For a replay. False unless the file has the content that was logged."""
-        with suppress(OSError), _open_regular(path) as file:
-            version, total = _version(file.fileno()), hashlib.sha256()
-            while version[0] == size and not stopped() and (block := file.read(_BLOCK)):
-                total.update(block)
-            if total.hexdigest() == digest:
-                self.lent[digest] = path, version
-                return True
-        return False
+    def find(
+        self, paths: list[str], size: int, digest: str, stopped: Callable[[], object]
+    ) -> tuple[str, object] | None:
+        """For a replay: the path and version of a file that has the content that was logged."""
+        for path in paths:
+            with suppress(OSError), _open_regular(path) as file:
+                if self._digests.get(version := _version(file.fileno())) == digest:
+                    return path, version
+                total = hashlib.sha256()
+                while version[0] == size and not stopped() and (block := file.read(_BLOCK)):
+                    total.update(block)
+                if total.hexdigest() == digest:
+                    self._digests[version] = digest
+                    return path, version
+        return None
 
     def open(self, request: FileRequest) -> BinaryIO:
         """A new descriptor, for the worker. Raises OSError."""
@@ -84,6 +91,7 @@ class Descriptors:
     def close(self) -> None:
         with self._lock:
             self._dropped.clear()
+            self._digests.clear()
             while self.scratch:
                 self.scratch.popitem()[1].close()
 

@@ -91,18 +91,25 @@ class Playback:
             call.run.calls.append(past.as_result())
 
     def _lend_again(self, call: Invocation, past: LoggedCall, end: Record) -> None:
-        name, lend = "".join(past.first.items("resources", str)[:1]), self._sandbox.descriptors.lend_again
+        (name, size, digest), descriptors = lent_file(past, end), self._sandbox.descriptors
         places = [*(self._gate.place_of(call.name, name) if self._gate else ()), *end.items("file", str)]
-        check_held(end, "result")
-        with end.blamed():
-            size, digest = end.value("result")["size"], end.value("result")["sha256"]
         if not self._sandbox.native:
             raise Unreplayable(f"{name} was read by descriptor in {end}, which this machine can't do.")
-        if not any(lend(place, size, digest, lambda: call.token.reason) for place in places):
+        if not (found := descriptors.find(places, size, digest, lambda: call.token.reason)):
             raise Unreplayable(
                 f"The session can't be replayed: {name} has changed or gone since it was read in {end}. "
-                f"Put back the {size:,} bytes with the SHA-256 {digest}, or resume without the variables."
+                "The log has no copy of so large a file, even if the session itself changed it. Put back the "
+                f"{size:,} bytes with the SHA-256 {digest}, or resume without the variables."
             )
+        descriptors.lent[digest] = found
+
+
+def lent_file(call: LoggedCall, end: Record) -> tuple[str, int, str]:
+    """Its name, size and digest."""
+    check_held(end, "result")
+    with end.blamed():
+        result = end.value("result")
+        return "".join(call.first.items("resources", str)[:1]), result["size"], result["sha256"]
 
 
 def check_held(record: Record, *names: str) -> None:

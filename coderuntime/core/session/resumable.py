@@ -1,5 +1,6 @@
 """Whether a session can be brought back from its log. Resuming asks, and so does a run before it pauses."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,7 +9,7 @@ from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.reader import Record, with_children
-from coderuntime.core.session.playback import check_held
+from coderuntime.core.session.playback import check_held, lent_file
 from coderuntime.core.session.replay import check_hash_seed
 
 _BULK = ("args", "checks", "code", "details", "inputs", "result", "stdout", "stderr", "tape", "value")
@@ -48,6 +49,7 @@ def why_no_pause(session: SessionState) -> str | None:
         log.commit()
         history = History(log.log, map(_without_values, with_children(log.read_back(log.log), log.read_back)))
         check_resumable(session, history, variables=True)
+        _check_lent(session, history)
     except (ReplayError, AuditError) as error:
         why = str(error).removeprefix("The session can't").partition(": ")[2] or str(error)
         return why.replace(f" of {log.log}", "").rstrip(".")  # The model reads this.
@@ -57,8 +59,22 @@ def why_no_pause(session: SessionState) -> str | None:
 def _without_values(record: Record) -> Record:
     """The question is only whether the log has them, and together they can be gigabytes."""
     bulk = (name for name in _BULK if not record.is_digest(name))
-    record.fields.update(dict.fromkeys(record.fields.keys() & bulk))
+    if "file" not in record.fields:
+        record.fields.update(dict.fromkeys(record.fields.keys() & bulk))
     return record
+
+
+def _check_lent(session: SessionState, history: History) -> None:
+    """A resume finds this out as it replays. A run that is about to pause must know it beforehand."""
+    find, until = session.sandbox.descriptors.find, time.monotonic() + session.limits.wall_seconds
+    for run in filter(None, [*history.lifetime, history.open_run]):
+        for call in run.calls.values():
+            if (end := call.end) and "file" in end.fields and "error" not in end.fields:
+                name, size, digest = lent_file(call, end)
+                if not find(end.items("file", str), size, digest, lambda: time.monotonic() > until):
+                    raise Unreplayable(
+                        f"{name} has changed since it was read; session.reset() starts afresh."
+                    )
 
 
 def _check_guards(session: SessionState, history: History) -> None:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import re
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from workspaces import fill, snapshot
 
-from coderuntime import Hook, Limits, Policy, Redact, ReplayError
+from coderuntime import Hook, Limits, Policy, Redact, ReplayError, Runtime
 from coderuntime.capabilities import Files
 from coderuntime.capabilities.fs import digests, disk, journal
 from coderuntime.core.journal.reader import read
@@ -267,6 +269,16 @@ def test_a_streamed_write_pauses_and_is_made_once_approved(start, runtime, root,
     assert (root / "big.bin").read_bytes() == BIG * 2
 
 
+def test_a_run_does_not_pause_once_a_file_that_it_read_has_changed(start, root):
+    session = start(policy=ASKING, approver="pause")
+    ok(session.run(READ))
+    (root / "big.bin").write_bytes(BIG[::-1])
+    error = session.run("caps.fs.mkdir('new')").error
+    assert (error.kind, "big.bin has changed since it was read" in error.message) == ("denied", True)
+    (root / "big.bin").write_bytes(BIG)
+    assert session.run("caps.fs.mkdir('new')").status == "paused"
+
+
 def test_a_resume_opens_the_file_again_and_names_it_if_it_has_changed(start, runtime, root):
     with start() as session:
         ok(session.run(f"size = {READ}"))
@@ -346,3 +358,10 @@ def test_a_rule_on_the_content_sees_it_or_else_refuses(start, root):
     for data in ("big[:2**21] + b'CANARY'", "big + b'CANARY'"):
         assert session.run(write("out", data)).error.kind == "denied"
     assert not (root / "out").exists()
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    text = (Path(__file__).parents[3] / "docs/files.md").read_text()
+    monkeypatch.chdir(fill(tmp_path, {"workspace/a": ""}))
+    code = re.search(r"(?s)### Large files\n.*?```python\n(.*?)```", text)[1]
+    exec(code, {"Files": Files, "Policy": Policy, "Runtime": Runtime})
