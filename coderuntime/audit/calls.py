@@ -76,6 +76,23 @@ class CallView:
         return as_dicts(as_dict(details).get("files")) if details else []
 
     @property
+    def native(self) -> bool:
+        """Whether the worker says that a library's native code made the call."""
+        return self.start.fields.get("native") is True
+
+    @property
+    def found_nothing(self) -> bool:
+        """Native code looks for many files that need not exist, such as a database's journals."""
+        return self.native and self.error.startswith("FileNotFoundError")
+
+    @property
+    def streamed(self) -> dict[str, Any]:
+        """The `size` and `sha256` of a large file that it read or wrote, whose content the log lacks."""
+        if self.end and "file" in self.end.fields:
+            return _size_and_digest(self.end.fields.get("result"))
+        return sent_file(self.start)
+
+    @property
     def touched(self) -> list[str]:
         """Its resources, then whatever else it was allowed to reach or did change on the way."""
         names: list[Any] = self.resources
@@ -129,6 +146,8 @@ class CallView:
             "duration_ms": self.end.number("duration_ms") if self.end else None,
             "args": start.fields.get("args"),
             "files": [{key: value for key, value in file.items() if key != "diff"} for file in self.files],
+            "native": self.native,
+            "streamed": self.streamed or None,
         }
         for name in ("refused_by", "args_cut", "resources_cut"):
             if name in start.fields:
@@ -200,6 +219,17 @@ def _ask(view: CallView, request: Record) -> Record:
     view.logged, view.start, view.answer, view.status = LoggedCall(request), request, None, "pending"
     view.requests += 1
     return request
+
+
+def sent_file(start: Record) -> dict[str, Any]:
+    """The `size` and `sha256` that stand for a large write's content, or else nothing."""
+    writes = start.text("name") == "fs.write" and start.text("decision") != "invalid"
+    return _size_and_digest(as_dict(start.fields.get("args")).get("content")) if writes else {}
+
+
+def _size_and_digest(tree: Any) -> dict[str, Any]:
+    size, sha256 = (as_dict(tree).get(key) for key in ("size", "sha256"))
+    return {"size": size, "sha256": sha256} if type(size) is int and type(sha256) is str else {}
 
 
 def refused_by(call: LoggedCall) -> str | None:

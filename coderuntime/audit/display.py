@@ -94,6 +94,10 @@ def duration(ms: float | None) -> str:
     return f"{ms:.0f} ms" if ms >= 10 else f"{ms:.2g} ms" if ms >= 0.01 else "0 ms"
 
 
+def file_size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if 2**20 <= size < 2**64 else f"{size:,} bytes"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

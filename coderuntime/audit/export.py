@@ -14,7 +14,7 @@ from coderuntime.text import visible
 
 COLUMNS = (
     *("ts", "session", "labels", "run", "call", "line", "name", "resources", "effect", "decision", "rule"),
-    *("approved", "by", "status", "reason", "error", "duration_ms", "args", "files"),
+    *("approved", "by", "status", "reason", "error", "duration_ms", "args", "files", "native", "streamed"),
 )
 # What starts a formula, with the full-width forms that spreadsheets in East Asian locales accept.
 _FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")

@@ -102,7 +102,7 @@ class _Watch:
         elif call.status in ("pending", "approved"):
             text = f"{what} waits " + ("for an approver." if call.status == "pending" else "to be resumed.")
             self._add(what, Finding("waiting", "medium", "Waiting", text, [line]))
-        if call.status in ("error", "denied", "invalid") and call.name != _PROBE:
+        if call.status in ("error", "denied", "invalid") and call.name != _PROBE and not call.found_nothing:
             text = f"{what} failed again with the same arguments: {shown(call.error, 200)}"
             same = f"{name} {call.start.text('request') or call.start.fields.get('args')} {call.resources}"
             self._add(same, Finding("repeated", "medium", "Same failing call repeated", text, [line]))

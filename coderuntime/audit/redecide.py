@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from coderuntime.audit.calls import refused_by
-from coderuntime.audit.display import as_strings, logged_rules
+from coderuntime.audit.calls import refused_by, sent_file
+from coderuntime.audit.display import as_dict, as_strings, logged_rules
 from coderuntime.audit.locating import start_of
 from coderuntime.audit.sessions import parent_of
 from coderuntime.authoring.advice import explained
@@ -77,6 +77,8 @@ class Families:
         self._effects: dict[str, str] = {}
         self.rules: dict[str, dict[str, Any]] = {}
         """The rules of the logged policies, by id."""
+        self.tested_content: set[str] = set()
+        """The sessions that had a rule on what is written, and so logged all of it that a rule could see."""
 
     def follow(self, log: StoredLog) -> Iterator[tuple[LoggedCall, Record, Ledger]]:
         """Each record of a call, with its session's ledger, in which the session's own policy holds too."""
@@ -86,6 +88,8 @@ class Families:
             ledger = ledgers.get(record.log.session, fresh)
             if record.event in ("session.start", "session.resume"):
                 self.rules |= {str(rule.get("id")): rule for rule in logged_rules(record)}
+                if any("content" in as_dict(rule.get("args")) for rule in logged_rules(record)):
+                    self.tested_content.add(record.log.session)
                 if "narrowing" in record.fields:
                     ledgers[record.log.session] = ledger.narrow(_narrowing(record))
             elif record.event == "session.child":
@@ -124,6 +128,8 @@ class _Judge:
         if was == "invalid" or refused_by(call) == "capability":
             return same
         usage = call.as_started()
+        if sent_file(start) and start.log.session not in self._families.tested_content:
+            usage.shown = set(usage.args if usage.shown is None else usage.shown) - {"content"}
         if "resources_cut" in start.fields or self._tests_withheld(usage):
             call.usage = usage
             ledger.apply(usage)

@@ -52,6 +52,14 @@ def subject(call: CallView, limit: int = 200) -> str:
     return _arguments(call.start, limit) if call.start.fields.get("args") else ""
 
 
+def marks(call: CallView, *more: str) -> str:
+    """What follows a call's subject, such as " (native, 5.0 MiB streamed)"."""
+    words = ["native"] * call.native + ["not there"] * call.found_nothing
+    if streamed := call.streamed:
+        words.append(display.file_size(streamed["size"]) + " streamed" * call.went_ahead)
+    return f" ({', '.join([*words, *more])})" if words or more else ""
+
+
 def _arguments(start: Record, limit: int) -> str:
     cut = as_dict(start.fields.get("args_cut"))
     if type(cut.get("start")) is str and type(cut.get("size")) is int:
@@ -62,18 +70,23 @@ def _arguments(start: Record, limit: int) -> str:
 def _call(call: CallView) -> LogStep:
     start, end = call.start, call.end
     ts = (call.answer if call.answer and start.event == "approval.request" else start).text("ts")
-    step = LogStep(start.line, shown(ts, 40), "call", shown(call.name, 80), subject(call))
+    step = LogStep(start.line, shown(ts, 40), "call", shown(call.name, 80), subject(call) + marks(call))
     step.status, step.tone = shown(call.status, 20), _TONES.get(call.status, "warn")
     step.note = authority(call)
     if call.status == "ok" and call.error:  # The handler ran, and its result was withheld.
         step.tone = "warn"
+    elif call.found_nothing:
+        step.tone = "plain"
     step.run, step.line = start.integer("run"), start.integer("line")
     step.facts.append(Fact("args", _arguments(start, _VALUE_CHARS), minor="args_cut" not in start.fields))
     step.add("effect", start.text("effect") + ", names only" * ("names_only" in start.fields), minor=True)
     step.add("kinds", display.field(start, "kinds"), _VALUE_CHARS, minor=True)
+    if streamed := call.streamed:
+        step.add("content", f"{streamed['size']:,} bytes, not in the log. SHA-256 {streamed['sha256']}")
     if call.requests > 1:
         step.add("asked", f"{call.requests} times. Only the answer to the last request counts.")
-    step.add("error", call.error or (start.text("reason") if call.refused else ""), 2000)
+    error = call.error or (start.text("reason") if call.refused else "")
+    step.add("error", error, 2000, minor=call.found_nothing)
     if not call.error:  # A refusal's message quotes it.
         step.add("reason", call.approval.get("reason"), 2000)
     checks = call.checks

@@ -7,7 +7,7 @@ from coderuntime.audit.calls import CallView
 from coderuntime.audit.display import count, moment, shown
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.sessions import SessionSummary, summarise
-from coderuntime.audit.timeline import authority, subject
+from coderuntime.audit.timeline import authority, marks, subject
 from coderuntime.cli.audit.options import Target
 from coderuntime.cli.audit.printing import (
     Column,
@@ -101,11 +101,12 @@ def _under_headings(found: Iterable[CallView]) -> Iterator[Sequence[str] | str]:
 def _call_row(call: CallView) -> list[str]:
     start = call.start
     place = f"{start.integer('run') or '-'}:{start.integer('line') or '-'}"
+    staged = ["staged"] * any(file.get("staged") for file in call.files)
     return [
         moment(start.text("ts")),
         place,
         shown(call.name, 80),
-        subject(call) + " (staged)" * any(file.get("staged") for file in call.files),
+        subject(call) + marks(call, *staged),
         shown(call.status, 20),
         authority(call),
     ]
