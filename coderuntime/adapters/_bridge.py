@@ -17,7 +17,6 @@ from coderuntime.api.observation import observe
 from coderuntime.api.options import as_timezone, expect, positive, several
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
-from coderuntime.authoring.describe import describe
 from coderuntime.authoring.names import python_name
 from coderuntime.core.gate.menu import Menu
 
@@ -134,10 +133,7 @@ class Bridge:
             offered, runtime.policy.narrow(narrowing) if narrowing else runtime.policy, runtime.protected
         )
         note = "\n\nThe actions of `caps.tools` can also be called by their bare names." if tools else ""
-        return (
-            describe(menu.offered, imports=runtime.imports, timezone=self._timezone or runtime.timezone)
-            + note
-        )
+        return runtime._describe(menu, self._timezone or runtime.timezone) + note
 
     def run(self, step: Step) -> Result:
         try:

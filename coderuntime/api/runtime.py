@@ -175,8 +175,12 @@ class Runtime(RuntimeForms[Session]):
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
+        return self._describe(self._shared.menu, self.timezone, max_chars)
+
+    def _describe(self, menu: Menu, timezone: str | None, max_chars: int = 6000) -> str:
+        native = self._shared.pool.facts["native"] is True
         return describe(
-            self._shared.menu.offered, imports=self.imports, timezone=self.timezone, max_chars=max_chars
+            menu.offered, imports=self.imports, native=native, timezone=timezone, max_chars=max_chars
         )
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:

@@ -136,7 +136,8 @@ class Session(SessionForms):
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
         offered, imports = self._next_menu().offered, self._shared.imports
-        return describe(offered, imports=imports, timezone=self.timezone, max_chars=max_chars)
+        native = self._state.sandbox.native
+        return describe(offered, imports=imports, native=native, timezone=self.timezone, max_chars=max_chars)
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:
         """The actions as a tool list: `chat`, `responses`, `anthropic` or `mcp`."""

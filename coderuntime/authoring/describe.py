@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from coderuntime.core.binding.action import Action
 from coderuntime.text import visible
+from coderuntime.worker.allowlist import NEED_NATIVE
 
 Menu = Mapping[str, tuple[str, Sequence[Action]]]
 
@@ -15,6 +16,8 @@ _INTRODUCTION = (
     "`caps.x.y.map(items)` makes many calls at once. A call may raise PermissionDenied, InvalidCall or "
     "CapabilityError."
 )
+_PACKAGES_FILES = " They open files by path as usual. /tmp is private scratch space."
+_COPIED_FILES = " Parquet, Feather and database files can't be opened here. /tmp is private scratch space."
 _SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or help(caps.x) for signatures.'
 # A menu too long to show is searched, not read, so filling the space would cost tokens on every turn for
 # nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
@@ -23,7 +26,12 @@ _OVERVIEW_LEAST = 1400
 
 
 def describe(
-    menu: Menu, *, imports: Sequence[str] = (), timezone: str | None = None, max_chars: int = 6000
+    menu: Menu,
+    *,
+    imports: Sequence[str] = (),
+    native: bool = True,
+    timezone: str | None = None,
+    max_chars: int = 6000,
 ) -> str:
     """Whole stubs if they fit in `max_chars`, else their first lines, else a short overview."""
     offered = {
@@ -34,8 +42,10 @@ def describe(
     head = _INTRODUCTION
     if "fs" in offered:
         head += " open() and pathlib go through caps.fs."
-    if imports:
-        head += f" You can also import {', '.join(sorted(set(imports)))}."
+    if usable := {name for name in imports if native or name.partition(".")[0] not in NEED_NATIVE}:
+        head += f" You can also import {', '.join(sorted(usable))}."
+        if "fs" in offered:
+            head += _PACKAGES_FILES if native else _COPIED_FILES
     if timezone:
         head += f" Local time, as in datetime.now(), is the user's: {timezone}."
     if not offered:

@@ -25,6 +25,10 @@ _SHELL_FIX = (
     "Only caps.shell needs this. In Docker, use a seccomp profile that allows namespaces and mounts. "
     "On Ubuntu 24.04, give Python an AppArmor profile with `userns,`. See docs/deploying.md."
 )
+_NATIVE_FIX = (
+    "Only Parquet, polars, DuckDB and SQLite files need this. Use Linux 5.13 or later on x86-64, with "
+    "Landlock, outside gVisor and any other seccomp listener. See docs/data.md."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +44,7 @@ class Checkup:
 def doctor(settings: Settings, as_json: AsJson = False) -> None:
     """Show which confinement layers work here. Fails unless a confined snippet runs and can be logged."""
     needed = [_trial_run(), _log_folder(settings.audit)]
-    checks = [*_layers(), *needed, _trial_program()]
+    checks = [*_layers(), _native(), *needed, _trial_program()]
     ok = all(check.works for check in needed)
     machine = (
         f"coderuntime {__version__}, Python {platform.python_version()}, {platform.system()} "
@@ -90,7 +94,18 @@ def _seccomp() -> Checkup:
         kernel.libseccomp()
     except OSError as error:
         return Checkup("seccomp", False, "libseccomp is missing", str(error))
-    return Checkup("seccomp", True, "no network, processes, threads, signals or writes")
+    return Checkup("seccomp", True, "no network, processes, signals or writes")
+
+
+def _native() -> Checkup:
+    try:
+        with tempfile.TemporaryDirectory() as folder, Runtime(audit=folder) as runtime:
+            fact = runtime._shared.pool.facts["native"]
+    except (CodeRuntimeError, OSError):
+        fact = "no confined worker starts"
+    if fact is True:
+        return Checkup("native", True, "packages can open files through the gate, and start threads")
+    return Checkup("native", False, f"packages get no files or threads of their own: {fact}", _NATIVE_FIX)
 
 
 def _trial_run() -> Checkup:

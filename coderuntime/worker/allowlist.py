@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from coderuntime.worker import levels
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -25,6 +27,9 @@ SINGLE = _words("""
     http http.cookies importlib urllib urllib.error urllib.parse urllib.robotparser wsgiref wsgiref.headers
     wsgiref.util
 """)
+_WITH_LIBRARIES = _words("importlib.metadata")
+NEED_NATIVE = _words("duckdb polars pyarrow")
+"""Packages that fail or hang without native files and threads."""
 _EXCEPTED = _words("""
     asyncio.subprocess concurrent.futures.interpreter concurrent.futures.process concurrent.interpreters
 """)
@@ -33,6 +38,7 @@ _EXCEPTED = _words("""
 ONLY = {
     "gc": _words("collect disable enable get_count get_threshold isenabled is_tracked set_threshold"),
     "importlib": _words("import_module invalidate_caches"),
+    "importlib.metadata": _words("PackageNotFoundError distributions metadata requires version"),
     "os": _words("""
         EX_OK F_OK PathLike R_OK SEEK_CUR SEEK_END SEEK_SET W_OK X_OK access altsep chdir cpu_count
         curdir defpath devnull environ error extsep fsdecode fsencode fspath get_terminal_size getcwd
@@ -86,7 +92,7 @@ _ADVICE = {
 def is_allowed(name: str, extra: Collection[str]) -> bool:
     """Whether a snippet may import `name`, given the top-level names that the application added."""
     root, *rest = name.split(".")
-    if root in extra or name in SINGLE:
+    if root in extra or name in SINGLE or (name in _WITH_LIBRARIES and levels.has("libraries")):
         return True
     return root in STANDARD and name not in _EXCEPTED and not any(part.startswith("_") for part in rest)
 

@@ -1,7 +1,6 @@
 """What the fork server calls, by name, to get a worker ready for forking."""
 
 import gc
-import os
 import sys
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
@@ -17,16 +16,14 @@ _MOST_FILLING = 50_000
 
 def load(imports: Sequence[str], layers: Collection[str], language: bool) -> "Worker":
     """Import all that a worker needs, before anything is confined."""
-    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", MPLBACKEND="Agg")
-    os.environ.update(ARROW_DEFAULT_MEMORY_POOL="system", JOBLIB_MULTIPROCESSING="0", SQLITE_TMPDIR="/tmp")
     recorder = tape.Tape()
     tape.install(recorder)  # Before the imports below, which bind the clocks by name.
-    from coderuntime.worker import machine, modules
+    from coderuntime.worker import modules, outside
     from coderuntime.worker.main import Worker
 
-    os.environ["POLARS_MAX_THREADS"] = str(machine.CORES)
-    modules.preload(imports, "seccomp" in layers and "landlock" not in layers)
-    worker = Worker(recorder, imports, language)
+    worker = Worker(recorder, imports, modules.preload(imports, layers), language)
+    if imports and "seccomp" in layers:
+        outside.install()
     sys.dont_write_bytecode = True
     return worker
 
@@ -40,8 +37,9 @@ def check_native() -> None:
 
 def settle(worker: "Worker", layers: Collection[str], why_not_native: str) -> None:
     """The last step before the first fork: leave memory so that a child copies as little of it as can be."""
-    from coderuntime.worker import modules, syscalls
+    from coderuntime.worker import fallback, modules, syscalls
 
+    fallback.reason = why_not_native
     if "landlock" in layers:
         modules.hide_unreadable(worker.packages)
     worker.rehearse()

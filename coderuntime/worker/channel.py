@@ -33,7 +33,7 @@ class Channel:
         self.owes_stop = False
         """Whether `Stopped` got no further than that."""
         self._shielded = False
-        self._socket: socket.socket | None = None
+        self._socket: socket.SocketType | None = None
         self._reader = frames.Reader()
         self._frames: deque[tuple[int, bytes]] = deque()
         self._poll = select.poll()
@@ -69,7 +69,7 @@ class Channel:
 
     def descriptor(self, request: bytes) -> int:
         """Ask the host for a file. Replies to calls that come meanwhile are kept."""
-        self._socket = self._socket or socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
+        self._socket = self._socket or socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
         with self.lock:
             if self.stopped or not self.running:
                 raise Stopped

@@ -44,6 +44,7 @@ def install() -> None:
     _replace(os, "access", access, reading=True)
     _replace(os, "unlink", remove)
     _replace(os, "replace", rename)
+    _replace(os, "statvfs", _statvfs(os.statvfs))
     for name in ("chmod", "chown", "utime", "open", "readlink", "truncate"):
         _replace(os, name, _unsupported(name), reading=name in ("open", "readlink"))
     # caps.fs follows links itself, so there are none to see here.
@@ -171,6 +172,20 @@ def access(store: Store, path: str, given: Any, mode: int, **options: Any) -> bo
         return modes.S_ISDIR(stat(store, path, given).st_mode) or not mode & os.X_OK
     except OSError:
         return False
+
+
+def _statvfs(real: Callable[..., Any]) -> Callable[..., Any]:
+    def statvfs(store: Store, path: str, given: Any) -> Any:
+        """The only room that a session can know of is its limit."""
+        if not levels.has("tmp"):
+            return real(given)
+        if path != "/":
+            stat(store, path, given)
+        blocks = scratch.setup.disk_mb * 256
+        free = max(blocks - router.temporary.total // 4096, 0)
+        return os.statvfs_result((4096, 4096, blocks, free, free, 0, 0, 0, 0, 255))
+
+    return statvfs
 
 
 def realpath(store: Store, path: str, given: Any, *, strict: object = False) -> Any:

@@ -11,7 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from coderuntime.core.isolation import grants
-from coderuntime.worker import filetools, modules, settling, threads, timezones, tracebacks
+from coderuntime.worker import allowlist, filetools, fonts, modules, settling, threads, timezones, tracebacks
 from coderuntime.worker.caps import Caps
 from coderuntime.worker.compiler import VALUE, compile_snippet
 from coderuntime.worker.guards import fill_builtins
@@ -24,9 +24,15 @@ from coderuntime.worker.views import Importer
 class Interpreter:
     """Made once in the fork server, whose process it takes over. Each worker inherits a copy."""
 
-    def __init__(self, imports: Sequence[str], caps: Caps, extras: Mapping[str, object]) -> None:
+    def __init__(
+        self, imports: Sequence[str], packages: frozenset[str], caps: Caps, extras: Mapping[str, object]
+    ) -> None:
         main, builtins = ModuleType("__main__"), ModuleType("builtins")
-        importer: Importer = Importer(modules.roots(imports), lambda name: replacements(name, importer.load))
+        importer: Importer = Importer(
+            modules.roots(imports),
+            modules.companions(imports),
+            lambda name: replacements(name, importer.load),
+        )
         self._view = importer.load
         importer.views.update({"__main__": main, "builtins": builtins, "caps": caps})
         self.builtins: dict[str, Any] = vars(builtins)
@@ -41,13 +47,14 @@ class Interpreter:
         threads.install()
         tracebacks.hide_own_frames()
         filetools.install()
-        router.attach(caps.__calls__, grants.readable(modules.needed(imports)))
+        router.attach(caps.__calls__, grants.readable(packages))
         settling.install(caps.__calls__)
         self._finished = True
         # Made here, these are shared by all workers. Made in a worker, each copies dozens of pages.
         for name in (*modules.COMMON, *imports):
-            with suppress(ImportError):
-                importer.load(name)
+            if name.partition(".")[0] not in allowlist.NEED_NATIVE:  # These depend on the run.
+                with suppress(ImportError):
+                    importer.load(name)
 
     def set_timezone(self, name: str) -> None:
         """As a snippet would. Raises ValueError if this machine's `tzdata` lacks it."""
@@ -70,6 +77,7 @@ class Interpreter:
         """The value of the last expression, or of a top-level `return`."""
         namespace, flags = self.namespace, code.co_flags
         settling.begin(not self._finished)
+        fonts.follow_level()
         self._finished, router.running = False, True
         try:
             value = FunctionType(code, namespace)() if flags & CO_OPTIMIZED else eval(code, namespace)

@@ -7,8 +7,10 @@ from typing import Literal
 
 from coderuntime.core.wire import frames
 
-Feature = Literal["machine", "tmp", "whole writes"]
+Feature = Literal["libraries", "machine", "tmp", "whole writes"]
 _SINCE: dict[Feature, int] = {
+    # Packages come with their companions, metadata and the machine's fonts. A refusal says why.
+    "libraries": 2,
     "machine": 2,  # Packages can read a few files of /proc and /sys.
     "tmp": 2,  # /tmp is a private folder, and tempfile uses it.
     "whole writes": 2,  # A file is not written if the library that was writing it fails.

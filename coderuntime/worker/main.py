@@ -44,8 +44,8 @@ def _finish(value: Any = None) -> NoReturn:
 class Worker:
     """Built once in the fork server. Each child serves one session with its own copy."""
 
-    def __init__(self, tape: Tape, imports: Sequence[str], language: bool) -> None:
-        self.packages = modules.needed(imports)
+    def __init__(self, tape: Tape, imports: Sequence[str], packages: frozenset[str], language: bool) -> None:
+        self.packages = packages
         self._tape, self.language = tape, language
         self._channel = scratch.channel = Channel()
         self._calls = Calls(self._channel, tape)
@@ -59,7 +59,7 @@ class Worker:
             "help": lambda subject=caps, words="": output.print(output.describe(subject, words)),
             "__finish__": _finish,
         }
-        self._interpreter = Interpreter(imports, caps, extras)
+        self._interpreter = Interpreter(imports, packages, caps, extras)
         self._timezone: str | None = None
         """The session's, until it is in force. No snippet runs before that."""
         self._plain = {"caps": caps}

@@ -3,13 +3,13 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import FileFinder
 
 from coderuntime.core.isolation import grants
-from coderuntime.worker import allowlist, files, packages, timezones
+from coderuntime.worker import allowlist, distributions, files, linking, machine, packages, timezones
 from coderuntime.worker.routing import router
 
 # These link to shared libraries outside the standard library, which a confined worker can't open.
@@ -24,15 +24,20 @@ COMMON = (
 _INDIRECT = (
     "_strptime", "_threading_local", "_pylong", "_pydecimal", "_elementtree", "_suggestions", "_colorize",
     "importlib.resources", "importlib.readers", "importlib.resources._adapters", "pkgutil", "pydoc", "tzdata",
-    "_ast_unparse",
+    "_ast_unparse", "importlib.metadata", "email.parser",
 )  # fmt: skip
 _NEVER_WALKED = frozenset(
     {"__main__", "_pyinstaller", "conftest", "distutils", "f2py", "setup", "sphinxext", "test", "tests"}
 )
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
-def preload(imports: Sequence[str], everything: bool) -> None:
-    """Load modules while files can still be opened. With `everything`, none can be opened afterwards."""
+def preload(imports: Sequence[str], layers: Collection[str]) -> frozenset[str]:
+    """Load modules while files can still be opened. Gives the top-level ones that a worker may read.
+
+    Packages are only imported: one that has started its threads would hang in a fork.
+    """
+    everything = "seccomp" in layers and "landlock" not in layers  # No file can be opened afterwards.
     os.environ["PYTHONTZPATH"] = os.environ["TZDIR"] = timezones.folder()
     timezones.known()
     if "zoneinfo" in sys.modules:
@@ -40,17 +45,29 @@ def preload(imports: Sequence[str], everything: bool) -> None:
     files.install()
     _keep_uname()
     _load_present([*_NATIVE, *COMMON, "coderuntime.core.wire.tables"])
-    names = roots(imports)
-    packages.start(names)
+    names, before = needed(imports, everything), set(sys.modules)
+    packages.start(names, not everything)
+    if imports:
+        machine.size_pools()
     for name in imports:
         import_module(name)
-    _load_present(each for name in sorted(names) for each in packages.LAZY.get(name, ()))
+    _load_present(name for name in packages.EARLY if name.partition(".")[0] in names)
+    named = roots(imports) | companions(imports)
+    _load_present(each for name in sorted(named) for each in packages.LAZY.get(name, ()))
+    wanted = names | {name for name in sys.modules.keys() - before if _is_installed_package(name)}
+    readable = grants.readable(wanted)
     if everything:
+        usable = names - (allowlist.NEED_NATIVE - {"pyarrow"})  # pandas keeps its strings in that one.
         _load_present([*allowlist.SINGLE, *_INDIRECT])
-        _load_trees({*allowlist.STANDARD, *needed(imports), *packages.plugins()})
-        router.hold(packages.data_files())
+        _load_trees({*allowlist.STANDARD, *usable, *packages.plugins()})
+        router.hold(packages.data_files(usable))
+        router.hold(each for folder in readable if os.path.isfile(each := f"{folder}/METADATA"))
+    elif imports and "landlock" in layers:
+        linking.load_for(set(readable) - {*grants.readable(frozenset()), *grants.FONTS})
+    distributions.install(readable)
     packages.adjust()
     _freeze_listings()
+    return wanted
 
 
 def hide_unreadable(wanted: frozenset[str]) -> None:
@@ -74,10 +91,25 @@ def roots(imports: Sequence[str]) -> frozenset[str]:
     return frozenset(names.union(*(packages.IMPLIED.get(name, ()) for name in names)))
 
 
-def needed(imports: Sequence[str]) -> frozenset[str]:
-    """Those, and the ones that they use where they are installed."""
-    names = roots(imports)
-    return names.union(*(packages.OPTIONAL.get(name, ()) for name in names))
+def companions(imports: Sequence[str]) -> frozenset[str]:
+    """Those that it lets a snippet import from the level that has "libraries"."""
+    return frozenset(each for name in roots(imports) for each in packages.COMPANIONS.get(name, ()))
+
+
+def needed(imports: Sequence[str], sparing: bool = False) -> frozenset[str]:
+    """Both, and the installed packages that they can make use of."""
+    named = roots(imports) | companions(imports)
+    names = sorted(named)
+    for name in names:  # It grows.
+        skipped = packages.LARGE if sparing or name not in named else frozenset()
+        names += filter(grants.location, set(packages.OPTIONAL.get(name, ())).difference(skipped, names))
+    return frozenset(names)
+
+
+def _is_installed_package(name: str) -> bool:
+    """As opposed to the application's own code, which may have secrets beside it."""
+    path = "" if "." in name else getattr(sys.modules[name], "__file__", None) or ""
+    return os.path.basename(path.rpartition(f"/{name}")[0]) in _PACKAGE_FOLDERS
 
 
 def _load_present(names: Iterable[str]) -> None:

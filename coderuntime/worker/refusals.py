@@ -1,5 +1,6 @@
 """What the language refuses, and the words that it uses."""
 
+import re
 from types import ModuleType
 from typing import Any
 
@@ -16,11 +17,16 @@ class RestrictedAttribute(Restricted, AttributeError):
     """A name left out of a module. An AttributeError, so that `hasattr` probes work."""
 
 
+class RefusedCall(Restricted, PermissionError):
+    """What the kernel would refuse. A package that can do without catches it as an OSError."""
+
+
 class RefusedImport(ModuleNotFoundError):
     """Caught by both `except ImportError` and `except ModuleNotFoundError`."""
 
 
 RestrictedAttribute.__name__ = RestrictedAttribute.__qualname__ = "Restricted"
+RefusedCall.__name__ = RefusedCall.__qualname__ = "Restricted"
 RefusedImport.__name__ = RefusedImport.__qualname__ = "ImportError"
 
 _FRAMES = "Use traceback.format_exc() or traceback.extract_tb() to see where an error came from"
@@ -43,6 +49,23 @@ CONDITIONAL = {
     "__subclasses__": "It works on classes that the snippet defines, as in Base.__subclasses__()",
 }
 WATCHED = frozenset(INTERNALS) | frozenset(CONDITIONAL)
+# What native code makes of a refusal, and what to add to that.
+_NOTES = (
+    (
+        r"INSTALL \w+|[Ii]nstall (the )?extension|download extension|requires the extension",
+        "DuckDB can't install extensions: the sandbox has no network, on purpose. It has only those that are "
+        "built in. Fetch files with caps, and read other formats with another package.",
+    ),
+    (
+        r"error sending request|NETWORK_CONNECTION|curlCode|CA certificates|[Oo]bject.store error",
+        "The sandbox refuses sockets on purpose. Fetch the file with caps, such as caps.http, and read that.",
+    ),
+    (
+        r"Operation not permitted",
+        "The sandbox refused that on purpose: packages get no sockets, processes, signals or devices. "
+        "Use caps for anything outside it.",
+    ),
+)
 
 
 def internal(name: str) -> str:
@@ -58,3 +81,8 @@ def check_attribute(owner: Any, name: str) -> None:
         allowed = name == "__self__" and not isinstance(getattr(owner, name, None), ModuleType)
     if not allowed:
         raise Restricted(internal(name))
+
+
+def note_for(message: str) -> list[str]:
+    """What to say under a package's error, if it comes of the kernel's refusing something."""
+    return [note for pattern, note in _NOTES if re.search(pattern, message)][:1]

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from coderuntime.worker import awaiting, files, threads, timezones
+from coderuntime.worker import awaiting, duck, fallback, files, threads, timezones
 from coderuntime.worker.refusals import WATCHED, Restricted, internal
 from coderuntime.worker.scratch import scratch
 
@@ -21,6 +21,8 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
         case "concurrent.futures":
             pools = {name: futures.ThreadPoolExecutor for name in futures.__all__ if "PoolExecutor" in name}
             return {**pools, "as_completed": threads.as_completed}
+        case "duckdb":
+            return duck.replacements()
         case "importlib":
             return {"import_module": lambda name, package=None: load(name), "invalidate_caches": lambda: None}
         case "io":
@@ -68,10 +70,13 @@ def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
     if database not in (":memory:", ""):
         if scratch.inline:
             return import_module("sqlite3").connect(database, *args, **kwargs)
-        raise Restricted(
-            'sqlite3 opens only ":memory:" here. Use caps.db for a database file, or load a copy with '
+        instead = (
+            "Use caps.db for a database file, or load a copy with "
             'connection.deserialize(open(path, "rb").read()).'
         )
+        if fallback.applies():
+            raise Restricted(fallback.message('A database other than ":memory:"', instead))
+        raise Restricted(f'sqlite3 opens only ":memory:" here. {instead}')
     connection = import_module("sqlite3").connect(":memory:", *args, **kwargs)
     connection.execute("pragma temp_store = memory")  # A large sort would otherwise want a file.
     return connection
@@ -80,7 +85,10 @@ def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
 def mkstemp(*args: Any, **kwargs: Any) -> Any:
     if scratch.inline:
         return import_module("tempfile").mkstemp(*args, **kwargs)
-    raise Restricted("there are no file descriptors here. Use tempfile.NamedTemporaryFile(delete=False).")
+    instead = "Use tempfile.NamedTemporaryFile(delete=False)."
+    if fallback.applies():
+        raise Restricted(fallback.message("mkstemp", instead))
+    raise Restricted(f"there are no file descriptors here. {instead}")
 
 
 def _refuse_watched(*names: str) -> None:

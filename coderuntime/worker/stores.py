@@ -3,12 +3,13 @@
 import errno
 import os
 import posixpath
+import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.wire.frames import FileUse
-from coderuntime.worker import attempts
+from coderuntime.worker import attempts, levels
 from coderuntime.worker.caps import Calls
 from coderuntime.worker.contents import Content, Lent
 from coderuntime.worker.scratch import scratch
@@ -124,7 +125,8 @@ class PrivateFiles:
     def __init__(self, *folders: str) -> None:
         self._entries: dict[str, Content | None] = dict.fromkeys(("/", *folders))
         self._sizes: dict[Content, int] = {}
-        self._total = 0
+        self._written: dict[Content, float] = {}
+        self.total = 0
 
     def for_native(self) -> "PrivateFiles":
         return self
@@ -156,12 +158,18 @@ class PrivateFiles:
         """A file has been written."""
         if content in self._sizes:
             self._uncount(content)
-            self._total += self._sizes.setdefault(content, content.size)
-            scratch.require_room(self._total)
+            self.total += self._sizes.setdefault(content, content.size)
+            scratch.require_room(self.total)
+        self._uncount(content)
+        content.rest()
+        if levels.has("tmp"):  # Reading the clock takes a place on the tape.
+            self._written[content] = time.time()
+        self.total += self._sizes.setdefault(content, content.size)
+        scratch.require_room(self.total)
 
     def stat(self, path: str) -> Facts:
         content = self._entry(path)
-        return Facts(True) if content is None else Facts(False, content.size)
+        return Facts(True) if content is None else Facts(False, content.size, self._written.get(content, 0))
 
     def names(self, path: str) -> list[str]:
         if self._entry(path) is not None:
@@ -192,7 +200,9 @@ class PrivateFiles:
             self._entries[target + path[len(source) :]] = self._entries.pop(path)
 
     def _uncount(self, content: Content | None) -> None:
-        self._total -= self._sizes.pop(content, 0) if content else 0
+        if content is not None:
+            self.total -= self._sizes.pop(content, 0)
+            self._written.pop(content, None)
 
     def _entry(self, path: str) -> Content | None:
         if path not in self:

@@ -3,6 +3,7 @@
 Code that needs two threads alive at once is refused when it first waits, rather than left to hang.
 """
 
+import queue
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,17 @@ _wait = threading.Condition.wait
 _inline: list[object] = []
 
 
+class SimpleQueue(queue.SimpleQueue[Any]):
+    """The standard one waits in C, for ever."""
+
+    __module__ = "_queue"
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if block and timeout is None and self.empty():
+            raise _needs_threads()
+        return super().get(block, timeout)
+
+
 def install() -> None:
     """Change the real classes, so that libraries and `asyncio.to_thread` run inline too."""
     for owner, name, replacement in (
@@ -22,6 +34,7 @@ def install() -> None:
         (threading.Thread, "join", _join),
         (threading.Thread, "is_alive", _is_alive),
         (threading.Condition, "wait", _wait_alone),
+        (queue, "SimpleQueue", SimpleQueue),
         (futures.ThreadPoolExecutor, "submit", _submit),
     ):
         setattr(owner, name, replacement)

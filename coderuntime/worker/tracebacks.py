@@ -9,8 +9,9 @@ from traceback import FrameSummary, StackSummary
 from typing import Any
 
 from coderuntime.core.wire.frames import Error
+from coderuntime.worker import fallback, levels
 from coderuntime.worker.allowlist import STANDARD
-from coderuntime.worker.refusals import RefusedImport, Restricted
+from coderuntime.worker.refusals import RefusedCall, RefusedImport, Restricted, note_for
 
 PREFIX = "<snippet"
 _MESSAGE_CHARS = 4000
@@ -102,6 +103,11 @@ def _details(error: BaseException, filename: str) -> list[str]:
     notes = vars(error).get("__notes__")
     notes = notes[:_RELATED] if type(notes) is list else []
     lines = [_clip(note, _LINE_CHARS) for note in notes if isinstance(note, str)]
+    if levels.has("libraries") and not isinstance(error, Restricted):
+        message, cause = _message(error), error.__cause__ or error.__context__
+        lines += fallback.note_for(message) or note_for(message)
+        if isinstance(cause, RefusedCall) and str(cause) not in message:
+            lines.append(f"That is because {cause}")
     if isinstance(error, NameError) and type(error.name) is str and error.name in STANDARD:
         lines.append(f"Add `import {error.name}`.")
     if isinstance(error, AttributeError) and type(error.obj) is dict and type(error.name) is str:

@@ -2,12 +2,12 @@
 
 import sys
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from coderuntime.worker import allowlist
+from coderuntime.worker import allowlist, fallback, levels
 from coderuntime.worker.files import for_files
 from coderuntime.worker.refusals import RefusedImport, RestrictedAttribute
 from coderuntime.worker.scratch import scratch
@@ -32,10 +32,19 @@ class _SysView(ModuleType):
 class Importer:
     """Makes views, and keeps them for the session."""
 
-    def __init__(self, extra: Collection[str], replacements: Callable[[str], Mapping[str, Any]]) -> None:
+    def __init__(
+        self,
+        named: frozenset[str],
+        companions: frozenset[str],
+        replacements: Callable[[str], Mapping[str, Any]],
+    ) -> None:
         self.views: dict[str, Any] = {}
-        self._extra = extra
+        self._named, self._companions = named, companions
         self._replacements = replacements
+
+    @property
+    def _extra(self) -> frozenset[str]:
+        return self._named | self._companions if levels.has("libraries") else self._named
 
     def builtin(
         self,
@@ -70,6 +79,9 @@ class Importer:
             return self.views[name]
         if not allowlist.is_allowed(name, self._extra):
             raise self._refusal(name)
+        if name in allowlist.NEED_NATIVE and fallback.applies():
+            instead = "Use pandas or the standard library, on CSV, JSON or Excel files."
+            raise RefusedImport(fallback.message(name, instead), name=name)
         package, _, last = name.rpartition(".")
         parent = self.load(package) if package else None
         module = sys.modules.get(name) or import_module(name)
@@ -95,7 +107,12 @@ class Importer:
             raise self._refusal(name)
 
     def _refusal(self, name: str) -> ImportError:
-        return RefusedImport(f"{name} is not available. {allowlist.advice(name, self._extra)}", name=name)
+        return RefusedImport(f"{name} is not available. {self._advice(name)}", name=name)
+
+    def _advice(self, name: str) -> str:
+        return allowlist.advice(
+            name, self._extra - allowlist.NEED_NATIVE if fallback.applies() else self._extra
+        )
 
     def _view(self, name: str, module: ModuleType) -> ModuleType:
         view = _SysView(name) if name == "sys" else ModuleType(name)
@@ -131,8 +148,11 @@ class Importer:
             if own and allowlist.is_allowed(home, self._extra):
                 value = vars(self.views[name])[key] = self.load(home)
                 return value
-        elif name == "os" and key in allowlist.WITH_DESCRIPTORS and scratch.inline:
-            return for_files(value) if key in allowlist.ON_DESCRIPTORS else value
+        elif name == "os" and key in allowlist.WITH_DESCRIPTORS:
+            if scratch.inline:
+                return for_files(value) if key in allowlist.ON_DESCRIPTORS else value
+            if fallback.applies():
+                raise RestrictedAttribute(fallback.message(full, "Use open() or pathlib."))
         elif key[0] != "_" and name not in allowlist.ONLY and key not in allowlist.HIDDEN.get(name, ()):
             return value
-        raise RestrictedAttribute(f"{full} is not available. {allowlist.advice(key, self._extra)}")
+        raise RestrictedAttribute(f"{full} is not available. {self._advice(key)}")

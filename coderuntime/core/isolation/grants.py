@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 # Of the standard library's folder, these hold other people's code or build settings.
 _NOT_STANDARD = ("site-packages", "dist-packages", "sitecustomize", "config-", "test", "idlelib")
+FONTS = ("/usr/share/fonts", "/usr/local/share/fonts", f"{sys.base_prefix}/fonts")  # The last is conda's.
 
 
 @cache
@@ -18,6 +19,10 @@ def readable(packages: frozenset[str]) -> tuple[str, ...]:
     paths = {f"{folder}/{name}" for name in os.listdir(folder) if not name.startswith(_NOT_STANDARD)}
     paths.update(entry for entry in sys.path if entry.endswith("lib-dynload"))
     paths.update(location("tzdata"), _installed(packages))
+    if packages & {"PIL", "matplotlib", "reportlab"}:
+        paths.update(FONTS)
+    if "pyarrow" in packages:  # It looks nowhere else.
+        paths.add("/usr/share/zoneinfo")
     return tuple(sorted(path for path in paths if os.path.exists(path)))
 
 
@@ -55,7 +60,8 @@ def _installed(names: Iterable[str]) -> Iterator[str]:
             if not top.endswith(".pth"):
                 yield str(distribution.locate_file(top))
         if not record:  # A system package, which lists no files.
-            for top in (distribution.read_text("top_level.txt") or "").split():
+            yield str(getattr(distribution, "_path", ""))
+            for top in (distribution.read_text("top_level.txt") or name.replace("-", "_")).split():
                 yield from location(top)
         always = (each for each in distribution.requires or () if not re.search(r"\bextra\s*==", each))
         waiting += {re.split(r"[^\w.-]", each)[0] for each in always} - {"", *waiting}

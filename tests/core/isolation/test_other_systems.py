@@ -50,11 +50,20 @@ def cli(system, *arguments):
         ),
         (REFUSE.format('"prctl"'), "worker", ["AWS Lambda", "ran with `--isolation process`"]),
         (REFUSE.format('"landlock_create_ruleset"'), "landlock", ["missing", "5.13"]),
+        (REFUSE.format('"landlock_create_ruleset"'), "native", ["without landlock", "Parquet", "5.13"]),
         (REFUSE.format('"unshare"'), "shell", ["user namespaces", "seccomp profile"]),
         ("import sys; sys.modules['pyseccomp'] = None", "seccomp", ["libseccomp", "apk add libseccomp"]),
         (WINDOWS, "worker", ["WSL 2"]),
     ],
-    ids=["no death signal", "no prctl", "no Landlock", "no namespaces", "no libseccomp", "Windows"],
+    ids=[
+        "no death signal",
+        "no prctl",
+        "no Landlock",
+        "no native",
+        "no namespaces",
+        "no libseccomp",
+        "Windows",
+    ],
 )
 def test_doctor_names_the_cause_and_the_fix(tmp_path, system, check, words):
     done = cli(system, "doctor", "--json", "--audit", tmp_path)

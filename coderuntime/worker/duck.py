@@ -1,0 +1,35 @@
+"""DuckDB's defaults. No variable sets them, and it can't be used before the fork."""
+
+import os
+import sys
+from collections.abc import Mapping
+from hashlib import blake2b
+from itertools import count
+from typing import Any
+
+from coderuntime.worker.scratch import scratch
+
+_unnamed = count()
+
+
+def replacements() -> Mapping[str, Any]:
+    """For a session's first `import duckdb`."""
+    if not scratch.inline:
+        return {}
+    sys.modules["duckdb"].set_default_connection(connect())
+    return {"connect": connect}
+
+
+def connect(database: Any = ":memory:", read_only: bool = False, config: Any = None, **options: Any) -> Any:
+    """By itself it spills beside the database, which would put each block through the gate and in the log."""
+    connect = sys.modules["duckdb"].connect
+    if (name := str(database)) == ":default:":
+        return connect(database, read_only, config or {}, **options)
+    # Connections to one database must agree on their settings, and two databases can't share a folder.
+    key = str(next(_unnamed)) if name in ("", ":memory:") else os.path.abspath(name)
+    defaults = {
+        "temp_directory": f"/tmp/duckdb-{blake2b(os.fsencode(key), digest_size=6).hexdigest()}",
+        "autoinstall_known_extensions": False,
+        "home_directory": "/tmp",
+    }
+    return connect(database, read_only, defaults | dict(config or {}), **options)
