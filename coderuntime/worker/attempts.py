@@ -53,6 +53,10 @@ def current() -> Attempt:
     return attempt
 
 
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 def conclude() -> None:
     """Let go of the frames that have ended. One that raised has stopped short of a `return`."""
     if not _under_way:

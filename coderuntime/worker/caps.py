@@ -150,7 +150,11 @@ class Calls:
         head = dump_json((name, line, blocking, tape.marks and tape.take(), files))
         channel.send(frames.CALL, head + b"\n" + requests)
         self._sent = first + count
-        if tape.replaying and 0 <= self._replayed <= self._sent:
+        if tape.replaying and (
+            tape.is_spent()
+            if self._replayed == frames.WHILE_TAPE_LASTS
+            else 0 <= self._replayed <= self._sent
+        ):
             tape.go_live()
         return first
 

@@ -41,6 +41,7 @@ class NativeFiles:
         self._known: dict[tuple[str, str], Any] = {}
         self._kept_bytes = 0
         self._refusals: list[tuple[Attempt, Exception]] = []
+        self._last_look: tuple[str, Attempt] | None = None
         self.used = False
         self.on_use: Callable[[], None] = lambda: None
 
@@ -52,9 +53,9 @@ class NativeFiles:
         if path in router.deferred.deleted:
             raise os_error(errno.ENOENT, path)
         router.open_files.sync(store, path)
+        if attempts.on_main_thread():
+            self._last_look = path, attempts.current()
         try:
-            if isinstance(read := self._known.get(("read", path)), (Content, Lent)):
-                return self._known.get(("stat", path)) or Facts(False, read.size)
             return self._ask(store, Workspace.stat, path)
         except FileNotFoundError:
             if not any(each.startswith(f"{path}/") for each in router.deferred.drafts):
@@ -109,7 +110,10 @@ class NativeFiles:
         if self._peek(store, path):
             raise os_error(errno.EEXIST, path)
         store.for_native().mkdir(path)
+        # Asking again would make the number of calls depend on the order in which threads came.
         self._forget(path)
+        while isinstance(store, Workspace) and path:
+            self._known["stat", path], path = Facts(True), posixpath.dirname(path)
 
     def rmdir(self, store: Store, path: str) -> None:
         if not self.is_folder(store, path):
@@ -149,7 +153,9 @@ class NativeFiles:
     def errno_for(self, error: Exception) -> int:
         """All that native code can be told. The rest is kept for the snippet."""
         number = getattr(error, "errno", None) or (errno.EACCES if isinstance(error, PermissionError) else 0)
-        if number not in _ORDINARY and all(str(error) != str(each) for _, each in self._refusals[-_TOLD:]):
+        if number not in (*_ORDINARY, errno.ECANCELED) and all(
+            str(error) != str(each) for _, each in self._refusals[-_TOLD:]
+        ):
             self._refusals.append((attempts.current(), error.with_traceback(None)))
             self.used = True
         return errno.ENOMEM if isinstance(error, MemoryError) else number or errno.EIO
@@ -173,6 +179,7 @@ class NativeFiles:
 
     def _draft(self, store: Workspace, path: str, flags: int, exclusive: bool) -> Draft:
         own, draft = store.for_native(), router.deferred.drafts.get(path)
+        looked = self._last_look
         store.require(path)
         if router.is_outside(store, path):
             own.write(path, Content(), exclusive=True)  # Certain to be refused, so let that happen here.
@@ -197,6 +204,8 @@ class NativeFiles:
             old = original and self._read(store, path)
             draft = InPlace(own, path, Content(old.read()) if isinstance(old, Content) else old, original)
         draft.attempts = [attempts.current()]
+        if looked and looked[0] == path and not attempts.on_main_thread():
+            draft.attempts.append(looked[1])  # A thread may get here only after its call has failed.
         # A package looks before it writes, and needs no leave to read for that.
         self._refusals = [each for each in self._refusals if each[0].site != draft.attempts[0].site]
         router.deferred.add(draft)

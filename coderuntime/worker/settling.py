@@ -5,8 +5,8 @@ from coderuntime.worker.caps import Calls
 from coderuntime.worker.native import native
 from coderuntime.worker.routing import router
 from coderuntime.worker.scratch import scratch
+from coderuntime.worker.stores import READS
 
-_CHANGE_NOTHING = frozenset({"fs.glob", "fs.list", "fs.read", "fs.read_bytes", "fs.search", "fs.stat"})
 _SEE_FILES = ("fs.", "db.", "git.", "shell.")
 
 
@@ -14,7 +14,7 @@ def install(calls: Calls) -> None:
     def before(name: str) -> None:
         try:
             # A file that stays open is sent whole each time, so not for a call that can't see it.
-            if not router.deferred.settle(open_too=name.startswith(_SEE_FILES)) and name in _CHANGE_NOTHING:
+            if not router.deferred.settle(open_too=name.startswith(_SEE_FILES)) and name in READS:
                 return
         except Exception:
             native.forget_all()

@@ -14,6 +14,7 @@ from coderuntime.worker.caps import Calls
 from coderuntime.worker.contents import Content, Lent
 from coderuntime.worker.scratch import scratch
 
+READS = frozenset({"fs.glob", "fs.list", "fs.read", "fs.read_bytes", "fs.search", "fs.stat"})
 _ERRNOS: dict[type, int] = {
     FileExistsError: errno.EEXIST,
     FileNotFoundError: errno.ENOENT,
@@ -73,7 +74,7 @@ class Workspace:
         options: dict[str, Any] = {"exclusive": exclusive} if start is None else {"append": True}
         if 0 < scratch.inline <= content.size - (start or 0):
             size, digest = sent or (content.size, content.sha256(0, content.size).hexdigest())
-            files = FileUse(self._native, content.to_disk(), start or 0)
+            files = FileUse(self._native, scratch=content.to_disk(), start=start or 0)
             self._call("write", path, files=files, content={"size": size, "sha256": digest}, **options)
             return
         data: str | bytes = content.read(start or 0)
@@ -108,7 +109,8 @@ class Workspace:
 
     def _call(self, action: str, path: str, *args: Any, files: FileUse | None = None, **options: Any) -> Any:
         self.require(path)
-        calls, files = self._calls, files or (FileUse(self._native) if scratch.inline else None)
+        reads = self._native and f"fs.{action}" in READS
+        calls, files = self._calls, files or (FileUse(self._native, reads) if scratch.inline else None)
         try:
             return calls.ask(
                 f"fs.{action}", self._line or calls.line(), calls.encode((path, *args), options), files

@@ -62,6 +62,9 @@ class Tape:
             if self._last[source]:
                 self._offsets[source] = self._last[source] - _CLOCKS[source]()
 
+    def is_spent(self) -> bool:
+        return not any(self._recorded)
+
     def take(self) -> list[int]:
         marks, self.marks = self.marks, []
         return marks

@@ -7,10 +7,10 @@ from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
-from sessions import kit, records
+from sessions import kit, records, worker_pid
 from stored_logs import replay
 
-from coderuntime import Approval, Hook, Limits, Policy, Redact, Runtime
+from coderuntime import Approval, Hook, Limits, Policy, Redact, ReplayError, Runtime
 from coderuntime.capabilities import Files
 
 HEAVY = ["duckdb", "pandas", "polars", "pyarrow"]
@@ -304,6 +304,50 @@ def test_a_large_file_that_is_flushed_as_it_grows_sends_each_part_once(light, st
     sent = [call.args["content"] for call in ok(start(light), code).calls]
     assert sent == [{"size": 1 << 20, "sha256": hashlib.sha256(part).hexdigest()} for part in parts]
     assert (root / "log").read_bytes() == b"".join(parts)
+
+
+# As threads do, it reads in another order the second time, and reads another file ahead.
+UNSTEADY = """
+def read(name):
+    try:
+        return os.read(os.open(name, os.O_RDONLY), 4)
+    except OSError:
+        return None
+again = os.getpid() != first_worker
+found = {name: read(name) for name in ["old.csv", "shop.db"][:: -1 if again else 1]}
+read("one" if again else "other"), again or read("third")
+began = caps.kit.echo(time.time())
+read("one" if again else "other")
+"""
+
+
+def test_a_replay_lets_native_reads_change_their_order_and_number(light, start, root):
+    session = start(light, approver="pause")
+    worker = {"first_worker": worker_pid(session)}
+    assert session.run(UNSTEADY, inputs=worker).ok
+    writing = "os.write(fd := os.open('asked/new', os.O_WRONLY | os.O_CREAT | os.O_TRUNC), found['old.csv'])"
+    ending = "\nos.close(fd)\nlater = time.time()\ncaps.kit.echo.map([later, time.time() > began])"
+    (request,) = session.run(UNSTEADY + writing + ending).pending
+    light.decide(session.id, request.id, Approval(True, by="ann"))
+    with light.resume(session.id, capabilities=[Files(root)]) as resumed:
+        assert (resumed.proceed().value[1], (root / "asked/new").read_bytes()) == (True, OLD)
+    assert replay(session.log, imports=["ctypes", "mmap"]).runs == 4
+    ids = [each["call"] for each in records(session.log, "call.start")]
+    assert len(ids) == len(set(ids))
+
+
+@pytest.mark.parametrize("when", ["==", "!="], ids=["one fewer", "one more"])
+def test_a_replay_notices_a_native_write_that_differs(light, start, when):
+    session = start(light)
+    code = f"""
+        os.open("old.csv", os.O_RDONLY)
+        if os.getpid() {when} {worker_pid(session)}:
+            os.close(os.open("new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+        caps.kit.echo()
+    """
+    ok(session, code)
+    with pytest.raises(ReplayError, match="diverged"):
+        replay(session.log, imports=["ctypes", "mmap"])
 
 
 READS = [

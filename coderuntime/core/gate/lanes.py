@@ -104,7 +104,7 @@ class Lanes:
 
     def _answer(self, call: Invocation) -> None:
         if call.reply:
-            self._reply(call.id - self._run.first_call, call.reply)
+            self._reply(call.id - call.moved - self._run.first_call, call.reply)
             call.reply = b""
         if call.name in self._allowance.expected:
             self._allowance.give_back(call)
@@ -190,7 +190,7 @@ class Lanes:
                 if alone or not 0 < len(call.reply) <= LARGE or name in self._allowance.expected:
                     self._answer(call)
                 else:
-                    self._finished.append((call.id, call.reply))
+                    self._finished.append((call.id - call.moved, call.reply))
             except Exception as error:
                 run.fail("crashed", f"the host failed with {type(error).__name__} during {call.name}.")
 

@@ -129,6 +129,8 @@ class Invocation(msgspec.Struct, eq=False):
     blocking: bool = False
     """Whether the snippet does nothing until it has the reply."""
     files: FileUse | None = None
+    moved: int = 0
+    """How far a replay has moved its id from the place at which the worker waits for the reply."""
     past: LoggedCall | None = None
     """In a resumed run, what the log has of this call already."""
     # Validate.

@@ -1,5 +1,6 @@
 """Serve a run's calls from its record. A recorded call never reaches a handler again if it had effects."""
 
+import errno
 import sys
 from collections.abc import Iterator
 
@@ -11,7 +12,11 @@ from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.calls import LoggedCall
 from coderuntime.core.journal.history import LoggedRun
 from coderuntime.core.journal.reader import Record, read
+from coderuntime.core.session.reordering import Reordering, is_native, is_optional
 from coderuntime.core.wire import frames
+from coderuntime.core.wire.values import dump_json
+
+_NOT_RECORDED = frames.REFUSED + dump_json(frames.Failure("OSError", "not in the log", errno=errno.ECANCELED))
 
 
 class Playback:
@@ -19,14 +24,23 @@ class Playback:
 
     def __init__(self, logged: LoggedRun, sandbox: Sandbox, gate: Gate | None, *, live: bool) -> None:
         self._logged, self._sandbox, self._gate, self._live = logged, sandbox, gate, gate if live else None
-        self._matched = 0
+        self._unmatched = {id: past for id, past in logged.calls.items() if not is_optional(past)}
+        self.order = Reordering(logged.calls) if any(map(is_native, logged.calls.values())) else None
         self._fault: ReplayError | None = None
         self.overran = False
         """Whether the snippet went on past the record, where there is no live gate."""
 
     def steps(self, call: Invocation) -> Iterator[bool]:
-        if call.files is not None and call.files.native:
-            self._reorder(call)
+        if self.order is not None:
+            id = self.order.id_for(call)
+            reads = call.files is not None and call.files.reads
+            if reads and (id is None or (id not in self._logged.calls and self._logged.is_whole)):
+                call.reply = _NOT_RECORDED  # If that was more than reading ahead, the run will differ.
+                return
+            if id is None:
+                self._fault = diverged(self._logged.start, f"native code made a further call of {call.name}")
+                return call.run.fail("crashed", str(self._fault))
+            call.moved, call.id = id - call.id, id
         call.past = past = self._logged.calls.get(call.id)
         try:
             if past is not None:
@@ -41,7 +55,7 @@ class Playback:
             yield from self._live.steps(call)
         elif past is None or self._logged.end is None:
             self.overran = past is None
-            if past is None or self._matched == len(self._logged.calls):
+            if past is None or not self._unmatched:
                 call.run.fail("cancelled", "the record ends here.")
 
     def flush(self, durable: bool = False) -> None:
@@ -56,29 +70,18 @@ class Playback:
         """Raise unless the snippet made every recorded call, or was `stopped` before it could."""
         if self._fault is not None:
             raise self._fault
-        if self._matched < len(self._logged.calls) and not stopped:
-            missed = sorted(self._logged.calls.items())[self._matched][1]
+        if self._unmatched and not stopped:
+            missed = self._unmatched[min(self._unmatched)]
             raise diverged(missed.first, f"the snippet ended without calling {missed.name}")
-
-    def _reorder(self, call: Invocation) -> None:
-        """Native threads come to their files in any order, so answered calls of theirs may change places."""
-        calls, wanted, id = self._logged.calls, (call.name, request_digest(call.request)), call.id
-        while (past := calls.get(id)) and past.end and past.first.fields.get("native"):
-            if (past.name, past.first.text("request")) == wanted:
-                calls[call.id], calls[id] = past, calls[call.id]
-                return
-            id += 1
 
     def _match(self, call: Invocation, past: LoggedCall) -> None:
         if call.name != past.name:
             raise diverged(past.first, f"line {call.line} called {call.name}, not {past.name}")
         # A JSON tool call's arguments come from the log, so they are the same.
-        digest = past.first.text("request") if self._logged.has_code else ""
-        if past.first.fields.get("native") and past.intent.text("effect") != "read":
-            digest = ""  # Native code puts clocks and leftovers of memory into what it writes.
+        digest = past.first.text("request") if self._logged.has_code and not is_native(past) else ""
         if digest and digest != request_digest(call.request):
             raise diverged(past.first, f"line {call.line} called {call.name} with other arguments")
-        self._matched += 1
+        self._unmatched.pop(call.id, None)
 
     def _serve(self, call: Invocation, past: LoggedCall, end: Record) -> None:
         if self._gate is not None:

@@ -69,17 +69,18 @@ def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, gate: Gate | No
                 end, "the snippet made a further call" if playback.overran else stopped.message.rstrip(".")
             )
         with end.blamed():
-            _compare(end, driver, limits.value_bytes, exact=gate is None)
+            _compare(end, driver, limits.value_bytes, exact=gate is None, native=playback.order is not None)
 
 
-def _compare(end: Record, driver: Driver, most_bytes: int, exact: bool) -> None:
+def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, native: bool) -> None:
     assert driver.done is not None
     was, error, status = end.value("error", {}).get("type"), driver.done.error, end.text("status")
     if (error is not None) != (status == "error") or (error and was and error.type != was):
         now = f"raised {error.type}: {error.message[:200]}" if error else "succeeded"
         raise diverged(end, f"the run {now}, but the record has {was or status}")
-    output = {"stdout": driver.stdout.text(), "stderr": driver.stderr.text()}
-    found = {"value": decode(driver.value, most_bytes), **output}
+    found = {"value": decode(driver.value, most_bytes), "stdout": driver.stdout.text()}
+    if not native:  # What is said there about native files depends on how far the threads had got.
+        found["stderr"] = driver.stderr.text()
     for name, value in found.items():
         if end.is_withheld(name):
             continue

@@ -90,7 +90,8 @@ class Runner:
         run.first_call = min(logged.calls, default=self._session.next_call)
         if logged.has_code:
             try:
-                payload = prepare(logged, self._session.sandbox, run, len(logged.calls))
+                replayed = frames.WHILE_TAPE_LASTS if playback.order else len(logged.calls)
+                payload = prepare(logged, self._session.sandbox, run, replayed)
             except ConfinementError:
                 if (stopped := run.token.reason) is None:
                     raise  # It stays paused, to be tried again.

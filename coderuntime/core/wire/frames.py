@@ -26,6 +26,7 @@ FILE = 10  # A `FileRequest`. The answer has a descriptor with it, or is an errn
 
 LEVEL = 2  # Of the language. `worker/levels.py` has the differences.
 LARGE_FILE = 1 << 20  # From this size on, a file crosses by descriptor and is logged by size and digest.
+WHILE_TAPE_LASTS = -2  # As `RunHead.replayed`, where the number of calls may differ.
 REFUSED = b"!"
 HEAD_BYTES = 4 << 20  # The most that a `CallHead` or `Done` may take.
 
@@ -79,6 +80,8 @@ class FileUse(msgspec.Struct, array_like=True):
     """Marks a call for `open()`, or for `native` code. It may send a `scratch` file from `start` on."""
 
     native: bool = False
+    reads: bool = False
+    """Native code only looks, so a replay can do without this call."""
     scratch: int | None = None
     start: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0
 

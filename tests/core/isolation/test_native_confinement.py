@@ -389,7 +389,7 @@ STREAM = """
 
 def test_a_stream_is_logged_by_its_size_and_digest_before_it_is_written(start):
     hostile = start()
-    assert hostile(STREAM + "    call('box.put', FileUse(False, 1), content=sent)") is None
+    assert hostile(STREAM + "    call('box.put', FileUse(scratch=1), content=sent)") is None
     (logged,) = records(hostile.session.log, "call.start")
     (written,) = hostile.written
     assert logged["args"]["content"] == {"size": len(written), "sha256": hashlib.sha256(written).hexdigest()}
@@ -398,13 +398,13 @@ def test_a_stream_is_logged_by_its_size_and_digest_before_it_is_written(start):
 @pytest.mark.parametrize(
     "cheat",
     [
-        "os.pwrite(fd, b'y', 5); call('box.put', FileUse(False, 1), content=sent)",
-        "os.ftruncate(fd, 9); call('box.put', FileUse(False, 1), content=sent)",
-        "call('box.put', FileUse(False, 1, 1), content=sent)",
-        "call('box.put', FileUse(False, 2), content=sent)",
-        "call('box.put', FileUse(False, 1), content={'size': 1, 'sha256': hashlib.sha256(b'x').hexdigest()})",
+        "os.pwrite(fd, b'y', 5); call('box.put', FileUse(scratch=1), content=sent)",
+        "os.ftruncate(fd, 9); call('box.put', FileUse(scratch=1), content=sent)",
+        "call('box.put', FileUse(scratch=1, start=1), content=sent)",
+        "call('box.put', FileUse(scratch=2), content=sent)",
+        "call('box.put', FileUse(scratch=1), content={**sent, 'size': 1})",
         "call('box.put', FileUse(), content=sent)",
-        "call('kit.act', FileUse(False, 1), what=sent)",
+        "call('kit.act', FileUse(scratch=1), what=sent)",
     ],
 )
 def test_nothing_is_written_but_what_the_record_names(start, cheat):
