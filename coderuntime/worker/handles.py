@@ -100,6 +100,11 @@ class _Opened:
         """Whether the garbage collector closed it."""
 
 
+def _close_quietly(file: io.IOBase) -> None:
+    with suppress(Exception):  # OpenFiles keeps the error, and fails the run with it.
+        file.close()
+
+
 class _Writer(_File):
     opened: _Opened
     files: "OpenFiles"
@@ -137,9 +142,25 @@ class _Writer(_File):
             super().close()
             self.files.closed(self.opened)
 
-    def __del__(self) -> None:
-        with suppress(Exception):  # OpenFiles keeps the error, and fails the run with it.
-            self.close()
+    __del__ = _close_quietly
+
+
+class _WriteBuffer(io.BufferedWriter):
+    """Small writes cost far less in C. The built-in buffers don't pass a flush on."""
+
+    def flush(self) -> None:
+        super().flush()
+        self.raw.flush()
+
+    __del__ = _close_quietly
+
+
+class _RandomBuffer(io.BufferedRandom):
+    def flush(self) -> None:
+        super().flush()
+        self.raw.flush()
+
+    __del__ = _close_quietly
 
 
 class OpenFiles:
@@ -166,6 +187,8 @@ class OpenFiles:
             whole = "+" in mode or codecs.lookup(str(encoding)).name in _WITH_MARK
             file = raw = self._writer(store, path, kind, whole)
             raw.mode = kind + "b" + "+" * ("+" in mode)
+            if "b" in mode and buffering:
+                file = (_RandomBuffer if "+" in mode else _WriteBuffer)(raw)
         else:
             found = store.read(path)
             raw = _File(found) if isinstance(found, Content) and found.key is None else None
@@ -176,7 +199,7 @@ class OpenFiles:
             file.mode = mode
         if isinstance(raw, _Writer):
             raw.opened.file = weakref.ref(file)
-            # The collector could otherwise close the buffer before the text layer has flushed into it.
+            # The collector could otherwise close this before the layer above has flushed into it.
             raw.opened.buffer = None if file is raw else raw
         return file  # type: ignore[no-any-return]
 
@@ -261,8 +284,9 @@ class OpenFiles:
             opened.collected = False
             self.closed(opened)
         elif file := (opened.file and opened.file()) or opened.buffer:
-            # A detached text layer has no buffer, and leaves the one beneath it open.
-            (file if getattr(file, "buffer", file) else opened.buffer or file).flush()
+            # A layer that has been detached has nothing beneath it, and leaves that open.
+            attached = getattr(file, "buffer", file) and getattr(file, "raw", file)
+            (file if attached else opened.buffer or file).flush()
 
     def _writer(self, store: Store, path: str, kind: str, whole: bool) -> _Writer:
         old: Content | Lent | None = None
@@ -296,7 +320,7 @@ class OpenFiles:
 
 def _flush_wrappers(opened: _Opened) -> None:
     """Flush any text layer that the snippet itself put round a binary file."""
-    if opened.file and isinstance(file := opened.file(), _Writer):
+    if opened.file and isinstance(file := opened.file(), io.BufferedIOBase):
         for holder in gc.get_referrers(file):
             if isinstance(holder, io.TextIOWrapper):
                 holder.flush()
