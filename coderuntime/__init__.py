@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
     from coderuntime.core.gate.hooks import Ask, Call, Deny, Hook, Redact
     from coderuntime.core.limits import Limits
+    from coderuntime.core.pictures import Output
     from coderuntime.core.policy import Policy
     from coderuntime.core.results import (
         Approval,
@@ -42,8 +43,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Agent", "Approval", "ApprovalRequest", "Ask", "AuditError", "Call", "CallRecord", "Capability",
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
-    "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "PermissionDenied", "Policy",
-    "Protected", "Redact", "ReplayError", "Resource", "Result", "RunError", "Runtime", "Session",
+    "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "Output", "PermissionDenied",
+    "Policy", "Protected", "Redact", "ReplayError", "Resource", "Result", "RunError", "Runtime", "Session",
     "SessionBusy", "SessionError",
 ]  # fmt: skip
 
@@ -53,6 +54,7 @@ _HOMES = {
     "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError",
     "core.limits": "Limits",
     "core.results": "Approval ApprovalRequest CallRecord Event FileChange Result RunError",
+    "core.pictures": "Output",
     "core.binding.context": "Protected Resource",
     "authoring.context": "Context",
     "authoring": "Capability",

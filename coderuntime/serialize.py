@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
+from coderuntime import pictures
 from coderuntime.core.results import ApprovalRequest, CallRecord, Result
 from coderuntime.core.wire.values import to_json
 
@@ -22,6 +23,7 @@ def result_to_json(result: Result) -> dict[str, Any]:
         "observation": result.observation,
         "session_id": result.session_id,
         "finished": result.finished,
+        "outputs": [{"mime": each.mime, "data": pictures.base64(each)} for each in result.outputs],
     }
 
 

@@ -8,6 +8,7 @@ from mcp import Client, types
 from mcp.shared.exceptions import MCPError
 
 from coderuntime import CapabilityError
+from coderuntime.pictures import beside, records_in
 
 _MOST_PAGES = 1000
 
@@ -49,12 +50,13 @@ async def _pages(fetch: Callable[..., Awaitable[Any]], field: str) -> list[Any]:
 
 
 def tool_value(result: types.CallToolResult) -> Any:
-    """The structured result if there is one, else the text, else a dict for each block."""
+    """The structured result and any pictures beside it, else the text, else a dict for each block."""
     texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
     if result.is_error:
         raise CapabilityError("\n".join(texts) or str(result.structured_content or "The tool failed."))
     if result.structured_content is not None:
-        return result.structured_content
+        images = records_in([_block(block) for block in result.content])
+        return beside(result.structured_content, images)
     if len(texts) == len(result.content):
         return "\n".join(texts)
     return [_block(block) for block in result.content]

@@ -9,8 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from coderuntime import Capability, ConfigError, Limits, Policy, Result, RunError, Runtime, Session
+from coderuntime import Capability, ConfigError, Limits, Output, Policy, Result, RunError, Runtime, Session
 from coderuntime.adapters import _tools
+from coderuntime.adapters._texts import text_only
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.observation import observe
@@ -58,6 +59,7 @@ class Bridge:
         tool_options: Mapping[str, Options] | None = None,
         max_sessions: int | None = None,
         idle_seconds: float = 900,
+        images: bool = True,
         **options: Any,
     ) -> None:
         capabilities = several(capabilities)
@@ -66,6 +68,8 @@ class Bridge:
             max_sessions = (runtime and runtime.max_sessions) or _SESSIONS
         positive(max_sessions=max_sessions, idle_seconds=idle_seconds or 0)
         self.conversations = Conversations(most=max_sessions, idle_seconds=idle_seconds)
+        self.images = images
+        """False for a model that reads only text."""
         self.tool_options = dict(tool_options or {})
         self._labels = {"adapter": adapter, **(labels or {})}
         self._borrowed, self._runtime, self._in_use = runtime is not None, runtime, False
@@ -200,6 +204,9 @@ class Bridge:
     def _needs_prelude(self, session: Session, step: Step) -> bool:
         """It counts as not run until the step concludes, since a cancellation may kill the worker."""
         return self._preludes.pop(session, "") != step.prelude or bool(step.variables)
+
+    def for_model(self, result: Result) -> tuple[str, list[Output]]:
+        return (result.observation, result.outputs) if self.images else (text_only(result), [])
 
     def _conclude(self, session: Session, step: Step, ready: Result, result: Result) -> Result:
         if ready.ok and not result.state_lost:

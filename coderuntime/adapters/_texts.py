@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from coderuntime import Result
+from coderuntime import Result, pictures
 from coderuntime.api.observation import observe
 
 NAME = "run_python"
 BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'
+UNSEEN = "[The images can't reach you. Print what you need to know.]"
 
 
 def code_schema() -> dict[str, Any]:
@@ -32,14 +33,19 @@ def code_from(arguments: object) -> str | None:
     return code if isinstance(code, str) else None
 
 
+def text_only(result: Result) -> str:
+    """The observation, for a model that won't get the pictures."""
+    return f"{result.observation}\n{UNSEEN}" if result.outputs else result.observation
+
+
 def ending(result: Result, most: int) -> str:
     """The error and any loss of variables, without what was printed."""
-    return observe(replace(result, stdout="", stderr=""), "", most)
+    return observe(replace(result, stdout="", stderr="", outputs=[]), "", most)
 
 
 def last_value(result: Result, most: int) -> Any:
     """The last expression, or its `repr` where it is of a type that can't leave the sandbox."""
     printed = observe(result, "", most)
     if result.value is not None or result.observation == printed:
-        return result.value
+        return pictures.labelled(result.value) if result.outputs else result.value
     return result.observation.removeprefix(f"{printed}\n")

@@ -1,17 +1,19 @@
 """A framework's tools as the capability `tools`."""
 
 import inspect
+from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
-from coderuntime import Capability, ConfigError, InvalidCall
+from coderuntime import Capability, ConfigError, InvalidCall, Output, pictures
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.foreign import adopt
 from coderuntime.authoring.names import python_name, suggest
+from coderuntime.core.pictures import picture
 from coderuntime.core.wire import values
 
 Invoke = Callable[[dict[str, Any]], Any]
@@ -100,13 +102,26 @@ def read_parameters(function: Callable[..., Any]) -> list[Parameter]:
     return found
 
 
-def crossing(result: Any, as_json: Callable[[Any], Any]) -> Any:
-    """A tool's result as it is if it can enter the sandbox, or else as its framework would show it."""
+def crossing(result: Any, as_json: Callable[[Any], Any], as_picture: Callable[[Any], Any]) -> Any:
+    """A tool's result as it is if it can enter the sandbox, or else as its framework would show it.
+
+    `as_picture` knows the framework's own type for an image.
+    """
+    with suppress(RecursionError):  # The gate refuses such a value in its own words.
+        result = pictures.replaced(result, as_picture)
     try:
         values.encode(result, rich=True)
     except values.Unsupported:
         return as_json(result)
     return result
+
+
+def from_base64(text: object) -> Output | None:
+    """The picture in base64 text, or in a data URL."""
+    try:
+        return picture(b64decode(text.rpartition(",")[2], validate=True)) if isinstance(text, str) else None
+    except ValueError:
+        return None
 
 
 def _readable(schema: Mapping[str, Any]) -> Mapping[str, Any]:

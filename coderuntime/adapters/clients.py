@@ -1,23 +1,15 @@
 """A bare OpenAI or Anthropic client: the tool's definition, and the answer to a call. Imports no SDK."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from coderuntime import ConfigError, Result, Runtime, Session
-from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
+from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema, text_only
+from coderuntime.agent.endpoint import messages, responses
 
 __all__ = ["aanswer", "answer", "tool_definition"]
 
-_ANSWERS: dict[str, Callable[[str, str, bool], dict[str, Any]]] = {
-    "function": lambda id, text, _: {"role": "tool", "tool_call_id": id, "content": text},
-    "function_call": lambda id, text, _: {"type": "function_call_output", "call_id": id, "output": text},
-    "tool_use": lambda id, text, ok: {
-        "type": "tool_result",
-        "tool_use_id": id,
-        "content": text,
-        "is_error": not ok,
-    },
-}
+_KINDS = ("function", "function_call", "tool_use")
 
 
 def tool_definition(
@@ -48,7 +40,7 @@ async def aanswer(session: Session, call: Any) -> Any:
 def _read(call: Any) -> tuple[str, str, str | Result]:
     """The kind of call, its id, and its code or else what the model did wrong."""
     data = call.model_dump() if hasattr(call, "model_dump") else call
-    if not isinstance(data, Mapping) or data.get("type") not in _ANSWERS:
+    if not isinstance(data, Mapping) or data.get("type") not in _KINDS:
         raise ConfigError(
             "answer takes one tool call: an item of message.tool_calls, a function_call item of "
             f"response.output, or a tool_use block of message.content. It got {call!r:.80}."
@@ -63,4 +55,8 @@ def _read(call: Any) -> tuple[str, str, str | Result]:
 
 
 def _reply(kind: str, id: str, result: Result) -> Any:
-    return _ANSWERS[kind](id, result.observation, result.ok)
+    if kind == "tool_use":
+        return messages.tool_result(id, result.observation, result.outputs, not result.ok)
+    if kind == "function_call":
+        return responses.call_output(id, result.observation, result.outputs)
+    return {"role": "tool", "tool_call_id": id, "content": text_only(result)}  # It can hold only text.

@@ -6,11 +6,11 @@ from functools import partial
 from inspect import Parameter
 from typing import Any, Self
 
-from coderuntime import Capability, CodeRuntimeError, Result
+from coderuntime import Capability, CodeRuntimeError, Result, pictures
 from coderuntime.adapters import _dspy_guest
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
-from coderuntime.adapters._texts import ending, last_value
+from coderuntime.adapters._texts import UNSEEN, ending, last_value, text_only
 from coderuntime.adapters._tools import OMITTED, Tool, function_tool, parameter, read_parameters
 from coderuntime.authoring.action import Options
 
@@ -156,7 +156,7 @@ def _outcome(result: Result, most: int) -> Any:
     if result.error is not None:
         if result.error.kind in ("crashed", "audit"):
             raise CodeInterpreterError(result.observation)
-        raise (SyntaxError if result.error.kind == "syntax" else CodeExecutionError)(result.observation)
+        raise (SyntaxError if result.error.kind == "syntax" else CodeExecutionError)(text_only(result))
     if result.finished:
         if result.value is None:
             raise CodeExecutionError("SUBMIT takes plain data: numbers, str, lists, dicts. Convert first.")
@@ -164,4 +164,6 @@ def _outcome(result: Result, most: int) -> Any:
     # RLM shortens output by its own `max_output_chars`, so it gets all that was printed.
     value = last_value(result, most)
     parts = [result.stdout, result.stderr, "" if value is None else str(value)]
+    if result.outputs:  # RLM's history holds only text.
+        parts.append(f"\n{pictures.summary(result.outputs)}\n{UNSEEN}")
     return "".join([*parts, f"\n{ending(result, most)}" if result.state_lost else ""]) or None

@@ -7,6 +7,7 @@ from typing import Any
 from coderuntime import Capability, CapabilityError, ConfigError, Result
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
+from coderuntime.adapters._texts import text_only
 from coderuntime.adapters._tools import Tool, function_tool
 from coderuntime.api.observation import observe
 
@@ -14,6 +15,7 @@ with needs("fastmcp"):
     from fastmcp.exceptions import NotFoundError, ToolError
     from fastmcp.experimental.transforms.code_mode import CodeMode
     from fastmcp.server.dependencies import get_context
+    from fastmcp.utilities.types import Image
 
 __all__ = ["SandboxProvider"]
 
@@ -51,7 +53,11 @@ class SandboxProvider(Closing):
             prelude += _CALL_TOOL.format(renamed=renamed)
         result = await self._bridge.arun(Step(None, code, tools, prelude, inputs=inputs or {}))
         if not result.ok:
-            raise ToolError(result.observation)
+            raise ToolError(text_only(result))
+        if result.outputs:
+            text, outputs = self._bridge.for_model(result)
+            images = [Image(data=each.data, format=each.mime.removeprefix("image/")) for each in outputs]
+            return [text, *images] if images else text
         if result.value is None and result.observation != observe(Result("ok"), "", len(result.observation)):
             return result.observation
         return result.value

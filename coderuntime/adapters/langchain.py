@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
-from coderuntime import CapabilityError, ConfigError, InvalidCall, PermissionDenied, Result
+from coderuntime import CapabilityError, ConfigError, InvalidCall, Output, PermissionDenied, Result, pictures
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
-from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME
-from coderuntime.adapters._tools import Tool, crossing
+from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, text_only
+from coderuntime.adapters._tools import Tool, crossing, from_base64
 
 with needs("langchain"):
     from langchain.tools import ToolRuntime
@@ -78,13 +78,13 @@ class CodeTool(Closing, BaseTool):
         self._bridge.check_tools(tools_now)
         self.description = self._bridge.describe(tools_now)
 
-    def _run(self, code: str, runtime: Any = None) -> str:
+    def _run(self, code: str, runtime: Any = None) -> Any:
         step = self._step(code, runtime, _call)
-        return _answer(self._bridge.run(step))
+        return _answer(self._bridge, self._bridge.run(step))
 
-    async def _arun(self, code: str, runtime: Any = None) -> str:
+    async def _arun(self, code: str, runtime: Any = None) -> Any:
         step = self._step(code, runtime, _acall)
-        return _answer(await self._bridge.arun(step))
+        return _answer(self._bridge, await self._bridge.arun(step))
 
     def _step(self, code: str, runtime: Any, call: Callable[..., Any]) -> Step:
         config = ensure_config()
@@ -112,10 +112,12 @@ class CodeTool(Closing, BaseTool):
         ]
 
 
-def _answer(result: Result) -> str:
-    if not result.ok:
-        raise ToolException(result.observation)
-    return result.observation
+def _answer(bridge: Bridge, result: Result) -> Any:
+    if not result.ok:  # Anthropic's API refuses an image in a result that is an error.
+        raise ToolException(text_only(result))
+    text, outputs = bridge.for_model(result)
+    images = [{"type": "image", "base64": pictures.base64(each), "mime_type": each.mime} for each in outputs]
+    return [{"type": "text", "text": text}, *images] if images else text
 
 
 def _raising(tool: BaseTool) -> BaseTool:
@@ -171,4 +173,12 @@ def _value(tool: BaseTool, result: Any) -> Any:
         raise CapabilityError(
             f"{tool.name} ran, but its Command was not applied: code can't steer the graph."
         )
-    return crossing(result.content if isinstance(result, ToolMessage) else result, str)
+    return crossing(result.content if isinstance(result, ToolMessage) else result, str, _picture)
+
+
+def _picture(part: Any) -> Output | None:
+    """From a content block, in LangChain's form or in OpenAI's."""
+    if type(part) is not dict or part.get("type") not in ("image", "image_url"):
+        return None
+    address = part.get("image_url")
+    return from_base64(address.get("url") if type(address) is dict else address or part.get("base64"))

@@ -7,15 +7,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from coderuntime import CapabilityError, ConfigError, PermissionDenied
+from coderuntime import CapabilityError, ConfigError, Output, PermissionDenied, pictures
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
-from coderuntime.adapters._tools import Tool, crossing
+from coderuntime.adapters._tools import Tool, crossing, from_base64
 from coderuntime.api.awaiting import settled
 
 with needs("openai-agents"):
-    from agents import FunctionTool
+    from agents import FunctionTool, ToolOutputImage, ToolOutputText
     from agents.tool import (
         resolve_function_tool_failure_error_function,
         set_function_tool_failure_error_function,
@@ -82,7 +82,7 @@ class _Answerer:
             for tool in self._tools
         ]
 
-    async def answer(self, ctx: ToolContext[Any], arguments: str) -> str:
+    async def answer(self, ctx: ToolContext[Any], arguments: str) -> Any:
         code, bridge = code_from(arguments), self.bridge
         if code is None:
             return BAD_ARGUMENTS
@@ -90,7 +90,9 @@ class _Answerer:
         key = bridge.conversations.key_for(ctx.usage) if name is None else name  # A run has one Usage.
         tools, labels = self.gated(ctx), {} if name is None else {"conversation": str(name)}
         step = Step(key, code, tools, bridge.bare_names(tools), labels=labels, context=ctx.context)
-        return (await bridge.arun(step)).observation
+        text, outputs = bridge.for_model(await bridge.arun(step))
+        images = [ToolOutputImage(image_url=pictures.data_url(each)) for each in outputs]
+        return [ToolOutputText(text=text), *images] if images else text
 
 
 def _adopted(tool: object) -> FunctionTool:
@@ -124,7 +126,13 @@ async def _invoke(tool: FunctionTool, outer: ToolContext[Any], args: dict[str, A
     ctx = ToolContext.from_agent_context(
         outer, f"code_{uuid.uuid4().hex}", tool_name=tool.name, tool_arguments=arguments
     )
-    return crossing(await tool.on_invoke_tool(ctx, arguments), str)
+    return crossing(await tool.on_invoke_tool(ctx, arguments), str, _picture)
+
+
+def _picture(part: Any) -> Output | None:
+    if type(part) is dict and part.get("type") == "image":
+        return from_base64(part.get("image_url"))
+    return from_base64(part.image_url) if isinstance(part, ToolOutputImage) else None
 
 
 def _relaxed(schema: Mapping[str, Any]) -> dict[str, Any]:

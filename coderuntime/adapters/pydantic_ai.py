@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from coderuntime.adapters._tools import Tool, crossing
 
 with needs("pydantic-ai"):
     from pydantic import TypeAdapter, ValidationError
-    from pydantic_ai import RunContext, ToolDefinition, ToolDenied, ToolReturn
+    from pydantic_ai import BinaryContent, RunContext, ToolDefinition, ToolDenied, ToolReturn
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
     from pydantic_ai.messages import ToolCallPart
@@ -113,7 +113,9 @@ class _CodeToolset(WrapperToolset[Any]):
         result = await bridge.arun(step)
         # An error is a result too: a few ModelRetry in a row would end the agent's run.
         facts = {"session_id": result.session_id, "status": result.status}
-        return ToolReturn(result.observation, content=content or None, metadata=facts)
+        text, outputs = bridge.for_model(result)
+        content += [BinaryContent(each.data, media_type=each.mime) for each in outputs]
+        return ToolReturn(text, content=content or None, metadata=facts)
 
     def _gated(
         self, tools: dict[str, ToolsetTool[Any]], ctx: RunContext[Any], content: list[Any] | None = None
@@ -154,4 +156,11 @@ async def _invoke(
     if isinstance(result, ToolReturn):
         content += [result.content] if isinstance(result.content, str) else result.content or ()
         result = result.return_value
-    return crossing(result, partial(to_jsonable_python, bytes_mode="base64"))
+    return crossing(result, partial(to_jsonable_python, bytes_mode="base64"), _picture)
+
+
+def _picture(part: Any) -> dict[str, Any] | None:
+    """It keeps its own fields, which the tool's stub names."""
+    if isinstance(part, BinaryContent) and part.is_image:
+        return {**asdict(part), "type": "image", "mime_type": part.media_type}
+    return None

@@ -10,17 +10,17 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from coderuntime import Capability, CapabilityError, ConfigError
+from coderuntime import Capability, CapabilityError, ConfigError, Result, pictures
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._smolagents_code import erased, uncatchable
-from coderuntime.adapters._texts import ending, last_value
+from coderuntime.adapters._texts import UNSEEN, ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
 from coderuntime.api.observation import shorten
 
 with needs("smolagents"):
-    from smolagents import AgentText, FinalAnswerTool, MultiStepAgent
+    from smolagents import ActionStep, AgentText, FinalAnswerTool, MultiStepAgent
     from smolagents.agent_types import AgentType
     from smolagents.local_python_executor import (
         DEFAULT_MAX_LEN_OUTPUT,
@@ -28,6 +28,8 @@ with needs("smolagents"):
         InterpreterError,
         PythonExecutor,
     )
+
+    from coderuntime.adapters._smolagents_images import all_opened, with_images
 
 __all__ = ["Executor"]
 
@@ -40,13 +42,14 @@ exec(
 )
 """
 # The list tells an answer of None from one that could not leave the sandbox.
-_FINAL = "def final_answer(answer):\n    __finish__([answer])\n"
-_OWN_FINAL = (
-    "def final_answer(*args, **kwargs):\n    __finish__([caps.tools.final_answer(*args, **kwargs)])\n"
-)
+_FINAL = "def final_answer(answer):\n    __finish__([__pictures__(answer)])\n"
+_OWN_FINAL = """\
+def final_answer(*args, **kwargs):
+    __finish__([caps.tools.final_answer(*__pictures__(args), **__pictures__(kwargs))])
+"""
 _NOT_PLAIN = (
-    "final_answer takes plain data: None, numbers, str, bytes, dates, and lists, tuples, sets and dicts "
-    "of them. Convert the answer, for example with str(), and call it again."
+    "final_answer takes plain data: None, numbers, str, bytes, dates, images, and lists, tuples, sets and "
+    "dicts of them. Convert the answer, for example with str(), and call it again."
 )
 
 
@@ -61,6 +64,7 @@ class Executor(Closing, PythonExecutor):
     _variables: dict[str, Any]
     _unsent: set[str]
     _handles: Handles
+    _images: list[Any]
 
     def __init__(self, capabilities: Iterable[Capability] = (), **options: Any) -> None:
         self._bridge = Bridge("smolagents", capabilities, **options)
@@ -69,6 +73,7 @@ class Executor(Closing, PythonExecutor):
         """Where `CodeAgent` looks for what a failed step printed."""
         self._tools: dict[str, Any] = {}
         self._imports = self.runtime.imports
+        self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
         self._forget()
 
     def send_variables(self, variables: dict[str, Any]) -> None:
@@ -106,7 +111,8 @@ class Executor(Closing, PythonExecutor):
         finally:
             team.dismiss()
         self._unsent = set(self._variables) if result.state_lost else set()
-        logs = self.state["_print_outputs"] = shorten(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
+        printed = shorten(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
+        logs = self.state["_print_outputs"] = printed + self._keep_images(result)
         if not result.ok:
             raise InterpreterError(ending(result, most))
         if not result.finished:
@@ -114,7 +120,10 @@ class Executor(Closing, PythonExecutor):
             return CodeOutput(self._handles.receive(last_value(result, most)), logs, False)
         if type(result.value) is not list or len(result.value) != 1:
             raise InterpreterError(_NOT_PLAIN)
-        return CodeOutput(self._handles.receive(result.value[0]), logs, True)
+        try:
+            return CodeOutput(with_images(self._handles.receive(result.value[0])), logs, True)
+        except ValueError as error:
+            raise InterpreterError(f"final_answer can't take this. {error}") from None
 
     def close(self) -> None:
         super().close()
@@ -124,8 +133,24 @@ class Executor(Closing, PythonExecutor):
         """`close`, under the name that `agent.cleanup()` and `with agent:` call."""
         self.close()
 
+    def _keep_images(self, result: Result) -> str:
+        """Hold a step's pictures for the agent's memory. Gives what the model is told of them."""
+        self._images = []
+        if not result.outputs:
+            return ""
+        agent, note = self._agent and self._agent(), UNSEEN
+        if agent and self._bridge.images and not getattr(agent.model, "flatten_messages_as_text", False):
+            self._images, note = all_opened([each.data for each in result.outputs])
+        return "".join(f"{line}\n" for line in (pictures.summary(result.outputs), note) if line)
+
+    def _add_images(self, step: ActionStep) -> None:
+        """An executor can return only text, so this is one of the agent's step callbacks."""
+        images, self._images = self._images, []
+        if images:
+            step.observations_images = [*(step.observations_images or ()), *images]
+
     def _forget(self) -> None:
-        self._key = object()
+        self._key, self._images = object(), []
         self._agent, self._variables, self._unsent = None, {}, set()
         self._handles = Handles(partial(_stays_outside, self._imports))
 
@@ -138,6 +163,9 @@ class Executor(Closing, PythonExecutor):
                     "cleanup() in between. Executor(runtime=runtime) shares one runtime among many."
                 )
             self._agent = weakref.ref(caller)
+            if caller not in self._watched:
+                self._watched.add(caller)
+                caller.step_callbacks.register(ActionStep, self._add_images)
 
     def _gated(self, team: "_Team") -> list[Tool]:
         # smolagents shows a tool's exceptions to the model, and its users write them for that.
@@ -186,6 +214,8 @@ class _Team:
 
 def _invoke(tool: Any, handles: Handles, team: _Team, args: dict[str, Any]) -> Any:
     args = handles.receive(args)
+    if getattr(tool, "name", None) == "final_answer":
+        args = with_images(args)
     return handles.send(team.ask(tool, args) if isinstance(tool, MultiStepAgent) else tool(**args))
 
 

@@ -4,11 +4,11 @@ import asyncio
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from coderuntime import ApprovalRequest, CallRecord
+from coderuntime import ApprovalRequest, CallRecord, Output
 from coderuntime.agent import compaction, prompts, replies
 from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, make_check
@@ -153,12 +153,15 @@ class Loop:
         if result.status == "paused":
             return Stop("paused", "A call is waiting for approval.", tuple(result.pending))
         answer = {"answer": prompts.answer_text(result.value)} if result.finished else {}
-        self._observe(result.observation, error=not result.ok, **answer)
+        self._observe(result.observation, result.outputs, error=not result.ok, **answer)
         return _CANCELLED if result.error and result.error.kind == "cancelled" and not recalled else None
 
-    def _observe(self, text: str, **fields: Any) -> None:
+    def _observe(self, text: str, outputs: Sequence[Output] = (), **fields: Any) -> None:
+        if outputs:
+            fields["outputs"] = [dataclasses.asdict(each) for each in outputs]
         self._record("agent.observation", text=text, **fields)
-        self._emit("observation", text)
+        if self.on_event:
+            self.on_event(AgentEvent("observation", self._step, text, outputs=tuple(outputs)))
 
     async def _verify(self, answer: str) -> Stop | None:
         for name in self.transcript.check_names:

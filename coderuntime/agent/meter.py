@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from coderuntime.agent.model import Message, Reply, Request, Usage
 
 CHARS_PER_TOKEN = 3  # Code and JSON run denser than prose, and a guess should err on the high side.
+_PICTURE_CHARS = 1500 * CHARS_PER_TOKEN  # Providers charge by its pixels, which the host does not read.
 
 
 class Meter:
@@ -34,7 +35,10 @@ class Meter:
 
 def message_chars(messages: Iterable[Message]) -> int:
     return sum(
-        len(message.content) + len(message.reasoning) + sum(len(call.arguments) for call in message.calls)
+        len(message.content)
+        + len(message.reasoning)
+        + sum(len(call.arguments) for call in message.calls)
+        + _PICTURE_CHARS * len(message.outputs)
         for message in messages
     )
 

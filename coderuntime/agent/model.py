@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from coderuntime import CodeRuntimeError
+from coderuntime import CodeRuntimeError, Output
 
 Stop = Literal["end", "length", "refusal", "pause"]
 Delta = Literal["text", "reasoning", "retry"]
@@ -70,7 +70,10 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn of the conversation. `observed` marks the outcome of an action, whatever its role."""
+    """One turn of the conversation. `observed` marks the outcome of an action, whatever its role.
+
+    `outputs` are the pictures that the action showed, for the model to see after `content`.
+    """
 
     role: Literal["user", "assistant", "tool"]
     content: str
@@ -80,6 +83,7 @@ class Message:
     observed: bool = False
     reasoning: str = ""
     native: str = ""
+    outputs: tuple[Output, ...] = ()
 
 
 def _ignore(*_: str) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from coderuntime import ApprovalRequest, CallRecord
+from coderuntime import ApprovalRequest, CallRecord, Output
 from coderuntime.agent.model import Usage
 from coderuntime.serialize import request_to_json
 
@@ -83,6 +83,7 @@ class AgentEvent:
     """Something that happened in `step`. A `retry` voids the text that the step had streamed so far.
 
     The events of calls carry `call`, and `end`, which is always last, carries `result`.
+    An `observation` carries the pictures that were shown, as `outputs`.
     """
 
     kind: EventKind
@@ -90,3 +91,4 @@ class AgentEvent:
     text: str = ""
     call: CallRecord | None = None
     result: AgentResult | None = None
+    outputs: tuple[Output, ...] = ()

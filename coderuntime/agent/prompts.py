@@ -40,6 +40,8 @@ REFUSED = "Your reply was stopped as a refusal, so nothing in it was run."
 REPEATED = "You have done exactly this before, with the same result. Do something else, or give the answer."
 REDACTED = "Not run: the session was interrupted, and the log keeps only a redacted copy. Send it again."
 NO_CODE = 'Not run: run_python takes {"code": "<Python source>"}.'
+IMAGES_DROPPED = "[Its images were removed to save room. Show them again if you need them.]"
+IMAGES_REFUSED = "[You can't see its images: the model's server refused them. Print what you need to know.]"
 COMPACTED = "\n[The rest of this old output was removed to make room.]"
 
 

@@ -8,7 +8,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from coderuntime.agent import compaction
+from coderuntime import pictures
+from coderuntime.agent import compaction, prompts
 from coderuntime.agent.arguments import replayable
 from coderuntime.agent.meter import CHARS_PER_TOKEN, Meter, request_chars
 from coderuntime.agent.model import Message, Reply, Request, ToolCall, Usage
@@ -80,6 +81,9 @@ class Transcript:
         for index in compacted:
             self.messages[index] = compaction.shorten(self.messages[index])
             self.edited = len(self.messages)
+        for index in compaction.old_pictures(self.messages):
+            self.messages[index] = compaction.drop_pictures(self.messages[index], prompts.IMAGES_DROPPED)
+            self.edited = len(self.messages)
         self.sent = len(self.messages)
 
     def _replied(self, fields: Fields) -> None:
@@ -104,10 +108,12 @@ class Transcript:
 
     def _observed(self, fields: Fields) -> None:
         act = self.pending.pop(0)
-        self._say(self.mode.observed(act, fields["text"], fields["error"], last=not self.pending))
+        said = self.mode.observed(act, fields["text"], fields["error"], last=not self.pending)
+        outputs = tuple(pictures.from_log(fields.get("outputs")))
+        self._say(dataclasses.replace(said, outputs=outputs))
         self.begun = False
         self.answer = fields.get("answer", self.answer)
-        self._turns.append(hash((self._turns.pop() if self._turns else 0, fields["text"])))
+        self._turns.append(hash((self._turns.pop() if self._turns else 0, fields["text"], outputs)))
         # A pass from before this action proves nothing now.
         self.checks = {name: check for name, check in self.checks.items() if check.outcome == "failed"}
 
@@ -115,7 +121,8 @@ class Transcript:
         """Add to the last message while it is unsent, since many chat templates need turns to alternate."""
         last = self.messages[-1]
         if message.role == "user" and last.role != "assistant" and len(self.messages) > self.sent:
-            self.messages[-1] = dataclasses.replace(last, content=f"{last.content}\n{message.content}")
+            content, outputs = f"{last.content}\n{message.content}", last.outputs + message.outputs
+            self.messages[-1] = dataclasses.replace(last, content=content, outputs=outputs)
         else:
             self.messages.append(message)
 
@@ -138,4 +145,5 @@ def reply_from(fields: Fields) -> Reply:
 
 
 def message_fields(message: Message) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(message).items() if value or name == "content"}
+    fields = dataclasses.asdict(message) | {"outputs": len(message.outputs)}  # The observation has them.
+    return {name: value for name, value in fields.items() if value or name == "content"}

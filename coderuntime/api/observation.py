@@ -1,15 +1,17 @@
 """The text that a model reads after a run, and the result of a run that is in the log."""
 
+from coderuntime import pictures
 from coderuntime.core.journal.history import LoggedRun
 from coderuntime.core.results import Result, RunError
 from coderuntime.core.session.output import cut
+from coderuntime.core.wire.values import encode
 
 _STATE_LOST = "The session's variables are gone: define again what you need."
 
 
 def observe(result: Result, shown: str, most: int) -> str:
     """`shown` is the last value. How the run ended comes last, and is the last thing to be shortened."""
-    if result.status == "ok" and not (result.stdout or result.stderr or result.state_lost):
+    if result.status == "ok" and not (result.stdout or result.stderr or result.state_lost or result.outputs):
         return shorten(shown or "(no output)", most)
     ending = [_STATE_LOST] if result.state_lost else []
     if result.error is not None:
@@ -23,7 +25,10 @@ def observe(result: Result, shown: str, most: int) -> str:
         names = ", ".join(sorted({request.name for request in result.pending}))
         ending.insert(0, f"Paused until someone approves {names}.")
     elif shown:
-        ending.insert(0, shorten(shown, most * 3 // 4 if result.stdout or result.stderr else most))
+        crowded = result.stdout or result.stderr or result.outputs
+        ending.insert(0, shorten(shown, most * 3 // 4 if crowded else most))
+    if result.outputs:
+        ending.insert(0, pictures.summary(result.outputs))
     room = most - sum(len(part) + 1 for part in ending)
     stderr = shorten(f"stderr:\n{result.stderr.rstrip()}", room // 3) if result.stderr else ""
     stdout, room = result.stdout.removesuffix("\n"), room - len(stderr) - 1
@@ -31,6 +36,15 @@ def observe(result: Result, shown: str, most: int) -> str:
         kept = "" if result.state_lost else "; the printed text is in the variable _output"
         stdout = shorten(stdout, room, f" from {stdout.count(chr(10)) + 1:,} lines{kept}")
     return "\n".join(part for part in (stdout, stderr, *ending) if part)[-most:] or "(no output)"[:most]
+
+
+def take_pictures(result: Result, shown: str) -> str:
+    """Show the pictures in a JSON tool call's result, as a worker would. Gives the text for the rest."""
+    if '"image/' not in shown or not pictures.records_in(result.value):
+        return shown
+    result.outputs, notes = pictures.shown_by(result.value)
+    result.value = pictures.alone(result.value)
+    return "\n".join([encode(pictures.labelled(result.value)).decode(), *notes])
 
 
 def shorten(text: str, most: int, note: str = "") -> str:
@@ -53,6 +67,10 @@ def past_result(run: LoggedRun, most: int) -> Result:
             state_lost=not run.is_whole,
             session_id=end.text("session"),
             finished=bool(end.fields.get("finished")),
+            outputs=pictures.from_log(end.value("outputs")),
         )
-    result.observation = observe(result, "" if result.value is None else repr(result.value), most)
+    shown = "" if result.value is None else repr(pictures.labelled(result.value))
+    if "tool" in run.start.fields and pictures.records_in(result.value):
+        shown = take_pictures(result, encode(result.value).decode())
+    result.observation = observe(result, shown, most)
     return result

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from coderuntime.api.changes import Changes
 from coderuntime.api.forms import SessionForms
 from coderuntime.api.lifecycle import Lifecycle
-from coderuntime.api.observation import observe, past_result
+from coderuntime.api.observation import observe, past_result, take_pictures
 from coderuntime.api.options import SAME, terms
 from coderuntime.authoring import Capability
 from coderuntime.authoring.describe import describe
@@ -283,7 +283,7 @@ class Session(SessionForms):
             if not (isinstance(name, str) and name.isidentifier()) or name == "caps" or name[:2] == "__":
                 raise ConfigError(f"{name!r} can't name an input. Use a plain variable name other than caps.")
         runner = Runner(self._state, run)
-        return self._observed(runner.run_code(code, inputs), runner)
+        return self._observed(runner.run_code(code, inputs), runner, tool=False)
 
     def _call(self, run: Run, name: str, args: Mapping[str, Any]) -> Result:
         self._check_no_open_run()
@@ -293,7 +293,7 @@ class Session(SessionForms):
         if name not in entries:
             everything = tool_names([action for action, _ in entries.values()])
             name = tool_names(self.actions()).get(name) or everything.get(name, name)
-        return self._observed(runner.call_tool(name, args), runner)
+        return self._observed(runner.call_tool(name, args), runner, tool=True)
 
     def _proceed(self, run: Run) -> Result:
         self._take_up_context(run)
@@ -305,15 +305,16 @@ class Session(SessionForms):
                 self._let_go("paused")
                 raise
             self._history = None
-            return self._observed(result, runner)
+            return self._observed(result, runner, tool="tool" in logged.start.fields)
         if self._last is not None:
             return self._last
         if self._history is None or not self._history.runs:
             raise SessionError(f"The session {self.id} has had no run, so there is none to finish.")
         return past_result(self._history.runs[-1], self.limits.observation_chars)
 
-    def _observed(self, result: Result, runner: Runner) -> Result:
-        result.observation = observe(result, runner.shown, self._state.limits.observation_chars)
+    def _observed(self, result: Result, runner: Runner, *, tool: bool) -> Result:
+        shown = take_pictures(result, runner.shown) if tool else runner.shown
+        result.observation = observe(result, shown, self._state.limits.observation_chars)
         return result
 
     def _resume(

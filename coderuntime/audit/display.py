@@ -5,9 +5,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from coderuntime import pictures
 from coderuntime.audit.masking import mask, mask_json
 from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.reader import Record
+from coderuntime.core.pictures import MOST_BYTES_IN_ALL, Output
+from coderuntime.core.wire import values
 from coderuntime.text import visible
 
 # A view shows the start of a value. It does not load a file larger than this to do so.
@@ -49,6 +52,15 @@ def field(record: Record, name: str) -> Any:
         return record.json(name, LARGEST_FILE)
     except AuditError:
         return {"$type": "unreadable", "value": "its value file is missing or altered"}
+
+
+def pictures_of(record: Record) -> list[Output]:
+    """Those that a run showed and the log still holds, typed by their bytes and not by what it claims."""
+    try:
+        with record.blamed():
+            return pictures.from_log(values.decode(record.encoded("outputs", 2 * MOST_BYTES_IN_ALL)))
+    except AuditError:
+        return []
 
 
 def as_text(tree: Any) -> str | None:

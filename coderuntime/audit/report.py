@@ -22,6 +22,7 @@ from coderuntime.audit.verify import Verdict, verify_log
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
+from coderuntime.pictures import data_url
 
 Named = str | os.PathLike[str] | StoredLog
 
@@ -29,12 +30,30 @@ _ASSETS = Path(__file__).with_name("assets")
 # Past these a browser crawls. The page says what it left out, and keeps what a finding points at.
 _MOST_STEPS = 25_000
 _MOST_FINDINGS = 200
+_MOST_PICTURES, _MOST_PICTURE_CHARS = 500, 40_000_000
 
 
 @dataclass(slots=True)
 class _Row:
     step: LogStep
     tags: str
+    images: list[str]
+    """Data URLs. An empty one stands for a picture that the page had no room for."""
+
+
+@dataclass(slots=True)
+class _PictureRoom:
+    count: int = _MOST_PICTURES
+    chars: int = _MOST_PICTURE_CHARS
+
+    def take(self, record: Record) -> list[str]:
+        if record.event not in ("run.end", "run.pause") or "outputs" not in record.fields:
+            return []
+        urls = []
+        for url in map(data_url, display.pictures_of(record)):
+            self.count, self.chars = self.count - 1, self.chars - len(url)
+            urls.append(url if min(self.count, self.chars) >= 0 else "")
+        return urls
 
 
 @dataclass(slots=True)
@@ -64,11 +83,11 @@ def render_report(log: Named | Iterable[Named], key: bytes | None = None) -> str
     named = log if isinstance(log, Iterable) and not isinstance(log, (str, os.PathLike)) else [log]
     logs = [LogFile(Path(each)) if isinstance(each, (str, os.PathLike)) else each for each in named]
     sessions = list(_survey(logs, key))
-    room = _MOST_STEPS
+    room, picture_room = _MOST_STEPS, _PictureRoom()
     ranked = sorted(sessions, key=lambda each: min((f.severity for f in each.findings), default="none"))
     for session in ranked:
         if room > 0:
-            room -= _lay_out(session, room)
+            room -= _lay_out(session, room, picture_room)
     findings = [(session, finding) for session in sessions for finding in session.findings]
     findings.sort(key=lambda pair: (pair[1].severity != "high", pair[1].kind == "refused"))
     return _template().render(
@@ -89,14 +108,14 @@ def render_report(log: Named | Iterable[Named], key: bytes | None = None) -> str
 
 @cache
 def content_security_policy() -> str:
-    """Lets the page's own style and script run, and nothing else load or be sent. The page carries it too."""
+    """Lets the page use its own style, script and images, and load or send nothing. It carries this too."""
     style, script = (
         base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()
         for name in ("report.css", "report.js")
     )
     return (
         f"default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; "
-        "base-uri 'none'; form-action 'none'"
+        "img-src data:; base-uri 'none'; form-action 'none'"
     )
 
 
@@ -151,7 +170,7 @@ def _tags(item: Record | CallView) -> list[str]:
     return [tag for tag, holds in tags.items() if holds]
 
 
-def _lay_out(session: _Session, room: int) -> int:
+def _lay_out(session: _Session, room: int, picture_room: _PictureRoom) -> int:
     """Fill in the session's blocks with about `room` steps, and say how many that took."""
     cited = {record for finding in session.findings[:_MOST_FINDINGS] for record in finding.records}
     runs: dict[int | None, _Block] = {}
@@ -180,7 +199,7 @@ def _lay_out(session: _Session, room: int) -> int:
                 step.record = -step.record
         elif step.tone == "bad":
             tags.append("refused" if step.event == "approval.decision" else "failed")
-        home.rows.append(_Row(step, " ".join(tags)))
+        home.rows.append(_Row(step, " ".join(tags), picture_room.take(record)))
         if step.event in ("run.end", "run.pause"):
             block.end = step
         if step.event == "run.end":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from coderuntime import pictures
 from coderuntime.audit import display, trajectory
 from coderuntime.audit.calls import CallView, RepeatedRequest, refused_by
 from coderuntime.audit.display import as_dict, as_dicts, as_strings, literal, prose, shown
@@ -161,7 +162,7 @@ def _run_end(step: LogStep, get: Get, record: Record) -> None:
     used = [f"{display.duration(cpu)} CPU"] if (cpu := record.number("cpu_ms")) is not None else []
     used += [f"{peak:,.0f} MB at peak"] if (peak := record.number("peak_memory_mb")) else []
     step.note = ", ".join(used + ["variables lost"] * bool(get("state_lost")))
-    _output(step, get)
+    _output(step, get, record)
     if record.fields.get("value") is not None:
         step.facts.append(Fact("value", literal(get("value"))))
     if "message" in error:
@@ -176,12 +177,16 @@ def _run_end(step: LogStep, get: Get, record: Record) -> None:
 def _run_pause(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.status, step.tone = f"run {step.run}", "paused", "warn"
     step.subject = shown("waits for " + ", ".join(as_strings(get("requests"))))
-    _output(step, get)
+    _output(step, get, record)
 
 
-def _output(step: LogStep, get: Get) -> None:
+def _output(step: LogStep, get: Get, record: Record) -> None:
     step.add("stdout", get("stdout"))
     step.add("stderr", get("stderr"))
+    if "outputs" in record.fields:
+        held = [pictures.label(each.data) for each in display.pictures_of(record)]
+        lost = ["[redacted]"] * ("outputs" in record.items("redacted", str))
+        step.add("images", ", ".join(held + lost) or get("outputs"), _VALUE_CHARS)
 
 
 def _request(step: LogStep, get: Get, record: Record) -> None:

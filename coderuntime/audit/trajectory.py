@@ -22,6 +22,7 @@ def _model_request(step: LogStep, get: Get, record: Record) -> None:
     messages = get("messages")
     for message in as_dicts(messages):
         step.add(brief(message.get("role"))[:20], message.get("content"))
+        step.add("images", message.get("outputs"))
     if type(messages) is not list:
         step.add("messages", messages)
 

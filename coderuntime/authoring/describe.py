@@ -18,6 +18,7 @@ _INTRODUCTION = (
 )
 _PACKAGES_FILES = " They open files by path as usual. /tmp is private scratch space."
 _COPIED_FILES = " Parquet, Feather and database files can't be opened here. /tmp is private scratch space."
+_DRAWING = {"PIL", "matplotlib", "seaborn"}
 _SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or help(caps.x) for signatures.'
 # A menu too long to show is searched, not read, so filling the space would cost tokens on every turn for
 # nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
@@ -48,6 +49,9 @@ def describe(
             head += _PACKAGES_FILES if native else _COPIED_FILES
     if timezone:
         head += f" Local time, as in datetime.now(), is the user's: {timezone}."
+    if drawing := {name.partition(".")[0] for name in imports} & _DRAWING:
+        head += " You see the images that you show with "
+        head += "display(image)." if drawing == {"PIL"} else "plt.show() or display(figure)."
     if not offered:
         return f"{head}\n\nNo capabilities are available."[:max_chars]
     for lines, foot in ((None, []), (2, [_SEARCH])):

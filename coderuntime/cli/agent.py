@@ -140,6 +140,8 @@ class Progress:
             case "observation":
                 terminal.say(f"Step {event.step} gives:")
                 terminal.quote(_start_of(event.text))
+                for line in outcome.save_pictures(event.outputs):
+                    terminal.say(line)
             case "check":
                 verdict, _, detail = event.text.partition("\n")
                 terminal.say(f"Check {verdict}")

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from coderuntime import pictures
 from coderuntime.cli import terminal
 from coderuntime.cli.terminal import Printer, TerminalApprover, say
 from coderuntime.config import Settings
 from coderuntime.core.errors import CapabilityError, CodeRuntimeError, ConfigError
+from coderuntime.core.pictures import Output
 from coderuntime.core.results import ApprovalRequest, Result, RunError
 from coderuntime.text import visible
 
@@ -37,7 +39,8 @@ def watch(
     for each in withdraw:
         each()
     if not quiet:
-        printer.finish(result, _last_value(result, session.limits.observation_chars))
+        last = [_last_value(result, session.limits.observation_chars), *save_pictures(result.outputs)]
+        printer.finish(result, "\n".join(filter(None, last)))
         if result.error:
             say(describe_error(result.error))
     return result, interrupted.is_set()
@@ -61,6 +64,23 @@ def see_through(
         return INTERRUPTED
     status = review(session, settings, failed=not result.ok) if settings.staged else DONE
     return status if result.ok else FAILED
+
+
+def save_pictures(outputs: Sequence[Output]) -> list[str]:
+    """Write them to a new private folder, since a terminal can't show them. Gives a line to print on each."""
+    if not outputs:
+        return []
+    from tempfile import mkdtemp
+
+    lines = []
+    try:
+        folder = Path(mkdtemp(prefix="coderuntime-images-"))
+        for number, each in enumerate(outputs, 1):
+            (path := folder / f"{number}.{each.mime.removeprefix('image/')}").write_bytes(each.data)
+            lines.append(f"Image saved to {path}")
+    except OSError as error:
+        lines.append(f"An image could not be saved: {error.strerror}. Set TMPDIR to a folder with room.")
+    return lines
 
 
 def describe_error(error: RunError) -> str:
@@ -114,11 +134,11 @@ def _last_value(result: Result, observation_chars: int) -> str:
     from coderuntime.api.observation import observe
 
     if result.value is not None:
-        return terminal.literal(result.value)
+        return terminal.literal(pictures.labelled(result.value) if result.outputs else result.value)
     without = observe(result, "", observation_chars)
     if not result.ok or result.observation == without:
         return ""
-    if not (result.stdout or result.stderr):
+    if not (result.stdout or result.stderr or result.outputs):
         return result.observation
     if result.observation.startswith(without + "\n"):
         return result.observation[len(without) + 1 :]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from coderuntime.core.pictures import Output
+
 Effect = Literal["read", "write", "external"]
 Status = Literal["ok", "error", "paused"]
 CallStatus = Literal["running", "ok", "error", "denied", "invalid", "unknown"]
@@ -94,7 +96,8 @@ class Event:
 class Result:
     """The outcome of a run. `observation` is the text to give the model.
 
-    `finished` is true when the snippet ended itself with `__finish__(value)`.
+    `finished` is true when the snippet ended itself with `__finish__(value)`. `outputs` are the pictures
+    that it showed, in order.
     """
 
     status: Status
@@ -108,6 +111,7 @@ class Result:
     observation: str = ""
     session_id: str = ""
     finished: bool = False
+    outputs: list[Output] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

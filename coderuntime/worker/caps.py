@@ -15,6 +15,7 @@ from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
 from coderuntime.core.wire.values import dump_json, encode, load_json
 from coderuntime.worker.channel import Channel, Stopped
+from coderuntime.worker.pictures import gallery
 from coderuntime.worker.tape import Tape
 
 EXCEPTIONS = {
@@ -246,7 +247,10 @@ def _unwrap(reply: bytes) -> Any:
     if reply[:1] == frames.REFUSED:
         raise _exception(reply)
     tree = load_json(reply)
-    return tree if reply.find(b'"$type"') < 0 else values.from_json(tree, importing=True)  # `in` is slower.
+    if reply.find(b'"$type"') < 0:  # `in` is slower.
+        return tree
+    result = values.from_json(tree, importing=True)
+    return result if reply.find(b'"image/') < 0 else gallery.receive(result)
 
 
 def _exception(reply: bytes) -> Any:

@@ -15,6 +15,7 @@ from coderuntime.worker import allowlist, filetools, fonts, modules, settling, t
 from coderuntime.worker.caps import Caps
 from coderuntime.worker.compiler import VALUE, compile_snippet
 from coderuntime.worker.guards import fill_builtins
+from coderuntime.worker.pictures import gallery
 from coderuntime.worker.replacements import replacements
 from coderuntime.worker.routing import router
 from coderuntime.worker.source import unwrap
@@ -83,9 +84,11 @@ class Interpreter:
             value = FunctionType(code, namespace)() if flags & CO_OPTIMIZED else eval(code, namespace)
             if flags & CO_COROUTINE:
                 value = asyncio.run(value)
+            value = namespace.pop(VALUE, value)
+            gallery.showed_last = gallery.show(value)  # Drawing may read files, such as a font.
         finally:
             router.running = False
-        return namespace.pop(VALUE, value)
+        return value
 
     def finish(self) -> None:
         """End a run while calls still work: write the files left unclosed. May raise."""

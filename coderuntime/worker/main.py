@@ -17,6 +17,7 @@ from coderuntime.worker import levels, loop, modules, output, tracebacks
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.interpreter import Interpreter
+from coderuntime.worker.pictures import gallery
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.tape import Tape
 
@@ -59,6 +60,7 @@ class Worker:
             "help": lambda subject=caps, words="": output.print(output.describe(subject, words)),
             "__finish__": _finish,
         }
+        gallery.install(self._channel)
         self._interpreter = Interpreter(imports, packages, caps, extras)
         self._timezone: str | None = None
         """The session's, until it is in force. No snippet runs before that."""
@@ -106,6 +108,7 @@ class Worker:
         channel, tape, stdout = self._channel, self._tape, self._stdout
         filename, done, value = f"{tracebacks.PREFIX} {run.number}>", frames.Done(), b"null"
         self._calls.start(filename, run.replayed)
+        gallery.start(self._interpreter.builtins)
         tape.start(run.tape if run.replayed else None)
         sys.stdout, sys.stderr = stdout, self._stderr
         stdout.kept, stdout.room = [], self._calls.setup.output_chars
@@ -156,6 +159,8 @@ class Worker:
             encoded = values.encode(value, setup.value_bytes, setup.depth)
         except values.Unsupported:
             encoded = b"null"
+            if gallery.showed_last:  # Its repr would add nothing to the picture.
+                return encoded
         except values.TooLarge as error:
             self._channel.over_limit(f"the last expression can't be returned: {error}")
         done.shown = output.show(value, len(encoded), min(setup.observation_chars * 3 // 4, _TEXT_CHARS))

@@ -6,6 +6,7 @@ import sys
 import pytest
 from adapters.contract import ROOT, calls, run_documented
 from agent.model_server import RENDER, ModelServer, Raw, Turn, python
+from drawn import encoded, showing
 from sessions import kit
 
 from coderuntime import ConfigError, Limits, Policy
@@ -107,3 +108,15 @@ def test_the_documented_block_runs(scripted_server, capsys):
     run_documented("A bare OpenAI or Anthropic client", model="scripted")
     assert capsys.readouterr().out == "Twelve.\n"
     assert server.requests[1]["messages"][-1]["content"] == "12"
+
+
+def test_a_picture_goes_where_the_api_has_room_for_one(make_runtime):
+    call = {"id": "c", "call_id": "c", "name": "run_python", "input": {"code": showing(1)}}
+    call["arguments"] = json.dumps(call["input"])
+    with make_runtime().session() as session:
+        chat, item, block = (
+            answer(session, {**call, "type": t}) for t in ("function", "function_call", "tool_use")
+        )
+    assert chat["content"].startswith("[Showed 1 image.]\n[The images can't reach you.")
+    assert item["output"][1]["image_url"] == f"data:image/png;base64,{encoded(1)}"
+    assert block["content"][1]["source"]["data"] == encoded(1)

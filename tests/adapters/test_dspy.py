@@ -4,6 +4,7 @@ import logging
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented
+from drawn import showing
 
 from coderuntime import Policy
 
@@ -122,3 +123,9 @@ def test_an_interpreter_follows_the_protocol(factory):
 def test_the_documented_block_runs(capsys):
     run_documented("DSPy", model=scripted_model("SUBMIT(3 * price('tea'))"))
     assert capsys.readouterr().out == "12\n"
+
+
+def test_the_model_is_told_of_a_picture_that_it_cannot_get(factory):
+    with dspy.context(lm=scripted_model(showing(1), "SUBMIT('')")):
+        seen = outputs(dspy.RLM("task -> answer", interpreter_factory=factory)(task="Go."))
+    assert "Showed 1 image" in seen[0] and "can't reach you" in seen[0]

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
+from drawn import encoded, showing
 
 from coderuntime import Policy
 
@@ -135,3 +136,12 @@ def test_the_documented_block_runs():
     code = "return 3 * (await call_tool('price', {'item': 'tea'}))['result']"
     assert execute(scope["mcp"], code) == ["12"]
     scope["provider"].close()
+
+
+def test_pictures_reach_the_client_as_images(provider):
+    async def main():
+        async with Client(server(provider, [])) as client:
+            return await client.call_tool("execute", {"code": f"{showing(1)}\nreturn 7"})
+
+    text, image = asyncio.run(main()).content
+    assert (text.text, image.mime_type, image.data) == ("[Showed 1 image.]\n7", "image/png", encoded(1))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
+from drawn import encoded, showing
 from sessions import eventually
 
 pytest.importorskip("langchain", reason="needs the extra langchain")
@@ -142,3 +143,19 @@ def test_the_documented_block_runs(capsys):
     scope = run_documented("LangChain", model=scripted_model("3 * price('tea')", answer="Twelve."))
     assert capsys.readouterr().out == "Twelve.\n"
     assert scope["state"]["messages"][-2].content == "12"
+
+
+def test_pictures_reach_the_model_as_content_blocks(options):
+    block = {"type": "image", "base64": encoded(1), "mime_type": "image/png"}
+
+    @tool
+    def snap() -> list:
+        """Take a photo."""
+        return [block]
+
+    with CodeTool([snap], **options) as code_tool:
+        shown, failed = replies(code_tool, ["snap()", f"{showing(1)}\n1 / 0"])
+    assert shown.content[1:] == [block] and encoded(1) not in shown.content[0]["text"]
+    assert failed.status == "error" and "images can't reach you" in failed.content
+    with CodeTool(images=False, **options) as code_tool:
+        assert "images can't reach you" in converse(code_tool, [showing(1)])[0]

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
+from drawn import encoded
 from sessions import eventually
 
 from coderuntime import ConfigError
@@ -126,3 +127,18 @@ def test_the_documented_block_runs(capsys):
     scope = run_documented("OpenAI Agents SDK", model=scripted_model("3 * price('tea')", answer="Twelve."))
     assert capsys.readouterr().out == "Twelve.\n"
     assert scope["result"].new_items[1].output == "12"
+
+
+def test_pictures_reach_the_model_as_images(options):
+    url = f"data:image/png;base64,{encoded(1)}"
+
+    @function_tool
+    def snap() -> agents.ToolOutputImage:
+        return agents.ToolOutputImage(image_url=url)
+
+    with CodeTool([snap], **options) as tool:
+        result = asyncio.run(
+            Runner.run(Agent(name="test", model=scripted_model("snap()"), tools=[tool]), "Go.")
+        )
+    [(text, image)] = [each["output"] for each in result.to_input_list() if "output" in each]
+    assert image == {"type": "input_image", "image_url": url} and encoded(1) not in text["text"]

@@ -3,13 +3,14 @@ import datetime
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, run_documented, shop
+from drawn import png, showing
 
 from coderuntime import Policy
 
 pytest.importorskip("pydantic_ai", reason="needs the extra pydantic-ai")
 
 from pydantic import BaseModel
-from pydantic_ai import Agent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
+from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
@@ -187,3 +188,15 @@ def test_cancelling_the_agent_stops_the_snippet(mode):
 def test_the_documented_block_runs(capsys):
     run_documented("pydantic-ai", model=scripted_model("3 * price('tea')"))
     assert capsys.readouterr().out == "12\n"
+
+
+def test_pictures_reach_the_model_as_images(mode):
+    def snap() -> list[BinaryContent]:
+        return [BinaryContent(png(1), media_type="image/png")]
+
+    result = run(
+        Agent(tools=[snap], capabilities=[mode]), f"kind = snap()[0]['media_type']\n{showing(2)}\nkind"
+    )
+    text, images = (part.content for part in result.all_messages()[2].parts)
+    assert text == "[Showed 2 images.]\n'image/png'"
+    assert [(each.media_type, each.data) for each in images] == [("image/png", png(n)) for n in (1, 2)]

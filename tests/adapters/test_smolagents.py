@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import time
 
 import pytest
 from adapters.contract import ANYTHING, ROOT, Contract, calls, last_events, run_documented, shop
+from drawn import png, showing
 from sessions import eventually, records
 
 from coderuntime import ConfigError, Limits, Policy
@@ -27,7 +29,7 @@ class ScriptedModel(smolagents.Model):
 
     def generate(self, messages, **options):
         last = messages[-1].content
-        self.shown.append(last if isinstance(last, str) else "".join(part["text"] for part in last))
+        self.shown.append(last if isinstance(last, str) else "".join(part.get("text", "") for part in last))
         return smolagents.ChatMessage(role="assistant", content=f"<code>{self.snippets.pop(0)}</code>")
 
 
@@ -294,3 +296,32 @@ def test_the_benchmark_tells_right_from_failed_and_wrong(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/smolagents_cases.py", tmp_path, "--rounds", "1"]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert table.count("| 1 of 3 | 1 | 1 | 1 |") == 3
+
+
+def test_pictures_reach_the_agents_memory_and_its_answer(make_agent):
+    drawing = "from PIL import Image\nfinal_answer({'chart': Image.new('L', (3000, 2), 9)})"
+    agent = make_agent(f"{showing(1, 2)}\n1 / 0", "1", drawing, imports=["PIL"])
+    chart = agent.run("Go.")["chart"]
+    assert (chart.size, chart.getpixel((0, 0))) == ((3000, 2), 9)
+    failed, plain = agent.memory.steps[1:3]
+    assert [each.getpixel((0, 0)) for each in failed.observations_images] == [1, 2]
+    assert not plain.observations_images
+
+
+def test_a_broken_or_huge_picture_is_not_decoded(make_agent):
+    Image.new("1", (6000, 6000)).save(huge := io.BytesIO(), "PNG")
+    foreign = "final_answer({'mime': 'image/png', 'data': b'P1 1 1 1'})"
+    steps = [f"display({png()[:20]!r})", f"display({huge.getvalue()!r})", foreign, "final_answer(1)"]
+    agent = make_agent(*steps)
+    assert agent.run("Go.") == 1
+    broken, large, refused = agent.memory.steps[1:4]
+    assert "not a sound" in broken.observations and "25,000,000 pixels" in large.observations
+    assert "not a sound" in str(refused.error)
+    assert not (broken.observations_images or large.observations_images)
+
+
+def test_a_model_that_reads_only_text_gets_no_picture(make_agent):
+    agent = make_agent(showing(1), "final_answer(1)")
+    agent.model.flatten_messages_as_text = True
+    agent.run("Go.")
+    assert "can't reach you" in agent.model.shown[1] and not agent.memory.steps[1].observations_images

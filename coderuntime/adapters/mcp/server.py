@@ -10,7 +10,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.shared.exceptions import MCPError
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from coderuntime import ApprovalRequest, CodeRuntimeError, Runtime, SessionError, __version__
+from coderuntime import ApprovalRequest, CodeRuntimeError, Runtime, SessionError, __version__, pictures
 from coderuntime.adapters.mcp import menu, questions
 from coderuntime.adapters.mcp.clients import Client, ClientRun, Clients, Waiting
 from coderuntime.text import visible
@@ -105,6 +105,8 @@ class CodeServer:
         answer = _text(
             "\n".join([*(f"[{note}]" for note in notes), result.observation]), failed=not result.ok
         )
+        for each in result.outputs:
+            answer.content.append(types.ImageContent(data=pictures.base64(each), mime_type=each.mime))
         answer.meta = {"coderuntime/log": result.session_id}
         if client.key.startswith(_HANDLE):
             answer.meta["coderuntime/session"] = handle = client.key.removeprefix(_HANDLE)

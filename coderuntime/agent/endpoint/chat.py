@@ -1,9 +1,10 @@
 """OpenAI Chat Completions, and the dialects of DeepSeek, vLLM, Ollama and llama.cpp."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from coderuntime import Output, pictures
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
@@ -26,7 +27,7 @@ def body(request: Request, options: RequestOptions) -> Json:
     limit = "max_completion_tokens" if options.dialect == "openai" else "max_tokens"
     return wire.without_none(
         model=options.model,
-        messages=system + [_message(message, everywhere) for message in request.messages],
+        messages=[*system, *_turns(request.messages, everywhere)],
         tools=[{"type": "function", "function": dict(tool)} for tool in request.tools] or None,
         tool_choice="required" if request.force_tool and request.tools and not always_reasoning else None,
         stream=options.stream,
@@ -50,6 +51,26 @@ def _effort(dialect: str, effort: str | None) -> Json:
         "chat_template_kwargs": {"enable_thinking": effort != "none"},
         "reasoning_effort": None if effort == "none" else level,
     }
+
+
+def _turns(messages: Sequence[Message], reasoning_everywhere: bool) -> Iterator[Json]:
+    """Only a user's turn may hold images, and none may come between the answers to one reply's calls."""
+    waiting: list[Json] = []
+    for message, following in zip(messages, [*messages[1:], None], strict=False):
+        turn = _message(message, reasoning_everywhere)
+        if message.role == "user" and (message.outputs or waiting):
+            turn["content"], waiting = [*waiting, *_parts(message.content, message.outputs)], []
+        elif message.outputs:
+            waiting += _parts(f"The images that the call {message.call_id} showed:", message.outputs)
+        yield turn
+        if waiting and (following is None or following.role == "assistant"):
+            yield {"role": "user", "content": waiting}
+            waiting = []
+
+
+def _parts(said: str, outputs: Sequence[Output]) -> list[Json]:
+    images = ({"type": "image_url", "image_url": {"url": pictures.data_url(each)}} for each in outputs)
+    return [{"type": "text", "text": said}, *images]
 
 
 def _message(message: Message, reasoning_everywhere: bool) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from coderuntime import ConfigError, __version__
-from coderuntime.agent.endpoint import chat, messages, responses
+from coderuntime.agent.endpoint import chat, messages, refused, responses
 from coderuntime.agent.endpoint.failures import RequestFacts, RequestFailed, is_secret
 from coderuntime.agent.endpoint.keys import Key, KeySource, key_variables
 from coderuntime.agent.endpoint.transport import ModelExchange, proxy_from_environment
@@ -82,12 +82,28 @@ class Endpoint:
         self._extra = dict(extra or {})
         self._debug = Path(debug) if debug else None
         self._reached = False
+        self._refused = refused.RefusedPictures()
 
     def __repr__(self) -> str:
         return f"Endpoint({self._shown!r}, {self.name!r})"
 
     async def complete(self, request: Request) -> Reply:
-        """Ask once, retrying what may pass. A reply that was dropped half-way is asked for afresh."""
+        """Ask once, retrying what may pass. A reply that was dropped half-way is asked for afresh.
+
+        If the server refuses a request that has pictures, it is asked once more without them.
+        """
+        request = self._refused.left_out(request)
+        try:
+            return await self._ask(request)
+        except RequestFailed as failure:
+            if not refused.may_be_cause(request, failure):
+                raise ModelError(str(failure), overflow=failure.overflow) from None
+            request.on_delta("retry", f"{failure} Asking again without the images.")
+        reply = await self.complete(refused.text_only(request))
+        self._refused.remember(request)
+        return reply
+
+    async def _ask(self, request: Request) -> Reply:
         body = _WIRES[self._protocol].body(request, self._options) | self._extra
         body = {name: value for name, value in body.items() if value is not None}
         retried, refreshed = 0, False
@@ -99,8 +115,8 @@ class Endpoint:
                 if failure.status == 401 and not refreshed and (fresh := await self._keys.read()) != key:
                     key, refreshed = fresh, True
                     continue
-                if not failure.retry or retried >= self._retries:
-                    raise ModelError(str(failure), overflow=failure.overflow) from None
+                if not failure.retry or retried >= self._retries or refused.may_be_cause(request, failure):
+                    raise
                 backoff = min(0.5 * 2 ** min(retried, 4), 8) * random.uniform(0.75, 1)
                 wait = backoff if failure.wait is None else failure.wait
                 if wait > _LONGEST_WAIT:

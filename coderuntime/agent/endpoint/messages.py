@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from coderuntime import Output, pictures
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
@@ -53,10 +54,21 @@ def _tool(name: str, parameters: Json, description: str | None = None) -> Json:
     return wire.without_none(name=name, description=description, input_schema=parameters)
 
 
+def tool_result(call_id: str, said: str, outputs: Sequence[Output], error: bool) -> Json:
+    """The API wants nothing but text in a result that is an error, so one with images is not marked so."""
+    content = [{"type": "text", "text": said}, *map(_image, outputs)] if outputs else said
+    failed = error and not outputs
+    return {"type": "tool_result", "tool_use_id": call_id, "content": content, "is_error": failed}
+
+
+def _image(output: Output) -> Json:
+    source = {"type": "base64", "media_type": output.mime, "data": pictures.base64(output)}
+    return {"type": "image", "source": source}
+
+
 def _blocks(message: Message, stale: bool) -> list[Json]:
     if message.role == "tool":
-        result = {"tool_use_id": message.call_id, "content": message.content, "is_error": message.error}
-        return [{"type": "tool_result", **result}]
+        return [tool_result(message.call_id, message.content, message.outputs, message.error)]
     calls: list[Json] = [
         {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
         for call in message.calls
@@ -68,6 +80,7 @@ def _blocks(message: Message, stale: bool) -> list[Json]:
         # Thinking is signed together with all that came before it, so compaction voids it.
         if not (kind in _THINKING and stale) and not (kind == "text" and not text(block, "text").strip()):
             blocks.append(block | calls.pop(0) if kind == "tool_use" else block)
+    blocks += map(_image, message.outputs)
     return blocks or [{"type": "text", "text": "(empty)"}]
 
 

@@ -1,7 +1,8 @@
 """OpenAI Responses, used without server-side state: the log holds the conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from coderuntime import Output, pictures
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
 from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
@@ -30,9 +31,20 @@ def body(request: Request, options: RequestOptions) -> Json:
     )
 
 
+def call_output(call_id: str, said: str, outputs: Sequence[Output]) -> Json:
+    return {"type": "function_call_output", "call_id": call_id, "output": _content(said, outputs)}
+
+
+def _content(said: str, outputs: Sequence[Output]) -> str | list[Json]:
+    images = [
+        {"type": "input_image", "image_url": pictures.data_url(each), "detail": "auto"} for each in outputs
+    ]
+    return [{"type": "input_text", "text": said}, *images] if images else said
+
+
 def _items(message: Message) -> list[Json]:
     if message.role == "tool":
-        return [{"type": "function_call_output", "call_id": message.call_id, "output": message.content}]
+        return [call_output(message.call_id, message.content, message.outputs)]
     calls = [
         {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
         for call in message.calls
@@ -40,7 +52,8 @@ def _items(message: Message) -> list[Json]:
     if output := wire.native("responses", message):
         # Items go back whole, for `phase` and `encrypted_content`, but with each call as it was understood.
         return [item | calls.pop(0) if item.get("type") == "function_call" else item for item in output]
-    said = [{"type": "message", "role": message.role, "content": message.content}] if message.content else []
+    content = _content(message.content, message.outputs)
+    said = [{"type": "message", "role": message.role, "content": content}] if content else []
     return [*said, *calls]
 
 

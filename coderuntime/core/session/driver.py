@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from coderuntime.core import logs
+from coderuntime.core import logs, pictures
 from coderuntime.core.cancel import ENDED, PAUSED
 from coderuntime.core.gate.lanes import CallServer, Lanes, Reply
 from coderuntime.core.gate.run import Run
@@ -23,7 +23,7 @@ from coderuntime.core.isolation.process import TICK, Gone
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.results import ErrorKind, Event
-from coderuntime.core.session.output import Output
+from coderuntime.core.session.output import BoundedText
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire import frames
 
@@ -113,7 +113,8 @@ class Driver(Supervisor):
         """Run, and give the worker up if it did not come through whole."""
         run, limits, worker = self._run, self._limits, sandbox.worker
         assert worker is not None
-        self.stdout, self.stderr = Output(limits.output_chars), Output(limits.output_chars)
+        self.stdout, self.stderr = BoundedText(limits.output_chars), BoundedText(limits.output_chars)
+        self.outputs: list[pictures.Output] = []
         self._worker, self._memory_ceiling = worker, sandbox.ceiling
         self._sandbox, self._descriptors = sandbox, sandbox.descriptors
         self._caller = threading.get_ident()
@@ -248,6 +249,11 @@ class Driver(Supervisor):
                 return Event("stdout" if kind == frames.STDOUT else "stderr", text[:room])
         elif kind == frames.FILE and self._sandbox.native:
             self._serve_file(payload)
+        elif kind == frames.PICTURE:
+            if (shown := pictures.picture(payload)) and pictures.fit([*self.outputs, shown]):
+                self.outputs.append(shown)
+            else:
+                self._crash("the worker sent a picture of an unknown kind, or past the limits")
         elif kind == frames.OVER:
             self._run.fail("budget", f"{payload[:500].decode(errors='replace')}.")
         elif kind != frames.CALL:  # A call gets here only once the run has stopped, and is dropped.

@@ -3,7 +3,7 @@
 from collections import deque
 
 
-class Output:
+class BoundedText:
     """Keeps the start and the end of a stream, in memory that does not grow with it."""
 
     def __init__(self, most: int) -> None:

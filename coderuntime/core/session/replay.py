@@ -81,10 +81,12 @@ def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, nativ
     found = {"value": decode(driver.value, most_bytes), "stdout": driver.stdout.text()}
     if not native:  # What is said there about native files depends on how far the threads had got.
         found["stderr"] = driver.stderr.text()
+    if exact:  # A resume needs the variables, not the same pixels from a newer library.
+        found["outputs"] = driver.outputs or None
     for name, value in found.items():
         if end.is_withheld(name):
             continue
-        ours, theirs = (encode(each).decode() for each in (value, end.value(name)))
+        ours, theirs = (encode(each, rich=True).decode() for each in (value, end.value(name)))
         if not exact:
             ours, theirs = _ADDRESS.sub("0x", ours), _ADDRESS.sub("0x", theirs)
         if ours != theirs:

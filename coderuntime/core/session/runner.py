@@ -152,7 +152,9 @@ class Runner:
 
     def _conclude(self, driver: Driver) -> Result:
         done, limits, stopped = driver.done or frames.Done(), self._limits, self._run.token.reason
-        result = Result("ok", stdout=driver.stdout.text(), stderr=driver.stderr.text())
+        result = Result(
+            "ok", stdout=driver.stdout.text(), stderr=driver.stderr.text(), outputs=driver.outputs
+        )
         if stopped is PAUSED:
             return self._pause(result)
         error = None if stopped is ENDED else stopped
@@ -209,9 +211,8 @@ class Runner:
             return self._end(result, {"interrupted": True} if run.code else {})
         result.status, result.pending = "paused", run.pending
         record = {"event": "run.pause", "run": run.number, "requests": [each.id for each in run.pending]}
-        output = {"stdout": values.encode(result.stdout), "stderr": values.encode(result.stderr)}
         try:
-            log.append(record, output)
+            log.append(record, _output(result))
             log.commit(durable=True)
         except AuditError as error:
             result.pending, result.error, result.state_lost = [], log_failure(error), True
@@ -223,7 +224,7 @@ class Runner:
         wall_ms = milliseconds(time.monotonic() - run.began)
         brief = {"event": "run.end", "run": run.number, "wall_ms": wall_ms, "cpu_ms": 0, "peak_memory_mb": 0}
         record = {**brief, "status": "error" if result.error else "ok", **facts}
-        fields = {"value": value, "stdout": dump_json(result.stdout), "stderr": dump_json(result.stderr)}
+        fields = {"value": value, **_output(result)}
         if result.error is not None:
             fields["error"] = values.encode(asdict(result.error))
         if result.state_lost:
@@ -240,7 +241,7 @@ class Runner:
                 raise
             log.commit()
         except AuditError as error:
-            result.value, result.error = None, log_failure(error)
+            result.value, result.outputs, result.error = None, [], log_failure(error)
         result.status = "error" if result.error else "ok"
         return self._finish(result)
 
@@ -250,6 +251,13 @@ class Runner:
             result.state_lost, session.state_lost = True, False
         result.calls, result.session_id = self._run.calls, session.id
         return result
+
+
+def _output(result: Result) -> dict[str, bytes]:
+    fields = {"stdout": dump_json(result.stdout), "stderr": dump_json(result.stderr)}
+    if result.outputs:
+        fields["outputs"] = values.encode(result.outputs, rich=True)
+    return fields
 
 
 def _located(error: RunError, claim: frames.Error) -> RunError:

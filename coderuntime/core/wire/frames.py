@@ -23,6 +23,8 @@ RUN = 8  # `RunHead`, the code, the inputs, and the menu if it changed.
 REPLY = 9  # The first answered call's number in the run; then per call a value, or REFUSED and `Failure`.
 # Both ways.
 FILE = 10  # A `FileRequest`. The answer has a descriptor with it, or is an errno.
+# Worker to host.
+PICTURE = 11  # The bytes of its file.
 
 LEVEL = 2  # Of the language. `worker/levels.py` has the differences.
 LARGE_FILE = 1 << 20  # From this size on, a file crosses by descriptor and is logged by size and digest.
@@ -152,7 +154,7 @@ class Reader:
         end = len(data)
         while end - at >= _HEADER_BYTES:
             magic, kind, size = _HEADER.unpack_from(data, at)
-            if magic != _MAGIC or not READY <= kind <= FILE:
+            if magic != _MAGIC or not READY <= kind <= PICTURE:
                 raise BadFrame("bytes that are no frame")
             if size > self.max_bytes:
                 raise BadFrame(f"a frame of {size:,} bytes")

@@ -1,0 +1,30 @@
+"""What a picture is, and how many a run may show. The host reads one's first bytes, and never decodes it."""
+
+import re
+from dataclasses import dataclass, field
+
+MOST = 20
+MOST_BYTES = 3_750_000  # 5 MB in base64, which is the most that some model APIs take.
+MOST_BYTES_IN_ALL = 15_000_000
+_KIND = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A picture that a run showed, or that a handler returns: the bytes of a PNG, JPEG, GIF or WebP file."""
+
+    mime: str
+    data: bytes = field(repr=False)
+
+
+def picture(data: bytes) -> Output | None:
+    """None if it is of another kind. The type comes from the bytes, whatever anyone claims."""
+    kind = _KIND.match(data)
+    return kind and Output(f"image/{kind.lastgroup}", data)
+
+
+def fit(outputs: list[Output]) -> bool:
+    sizes = [len(each.data) for each in outputs]
+    return len(sizes) <= MOST and max(sizes, default=0) <= MOST_BYTES and sum(sizes) <= MOST_BYTES_IN_ALL
