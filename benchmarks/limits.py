@@ -1,4 +1,4 @@
-"""How soon each limit ends a run, how well calls overlap, and how fast a session with pandas starts.
+"""How soon each limit ends a run, how well calls overlap, and how fast a session with packages starts.
 
 Usage: python benchmarks/limits.py
 """
@@ -36,6 +36,10 @@ OVERLAPPING = {
     "fifty 200 ms blocking calls, `.map`": "len(caps.slow.nap.map([0.2] * 50))",
     "the same, `gather`": "import asyncio\nlen(await asyncio.gather(*map(caps.slow.nap.aio, [0.2] * 50)))",
 }
+IMPORTS = {
+    "pandas": ["pandas"],
+    "pandas, matplotlib, scikit-learn and polars": ["pandas", "matplotlib.pyplot", "sklearn", "polars"],
+}
 slow = Capability("slow")
 
 
@@ -63,13 +67,17 @@ def ratios(runtime: Runtime, folder: str) -> Iterator[list[str]]:
     for name, code in OVERLAPPING.items():
         ours = timed(lambda code=code: runtime.run(code).value, 50)  # type: ignore[misc]
         yield cells(compare(name, "one 200 ms sleep", ours, timed(lambda: time.sleep(0.2), None), 2, 5))
-    if importlib.util.find_spec("pandas"):
-        with Runtime(imports=["pandas"], audit=folder) as data:
-            ours = timed(lambda: data.run("import pandas\npandas.__name__").value, "pandas", times=10)
-            theirs = timed(lambda: subprocess.run([sys.executable, "-c", "import pandas"]).returncode, 0)
-            yield cells(
-                compare("a new session imports pandas", '`python -c "import pandas"`', ours, theirs, 0.05, 5)
-            )
+    for name, modules in IMPORTS.items():
+        if all(importlib.util.find_spec(module.partition(".")[0]) for module in modules):
+            yield importing(name, modules, folder)
+
+
+def importing(name: str, modules: list[str], folder: str) -> list[str]:
+    code = f"import {', '.join(modules)}"
+    with Runtime(imports=modules, audit=folder) as data:
+        ours = timed(lambda: data.run(f"{code}\npandas.__name__").value, "pandas", times=10)
+        theirs = timed(lambda: subprocess.run([sys.executable, "-c", code]).returncode, 0)
+        return cells(compare(f"a new session imports {name}", f'`python -c "{code}"`', ours, theirs, 0.05, 5))
 
 
 if __name__ == "__main__":

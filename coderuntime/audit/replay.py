@@ -15,7 +15,7 @@ from coderuntime.core.session.playback import check_held
 from coderuntime.core.session.replay import check_hash_seed, rerun
 from coderuntime.core.threads import Threads
 
-_DATA = ("matplotlib", "numpy", "openpyxl", "pandas")
+_DATA = ("matplotlib", "numpy", "openpyxl", "pandas", "pyarrow")
 
 
 @dataclass(frozen=True, slots=True)
