@@ -2,8 +2,9 @@
 
 Usage: python benchmarks/data.py [--mb 300] [--rounds 7] [--only WORD]
 
-Both sides run the same code in a process that has its imports already. Ours has the default limits.
-The first read of a file also computes its SHA-256, which the host then remembers.
+Both sides run the same code in a process that has its imports already. Ours has the default limits, and
+raised ones if it fails with those. The first read of a file also computes its SHA-256, which the host then
+remembers.
 """
 
 import argparse
@@ -16,12 +17,13 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
 from harness import COLUMNS, cells, compare, duration, machine, print_table, timed
 
-from coderuntime import Policy, Runtime, Session
+from coderuntime import Limits, Policy, Runtime, Session
 from coderuntime.capabilities import Files
 
 TARGET = 1.15
@@ -37,7 +39,8 @@ JOBS = {
     ): "polars.scan_parquet(name).select(polars.col('units').sum()).collect().item()",
     ("duckdb", "rows.parquet"): "duckdb.sql(f'SELECT sum(units) FROM {name!r}').fetchall()[0][0]",
 }
-COSTS = ["Work", "First read", "Plain CPython", "Host's growth", "Log", "Worker's CPU", "Worker's memory"]
+COSTS = ["Work", "First read", "Plain CPython", "Host's growth", "Log", "CPU", "Worker's memory", "Limits"]
+RAISED = Limits(memory_mb=2048, cpu_seconds=120)
 # In another process, so that the host's memory has no slack left over from it.
 MAKE = """
 import sys, numpy as np, pyarrow as pa, pyarrow.csv, pyarrow.parquet
@@ -61,7 +64,7 @@ print(total)
 PLAIN = """
 import sys
 for line in sys.stdin:
-    print(eval(line), flush=True)
+    print('\\n=', eval(line), flush=True)
 """
 
 
@@ -89,7 +92,9 @@ def answer(session: Session, code: str) -> object:
     return result.value
 
 
-def measure(folder: Path, library: str, name: str, total: int, rounds: int) -> tuple[list[str], list[str]]:
+def measure(
+    folder: Path, library: str, name: str, total: int, rounds: int, limits: Limits
+) -> tuple[list[str], list[str]]:
     """A row of `COLUMNS` and one of `COSTS`."""
     work, code = f"{name.partition('.')[2]}, with {library}", JOBS[library, name]
     setup = f"import {library}\nfrom itertools import islice\nname = {name!r}\n"
@@ -97,7 +102,7 @@ def measure(folder: Path, library: str, name: str, total: int, rounds: int) -> t
     os.utime(folder / name)  # So that the host forgets its digest.
     with (
         tempfile.TemporaryDirectory() as logs,
-        Runtime([Files(folder)], policy=policy, imports=imports, audit=logs) as runtime,
+        Runtime([Files(folder)], policy=policy, imports=imports, audit=logs, limits=limits) as runtime,
         runtime.session() as session,
         subprocess.Popen(
             [sys.executable, "-c", setup + PLAIN], cwd=folder, text=True, stdin=-1, stdout=-1, bufsize=1
@@ -107,7 +112,7 @@ def measure(folder: Path, library: str, name: str, total: int, rounds: int) -> t
         def unconfined(line: str = code) -> int:
             assert plain.stdin is not None and plain.stdout is not None
             plain.stdin.write(line + "\n")
-            return int(plain.stdout.readline())
+            return int(next(each for each in plain.stdout if each[0] == "=")[1:])  # Past any progress bar.
 
         answer(session, setup), unconfined("0")
         ours, theirs = timed(lambda: answer(session, code), total), timed(unconfined, total)
@@ -119,7 +124,8 @@ def measure(folder: Path, library: str, name: str, total: int, rounds: int) -> t
         row = compare(work, "plain CPython", ours, theirs, TARGET, rounds)
     times = [duration(first), duration(plain_first)]
     used = [duration(end["cpu_ms"] / 1000), f"{end['peak_memory_mb']:.0f} MB"]
-    return cells(row), [work, *times, f"{growth[0] / 1e6:.1f} MB", f"{logged / 1e3:.1f} KB", *used]
+    sizes = [f"{growth[0] / 1e6:.1f} MB", f"{logged / 1e3:.1f} KB"]
+    return cells(row), [work, *times, *sizes, *used, "default" if limits == Limits() else "raised"]
 
 
 def main() -> None:
@@ -130,19 +136,27 @@ def main() -> None:
     options = parser.parse_args()
     print(machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as made:
-        folder, found = Path(made), []
+        folder, costs, failures = Path(made), [], []
         total = int(subprocess.check_output([sys.executable, "-c", MAKE, str(options.mb)], cwd=folder))
         print(
             *(f"{path.name}: {path.stat().st_size / 1e6:.0f} MB" for path in folder.iterdir()), "", sep="\n"
         )
-        for library, name in JOBS:
-            if options.only in ("", library, name) and importlib.util.find_spec(library):
-                try:
-                    found.append(measure(folder, library, name, total, options.rounds))
-                except RuntimeError as error:
-                    print(f"{name} with {library} failed: {error}\n")
-    print_table(COLUMNS, (row for row, _ in found))
-    print_table(COSTS, (row for _, row in found))
+
+        def rows() -> Iterator[list[str]]:
+            for library, name in JOBS:
+                if options.only in ("", library, name) and importlib.util.find_spec(library):
+                    job = partial(measure, folder, library, name, total, options.rounds)
+                    try:
+                        row, cost = job(Limits())
+                    except RuntimeError as error:
+                        failures.append(f"With the default limits, {library} fails on {name}: {error}")
+                        row, cost = job(RAISED)
+                    costs.append(cost)
+                    yield row
+
+        print_table(COLUMNS, rows())
+    print_table(COSTS, costs)
+    print(*failures, sep="\n")
 
 
 if __name__ == "__main__":
