@@ -148,7 +148,7 @@ def test_a_large_picture_is_verified_and_pruned_with_its_log(make_runtime, tmp_p
     assert not verify_log(LogFile(log)).ok
     assert images_in(report.render_report(log)) == []
     stored.write_bytes(original)
-    assert command("audit", "prune", "--audit", log.parent, "--before", "2999-01-01", "--yes").status == 0
+    assert command("audit", "prune", "--audit", log.parent, "--before", "2999-01-01").status == 0
     assert not stored.exists()
 
 

@@ -111,7 +111,7 @@ def test_figures_past_the_limit_are_closed_too(session):
 def test_a_chart_replays_to_the_same_bytes(runtime):
     with runtime.session() as session:
         assert session.run(IMPORTS + "plt.plot([1, 3])\nplt.show()").outputs
-    replay(LogFile(session.log))
+    assert replay(LogFile(session.log), imports=["PIL", "seaborn"]).runs == 1
 
 
 def test_a_run_of_the_first_level_shows_and_closes_nothing(runtime, monkeypatch):
