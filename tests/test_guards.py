@@ -1,4 +1,4 @@
-"""guards.py, on a few quick guards. `make stress` and CI run it on all of them."""
+"""guards.py, on a few quick guards. `make stress` runs it on all of them."""
 
 import subprocess
 import sys
