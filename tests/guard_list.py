@@ -33,6 +33,7 @@ NATIVE = {
     "37 thread count": ("core/session", "self._worker.threads() > limits.threads", "False", "test_threads_that_slip_past_the_limit_together_end_the_run"),
     "37 freezing": ("core/isolation", "signal.SIGSTOP if frozen else signal.SIGCONT", "signal.SIGCONT", "test_no_thread_computes_between_runs[ok]"),
     "37 no first thread between runs": ("core/isolation", "if not froze and", "if False and", "test_no_thread_starts_between_runs"),
+    "37 limits after the last line": ("core/session", "self._check_limits(time.monotonic())", "self._check_deadline()", "test_threads_are_limited_while_a_call_that_nobody_waits_for_goes_on"),
     "37 epoll's watches": ("core/isolation", "worker.watches <= _MOST_WATCHES", "True", "test_epoll_works_on_the_workers_own_descriptors_and_its_watches_are_bounded"),
     "38 lent for reading": ("core/isolation", '{handle}", "rb", 0)', '{handle}", "r+b", 0)', "test_a_lent_file_can_only_be_read"),
     "38 lent unchanged": ("core/isolation", ".fileno()) == version:", ".fileno()):", "test_a_path_changed_after_the_check_gains_nothing[link]"),
@@ -40,8 +41,10 @@ NATIVE = {
     "38 no lending past a hook": ("core/gate", " and not watched", "", "test_nothing_is_lent_where_a_hook_looks_at_results"),
     "38 no real locks": ("core/isolation", '(kernel.SUCCEED, "fcntl"', '(0, "fcntl"', "test_locks_and_syncs_are_pretended_so_the_hosts_writer_is_not_blocked"),
     "39 a stream's digest": ("core/isolation", "if size or total.hexdigest() != digest:", "if False:", "test_nothing_is_written_but_what_the_record_names"),
+    "39 hooks and streams": ("core/gate", "if name == self._streamed:", "if False:", "test_a_hook_that_reads_a_stream_denies_it"),
     "40 disk": ("core/session", "> limits.disk_mb * MIB:", "> 1e30:", "test_scratch_files_count_against_the_disk_for_as_long_as_they_can_be_used[written]"),
     "40 dropped files count": ("core/isolation", "fcntl.flock(file, fcntl.LOCK_SH)", "pass", "test_scratch_files_count_against_the_disk_for_as_long_as_they_can_be_used[dropped but mapped]"),
+    "40 all sessions' descriptors": ("core/isolation", " or file.fileno() > most * 3 // 4", "", "test_scratch_files_leave_the_host_a_quarter_of_its_descriptors"),
     "40 the host's descriptors": ("core/isolation", "if len(self.scratch) >= min(most // 4, 1024) or", "if False and", "test_a_worker_cannot_use_up_the_hosts_descriptors"),
 }  # fmt: skip
 
@@ -73,7 +76,7 @@ GATE = {
     "14 log has its size": ("core/journal", " and now.st_size == self.size", "", "test_nothing_runs_once_the_log_was_lost_between_runs[emptied-write]"),
     "15 no start once stopped": ("core/gate", "if call.run.token.reason or call.token.reason:", "if False:", "test_calls_that_wait_for_their_capabilitys_turn_do_not_start_once_the_run_has_stopped"),
     "16 log lock": ("core/journal", "fcntl.LOCK_EX", "fcntl.LOCK_SH", "test_of_two_who_resume_one_wins"),
-    "16 replay compares arguments": ("core/session", "digest != request_digest(call.request)", "False", "test_divergence_stops_it_and_names_the_place", "test_other_code_under_a_rebuilt_chain_diverges"),
+    "16 replay compares arguments": ("core/session", "digest != request_digest(call)", "False", "test_divergence_stops_it_and_names_the_place", "test_other_code_under_a_rebuilt_chain_diverges"),
     "16 unknown outcomes": ("core/session", 'call.start.text("effect") != "read"', "False", "test_a_count_drawn_in_a_handler_survives_a_kill_and_is_not_drawn_twice[mail.send]"),
     "16 counts on resume": ("core/session", "session.ledger.apply(call.usage_after(record, effects))", "pass", "test_counts_come_back_the_same_however_often_a_session_resumes"),
     "16 counts drawn in a handler": ("core/gate/context.py", "records.write_checks(call)", "pass", "test_a_count_drawn_in_a_handler_survives_a_kill_and_is_not_drawn_twice[mail.send]"),

@@ -1,5 +1,6 @@
 """Handing a large file to the worker by descriptor, so that none of it is held in the host or the log."""
 
+import errno
 import io
 import os
 from contextlib import nullcontext
@@ -29,9 +30,11 @@ def lend(root: Root, tree: Tree, name: str, most: int | None, ctx: Context) -> d
         with nullcontext() if digests.known(found) else working(ctx, loads=0):
             sha256 = digests.digest(stream, ctx.cancelled)
         # No digest holds for a file that keeps growing, such as a log. A copy of it does, if it fits.
-        if has_changed() and found.st_size <= ctx.limits.value_bytes // 2:
-            return None
+        if has_changed():
+            if found.st_size <= ctx.limits.value_bytes // 2:
+                return None
+            raise previews.outdated(name)
         result = ctx.lend(stream, sha256, root.path / name)  # Where a staged file will be after a commit.
         if has_changed():
-            raise previews.outdated(name)
+            raise OSError(errno.ESTALE, "the file changed as it was being handed over", name)
         return result

@@ -24,7 +24,8 @@ class Attempt:
         """False where the snippet called native code or the standard library directly."""
         self.entry = entry
         """The package's outermost frame, until it ends."""
-        self.failed = entry is not None and entry.f_code.co_name == "__exit__" and _is_unwinding(entry)
+        exiting = caller if entry is None else entry.f_back if entry.f_code.co_name == "__exit__" else None
+        self.failed = exiting is not None and _is_unwinding(exiting)
 
     def raised(self, error: BaseException | None) -> bool:
         """Whether that error came from this place in the snippet."""
@@ -76,7 +77,6 @@ def _stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_unwinding(exit_frame: FrameType) -> bool:
-    """Whether the `with` block that called this `__exit__` ended in an exception."""
-    caller = exit_frame.f_back
-    return caller is not None and opname[caller.f_code.co_code[caller.f_lasti]] == "WITH_EXCEPT_START"
+def _is_unwinding(frame: FrameType) -> bool:
+    """Whether it is calling `__exit__` for a `with` block that ended in an exception."""
+    return opname[frame.f_code.co_code[frame.f_lasti]] == "WITH_EXCEPT_START"

@@ -1,13 +1,15 @@
 """The worker's line to the host, and the interruption that must never cut a frame in half."""
 
 import errno
+import gc
 import os
 import select
 import socket
 import sys
 import threading
 from collections import deque
-from types import CodeType, FrameType
+from contextlib import AbstractContextManager
+from types import FrameType
 from typing import NoReturn
 
 from coderuntime.core.isolation.confinement import CHANNEL_FD as FD
@@ -22,14 +24,35 @@ class Stopped(BaseException):
     """The host ended the run."""
 
 
+class _WithoutCollection:
+    """A lock that also holds off the garbage collector.
+
+    A native finalizer, such as a database's, uses files. It would begin an exchange inside another.
+    """
+
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self._lock = lock
+        self._was_on: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._lock.__enter__()
+        self._was_on.append(gc.isenabled())
+        gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_on.pop():
+            gc.enable()
+        self._lock.__exit__(None, None, None)
+
+
 class Channel:
     def __init__(self) -> None:
         self.running = False
         self.stopped = False
-        self.lock = threading.RLock()
+        self.lock: AbstractContextManager[object] = threading.RLock()
         """For a whole exchange: native threads use the channel too."""
-        self.cannot_unwind: CodeType | None = None
-        """The code that native code calls, which must not raise."""
+        self.cannot_unwind = {_WithoutCollection.__enter__.__code__, _WithoutCollection.__exit__.__code__}
+        """Code that must not raise, since native code calls it or it would leave the lock held."""
         self.owes_stop = False
         """Whether `Stopped` got no further than that."""
         self._shielded = False
@@ -45,7 +68,7 @@ class Channel:
         if self.running and (self.owes_stop or not self.stopped):
             self.stopped = True
             if not self._shielded:
-                self.owes_stop = frame is not None and frame.f_code is self.cannot_unwind
+                self.owes_stop = frame is not None and frame.f_code in self.cannot_unwind
                 if not self.owes_stop:
                     raise Stopped
 
@@ -69,7 +92,9 @@ class Channel:
 
     def descriptor(self, request: bytes) -> int:
         """Ask the host for a file. Replies to calls that come meanwhile are kept."""
-        self._socket = self._socket or socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
+        if self._socket is None:  # Sessions that never get here pay for neither.
+            self._socket = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
+            self.lock = _WithoutCollection(self.lock)
         with self.lock:
             if self.stopped or not self.running:
                 raise Stopped

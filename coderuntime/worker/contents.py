@@ -139,3 +139,7 @@ class Lent(NamedTuple):
                 content.write(at, block)
                 at += len(block)
         return content
+
+
+def copy_of(found: Content | Lent) -> Content:
+    return found.copy() if isinstance(found, Lent) else Content(found.read())

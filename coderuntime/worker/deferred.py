@@ -9,14 +9,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from coderuntime.worker import attempts
+from coderuntime.worker import attempts, databases
 from coderuntime.worker.attempts import Attempt
-from coderuntime.worker.drafts import Draft
-from coderuntime.worker.stores import Store
+from coderuntime.worker.drafts import Draft, InPlace, require_unshared
+from coderuntime.worker.scratch import scratch
+from coderuntime.worker.stores import Workspace
 from coderuntime.worker.tracebacks import reached_snippet
 
-JOURNALS = ("-journal", "-wal", "-shm", ".wal")
-"""What SQLite and DuckDB add to a database's name."""
 _REOPEN = "Close it, and open it again"
 
 
@@ -56,7 +55,9 @@ def tell_open(path: str) -> None:
 class Deferred:
     def __init__(self, failures: Failures) -> None:
         self.drafts: dict[str, Draft] = {}
-        self.deleted: dict[str, tuple[Store, Attempt]] = {}
+        self.deleted: dict[str, tuple[Workspace, Attempt]] = {}
+        self.read_only: set[str] = set()
+        """Databases that another program had open when SQLite opened them."""
         self._spoiled: dict[Draft, str] = {}  # Still open, but never to be written, with the reason.
         self._failures = failures
         self._settling = False
@@ -86,21 +87,15 @@ class Deferred:
         """Send what is due, and say whether anything may have been. Raises the first failure."""
         if self._settling or not self:
             return False
-        self._settling, errors = True, list[Exception]()
-        try:
-            attempts.conclude()
-            self._send_all(open_too or bool(self.deleted), errors)
-            deleted, self.deleted = self.deleted, {}
-            # A journal, or the file that another was to replace, must outlive a write that failed.
-            for path, (store, attempt) in sorted(deleted.items()) if not errors else ():
-                try:
-                    with suppress(FileNotFoundError):
-                        if not attempt.failed:
-                            store.delete(path)
-                except Exception as error:
-                    errors.append(self._failed(error, f"{path} was not deleted", attempt))
-        finally:
-            self._settling = False
+        errors = list[Exception]()
+        with scratch.channel.lock:  # Neither native threads nor finalizers may change the drafts meanwhile.
+            self._settling = True
+            try:
+                attempts.conclude()
+                self._send_all(open_too or bool(self.deleted), errors)
+                self._delete_all(errors)
+            finally:
+                self._settling = False
         if errors:
             raise errors[0]
         return True
@@ -111,14 +106,21 @@ class Deferred:
             if direct := [each for each in draft.attempts if not each.in_package and each.raised(error)]:
                 direct[0].failed = True
                 break
-        if error is not None and type(error).__module__ == "sqlite3":  # It says only "readonly database".
-            for draft, why in self._spoiled.items():
-                error.add_note(f"{draft.path} can't be changed as it was opened: {why}. {_REOPEN}.")
         with suppress(Exception):
             self.settle()
         for draft in self.drafts.values():
             if draft.replaces:
                 tell_open(draft.path)
+            elif self._is_mid_transaction(draft.path):
+                tell_unwritten(draft.path, "a transaction is open. It will be once you commit or roll back")
+
+    def explain(self, error: BaseException) -> None:
+        """SQLite says only "readonly database"."""
+        if type(error).__module__ == "sqlite3" and "readonly" in str(error):
+            for draft, why in self._spoiled.items():
+                error.add_note(f"{draft.path} can't be changed as it was opened: {why}. {_REOPEN}.")
+            for path in self.read_only:
+                error.add_note(f"{databases.in_use(path).strerror}.")
 
     def abandon(self) -> None:
         """The run that made these changes was stopped."""
@@ -139,30 +141,58 @@ class Deferred:
         for path, draft in sorted(self.drafts.items()):  # So a database comes before its journals.
             is_open = draft.content.writers > 0
             if draft.has_failed():
-                del self.drafts[path]
+                self.drafts.pop(path, None)
                 tell_unwritten(path)
-            elif any(path.removesuffix(each) in unsound for each in JOURNALS):
-                del self.drafts[path]
+            elif databases.owner_of(path) in unsound:
+                self.drafts.pop(path, None)
             elif not is_open or (open_too and not draft.replaces):
                 if not is_open:
-                    del self.drafts[path]
+                    self.drafts.pop(path, None)
                 try:
-                    if not _is_idle_journal(draft):
-                        draft.send()
+                    self._send(draft)
                 except Exception as error:
                     unsound.add(path)
                     self.spoil(draft, "an earlier write of it failed")
                     errors.append(self._failed(error, f"{path} was not written", *draft.attempts[:1]))
+
+    def _send(self, draft: Draft) -> None:
+        """The workspace gets a database only as it stands between transactions."""
+        path, owner = draft.path, databases.owner_of(draft.path)
+        if not isinstance(draft, InPlace):
+            return draft.send()
+        if self._is_mid_transaction(owner or path):
+            return None
+        if owner and draft.original is None and draft.is_beside_database and not self._holds_commits(draft):
+            return None
+        for log in (self.drafts.get(path + each) for each in (databases.LOG, databases.DUCK_LOG)):
+            # A log is good only with the very database that it was written for, which a resume makes anew.
+            if isinstance(log, InPlace) and self._holds_commits(log) and log.is_due():
+                draft.send_again()
+        return draft.send()
+
+    @staticmethod
+    def _holds_commits(draft: Draft) -> bool:
+        return draft.path.endswith((databases.LOG, databases.DUCK_LOG)) and draft.content.size > 0
+
+    def _is_mid_transaction(self, path: str) -> bool:
+        journal = self.drafts.get(path + databases.JOURNAL)
+        return journal is not None and path in self.drafts and databases.is_mid_transaction(journal.content)
+
+    def _delete_all(self, errors: list[Exception]) -> None:
+        deleted, self.deleted = self.deleted, {}
+        # A journal, or the file that another was to replace, must outlive a write that failed.
+        for path, (store, attempt) in sorted(deleted.items()) if not errors else ():
+            try:
+                if path.endswith(databases.LOG):
+                    require_unshared(store, path.removesuffix(databases.LOG))
+                with suppress(FileNotFoundError):
+                    if not attempt.failed:
+                        store.delete(path)
+            except Exception as error:
+                errors.append(self._failed(error, f"{path} was not deleted", attempt))
 
     def _failed(self, error: Exception, what: str = "", attempt: Attempt | None = None) -> Exception:
         if what and attempt and attempt.line:
             error.add_note(f"So {what}, as line {attempt.line} asked.")
         self._failures.add(error, "")
         return error
-
-
-def _is_idle_journal(draft: Draft) -> bool:
-    """SQLite's shared index, or a journal that has no header yet. The database is whole without either."""
-    return draft.path.endswith("-shm") or (
-        draft.path.endswith("-journal") and not any(draft.content.read(0, 8))
-    )

@@ -6,7 +6,7 @@ import io
 import os
 from typing import Any
 
-from coderuntime.worker import attempts
+from coderuntime.worker import attempts, databases
 from coderuntime.worker.attempts import Attempt
 from coderuntime.worker.contents import UNCHANGED, Content, Lent
 from coderuntime.worker.scratch import scratch
@@ -28,6 +28,8 @@ class Draft:
         self.replaces = False
         """Whether a package is writing it anew, so that it is of use only when whole."""
         self.attempts: list[Attempt] = []
+        self.exclusive = False
+        """Whether it must not replace a file."""
         self.abandoned = False
         self._appends = appends
         self._stored: Version | None = None
@@ -90,7 +92,12 @@ class Draft:
 
     def _write(self, start: int | None, sent: Version) -> None:
         assert isinstance(self.store, Workspace)
-        self.store.write(self.path, self.content, start=start, sent=sent)
+        try:
+            self.store.write(self.path, self.content, start=start, sent=sent, exclusive=self.exclusive)
+        except FileExistsError as error:
+            error.add_note("The package took it for a new file. To replace one, it needs fs.read as well.")
+            raise
+        self.exclusive = False
 
     def _may_have_changed(self) -> bool:
         content = self.content
@@ -107,28 +114,47 @@ class InPlace(Draft):
     ) -> None:
         super().__init__(store, path, old)
         self.original = original
+        self.is_beside_database = False
+        """Whether it is a database's journal, log or index, and not merely named like one."""
+
+    def is_due(self) -> bool:
+        """Whether it has changed since it was last sent. `send` then sends it."""
+        due = self.change() is not None
+        if due:
+            self.send_again()
+        return due
+
+    def send_again(self) -> None:
+        self._tried = None
 
     def _write(self, start: int | None, sent: Version) -> None:
-        if self.original is not None and self.original != self._look():
+        if self.original is not None and self.original != self.store.look(self.path):
             raise OSError(
                 errno.ESTALE,
                 f"something else changed {self.path} while it was open, so the changes to it were not "
                 "written. Close it, open it again and repeat them",
             )
-        self.store.write(self.path, self.content, start=start, sent=sent, exclusive=self.original is None)
-        self.original = self._look()
-
-    def _look(self) -> Facts | None:
-        try:
-            return self.store.stat(self.path)
-        except FileNotFoundError:
-            return None
+        if self.path.endswith(databases.LOG) or databases.is_in_wal_mode(self.content):
+            require_unshared(self.store, self.path.removesuffix(databases.LOG))
+        # Always whole: after a resume, this copy may differ from the stored one in its random parts.
+        whole = sent if start is None else None
+        self.store.write(self.path, self.content, sent=whole, exclusive=self.original is None)
+        self.original = self.store.look(self.path)
 
     def _may_have_changed(self) -> bool:
         """A database may stay open for many runs, and is too large to hash after each."""
-        if not self.content.writers or self.content.changed_from != UNCHANGED:
+        content = self.content
+        if self._tried is None or not content.writers or content.changed_from != UNCHANGED:
             return super()._may_have_changed()
-        found, seen = os.fstat(self.content.descriptor), self._stamp
+        if not (databases.is_database(content) or databases.owner_of(self.path)):
+            return True  # A write through a mapping may leave the time as it was.
+        found, seen = os.fstat(content.descriptor), self._stamp
         stamp = found.st_size, found.st_mtime_ns
         self._stamp = stamp if REAL_TIME_NS() - found.st_mtime_ns > _TICK_NS else None
         return stamp != seen
+
+
+def require_unshared(store: Workspace, database: str) -> None:
+    """Replacing a database's files under a program that has them open would lose its later commits."""
+    if store.look(database + databases.INDEX):
+        raise databases.in_use(database)

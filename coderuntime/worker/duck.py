@@ -7,6 +7,7 @@ from hashlib import blake2b
 from itertools import count
 from typing import Any
 
+from coderuntime.worker import machine
 from coderuntime.worker.scratch import scratch
 
 _unnamed = count()
@@ -32,4 +33,6 @@ def connect(database: Any = ":memory:", read_only: bool = False, config: Any = N
         "autoinstall_known_extensions": False,
         "home_directory": "/tmp",
     }
+    if not sys.modules["duckdb"].__version__.startswith(("0.", "1.")):
+        defaults["async_threads"] = machine.cores()  # It would start four times as many for each database.
     return connect(database, read_only, defaults | dict(config or {}), **options)

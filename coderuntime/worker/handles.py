@@ -5,6 +5,7 @@ have emptied the file.
 """
 
 import codecs
+import errno
 import gc
 import io
 import os
@@ -14,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from coderuntime.worker import attempts, levels
-from coderuntime.worker.contents import Content, Lent
+from coderuntime.worker.contents import Content, Lent, copy_of
 from coderuntime.worker.deferred import Deferred, Failures, tell_open, tell_unwritten
 from coderuntime.worker.drafts import Draft
 from coderuntime.worker.scratch import scratch
@@ -128,7 +129,7 @@ class _Writer(_File):
         here = self.tell()
         if (size := here if size is None else size) < 0:
             raise ValueError(f"negative size value {size}")
-        self._content.truncate(size)
+        self._content.truncate(size if levels.has("growth") else min(size, self._content.size))
         return size
 
     def flush(self) -> None:
@@ -190,9 +191,7 @@ class OpenFiles:
             if "b" in mode and buffering:
                 file = (_RandomBuffer if "+" in mode else _WriteBuffer)(raw)
         else:
-            found = store.read(path)
-            raw = _File(found) if isinstance(found, Content) and found.key is None else None
-            file = io.BufferedReader(raw := raw or io.FileIO(found.open_to_read()))
+            file = io.BufferedReader(raw := _reader(store, path))
         raw.name = name
         if "b" not in mode:
             file = io.TextIOWrapper(file, **text)  # type: ignore[arg-type]
@@ -231,9 +230,12 @@ class OpenFiles:
         for opened in list(self._open):
             draft = opened.draft
             if draft.store is store and (path == "." or f"{draft.path}/".startswith(f"{path}/")):
+                flushed = opened.flushed
                 self._flush(opened)
-                if draft.replaces and draft.path == path and opened in self._open:
-                    self._send(draft)
+                if draft.replaces and opened in self._open:
+                    opened.flushed = flushed  # Unless its package did that, it may be far from whole.
+                    if flushed and draft.path == path:
+                        self._send(draft)
 
     def moved(self, store: Store, path: str, target: tuple[Store, str] | None) -> None:
         """An open file follows a rename, and is not brought back after a delete."""
@@ -316,6 +318,18 @@ class OpenFiles:
 
     def _note_collection(self, phase: str, info: object) -> None:
         self._collecting = phase == "start"
+
+
+def _reader(store: Store, path: str) -> Any:
+    found = store.read(path)
+    if isinstance(found, Content) and found.key is None:
+        return _File(found if levels.has("tmp") else copy_of(found))
+    try:
+        return io.FileIO(found.open_to_read())
+    except OSError as error:
+        if error.errno != errno.ESTALE or isinstance(store, PrivateFiles):
+            raise
+    return _File(store.read_copy(path))
 
 
 def _flush_wrappers(opened: _Opened) -> None:

@@ -13,10 +13,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from coderuntime.core.limits import MIB
-from coderuntime.worker import attempts
+from coderuntime.worker import attempts, databases
 from coderuntime.worker.attempts import Attempt
-from coderuntime.worker.contents import Content, Lent
-from coderuntime.worker.deferred import JOURNALS
+from coderuntime.worker.contents import Content, Lent, copy_of
 from coderuntime.worker.drafts import Draft, InPlace
 from coderuntime.worker.routing import router
 from coderuntime.worker.stores import Facts, PrivateFiles, Store, Workspace, os_error
@@ -69,8 +68,15 @@ class NativeFiles:
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
+        assert isinstance(store, Workspace)
         self._forget(path)  # Another program has changed it since this run first read it.
-        return self._read(store, path).open_to_read()
+        try:
+            return self._read(store, path).open_to_read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        copy = self._known["read", path] = store.for_native().read_copy(path)
+        return copy.open_to_read()
 
     def open_to_write(self, store: Store, path: str, flags: int) -> int:
         create, empty = bool(flags & os.O_CREAT), bool(flags & os.O_TRUNC)
@@ -78,14 +84,20 @@ class NativeFiles:
         router.open_files.sync(store, path)
         if isinstance(store, PrivateFiles):
             content = store.open(path, create=create, exclusive=exclusive, empty=empty)
+        elif self._is_anothers(store, path):  # SQLite needs one to read the database, and gets its own.
+            found = None if path.endswith(databases.INDEX) else self._peek(store, path)
+            content = copy_of(self._read(store, path)) if found else Content()
         else:
             content = self._draft(store, path, flags, exclusive).content
         return content.open_to_write(append=bool(flags & os.O_APPEND), may_map=reads)
 
-    def closing(self, content: Content) -> None:
+    def closing(self, content: Content, raising: bool) -> None:
+        """With `raising`, the code that closes it has an exception on its way."""
         for draft in reversed(list(router.deferred.drafts.values())):
             if draft.content is content:
-                draft.attempts += [attempts.current()] if draft.replaces else []
+                if draft.replaces:
+                    draft.attempts.append(attempt := attempts.current())
+                    attempt.failed |= raising and not attempt.in_package
                 return
         router.temporary.count(content)
 
@@ -128,7 +140,7 @@ class NativeFiles:
             raise os_error(errno.EISDIR, path)
         if isinstance(store, PrivateFiles):
             store.delete(path)
-        elif not self._take_unwritten(path):
+        elif not (self._is_anothers(store, path) or self._take_unwritten(path)):
             router.deferred.drafts.pop(path, None)
             router.deferred.deleted[path] = store.for_native(), attempts.current()
         router.open_files.moved(store, path, None)
@@ -153,7 +165,7 @@ class NativeFiles:
     def errno_for(self, error: Exception) -> int:
         """All that native code can be told. The rest is kept for the snippet."""
         number = getattr(error, "errno", None) or (errno.EACCES if isinstance(error, PermissionError) else 0)
-        if number not in (*_ORDINARY, errno.ECANCELED) and all(
+        if number not in (*_ORDINARY, errno.ECANCELED, errno.EROFS) and all(
             str(error) != str(each) for _, each in self._refusals[-_TOLD:]
         ):
             self._refusals.append((attempts.current(), error.with_traceback(None)))
@@ -192,22 +204,33 @@ class NativeFiles:
             raise os_error(errno.ENOENT, path)
         if draft is not None and not flags & os.O_TRUNC:
             return draft
+        owner = router.deferred.drafts.get(databases.owner_of(path) or "")
         if flags & os.O_TRUNC or (exclusive and flags & os.O_ACCMODE == os.O_WRONLY):
             draft = Draft(own, path, None)
-            draft.replaces = True
+            draft.replaces, draft.exclusive = True, exclusive and path not in router.deferred.deleted
         elif path in router.deferred.deleted:
-            draft = Draft(own, path, None)
+            draft = (
+                Draft(own, path, None)
+                if owner is None
+                else InPlace(own, path, None, self._original(store, path))
+            )
         elif flags & os.O_APPEND and flags & os.O_ACCMODE == os.O_WRONLY and not self._peek(store, path):
             draft = Draft(own, path, Content(), appends=True)
         else:
             original = self._original(store, path)
             old = original and self._read(store, path)
-            draft = InPlace(own, path, Content(old.read()) if isinstance(old, Content) else old, original)
+            if old and databases.is_in_wal_mode(old) and self._original(store, path + databases.INDEX):
+                router.deferred.read_only.add(path)
+                raise databases.in_use(path)  # SQLite then opens it for reading.
+            draft = InPlace(own, path, copy_of(old) if isinstance(old, Content) else old, original)
+        if isinstance(draft, InPlace):
+            draft.is_beside_database = owner is not None or self._is_beside_wal_database(store, path)
         draft.attempts = [attempts.current()]
         if looked and looked[0] == path and not attempts.on_main_thread():
             draft.attempts.append(looked[1])  # A thread may get here only after its call has failed.
         # A package looks before it writes, and needs no leave to read for that.
         self._refusals = [each for each in self._refusals if each[0].site != draft.attempts[0].site]
+        router.deferred.read_only.discard(path)
         router.deferred.add(draft)
         return draft
 
@@ -216,6 +239,24 @@ class NativeFiles:
             return self._ask(store, Workspace.stat, path)
         except FileNotFoundError:
             return None
+
+    def _is_beside_wal_database(self, store: Workspace, path: str) -> bool:
+        owner = databases.owner_of(path)
+        try:
+            return path.endswith((databases.LOG, databases.INDEX)) and databases.is_in_wal_mode(
+                self._read(store, owner or "")
+            )
+        except OSError:
+            return False
+
+    def _is_anothers(self, store: Workspace, path: str) -> bool:
+        """Whether it is the log or the index of a database that another program has open."""
+        index = f"{databases.owner_of(path)}{databases.INDEX}"
+        return (
+            path not in router.deferred.drafts
+            and self._is_beside_wal_database(store, path)
+            and self._original(store, index) is not None
+        )
 
     def _take_unwritten(self, path: str) -> Draft | None:
         """A draft that the workspace has nothing of, or that the call which began it is now clearing away."""
@@ -254,8 +295,10 @@ class NativeFiles:
                 answer = question(store.for_native(), path)
             except OSError as error:
                 # A database asks whether it has a journal, which a rule for the database alone won't say.
-                hidden = isinstance(error, PermissionError) and key[0] == "stat" and path.endswith(JOURNALS)
-                answer = os_error(errno.ENOENT, path) if hidden else error
+                # But in WAL mode, to go on without the log would be to give old answers.
+                hidden = isinstance(error, PermissionError) and key[0] == "stat" and databases.owner_of(path)
+                absent = hidden and not self._is_beside_wal_database(store, path)
+                answer = os_error(errno.ENOENT, path) if absent else error
             self._kept_bytes += answer.size if isinstance(answer, Content) else 0
             if self._kept_bytes > _KEPT_BYTES:
                 self._known = {k: v for k, v in self._known.items() if not isinstance(v, Content)}

@@ -36,6 +36,8 @@ def finish(error: BaseException | None) -> None:
         attempts.conclude()
         if router.open_files.used:
             router.open_files.finish()
+        if error is not None:
+            router.deferred.explain(error)
         if router.deferred:
             router.deferred.finish(error)
         if native.used:

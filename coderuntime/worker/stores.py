@@ -58,8 +58,18 @@ class Workspace:
             )
 
     def read(self, path: str) -> Content | Lent:
-        found = self._call("read_bytes", path)
+        try:
+            found = self._call("read_bytes", path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return self.read_copy(path)
         return Lent(found["size"], found["sha256"]) if type(found) is dict else Content(bytes(found))
+
+    def read_copy(self, path: str) -> Content:
+        """For a file that changes too often to be lent, such as a busy log."""
+        files = FileUse(self._native, self._native, borrows=False)
+        return Content(bytes(self._call("read_bytes", path, files=files)))
 
     def write(
         self,
@@ -90,6 +100,12 @@ class Workspace:
             return Facts(True)
         found = self._call("stat", path)
         return Facts(found["type"] == "dir", found["size"], found["modified"])
+
+    def look(self, path: str) -> Facts | None:
+        try:
+            return self.stat(path)
+        except FileNotFoundError:
+            return None
 
     def names(self, path: str) -> list[str]:
         return [posixpath.basename(each) for each in self._call("list", path)]

@@ -7,19 +7,22 @@ import ctypes
 import encodings
 import errno
 import fcntl
+import hashlib
 import os
 import posixpath
 import struct
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
-from coderuntime.worker import machine, traps
+from coderuntime.worker import attempts, machine, traps
 from coderuntime.worker.contents import Content
 from coderuntime.worker.files import inode_of
 from coderuntime.worker.native import Place, native
 from coderuntime.worker.routing import WORKSPACE, router
 from coderuntime.worker.scratch import FIRST_WATCHED, scratch
 from coderuntime.worker.stores import Facts, Store, os_error
+from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
 _HERE, _REMOVE_FOLDER, _BY_DESCRIPTOR, _NO_REPLACE = -100, 0x200, 0x1000, 1
 _STAND_INS = {False: os.fsencode(encodings.__file__), True: os.fsencode(encodings.__path__[0])}
@@ -27,7 +30,9 @@ _STAT, _STATX = (
     (8, 48, 88),
     (32, 40, 112),
 )  # Where each struct has the inode, the size and the time of change.
+_RANDOM, _RANDOM_BYTES = "/dev/urandom", 4096
 _TOO_SMALL, _NOT_A_LINK = -errno.ERANGE, -errno.EINVAL
+_draws = count()
 
 
 class _Folder:
@@ -87,7 +92,7 @@ def _open(folder: int, address: int, flags: int, *_: int) -> int | None:
         return None
     if flags & os.O_TMPFILE == os.O_TMPFILE:
         return -errno.EOPNOTSUPP
-    data = machine.read(posixpath.normpath(path))
+    data = _random_bytes(_RANDOM_BYTES) if path == _RANDOM else machine.read(posixpath.normpath(path))
     if data is None and router.is_outside(*place) and not writes:
         return -errno.ENOENT
     with scratch.channel.lock:
@@ -183,11 +188,23 @@ def _list(descriptor: int, at: int, room: int, *_: int) -> int | None:
     return len(records)
 
 
-def _close(descriptor: int, *_: int) -> None:
+def _random_bytes(size: int) -> bytes:
+    """From the session's seed, so that a resume makes the very database that an approver was asked about."""
+    if not attempts.on_main_thread():  # Threads come in any order, and must not shift the main one's draws.
+        return hashlib.shake_256(b"%b%d" % (scratch.setup.seed, REAL_MONOTONIC_NS())).digest(size)
+    return hashlib.shake_256(b"%bnative %d" % (scratch.setup.seed, next(_draws))).digest(size)
+
+
+def _getrandom(at: int, size: int, *_: int) -> int:
+    ctypes.memmove(at, _random_bytes(size), size)
+    return size
+
+
+def _close(descriptor: int, raising: bool) -> None:
     if (owner := scratch.watched.pop(descriptor, None)) is not None:
         owner.closed()
         if isinstance(owner, Content):
-            native.closing(owner)
+            native.closing(owner, raising)
 
 
 def _copy(descriptor: int, *_: int) -> int | None:
@@ -241,6 +258,7 @@ ANSWERS: dict[str, Callable[..., int | None]] = {
     "renameat2": _rename,
     "getcwd": _getcwd,
     "getdents64": _list,
+    "getrandom": _getrandom,
     "close": _close,
     "dup": _copy,
     "fcntl": _fcntl,
@@ -248,6 +266,8 @@ ANSWERS: dict[str, Callable[..., int | None]] = {
 ONLY_IF: dict[str, list[list[tuple[Any, ...]]]] = {
     "newfstatat": [[(3, "MASKED_EQ", _BY_DESCRIPTOR, 0)]],  # Some C libraries make `fstat` of this.
     "statx": [[(2, "MASKED_EQ", _BY_DESCRIPTOR, 0)]],
+    # As DuckDB asks for a seed. To catch more would make every new thread wait for the interpreter.
+    "getrandom": [[(1, "EQ", 8), (2, "EQ", 0)]],
     **{name: [[_WATCHED]] for name in ("getdents64", "close", "dup")},
     "fcntl": [
         [_WATCHED, (1, "EQ", fcntl.F_DUPFD)],
@@ -263,10 +283,10 @@ def install() -> None:
     traps.install({name: ONLY_IF.get(name, [[]]) for name in ANSWERS}, _answer, scratch.channel)
 
 
-def _answer(name: str, args: list[int]) -> int | None:
+def _answer(name: str, args: list[int], raising: bool) -> int | None:
     if not (scratch.inline and scratch.channel.running) and name != "close":
         return None
     try:
-        return ANSWERS[name](*args)
+        return ANSWERS[name](args[0], raising) if name == "close" else ANSWERS[name](*args)
     except Exception as error:
         return -native.errno_for(error)

@@ -2,6 +2,8 @@
 
 import hashlib
 import sqlite3
+import subprocess
+import sys
 import textwrap
 from contextlib import closing
 from importlib.util import find_spec
@@ -12,6 +14,7 @@ from stored_logs import replay
 
 from coderuntime import Approval, Hook, Limits, Policy, Redact, ReplayError, Runtime
 from coderuntime.capabilities import Files
+from coderuntime.core.isolation.descriptors import Descriptors
 
 HEAVY = ["duckdb", "pandas", "polars", "pyarrow"]
 OLD = b"a\n1\n"
@@ -51,10 +54,10 @@ def root(tmp_path):
 def start(root):
     made = []
 
-    def make(runtime, staged=False, **options):
+    def make(runtime, staged=False, imported=True, **options):
         made.append(session := runtime.session(capabilities=[Files(root, staged)], **options))
         imports = "import os, sqlite3, time\n"
-        if "polars" in runtime._shared.imports:
+        if imported and "polars" in runtime._shared.imports:
             imports += (
                 "import duckdb, pandas as pd, polars as pl, pyarrow as pa, pyarrow.csv, pyarrow.parquet as pq"
             )
@@ -122,6 +125,112 @@ def test_what_was_committed_is_there_whatever_the_journal(light, start, root, mo
     assert rows(copy / "shop.db") == [1, 2]
     ok(session, "shop.close()")
     assert (rows(root / "shop.db"), files(root)) == ([1, 2], ["old.csv", "secret.csv", "shop.db"])
+
+
+WAL = INSERT.replace("\n", "\nshop.execute('pragma journal_mode = wal')\n", 1)
+SELECT = "shop = sqlite3.connect({})\nfound = shop.execute('select a from t').fetchall()\nshop.close()\nfound"
+
+
+@pytest.fixture
+def application(root):
+    """Another program, which keeps the database open in WAL mode. Call it to have it commit a row."""
+    code = """if True:
+        import sqlite3, sys
+        shop = None
+        for line in sys.stdin:
+            shop = shop or sqlite3.connect(sys.argv[1], isolation_level=None)
+            shop.execute("pragma journal_mode = wal")
+            print(shop.execute("insert into t values (?)", [int(line)]).rowcount, flush=True)
+    """
+    command = [sys.executable, "-c", code, root / "shop.db"]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as program:
+
+        def commit(value):
+            print(value, file=program.stdin, flush=True)
+            assert program.stdout.readline() == "1\n"
+
+        yield commit
+
+
+@pytest.mark.parametrize("name", ["'shop.db'", "'file:shop.db?mode=ro', uri=True"])
+def test_a_query_leaves_a_database_that_another_program_has_open_alone(light, start, root, application, name):
+    application(7)
+    result = ok(start(light), SELECT.format(name))
+    assert (result.value, calls(result, "fs.write", "fs.delete"), result.stderr) == ([(1,), (7,)], [], "")
+    application(8)
+    assert rows(root / "shop.db") == [1, 7, 8]
+
+
+@pytest.mark.parametrize("first", ["application", "snippet"])
+def test_a_database_that_another_program_has_open_is_not_changed(light, start, root, application, first):
+    session = start(light)
+    if first == "application":
+        application(7)
+    ok(session, "shop = sqlite3.connect('shop.db')")
+    if first == "snippet":
+        ok(session, "shop.execute('pragma journal_mode = wal').fetchall()")
+        application(7)
+    result = session.run("shop.execute('insert into t values (2)')\nshop.commit()\nshop.close()")
+    assert (result.ok, "caps.db" in result.observation) == (False, True), result.observation
+    application(8)
+    assert rows(root / "shop.db") == [1, 7, 8]
+
+
+def test_a_log_that_may_not_be_read_is_a_refusal_and_not_an_old_answer(light, start, application):
+    application(7)
+    result = start(light, policy=Policy(allow=["fs.*:shop.db"])).run(SELECT.format("'shop.db'"))
+    assert (result.error.kind, "shop.db-" in result.error.message) == ("denied", True)
+
+
+def test_commits_after_a_resume_are_kept(light, start, root):
+    session = start(light)
+    ok(session, WAL)
+    session.close()
+    with light.resume(session.id, capabilities=[Files(root)]) as resumed:
+        ok(resumed, "shop.execute('insert into t values (3)')\nshop.commit()")
+    assert rows(root / "shop.db") == [1, 2, 3]
+
+
+def test_an_open_transaction_never_reaches_the_workspace(light, start, root):
+    session, before = start(light), (root / "shop.db").read_bytes()
+    spill = "shop = sqlite3.connect('shop.db')\nshop.execute('pragma cache_size = 1')\n"
+    result = ok(session, spill + "shop.executemany('insert into t values (?)', [['x' * 999]] * 200)\nNone")
+    assert "shop.db was not written: a transaction is open" in result.stderr
+    assert ((root / "shop.db").read_bytes(), files(root)) == (before, ["old.csv", "secret.csv", "shop.db"])
+    ok(session, "shop.commit()")
+    assert len(rows(root / "shop.db")) == 201
+
+
+@pytest.mark.parametrize("name", ["notes-journal", "notes-shm", "notes-wal", "notes.wal"])
+def test_a_file_that_is_only_named_like_a_journal_is_written(light, start, root, name):
+    ok(start(light), f"os.write(fd := os.open({name!r}, os.O_RDWR | os.O_CREAT), b'text')\nos.close(fd)")
+    assert (root / name).read_bytes() == b"text"
+
+
+def test_a_finalizer_that_closes_a_file_keeps_the_exception_on_its_way(light, start):
+    result = start(light).run("[sqlite3.connect('shop.db').execute('insert into t values (2)'), 1 / 0]")
+    assert result.error.type == "ZeroDivisionError"
+
+
+def test_an_exclusive_open_replaces_nothing_where_it_may_not_look(light, start, root):
+    code = "os.close(os.open('old.csv', os.O_WRONLY | os.O_CREAT | os.O_EXCL))"
+    result = start(light, policy=Policy(allow=["fs.write"])).run(code)
+    assert (result.error.type, "needs fs.read" in result.observation) == ("FileExistsError", True)
+    assert (root / "old.csv").read_bytes() == OLD
+
+
+@pytest.mark.parametrize("reading", ["open('log', 'rb').read(1)", "os.read(os.open('log', os.O_RDONLY), 1)"])
+def test_a_large_file_that_never_stops_growing_is_copied(light, start, root, monkeypatch, reading):
+    (root / "log").write_bytes(b"x" * (2 << 20))
+    opening = Descriptors.open
+
+    def grown_meanwhile(self, request):
+        with open(root / "log", "ab") as log:
+            log.write(b"y")
+        return opening(self, request)
+
+    monkeypatch.setattr(Descriptors, "open", grown_meanwhile)
+    assert ok(start(light), reading).value == b"x"
 
 
 def test_a_rule_for_the_database_alone_is_enough(light, start, root):
@@ -397,7 +506,9 @@ WRITES = [
 @pytest.mark.parametrize("code", WRITES)
 @pytest.mark.parametrize("name", ["old.csv", "new.csv"])
 def test_leave_to_write_is_enough_to_write(heavy, start, root, code, name):
-    result = ok(start(heavy, policy=Policy(allow=[f"fs.write:{name}"])), code.replace("{}", name))
+    looks_first = name == "old.csv" and "duckdb" in code  # Not finding it, it would open it as a new file.
+    policy = Policy(allow=["fs.*"] if looks_first else [f"fs.write:{name}"])
+    result = ok(start(heavy, policy=policy), code.replace("{}", name))
     assert ((root / name).read_text().replace('"', ""), result.stderr) == ("a\n2\n", "")
 
 
@@ -409,17 +520,18 @@ FAILING = [
     "pd.DataFrame({'a': ['\\x01']}).to_excel('old.csv', engine='openpyxl')",
     "pd.DataFrame({'a': [1]}).to_parquet('old.csv', compression='none such')",
     "with pq.ParquetWriter('old.csv', pa.schema([('a', 'int8')])): 1 / 0",
+    "pa.csv.write_csv(pa.table({'a': [[1]]}), 'old.csv')",
+    "with pa.OSFile('old.csv', 'wb') as file: file.write(b'part'); 1 / 0",
     "with pd.ExcelWriter('old.xlsx') as book: pd.DataFrame({'a': [1]}).to_excel(book); 1 / 0",
 ]
 
 
-@pytest.mark.parametrize("code", [*FAILING, "pa.csv.write_csv(pa.table({'a': [[1]]}), 'old.csv')"])
+@pytest.mark.parametrize("code", FAILING)
 def test_a_failed_write_leaves_the_old_file_whole(heavy, start, root, code):
     (root / "old.xlsx").write_bytes(OLD)
     session = start(heavy)
     assert session.run(code).error.kind == "exception"
-    if code in FAILING:
-        ok(session, f"try:\n {code}\nexcept Exception: pass\ncaps.kit.echo()")
+    ok(session, f"try:\n {code}\nexcept Exception: pass\ncaps.kit.echo()")
     ok(session, "import gc\ngc.collect()")
     assert ((root / "old.csv").read_bytes(), (root / "old.xlsx").read_bytes()) == (OLD, OLD)
     assert files(root) == ["old.csv", "old.xlsx", "secret.csv", "shop.db"]
@@ -478,7 +590,74 @@ def test_python_code_on_native_threads_can_print_and_call(heavy, start):
     assert (result.value, len(result.calls), len(result.stdout.split())) == (True, 80, 80)
 
 
-def test_too_few_threads_end_the_run_at_once(heavy, start):
-    for code in ("pl.read_csv('old.csv').group_by('a').len()", "pa.csv.read_csv('old.csv')"):
-        result = start(heavy, limits=Limits(threads=0)).run(code)
-        assert (result.error.kind, "threads" in result.error.message) == ("budget", True)
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import polars\npolars.read_csv('old.csv').group_by('a').len()",
+        "import pyarrow.csv\npyarrow.csv.read_csv('old.csv')",
+        "import duckdb\nduckdb.sql('set threads = 2')",
+    ],
+)
+def test_too_few_threads_end_the_run_at_once(heavy, start, code):
+    result = start(heavy, imported=False, limits=Limits(threads=0)).run(code)
+    assert (result.error.kind, "threads" in result.error.message) == ("budget", True)
+
+
+def test_a_collected_database_does_not_disturb_a_call(heavy, start, root):
+    code = """
+        import gc
+        gc.set_threshold(5, 1, 1)
+        for n in range(12):
+            cycle = [duckdb.connect(f"{n}.duckdb"), sqlite3.connect("shop.db")]
+            cycle[0].execute("create table t as select 1")
+            cycle.append(cycle)
+            os.close(os.open("old.csv", os.O_RDONLY))
+            caps.kit.echo(n)
+        del cycle
+        gc.collect()
+    """
+    ok(start(heavy), code)
+    assert len(list(root.glob("*.duckdb"))) == 12
+
+
+def test_a_look_at_a_file_that_a_package_is_writing_does_not_empty_it(heavy, start, root):
+    (root / "old.xlsx").write_bytes(OLD)
+    code = "with pd.ExcelWriter('old.xlsx') as book:\n os.path.exists('old.xlsx')\n"
+    code += " pd.DataFrame().to_excel(book)\n 1 / 0"
+    assert start(heavy).run(code).error.type == "ZeroDivisionError"
+    assert (root / "old.xlsx").read_bytes() == OLD
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "db = duckdb.connect('asked/new.db')\ndb.execute('create table t as select 1 as a')",
+        "db = sqlite3.connect('asked/new.db')\ndb.execute('pragma journal_mode = wal')\n"
+        "db.execute('create table t as select 1 as a')",
+    ],
+    ids=["duckdb", "sqlite"],
+)
+@pytest.mark.parametrize("closing", ["", "\ndb.close()"], ids=["open", "closed"])
+def test_a_new_database_can_be_approved_after_a_pause(heavy, start, root, code, closing):
+    session = start(heavy, approver="pause")
+    result = session.run(code + closing)
+    for _ in range(2):  # The database, and its log.
+        if result.pending:
+            heavy.decide(session.id, result.pending[0].id, Approval(True, by="ann"))
+            with heavy.resume(session.id, capabilities=[Files(root)], approver="pause") as resumed:
+                result = resumed.proceed()
+    assert result.ok, result.observation
+    reading = code.partition("\n")[0] + "\ndb.execute('select a from t').fetchall()"
+    assert ok(start(heavy, approver=lambda request: True), reading).value == [(1,)]
+
+
+def test_commits_to_duckdb_after_a_resume_are_kept(heavy, start, root):
+    import duckdb
+
+    session = start(heavy)
+    ok(session, "db = duckdb.connect('d.db')\ndb.execute('create table t as select 1 as a')\nNone")
+    session.close()
+    with heavy.resume(session.id, capabilities=[Files(root)]) as resumed:
+        ok(resumed, "db.execute('insert into t values (2)')\nNone")
+    with duckdb.connect(root / "d.db") as db:
+        assert db.execute("select a from t").fetchall() == [(1,), (2,)]

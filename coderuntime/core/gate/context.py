@@ -122,7 +122,9 @@ class CallContext:
     @property
     def can_lend(self) -> bool:
         watched = any(hook.after for hook in self.session.shared.hooks)
-        return self.call.files is not None and self.session.sandbox.native and not watched
+        return (
+            bool(self.call.files and self.call.files.borrows) and self.session.sandbox.native and not watched
+        )
 
     def lend(self, file: BinaryIO, sha256: str, *other_places: str | Path) -> dict[str, Any]:
         if not self.can_lend or self.call.token.reason:

@@ -268,7 +268,9 @@ class Gate:
 
     def _view(self, call: Invocation) -> hooks.Call:
         session, effect = self._session, call.action.effect
-        copy = MappingProxyType(values.decode(values.encode(call.args, rich=True)))  # Not ours to change.
+        args = values.decode(values.encode(call.args, rich=True))  # A copy: they are not a hook's to change.
+        unseen = call.files is not None and call.files.scratch is not None and not call.started
+        copy = hooks.Unseen(args, call.action.streams) if unseen else MappingProxyType(args)
         earlier = hooks.Earlier(session.memory.calls, call.record)
         return hooks.Call(call.name, copy, call.names, effect, session.labels, session.id, earlier)
 

@@ -95,9 +95,36 @@ def _name(function: object) -> str:
 def _consult(hook: Any, call: Call, *result: Any) -> object:
     try:
         return hook(call, *result)
+    except _TooLarge as error:
+        return Deny(f"it reads `{error}`, which is too large to show it. Write the file in smaller parts")
     except Exception as error:
         logs.logger().error("a hook failed", session=call.session_id, exc_info=error)
         return Deny(f"it failed with {type(error).__name__}")
+
+
+class _TooLarge(BaseException):
+    """Not an `Exception`, so that a hook can't take it for a missing argument."""
+
+
+class Unseen(Mapping[str, Any]):
+    """Arguments of which one is a stream. A hook that looked for words in its digest would find none."""
+
+    def __init__(self, args: Mapping[str, Any], streamed: str | None) -> None:
+        self._args, self._streamed = args, streamed
+
+    def __getitem__(self, name: str) -> Any:
+        if name == self._streamed:
+            raise _TooLarge(name)
+        return self._args[name]
+
+    def __len__(self) -> int:
+        return len(self._args)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._args)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 class Earlier(Sequence[CallRecord]):

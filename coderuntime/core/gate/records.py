@@ -1,5 +1,6 @@
 """A call as the log and the application see it. Whoever writes a record holds the session's lock."""
 
+import re
 import time
 from dataclasses import replace
 from hashlib import sha256
@@ -15,14 +16,17 @@ from coderuntime.core.results import CallRecord, Event
 from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode, load_json
 
 _BRIEF, _FEW = 500, 8
+_PATH = re.compile(rb'\[\["(?:[^"\\]|\\.){0,4096}+"')
 
 
-def request_digest(request: bytes) -> str:
+def request_digest(call: Invocation) -> str:
     """What replay compares, since it has no action to bind the arguments with.
 
     A checksum is enough: a snippet that forged a match would gain only the reply that it had before.
+    Of native code's calls only the path counts, as it puts clocks and leftovers of memory into its files.
     """
-    return crc32(request).to_bytes(4).hex()
+    path = call.files is not None and call.files.native and _PATH.match(call.request)
+    return crc32(path[0] if path else call.request).to_bytes(4).hex()
 
 
 def milliseconds(seconds: float) -> float:
@@ -52,7 +56,7 @@ def open_record(session: SessionState, call: Invocation, event: str, rule: str |
     if call.known and call.action.sensitive_args:
         record["redacted"] = ["args"]
     else:
-        record["request"] = request_digest(call.request)
+        record["request"] = request_digest(call)
     if call.files is not None and call.files.native:
         record["native"] = True
     if run.tape:

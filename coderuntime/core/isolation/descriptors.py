@@ -13,6 +13,7 @@ from contextlib import suppress
 from io import FileIO
 from typing import BinaryIO
 
+from coderuntime.core import forks
 from coderuntime.core.errors import CapabilityError
 from coderuntime.core.wire.frames import FileRequest
 
@@ -95,9 +96,14 @@ class Descriptors:
             while self.scratch:
                 self.scratch.popitem()[1].close()
 
+    def forked(self) -> None:
+        self._lock = threading.Lock()
+        self.close()
+
     def _make(self, key: int) -> None:
         import tempfile
 
+        forks.watch(self)
         # Each costs the host a descriptor, which one session must not use up, nor all of them together.
         most = os.sysconf("SC_OPEN_MAX")
         self._close_unused()

@@ -165,7 +165,7 @@ class Driver(Supervisor):
             self._watch()
         while lanes.in_flight and not run.token.reason:  # Calls that the snippet did not wait for.
             run.wait(TICK)
-            self._check_deadline()
+            self._check_limits(time.monotonic())
 
     def _read_as_supervisor(self) -> None:
         """Read to the end of the run, or up to a call that needs serving."""
@@ -238,7 +238,6 @@ class Driver(Supervisor):
             head, _, self.value = payload.partition(b"\n")
             self.done = self._parse(_decode_done, head)
             self._over = True
-            self._worker.freeze(True)
             if self._frames:
                 self._crash("the worker went on after the end of its run")
         elif kind in (frames.STDOUT, frames.STDERR):

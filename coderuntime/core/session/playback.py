@@ -78,8 +78,8 @@ class Playback:
         if call.name != past.name:
             raise diverged(past.first, f"line {call.line} called {call.name}, not {past.name}")
         # A JSON tool call's arguments come from the log, so they are the same.
-        digest = past.first.text("request") if self._logged.has_code and not is_native(past) else ""
-        if digest and digest != request_digest(call.request):
+        digest = past.first.text("request") if self._logged.has_code else ""
+        if digest and digest != request_digest(call):
             raise diverged(past.first, f"line {call.line} called {call.name} with other arguments")
         self._unmatched.pop(call.id, None)
 

@@ -32,16 +32,14 @@ class Reordering:
             return id
         while self._next in self._used:
             self._next += 1
-        digest, id, alike = request_digest(call.request), self._next, None
+        digests, id = (request_digest(call), ""), self._next
         while id in self._native or id in self._used:
             past = None if id in self._used else self._native[id]
-            if past is not None and past.name == call.name:
-                if past.first.text("request") == digest:
-                    alike = id
-                    break
-                # Native code puts clocks and leftovers of memory into what it writes.
-                alike = alike or (None if call.files.reads else id)
+            if past is not None and past.name == call.name and past.first.text("request") in digests:
+                break
             id += 1
-        if (found := alike or (id if id >= self._end else None)) is not None:
-            self._used.add(found)
-        return found
+        else:
+            if id < self._end:
+                return None
+        self._used.add(id)
+        return id

@@ -86,6 +86,7 @@ class FileUse(msgspec.Struct, array_like=True):
     """Native code only looks, so a replay can do without this call."""
     scratch: int | None = None
     start: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0
+    borrows: bool = True
 
 
 class CallHead(msgspec.Struct, array_like=True):

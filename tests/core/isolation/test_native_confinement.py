@@ -18,7 +18,7 @@ import psutil
 import pytest
 from sessions import EVERYTHING, eventually, is_gone, kit, records
 
-from coderuntime import Capability, Context, Hook, Limits, Policy, Resource, Runtime
+from coderuntime import Capability, Context, Deny, Hook, Limits, Policy, Resource, Runtime
 from coderuntime.core.isolation import confinement
 
 SECRET = b"canary-" + os.urandom(8).hex().encode()
@@ -200,6 +200,16 @@ def test_no_thread_computes_between_runs(start, ending):
     assert hostile("before = ticks[0]\nwhile ticks[0] == before: time.sleep(0.01)\nTrue")
 
 
+def test_threads_are_limited_while_a_call_that_nobody_waits_for_goes_on(start):
+    hostile = start(cpu_seconds=0.3)
+    code = """
+        _thread.start_new_thread(spin, ())
+        caps.__calls__.send("kit.nap", 1, False, caps.__calls__.encode([20], {}), 1)
+    """
+    result = hostile.run(code)
+    assert (result.error.kind, "CPU time" in result.error.message) == ("timeout", True)
+
+
 def test_no_thread_starts_between_runs(start):
     hostile = start()
     code = """
@@ -308,11 +318,18 @@ def test_descriptors_come_only_from_the_host_and_none_can_be_sent(start):
 def test_only_what_the_gate_lent_to_this_run_can_be_opened(start):
     hostile, other = start(), start()
     canary = hashlib.sha256(SECRET).hexdigest()
-    assert hostile("errno_of(borrow, 'canary') or 'denied'") == "denied"
-    assert hostile(f"errno_of(scratch.open, {canary!r}, 'r')") == errno.ENOENT
-    digest = hostile("borrow()")
-    assert hostile(f"errno_of(scratch.open, {digest!r}, 'r')") == errno.ENOENT
-    assert other(f"errno_of(scratch.open, {digest!r}, 'r')") == errno.ENOENT
+    refused = f"""
+        try: borrow("canary")
+        except PermissionError: outcome = errno_of(scratch.open, {canary!r}, "r")
+        outcome
+    """
+    assert hostile(refused) == errno.ENOENT
+    digest = hostile("digest = borrow()\nassert errno_of(scratch.open, digest, 'r') is None\ndigest")
+    assert hostile("errno_of(scratch.open, digest, 'r')") == errno.ENOENT
+    seen = []
+    asking = f"errno_of(scratch.open, {digest!r}, 'r')"
+    hostile.session.run("borrow()\ncaps.box.get('granted')", on_event=lambda _: seen.append(other(asking)))
+    assert (len(seen), set(seen)) == (4, {errno.ENOENT})
 
 
 @pytest.mark.parametrize("how", ["link", "hard link", "rename", "in place"])
@@ -326,6 +343,23 @@ def test_nothing_is_lent_where_a_hook_looks_at_results(make_runtime, tmp_path, s
     hooks = [Hook(after=lambda call, result: result)]
     hostile = Hostile(make_runtime(policy=EVERYTHING, hooks=hooks, _language=False), tmp_path)
     assert hostile.run("borrow()").error.kind == "capability"
+
+
+@pytest.mark.parametrize(
+    ("check", "allowed"),
+    [
+        (lambda call: b"secret" in call.args["content"], False),
+        (lambda call: "secret" in str(call.args.get("content", "")), False),
+        (lambda call: "secret" in repr(call.args), False),
+        (lambda call: call.name == "box.drop", True),
+    ],
+)
+def test_a_hook_that_reads_a_stream_denies_it(make_runtime, tmp_path, start, check, allowed):
+    hook = Hook(before=lambda call: Deny("no secrets") if check(call) else None)
+    runtime = make_runtime(policy=EVERYTHING, hooks=[hook], _language=False)
+    hostile = Hostile(runtime, tmp_path, limits=Limits(value_bytes=1 << 20))
+    result = hostile.run(STREAM + "    call('box.put', FileUse(scratch=1), content=sent)")
+    assert (bool(hostile.written), "too large to show" in result.observation) == (allowed, not allowed)
 
 
 def test_sessions_do_not_share_scratch_files(start):
@@ -370,6 +404,14 @@ def test_scratch_files_count_against_the_disk_for_as_long_as_they_can_be_used(st
 def test_a_worker_cannot_use_up_the_hosts_descriptors(start):
     code = "[errno_of(lambda: os.close(scratch.open(key, 'r'))) for key in range(1025)][-1]"
     assert start()(code) == errno.ENFILE
+
+
+def test_scratch_files_leave_the_host_a_quarter_of_its_descriptors(start, monkeypatch):
+    hostile, real = start(), os.sysconf
+    with open(os.devnull) as next_free:
+        most = max(next_free.fileno(), 4)
+    monkeypatch.setattr(os, "sysconf", lambda name: most if name == "SC_OPEN_MAX" else real(name))
+    assert hostile("errno_of(scratch.open, 1, 'r')") == errno.ENFILE
 
 
 def test_a_worker_that_never_takes_its_descriptors_gets_one_at_most(start, monkeypatch):
