@@ -7,7 +7,10 @@ from typing import Any
 from coderuntime.worker import levels
 from coderuntime.worker.refusals import Restricted
 
-_SYMPTOMS = re.compile("Operation not permitted|has no descriptor|discover_tz_dir|temporarily unavailable")
+_SYMPTOMS = re.compile(
+    "Operation not permitted|has no descriptor|discover_tz_dir|temporarily unavailable"
+    "|Error reading file .*failed to load"  # lxml looked on the real disk, and not in the workspace.
+)
 
 reason = ""
 """Why this machine's workers have none. It is empty where they do."""

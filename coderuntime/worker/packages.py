@@ -73,6 +73,15 @@ _ENVIRONMENT = {
     "SQLITE_TMPDIR": "/tmp",
     **fonts.search_path(),
 }
+# scikit-learn reads frames through narwhals, whose other parts would import packages that nobody named.
+_PLUGINS = (
+    "PIL",
+    "dateutil",
+    "et_xmlfile",
+    "narwhals._interchange",
+    "narwhals._pandas_like",
+    "narwhals.stable",
+)
 _NOT_DATA = frozenset({".a", ".h", ".pxd", ".pxi", ".py", ".pyc", ".pyi", ".pyx", ".so"})
 
 
@@ -115,7 +124,7 @@ def adjust() -> None:
 
 def plugins() -> list[str]:
     """Dependencies that load their own parts on first use."""
-    return [name for name in ("PIL", "dateutil", "et_xmlfile") if name in sys.modules]
+    return [name for name in _PLUGINS if name.partition(".")[0] in sys.modules]
 
 
 def data_files(names: Collection[str]) -> Iterator[str]:

@@ -57,3 +57,26 @@ def test_the_prompt_offers_only_what_works(runtime):
         for prompt in (runtime.describe(), session.describe()):
             assert "import pandas. Parquet" in prompt and "/tmp" in prompt and "duckdb" not in prompt
     assert "duckdb" not in runtime.run("import yaml").observation
+
+
+def test_lxml_is_not_left_to_say_that_a_file_is_missing(runtime):
+    pytest.importorskip("lxml")
+    page = "import pandas as pd\npd.DataFrame({'n': [1]}).to_html('t.html')\n"
+    assert "coderuntime doctor" in runtime.run(page + "pd.read_html('t.html')").observation
+    assert runtime.run(page + "pd.read_html(open('t.html'))[0].n.tolist()").value == [1]
+
+
+def test_scikit_learn_takes_a_frame_where_no_module_can_be_loaded_later(make_runtime):
+    pytest.importorskip("sklearn")
+    source = """import pandas as pd
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+frame = pd.DataFrame({'shop': list('abababab'), 'n': range(8)})
+columns = make_column_transformer((OneHotEncoder(sparse_output=False), ['shop']), remainder='passthrough')
+model = make_pipeline(columns.set_output(transform='pandas'), LinearRegression())
+cross_val_score(model, frame, 2 * frame.n, cv=2, error_score='raise').round(6).tolist()"""
+    result = make_runtime(imports=["pandas", "sklearn"], _layers=WITHOUT_LANDLOCK).run(source)
+    assert result.value == [1, 1], result.observation
