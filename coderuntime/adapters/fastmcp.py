@@ -1,14 +1,15 @@
 """fastmcp: `FastMCP(name, transforms=[CodeMode(sandbox_provider=SandboxProvider(policy=...))])`."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from coderuntime import Capability, CapabilityError, ConfigError, Result
+from coderuntime import Capability, CapabilityError, ConfigError, Result, pictures
 from coderuntime.adapters._bridge import Bridge, Closing, Step
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._texts import text_only
-from coderuntime.adapters._tools import Tool, function_tool
+from coderuntime.adapters._tools import Tool, from_base64, function_tool
 from coderuntime.api.observation import observe
 
 with needs("fastmcp"):
@@ -24,6 +25,8 @@ _CALL_TOOL = """\
 def call_tool(tool_name, params=None):
     return getattr(caps.tools, {renamed!r}.get(tool_name, tool_name)).aio(**(params or {{}}))
 """
+# CodeMode hands over a tool's result as text, with a line like this for each image.
+_IMAGE = re.compile(r"^type='image' data='([A-Za-z0-9+/=]+)' mime_type=.*$", re.MULTILINE)
 
 
 class SandboxProvider(Closing):
@@ -76,6 +79,19 @@ class SandboxProvider(Closing):
 
 async def _invoke(call_tool: Callable[..., Any], name: str, args: dict[str, Any]) -> Any:
     try:
-        return await call_tool(name, args)
+        return _with_pictures(await call_tool(name, args))
     except (NotFoundError, ToolError) as error:  # fastmcp has already masked what its settings ask it to.
         raise CapabilityError(str(error)) from error
+
+
+def _with_pictures(result: Any) -> Any:
+    """The text with a label in place of each image's base64, and the images beside it."""
+    records: list[dict[str, Any]] = []
+
+    def take(line: re.Match[str]) -> str:
+        if (found := from_base64(line[1])) is None:
+            return line[0]
+        records.append({"mime": found.mime, "data": found.data})
+        return pictures.label(found.data)
+
+    return pictures.beside(_IMAGE.sub(take, result), records) if type(result) is str else result

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
-from drawn import encoded, showing
+from drawn import encoded, png, showing
 
 from coderuntime import Policy
 
@@ -10,6 +10,7 @@ pytest.importorskip("fastmcp", reason="needs the extra fastmcp")
 
 from fastmcp import Client, Context, FastMCP
 from fastmcp.experimental.transforms.code_mode import CodeMode
+from fastmcp.utilities.types import Image
 
 from coderuntime.adapters.fastmcp import SandboxProvider
 
@@ -145,3 +146,15 @@ def test_pictures_reach_the_client_as_images(provider):
 
     text, image = asyncio.run(main()).content
     assert (text.text, image.mime_type, image.data) == ("[Showed 1 image.]\n7", "image/png", encoded(1))
+
+
+def test_a_tools_image_is_shown_and_its_base64_is_not(provider):
+    def snap():
+        return ["A photo:", Image(data=png(1), format="png")]
+
+    async def main():
+        async with Client(server(provider, [snap])) as client:
+            return await client.call_tool("execute", {"code": "return await call_tool('snap', {})"})
+
+    text, image = asyncio.run(main()).content
+    assert (text.text, image.data) == ("[Showed 1 image.]\n'A photo:\\n<image/png, 67 bytes>'", encoded(1))
