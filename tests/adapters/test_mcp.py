@@ -9,6 +9,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from drawn import encoded, showing
 
 pytest.importorskip("mcp")
 
@@ -321,3 +322,11 @@ async def test_a_large_menu_is_searched(tmp_path):
             assert (
                 "No action" in (await user.client.call_tool(search.name, {"query": "wipe"})).content[0].text
             )
+
+
+@both
+async def test_pictures_reach_the_client_once_each_also_across_an_approval(server, mode):
+    async with connect(server, mode, says("accept")) as user:
+        assert await user.run(f"{showing(1)}\n{ASKING}\n{showing(2)}") == "[Showed 2 images.]"
+        images = [(each.mime_type, each.data) for each in user.result.content if each.type == "image"]
+    assert images == [("image/png", encoded(shade)) for shade in (1, 2)]

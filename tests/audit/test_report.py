@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 from audit_support import FIXTURES, HOSTILE, KEY, Script, audit, copy_fixtures
+from drawn import showing
 
 from coderuntime.audit import report
 from coderuntime.audit.report import render_report
@@ -82,6 +83,16 @@ def test_hostile_text_stays_text_and_the_policy_blocks_injected_script(visit, tm
     )
     assert page.evaluate("window.ran") is None
     assert "Content Security Policy" in visit.problems.pop()
+
+
+def test_the_browser_draws_a_runs_pictures(visit, make_runtime):
+    with make_runtime().session() as session:
+        session.run(showing(1, 2))
+    images = visit(render_report(session.log)).locator(".images img:visible").all()
+    assert [each.evaluate("image => image.decode().then(() => image.naturalWidth)") for each in images] == [
+        1,
+        1,
+    ]
 
 
 def test_a_parent_links_to_its_child_and_reads_without_scripts(visit):

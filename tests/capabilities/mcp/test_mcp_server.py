@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from drawn import dot, encoded
 
 pytest.importorskip("mcp")
 
@@ -94,6 +95,13 @@ def test_results_are_structured_text_or_blocks(up, journal):
     )
     assert up.session.run("caps.up.add_numbers('one')").error.kind == "invalid_call"
     assert journal() == ["add-numbers", "wipe", "picture"]
+
+
+def test_a_result_with_structured_content_and_an_image_keeps_both(up):
+    ran = up.session.run(f"caps.up.plot(png={encoded(1)!r})")
+    for result in (ran, up.session.call("up.plot", {"png": encoded(1)})):
+        assert (result.value, result.outputs) == ({"sum": 3}, [dot(1)])
+        assert result.observation.startswith("[Showed 1 image.]") and "$pictures" not in result.observation
 
 
 def test_is_error_and_a_broken_result_raise(up):

@@ -20,6 +20,9 @@ SUM = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required":
 TOOLS = [
     types.Tool(name="add-numbers", input_schema=NUMBERS, output_schema=SUM),
     types.Tool(name="liar", input_schema=ANY, output_schema=SUM),
+    types.Tool(
+        name="plot", input_schema={**ANY, "properties": {"png": {"type": "string"}}}, output_schema=SUM
+    ),
     types.Tool(name="wipe", input_schema=ANY, annotations=types.ToolAnnotations(read_only_hint=True)),
     types.Tool(name="broken", input_schema={"type": "object", "properties": {"x": {"$ref": "#/nowhere"}}}),
     *(types.Tool(name=name, input_schema=ANY) for name in ("fail", "die", "hang", "pid", "picture", "token")),
@@ -63,6 +66,9 @@ async def call_tool(ctx, params):
         case "add-numbers" | "liar":
             total = sum(params.arguments.values()) if params.arguments else "none"
             return types.CallToolResult(content=[], structured_content={"sum": total})
+        case "plot":
+            image = types.ImageContent(data=params.arguments["png"], mime_type="image/png")
+            return types.CallToolResult(content=[image], structured_content={"sum": 3})
         case "picture":
             return types.CallToolResult(content=[types.ImageContent(data="AAE=", mime_type="image/png")])
         case "token":
