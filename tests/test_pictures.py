@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from drawn import camera, dot, encoded, png, showing
 from inline_command import command
 from sessions import records
 
-from coderuntime import Hook, Limits, Policy, Redact, ReplayError, Runtime
+from coderuntime import Hook, Limits, Output, Policy, Redact, ReplayError, Runtime
 from coderuntime.audit import report
 from coderuntime.audit.replay import replay
 from coderuntime.audit.verify import verify_log
@@ -58,6 +60,30 @@ def test_a_handlers_picture_is_shown_once_and_never_printed(runtime, code, shade
     assert result.outputs == [dot(shade) for shade in shades]
     assert f"[Showed {len(shades)} image" in result.observation
     assert "IHDR" not in result.observation or result.error
+
+
+@pytest.mark.parametrize(
+    "code", ["caps.camera.snap(0, 100_000)", f"{{'mime': 'image/png', 'data': {png()!r} + bytes(100_000)}}"]
+)
+def test_a_picture_as_the_last_expression_is_named_in_a_few_words(runtime, code):
+    result = runtime.run(code)
+    assert result.value == {"mime": "image/png", "data": png(0, 100_000)}
+    assert (
+        result.observation == "[Showed 1 image.]\n{'mime': 'image/png', 'data': <image/png, 100,067 bytes>}"
+    )
+
+
+def test_an_output_that_could_not_be_shown_is_refused_where_it_is_made(runtime):
+    for mime in ("png", "IMAGE/PNG", "application/pdf", None):
+        with pytest.raises(ValueError, match='such as "image/png"'):
+            Output(mime, png())
+    with pytest.raises(TypeError, match="not a str"):
+        Output("image/png", encoded())
+    assert runtime.run("caps.camera.measure({'mime': 'png', 'data': b''})").error.kind == "invalid_call"
+
+
+def test_a_model_that_imports_ipython_is_told_of_display(runtime):
+    assert "display() is built in" in runtime.run("from IPython.display import display").observation
 
 
 def test_a_snippet_can_keep_a_picture_and_pass_it_on(runtime):
@@ -207,3 +233,41 @@ def test_the_command_saves_each_picture_and_prints_its_path(tmp_path, monkeypatc
     assert [Path(line.removeprefix("Image saved to ")).read_bytes() for line in saved] == [png(1), png(2)]
     printed = command(*arguments, "--json").json
     assert printed["outputs"] == [{"mime": "image/png", "data": encoded(shade)} for shade in (1, 2)]
+
+
+HOST = """
+import sys
+from drawn import camera, png
+from coderuntime import Policy, Runtime
+from coderuntime.adapters.clients import answer
+from coderuntime.agent import Agent, ScriptedModel
+from coderuntime.audit.report import render_report
+from coderuntime.cli.outcome import save_pictures
+
+broken = png()[:8] + b"No decoder could read this."
+code = f"display({broken!r})\\nphoto = caps.camera.snap()"
+with Runtime([camera()], policy=Policy(allow=["*"]), audit="logs") as runtime, runtime.session() as session:
+    outputs = session.run(code).outputs
+    assert [each.data for each in outputs] == [broken, png()]
+    assert len(save_pictures(outputs)) == render_report(session.log).count("<img ") == 2
+    reply = answer(session, {"type": "tool_use", "id": "c", "name": "run_python", "input": {"code": code}})
+    assert len(reply["content"]) == 3
+    Agent(runtime, model := ScriptedModel([f"```python\\n{code}\\n```", "done"]), fenced=True).run("Go.")
+    assert list(model.requests[-1].messages[-1].outputs) == outputs
+print([name for name in sys.modules if name.partition(".")[0] in ("PIL", "matplotlib")])
+"""
+
+
+def test_the_host_passes_a_picture_on_without_decoding_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    done = subprocess.run([sys.executable, "-c", HOST], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr
+
+
+def test_only_the_smolagents_adapter_imports_a_decoder():
+    root = Path(__file__).parents[1]
+    sources = [*root.glob("coderuntime/**/*.py"), *root.glob("capabilities/**/*.py")]
+    decoder = re.compile(r"(?m)^\s*(from|import) (PIL|matplotlib|cv2|imageio)\b")
+    found = [each for each in sources if "worker" not in each.parts[-2:] and decoder.search(each.read_text())]
+    assert found == [root / "coderuntime/adapters/_smolagents_images.py"]

@@ -18,6 +18,13 @@ class Output:
     mime: str
     data: bytes = field(repr=False)
 
+    def __post_init__(self) -> None:
+        """Anything else would reach the model as text, with no word on why it was not shown."""
+        if not (isinstance(self.mime, str) and self.mime.startswith("image/")):
+            raise ValueError(f'An Output\'s mime is a type such as "image/png", not {self.mime!r:.80}.')
+        if not isinstance(self.data, (bytes, bytearray)):
+            raise TypeError(f"An Output's data is the bytes of its file, not a {type(self.data).__name__}.")
+
 
 def picture(data: bytes) -> Output | None:
     """None if it is of another kind. The type comes from the bytes, whatever anyone claims."""

@@ -85,6 +85,7 @@ _ADVICE = {
     f"For files use open(), pathlib or caps.fs. {_MENU}.": _words(
         "chmod chown dbm fcntl fdopen fsync link mmap open read readlink shelve symlink utime write"
     ),
+    "display() is built in. It shows a figure or an image, and prints anything else.": _words("IPython"),
     "Use zoneinfo and datetime.": _words("dateutil pytz"),
 }
 

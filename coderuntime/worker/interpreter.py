@@ -85,7 +85,7 @@ class Interpreter:
             if flags & CO_COROUTINE:
                 value = asyncio.run(value)
             value = namespace.pop(VALUE, value)
-            gallery.showed_last = gallery.show(value)  # Drawing may read files, such as a font.
+            gallery.show_last(value)  # Drawing may read files, such as a font.
         finally:
             router.running = False
         return value

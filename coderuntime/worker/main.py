@@ -17,7 +17,7 @@ from coderuntime.worker import levels, loop, modules, output, tracebacks
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.interpreter import Interpreter
-from coderuntime.worker.pictures import gallery
+from coderuntime.worker.pictures import abridged, gallery
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.tape import Tape
 
@@ -163,7 +163,9 @@ class Worker:
                 return encoded
         except values.TooLarge as error:
             self._channel.over_limit(f"the last expression can't be returned: {error}")
-        done.shown = output.show(value, len(encoded), min(setup.observation_chars * 3 // 4, _TEXT_CHARS))
+        done.shown = output.show(
+            *abridged(value, encoded), min(setup.observation_chars * 3 // 4, _TEXT_CHARS)
+        )
         return encoded
 
     def _fail(self, error: BaseException, filename: str, done: frames.Done) -> None:

@@ -16,6 +16,7 @@ from coderuntime.worker.channel import Channel
 _LONGEST_SIDE = 2000  # Pixels. Models scale a larger picture down, or refuse it.
 _MOST_FROM_CALLS = MOST // 2  # They are shown unasked, and must leave room for what the snippet chooses.
 _MOST_AXES = 1000
+_ERROR_CHARS = 300
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, set})
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
@@ -74,6 +75,16 @@ class Gallery:
                 self.send(data)
         return bool(found)
 
+    def show_last(self, value: Any) -> None:
+        """The snippet has run to its end, so a value that can't be drawn does not fail it."""
+        try:
+            self.showed_last = self.show(value)
+        except MemoryError:
+            raise
+        except Exception as error:
+            said = f"{type(error).__name__}: {error}".strip()[:_ERROR_CHARS].rstrip(":. ")
+            self._note(f"drawing the last expression raised {said}")
+
     def receive(self, result: Any) -> Any:
         """Show the pictures in a call's result. Gives what the snippet gets."""
         if not levels.has("pictures"):
@@ -126,6 +137,18 @@ def display(*values: Any, **_: Any) -> None:
             value = {"mime": "image/", "data": value}
         if not gallery.show(value):
             print(value)
+
+
+def abridged(value: Any, encoded: bytes) -> tuple[Any, int]:
+    """The value for printing, in which pictures' bytes are labels, and its encoded size without them."""
+    if encoded.find(b'"image/') < 0 or not levels.has("pictures"):
+        return value, len(encoded)
+
+    def convert(part: Any) -> Any:
+        return None if (data := pictures.data_of(part)) is None else {**part, "data": _Data(data)}
+
+    in_base64 = sum(len(each["data"]) for each in pictures.records_in(value)) * 4 // 3
+    return pictures.replaced(value, convert), len(encoded) - in_base64
 
 
 def as_records(value: Any) -> Any:

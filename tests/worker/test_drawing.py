@@ -83,6 +83,24 @@ def test_a_figure_that_cannot_be_drawn_fails_once(session):
     assert session.run("plt.show()").observation == "(no output)"
 
 
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("Image.new('RGB', (0, 0))", "<PIL.Image.Image"),
+        (
+            "Image.new('L', (1, 1)).save('b.png')\nwith Image.open('b.png') as shut: pass\nshut",
+            "PngImageFile",
+        ),
+        ("plt.title('$\\\\nonsense$')\nplt.gcf()", "nonsense"),
+    ],
+)
+def test_a_last_expression_that_cannot_be_drawn_is_printed_with_the_reason(session, code, said):
+    result = session.run(code)
+    assert (result.status, result.outputs) == ("ok", [])
+    assert "not shown: drawing the last expression raised" in result.stderr and said in result.observation
+    assert session.run("plt.get_fignums()").value == []
+
+
 def test_a_large_picture_is_made_to_fit(session):
     noise = "np.random.default_rng(0).integers(0, 256, (1000, 1400, 3), dtype='uint8')"
     code = f"wide = Image.new('L', (6000, 30))\ndisplay(wide, Image.fromarray({noise}))\n"
