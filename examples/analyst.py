@@ -1,6 +1,6 @@
 """An analyst's job: read Parquet, join it with a workbook, fit a model, show a chart and save a report.
 
-    pip install "coderuntime[data]" pyarrow scikit-learn
+    pip install ".[analysis]"
     python examples/analyst.py [FOLDER]
 
 The sample data is made up, and the snippet stands for what a model would write. The files and the log stay in

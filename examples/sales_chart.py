@@ -1,6 +1,6 @@
 """One snippet joins an SQLite table, a CSV file and a JSON API with pandas, and draws a chart.
 
-    pip install "coderuntime[data]"
+    pip install ".[data]"
     python examples/sales_chart.py [FOLDER]
 
 The sample data is made up, and the API is a server on this machine. The chart and the log stay in FOLDER.

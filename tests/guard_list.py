@@ -25,6 +25,7 @@ WORKER = {
     "8 decoded size": ("core/wire", "if self._memory > self._most_memory:", "if False:", "test_a_value_that_would_swell_is_over_budget"),
     "9 death signal": ("core/isolation", "kernel.die_with_parent()", "pass", "test_a_busy_worker_ends_although_its_host_and_its_fork_server_were_killed_together"),
     "10 no start without seccomp": ("core/isolation", "if not kernel.has_seccomp():", "if False:", "test_without_seccomp_there_is_no_start_and_without_landlock_there_is"),
+    "41 the limits on pictures": ("core/session", " and pictures.fit([*self.outputs, shown])", "", "test_the_host_holds_a_worker_to_the_limits_on_pictures"),
 }  # fmt: skip
 
 NATIVE = {

@@ -58,6 +58,7 @@ def test_the_readme_links_every_page():
         "docs/data.md",
         "docs/embedding.md",
         "docs/native-files.md",
+        "docs/pictures.md",
         "docs/policy.md",
         "docs/recovery.md",
     ],
