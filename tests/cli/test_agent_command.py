@@ -8,6 +8,7 @@ import time
 
 import pytest
 from agent.model_server import ModelServer, Raw, Turn, python
+from drawn import png, showing
 
 from coderuntime.cli.main import main
 
@@ -51,6 +52,15 @@ def test_a_job_is_done_verified_and_shown_in_the_audit_views(cli, tmp_path):
     assert [
         words for words in ("Write 42.", "grep 42 out.txt", "fs.write", "finished") if words not in shown
     ] == []
+
+
+def test_a_steps_picture_is_saved_and_its_path_printed(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with ModelServer([python(showing(1)), Turn("done")]) as server:
+        status, out, err = cli("agent", "Draw.", *flags(server))
+    [saved] = tmp_path.glob("coderuntime-images-*/*")
+    assert (status, out, saved.read_bytes()) == (0, "done\n", png(1))
+    assert f"Image saved to {saved}" in err
 
 
 def test_a_failure_is_one_line_and_json_says_why(cli):

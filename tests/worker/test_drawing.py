@@ -2,6 +2,7 @@
 
 import io
 import json
+from importlib.util import find_spec
 
 import pytest
 from sessions import EVERYTHING
@@ -13,20 +14,22 @@ from coderuntime.core import pictures
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.wire import frames
 
-pytest.importorskip("seaborn")
+pytest.importorskip("matplotlib")
+pytest.importorskip("pandas")
 Image = pytest.importorskip("PIL.Image")
 
-IMPORTS = (
-    "import matplotlib.pyplot as plt, numpy as np, pandas as pd, seaborn as sns\nfrom PIL import Image\n"
+PACKAGES = ["matplotlib", "pandas", "PIL", *filter(find_spec, ["seaborn"])]
+with_seaborn = pytest.mark.skipif(
+    "seaborn" not in PACKAGES, reason="needs seaborn: pip install '.[analysis]'"
 )
+IMPORTS = "import matplotlib.pyplot as plt, numpy as np, pandas as pd\nfrom PIL import Image\n"
 FRAME = "pd.DataFrame({'a': [1, 2], 'b': [3, 5]})"
 
 
 @pytest.fixture(scope="module")
 def runtime(tmp_path_factory):
-    imports = ["matplotlib", "pandas", "PIL", "seaborn"]
     files = Files(tmp_path_factory.mktemp("root"))
-    with Runtime([files], policy=EVERYTHING, imports=imports, audit=tmp_path_factory.mktemp("logs")) as made:
+    with Runtime([files], policy=EVERYTHING, imports=PACKAGES, audit=tmp_path_factory.mktemp("logs")) as made:
         yield made
 
 
@@ -53,8 +56,10 @@ def opened(result):
         "plt.figure().subfigures(1, 2)[0]",
         f"{FRAME}.plot()",
         f"{FRAME}.hist()",
-        f"sns.relplot({FRAME}, x='a', y='b', height=1)",
-        f"import seaborn.objects as so\nso.Plot({FRAME}, x='a', y='b').add(so.Dot())",
+        pytest.param(f"import seaborn\nseaborn.relplot({FRAME}, x='a', y='b', height=1)", marks=with_seaborn),
+        pytest.param(
+            f"import seaborn.objects as so\nso.Plot({FRAME}, x='a', y='b').add(so.Dot())", marks=with_seaborn
+        ),
         "Image.new('RGB', (3, 2)).show()",
         "Image.new('CMYK', (3, 2)).save('a.jpg')\nImage.open('a.jpg')",
     ],
@@ -129,7 +134,7 @@ def test_figures_past_the_limit_are_closed_too(session):
 def test_a_chart_replays_to_the_same_bytes(runtime):
     with runtime.session() as session:
         assert session.run(IMPORTS + "plt.plot([1, 3])\nplt.show()").outputs
-    assert replay(LogFile(session.log), imports=["PIL", "seaborn"]).runs == 1
+    assert replay(LogFile(session.log), imports=PACKAGES).runs == 1
 
 
 def test_a_run_of_the_first_level_shows_and_closes_nothing(runtime, monkeypatch):
