@@ -8,10 +8,11 @@ for package in ("pandas", "matplotlib", "openpyxl", "pyarrow", "sklearn"):
 EXAMPLE = Path(__file__).parents[2] / "examples/analyst.py"
 
 
-def test_the_job_finds_the_effects_shows_them_and_leaves_each_file_in_the_log(tmp_path, capfd):
+def test_the_job_finds_the_effects_shows_them_and_leaves_each_file_in_the_log(tmp_path, capfd, monkeypatch):
     import pandas as pd
     from matplotlib.image import imread
 
+    monkeypatch.setenv("COLUMNS", "200")  # readline sets it behind os.environ's back, and rows would wrap.
     example = runpy.run_path(str(EXAMPLE))
     example["main"](tmp_path)
     report = pd.read_excel(tmp_path / "workspace/reports/discounts.xlsx", index_col="region")
