@@ -1,7 +1,6 @@
 """The worker's line to the host, and the interruption that must never cut a frame in half."""
 
 import errno
-import gc
 import os
 import select
 import socket
@@ -15,6 +14,7 @@ from typing import NoReturn
 from coderuntime.core.isolation.confinement import CHANNEL_FD as FD
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.spin import waiter
+from coderuntime.worker.collector import HeldOff
 from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
 _CHUNK = 1 << 16
@@ -24,34 +24,13 @@ class Stopped(BaseException):
     """The host ended the run."""
 
 
-class _WithoutCollection:
-    """A lock that also holds off the garbage collector.
-
-    A native finalizer, such as a database's, uses files. It would begin an exchange inside another.
-    """
-
-    def __init__(self, lock: AbstractContextManager[object]) -> None:
-        self._lock = lock
-        self._was_on: list[bool] = []
-
-    def __enter__(self) -> None:
-        self._lock.__enter__()
-        self._was_on.append(gc.isenabled())
-        gc.disable()
-
-    def __exit__(self, *_: object) -> None:
-        if self._was_on.pop():
-            gc.enable()
-        self._lock.__exit__(None, None, None)
-
-
 class Channel:
     def __init__(self) -> None:
         self.running = False
         self.stopped = False
         self.lock: AbstractContextManager[object] = threading.RLock()
         """For a whole exchange: native threads use the channel too."""
-        self.cannot_unwind = {_WithoutCollection.__enter__.__code__, _WithoutCollection.__exit__.__code__}
+        self.cannot_unwind = {HeldOff.__enter__.__code__, HeldOff.__exit__.__code__}
         """Code that must not raise, since native code calls it or it would leave the lock held."""
         self.owes_stop = False
         """Whether `Stopped` got no further than that."""
@@ -94,7 +73,7 @@ class Channel:
         """Ask the host for a file. Replies to calls that come meanwhile are kept."""
         if self._socket is None:  # Sessions that never get here pay for neither.
             self._socket = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
-            self.lock = _WithoutCollection(self.lock)
+            self.lock = HeldOff(self.lock)
         with self.lock:
             if self.stopped or not self.running:
                 raise Stopped

@@ -133,13 +133,16 @@ class Lent(NamedTuple):
 
     def copy(self) -> Content:
         scratch.require_room(self.size)
-        content, at = Content(), 0
         with io.FileIO(self.open_to_read()) as file:
-            while at < self.size and (block := file.read(min(_BLOCK, self.size - at))):
-                content.write(at, block)
-                at += len(block)
-        return content
+            return _filled(file.read(min(_BLOCK, self.size - at)) for at in range(0, self.size, _BLOCK))
 
 
 def copy_of(found: Content | Lent) -> Content:
-    return found.copy() if isinstance(found, Lent) else Content(found.read())
+    return found.copy() if isinstance(found, Lent) else _filled(found.blocks(0, found.size))
+
+
+def _filled(blocks: Iterator[bytes]) -> Content:
+    content = Content()
+    for block in blocks:
+        content.write(content.size, block)
+    return content

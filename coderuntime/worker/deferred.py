@@ -4,19 +4,20 @@ Native code can't be told that a `close` failed, and until its call has returned
 wrote is whole.
 """
 
-import errno
+import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from coderuntime.worker import attempts, databases
 from coderuntime.worker.attempts import Attempt
-from coderuntime.worker.drafts import Draft, InPlace, require_unshared
-from coderuntime.worker.scratch import scratch
+from coderuntime.worker.collector import HeldOff
+from coderuntime.worker.drafts import Draft
+from coderuntime.worker.in_place import InPlace, not_written
 from coderuntime.worker.stores import Workspace
 from coderuntime.worker.tracebacks import reached_snippet
 
-_REOPEN = "Close it, and open it again"
+_READ_ONLY = re.compile("readonly database|Read-only file system")
 
 
 class Failures:
@@ -56,8 +57,8 @@ class Deferred:
     def __init__(self, failures: Failures) -> None:
         self.drafts: dict[str, Draft] = {}
         self.deleted: dict[str, tuple[Workspace, Attempt]] = {}
-        self.read_only: set[str] = set()
-        """Databases that another program had open when SQLite opened them."""
+        self.read_only: dict[str, OSError] = {}
+        """Databases that another program was using when they were last opened."""
         self._spoiled: dict[Draft, str] = {}  # Still open, but never to be written, with the reason.
         self._failures = failures
         self._settling = False
@@ -83,16 +84,16 @@ class Deferred:
         if draft.content.writers:
             self._spoiled[draft] = why
 
-    def settle(self, *, open_too: bool = True) -> bool:
+    def settle(self, *, open_too: bool = True, in_native_call: bool = False) -> bool:
         """Send what is due, and say whether anything may have been. Raises the first failure."""
         if self._settling or not self:
             return False
         errors = list[Exception]()
-        with scratch.channel.lock:  # Neither native threads nor finalizers may change the drafts meanwhile.
+        with HeldOff(nullcontext()):
             self._settling = True
             try:
                 attempts.conclude()
-                self._send_all(open_too or bool(self.deleted), errors)
+                self._send_all(open_too or bool(self.deleted), in_native_call, errors)
                 self._delete_all(errors)
             finally:
                 self._settling = False
@@ -111,80 +112,50 @@ class Deferred:
         for draft in self.drafts.values():
             if draft.replaces:
                 tell_open(draft.path)
-            elif self._is_mid_transaction(draft.path):
-                tell_unwritten(draft.path, "a transaction is open. It will be once you commit or roll back")
+            elif isinstance(draft, InPlace) and draft.why_held:
+                tell_unwritten(draft.path, draft.why_held)
 
     def explain(self, error: BaseException) -> None:
-        """SQLite says only "readonly database"."""
-        if type(error).__module__ == "sqlite3" and "readonly" in str(error):
-            for draft, why in self._spoiled.items():
-                error.add_note(f"{draft.path} can't be changed as it was opened: {why}. {_REOPEN}.")
-            for path in self.read_only:
-                error.add_note(f"{databases.in_use(path).strerror}.")
+        """A database says only that it is read-only."""
+        if (self._spoiled or self.read_only) and _READ_ONLY.search(str(error)):
+            spoiled = [not_written(draft.path, why) for draft, why in self._spoiled.items()]
+            for cause in (*spoiled, *self.read_only.values()):
+                error.add_note(f"The cause: {cause.strerror}.")
 
     def abandon(self) -> None:
         """The run that made these changes was stopped."""
         self.deleted = {}
         for draft in list(self.drafts.values()):
-            if draft.replaces or not draft.content.writers or draft.change():
-                draft.change()
+            if draft.has_changed() or draft.replaces or not draft.content.writers:
                 self.spoil(draft, "a run was stopped while it was being changed")
 
-    def _send_all(self, open_too: bool, errors: list[Exception]) -> None:
-        unsound = {draft.path for draft in self._spoiled} - self.drafts.keys()
+    def _send_all(self, open_too: bool, in_native_call: bool, errors: list[Exception]) -> None:
         for draft, why in list(self._spoiled.items()):
             if not draft.content.writers:
                 del self._spoiled[draft]
-            if (open_too or not draft.content.writers) and draft.change():
-                message = f"the changes to {draft.path} were not written: {why}. {_REOPEN}"
-                errors.append(self._failed(OSError(errno.ESTALE, message)))
-        for path, draft in sorted(self.drafts.items()):  # So a database comes before its journals.
+            if (open_too or not draft.content.writers) and draft.has_changed():
+                errors.append(self._failed(not_written(draft.path, why)))
+        for path, draft in sorted(self.drafts.items()):
             is_open = draft.content.writers > 0
             if draft.has_failed():
                 self.drafts.pop(path, None)
                 tell_unwritten(path)
-            elif databases.owner_of(path) in unsound:
-                self.drafts.pop(path, None)
+            elif in_native_call and isinstance(draft, InPlace) and draft.file_beside(databases.DUCK_LOG):
+                continue  # It takes DuckDB to merge that, which may be what is calling.
             elif not is_open or (open_too and not draft.replaces):
-                if not is_open:
-                    self.drafts.pop(path, None)
                 try:
-                    self._send(draft)
+                    draft.send()
                 except Exception as error:
-                    unsound.add(path)
                     self.spoil(draft, "an earlier write of it failed")
                     errors.append(self._failed(error, f"{path} was not written", *draft.attempts[:1]))
-
-    def _send(self, draft: Draft) -> None:
-        """The workspace gets a database only as it stands between transactions."""
-        path, owner = draft.path, databases.owner_of(draft.path)
-        if not isinstance(draft, InPlace):
-            return draft.send()
-        if self._is_mid_transaction(owner or path):
-            return None
-        if owner and draft.original is None and draft.is_beside_database and not self._holds_commits(draft):
-            return None
-        for log in (self.drafts.get(path + each) for each in (databases.LOG, databases.DUCK_LOG)):
-            # A log is good only with the very database that it was written for, which a resume makes anew.
-            if isinstance(log, InPlace) and self._holds_commits(log) and log.is_due():
-                draft.send_again()
-        return draft.send()
-
-    @staticmethod
-    def _holds_commits(draft: Draft) -> bool:
-        return draft.path.endswith((databases.LOG, databases.DUCK_LOG)) and draft.content.size > 0
-
-    def _is_mid_transaction(self, path: str) -> bool:
-        journal = self.drafts.get(path + databases.JOURNAL)
-        return journal is not None and path in self.drafts and databases.is_mid_transaction(journal.content)
+                if not is_open and not (isinstance(draft, InPlace) and draft.why_held):
+                    self.drafts.pop(path, None)
 
     def _delete_all(self, errors: list[Exception]) -> None:
         deleted, self.deleted = self.deleted, {}
-        # A journal, or the file that another was to replace, must outlive a write that failed.
+        # The file that another was to replace must outlive a write that failed.
         for path, (store, attempt) in sorted(deleted.items()) if not errors else ():
             try:
-                if path.endswith(databases.LOG):
-                    require_unshared(store, path.removesuffix(databases.LOG))
                 with suppress(FileNotFoundError):
                     if not attempt.failed:
                         store.delete(path)

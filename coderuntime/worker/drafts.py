@@ -1,21 +1,17 @@
 """A file that is being written, and the `caps.fs` call that brings the workspace up to date with it."""
 
-import errno
 import hashlib
 import io
-import os
 from typing import Any
 
-from coderuntime.worker import attempts, databases
+from coderuntime.worker import attempts
 from coderuntime.worker.attempts import Attempt
 from coderuntime.worker.contents import UNCHANGED, Content, Lent
 from coderuntime.worker.scratch import scratch
-from coderuntime.worker.stores import Facts, PrivateFiles, Store, Workspace
-from coderuntime.worker.tape import REAL_TIME_NS
+from coderuntime.worker.stores import PrivateFiles, Store, Workspace
 
 Version = tuple[int, str]
 """A size and a SHA-256."""
-_TICK_NS = 20_000_000  # Two writes this close together may leave a file the same time.
 
 
 class Draft:
@@ -34,7 +30,6 @@ class Draft:
         self._appends = appends
         self._stored: Version | None = None
         self._hash: Any = None  # Of what is stored, to go on from.
-        self._stamp: object = None
         if isinstance(old, Lent):
             self._stored = old.size, old.sha256
         elif old is not None and not isinstance(store, PrivateFiles):
@@ -57,7 +52,7 @@ class Draft:
             return
         if isinstance(self.store, PrivateFiles):  # It holds this very content.
             return self.store.count(self.content)
-        if (change := self.change()) is None:
+        if (change := self._change()) is None:
             return
         size, start, tail, whole = change
         if start is None and self._appends and not (self._stored and self._stored[0]):
@@ -69,7 +64,11 @@ class Draft:
             raise
         self._stored, self._hash = (size, whole.hexdigest()), whole
 
-    def change(self) -> tuple[int, int | None, Any, Any] | None:
+    def has_changed(self) -> bool:
+        """Since this was last asked, or it was last sent."""
+        return self._change() is not None
+
+    def _change(self) -> tuple[int, int | None, Any, Any] | None:
         """If it has changed since last asked: its size, where an addition starts, and the two hashes."""
         content = self.content
         if not self._may_have_changed():
@@ -102,59 +101,3 @@ class Draft:
     def _may_have_changed(self) -> bool:
         content = self.content
         return self._tried is None or content.changed_from != UNCHANGED or content.writers > 0
-
-
-class InPlace(Draft):
-    """A file that native code changes where it stands, as a database does. It works on a copy."""
-
-    store: Workspace
-
-    def __init__(
-        self, store: Workspace, path: str, old: Content | Lent | None, original: Facts | None
-    ) -> None:
-        super().__init__(store, path, old)
-        self.original = original
-        self.is_beside_database = False
-        """Whether it is a database's journal, log or index, and not merely named like one."""
-
-    def is_due(self) -> bool:
-        """Whether it has changed since it was last sent. `send` then sends it."""
-        due = self.change() is not None
-        if due:
-            self.send_again()
-        return due
-
-    def send_again(self) -> None:
-        self._tried = None
-
-    def _write(self, start: int | None, sent: Version) -> None:
-        if self.original is not None and self.original != self.store.look(self.path):
-            raise OSError(
-                errno.ESTALE,
-                f"something else changed {self.path} while it was open, so the changes to it were not "
-                "written. Close it, open it again and repeat them",
-            )
-        if self.path.endswith(databases.LOG) or databases.is_in_wal_mode(self.content):
-            require_unshared(self.store, self.path.removesuffix(databases.LOG))
-        # Always whole: after a resume, this copy may differ from the stored one in its random parts.
-        whole = sent if start is None else None
-        self.store.write(self.path, self.content, sent=whole, exclusive=self.original is None)
-        self.original = self.store.look(self.path)
-
-    def _may_have_changed(self) -> bool:
-        """A database may stay open for many runs, and is too large to hash after each."""
-        content = self.content
-        if self._tried is None or not content.writers or content.changed_from != UNCHANGED:
-            return super()._may_have_changed()
-        if not (databases.is_database(content) or databases.owner_of(self.path)):
-            return True  # A write through a mapping may leave the time as it was.
-        found, seen = os.fstat(content.descriptor), self._stamp
-        stamp = found.st_size, found.st_mtime_ns
-        self._stamp = stamp if REAL_TIME_NS() - found.st_mtime_ns > _TICK_NS else None
-        return stamp != seen
-
-
-def require_unshared(store: Workspace, database: str) -> None:
-    """Replacing a database's files under a program that has them open would lose its later commits."""
-    if store.look(database + databases.INDEX):
-        raise databases.in_use(database)

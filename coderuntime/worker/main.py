@@ -49,6 +49,7 @@ class Worker:
         self.packages = packages
         self._tape, self.language = tape, language
         self._channel = scratch.channel = Channel()
+        scratch.tape = tape
         self._calls = Calls(self._channel, tape)
         self._stdout = output.Stream(self._channel, frames.STDOUT)
         self._stderr = output.Stream(self._channel, frames.STDERR)

@@ -16,7 +16,8 @@ from coderuntime.core.limits import MIB
 from coderuntime.worker import attempts, databases
 from coderuntime.worker.attempts import Attempt
 from coderuntime.worker.contents import Content, Lent, copy_of
-from coderuntime.worker.drafts import Draft, InPlace
+from coderuntime.worker.drafts import Draft
+from coderuntime.worker.in_place import InPlace, is_sign
 from coderuntime.worker.routing import router
 from coderuntime.worker.stores import Facts, PrivateFiles, Store, Workspace, os_error
 
@@ -43,6 +44,14 @@ class NativeFiles:
         self._last_look: tuple[str, Attempt] | None = None
         self.used = False
         self.on_use: Callable[[], None] = lambda: None
+
+    def route(self, path: str, reading: bool) -> Place | None:
+        """As `router.route`, but the files beside a database that is being changed are private."""
+        if (place := router.route(path, reading)) and isinstance(place[0], Workspace):
+            owner, ending = databases.split(place[1])
+            if isinstance(draft := router.deferred.drafts.get(owner), InPlace) and draft.may_be_database:
+                return draft.beside, f"/{ending}"
+        return place
 
     def stat(self, store: Store, path: str) -> Content | Facts:
         if isinstance(store, PrivateFiles):
@@ -84,8 +93,8 @@ class NativeFiles:
         router.open_files.sync(store, path)
         if isinstance(store, PrivateFiles):
             content = store.open(path, create=create, exclusive=exclusive, empty=empty)
-        elif self._is_anothers(store, path):  # SQLite needs one to read the database, and gets its own.
-            found = None if path.endswith(databases.INDEX) else self._peek(store, path)
+        elif self._is_beside_wal_database(store, path):  # SQLite wants these even if it only reads.
+            found = None if path.endswith(databases.INDEX) else self._original(store, path)
             content = copy_of(self._read(store, path)) if found else Content()
         else:
             content = self._draft(store, path, flags, exclusive).content
@@ -140,7 +149,7 @@ class NativeFiles:
             raise os_error(errno.EISDIR, path)
         if isinstance(store, PrivateFiles):
             store.delete(path)
-        elif not (self._is_anothers(store, path) or self._take_unwritten(path)):
+        elif not (self._is_beside_wal_database(store, path) or self._take_unwritten(path)):
             router.deferred.drafts.pop(path, None)
             router.deferred.deleted[path] = store.for_native(), attempts.current()
         router.open_files.moved(store, path, None)
@@ -191,12 +200,14 @@ class NativeFiles:
 
     def _draft(self, store: Workspace, path: str, flags: int, exclusive: bool) -> Draft:
         own, draft = store.for_native(), router.deferred.drafts.get(path)
-        looked = self._last_look
+        looked, reads = self._last_look, flags & os.O_ACCMODE != os.O_WRONLY
         store.require(path)
         if router.is_outside(store, path):
             own.write(path, Content(), exclusive=True)  # Certain to be refused, so let that happen here.
-        if isinstance(draft, InPlace) and draft.original and draft.original != self._original(store, path):
-            router.deferred.spoil(draft, "something else has changed it since it was opened")
+        if isinstance(draft, InPlace) and (
+            why := draft.why_outdated(draft.original and self._original(store, path))
+        ):
+            router.deferred.spoil(draft, why)
             draft = None
         if exclusive and self._peek(store, path):
             raise os_error(errno.EEXIST, path)
@@ -204,33 +215,31 @@ class NativeFiles:
             raise os_error(errno.ENOENT, path)
         if draft is not None and not flags & os.O_TRUNC:
             return draft
-        owner = router.deferred.drafts.get(databases.owner_of(path) or "")
-        if flags & os.O_TRUNC or (exclusive and flags & os.O_ACCMODE == os.O_WRONLY):
+        if flags & os.O_TRUNC or (exclusive and not reads):
             draft = Draft(own, path, None)
             draft.replaces, draft.exclusive = True, exclusive and path not in router.deferred.deleted
-        elif path in router.deferred.deleted:
-            draft = (
-                Draft(own, path, None)
-                if owner is None
-                else InPlace(own, path, None, self._original(store, path))
-            )
-        elif flags & os.O_APPEND and flags & os.O_ACCMODE == os.O_WRONLY and not self._peek(store, path):
+        elif path in router.deferred.deleted and not reads:
+            draft = Draft(own, path, None)
+        elif flags & os.O_APPEND and not reads and not self._peek(store, path):
             draft = Draft(own, path, Content(), appends=True)
         else:
             original = self._original(store, path)
-            old = original and self._read(store, path)
-            if old and databases.is_in_wal_mode(old) and self._original(store, path + databases.INDEX):
-                router.deferred.read_only.add(path)
-                raise databases.in_use(path)  # SQLite then opens it for reading.
-            draft = InPlace(own, path, copy_of(old) if isinstance(old, Content) else old, original)
-        if isinstance(draft, InPlace):
-            draft.is_beside_database = owner is not None or self._is_beside_wal_database(store, path)
+            # A mistyped folder must not give an empty database.
+            if original is None and reads and self._peek(store, posixpath.dirname(path) or ".") is None:
+                raise os_error(errno.ENOENT, path)
+            old = None if original is None or path in router.deferred.deleted else self._read(store, path)
+            for ending in databases.endings(old) if old else ():
+                if is_sign(self._original(store, path + ending)):  # SQLite then opens it for reading.
+                    router.deferred.read_only[path] = databases.in_use(path, ending)
+                    raise databases.in_use(path, ending)
+            old = copy_of(old) if isinstance(old, Content) else old
+            draft = InPlace(own, path, old, original, router.temporary)
         draft.attempts = [attempts.current()]
         if looked and looked[0] == path and not attempts.on_main_thread():
             draft.attempts.append(looked[1])  # A thread may get here only after its call has failed.
         # A package looks before it writes, and needs no leave to read for that.
         self._refusals = [each for each in self._refusals if each[0].site != draft.attempts[0].site]
-        router.deferred.read_only.discard(path)
+        router.deferred.read_only.pop(path, None)
         router.deferred.add(draft)
         return draft
 
@@ -241,22 +250,13 @@ class NativeFiles:
             return None
 
     def _is_beside_wal_database(self, store: Workspace, path: str) -> bool:
-        owner = databases.owner_of(path)
+        owner, ending = databases.split(path)
         try:
-            return path.endswith((databases.LOG, databases.INDEX)) and databases.is_in_wal_mode(
-                self._read(store, owner or "")
+            return ending in (databases.LOG, databases.INDEX) and ending in databases.endings(
+                self._read(store, owner)
             )
         except OSError:
             return False
-
-    def _is_anothers(self, store: Workspace, path: str) -> bool:
-        """Whether it is the log or the index of a database that another program has open."""
-        index = f"{databases.owner_of(path)}{databases.INDEX}"
-        return (
-            path not in router.deferred.drafts
-            and self._is_beside_wal_database(store, path)
-            and self._original(store, index) is not None
-        )
 
     def _take_unwritten(self, path: str) -> Draft | None:
         """A draft that the workspace has nothing of, or that the call which began it is now clearing away."""
@@ -296,7 +296,7 @@ class NativeFiles:
             except OSError as error:
                 # A database asks whether it has a journal, which a rule for the database alone won't say.
                 # But in WAL mode, to go on without the log would be to give old answers.
-                hidden = isinstance(error, PermissionError) and key[0] == "stat" and databases.owner_of(path)
+                hidden = isinstance(error, PermissionError) and key[0] == "stat" and databases.split(path)[0]
                 absent = hidden and not self._is_beside_wal_database(store, path)
                 answer = os_error(errno.ENOENT, path) if absent else error
             self._kept_bytes += answer.size if isinstance(answer, Content) else 0
@@ -311,7 +311,7 @@ class NativeFiles:
     def _settle(self, store: Store) -> None:
         if isinstance(store, Workspace):
             try:
-                router.deferred.settle()
+                router.deferred.settle(in_native_call=True)
             finally:
                 self.forget_all()
 

@@ -9,6 +9,7 @@ from coderuntime.core.limits import MIB
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json
 from coderuntime.worker.channel import Channel
+from coderuntime.worker.tape import Tape
 
 FIRST_WATCHED = 512
 """The closing and copying of descriptors from this number up is caught. See `traps.py`."""
@@ -21,6 +22,7 @@ class Watched(Protocol):
 
 class Scratch:
     channel: Channel
+    tape: Tape
 
     def __init__(self) -> None:
         self.inline = 0

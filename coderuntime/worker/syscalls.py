@@ -64,7 +64,7 @@ def _looking(answer: Callable[..., int]) -> Callable[..., int | None]:
 
     def look(folder: int, address: int, *rest: int) -> int | None:
         path = _path(folder, address)
-        if not path or router.leads_to_installed(path) or (place := router.route(path, True)) is None:
+        if not path or router.leads_to_installed(path) or (place := native.route(path, True)) is None:
             return None
         if (data := machine.read(posixpath.normpath(path))) is not None:
             return answer(Facts(False, len(data)), *rest)
@@ -78,7 +78,7 @@ def _looking(answer: Callable[..., int]) -> Callable[..., int | None]:
 
 def _changing(answer: Callable[..., Any]) -> Callable[..., int | None]:
     def change(folder: int, address: int, *rest: int) -> int | None:
-        if not (path := _path(folder, address)) or (place := router.route(path, False)) is None:
+        if not (path := _path(folder, address)) or (place := native.route(path, False)) is None:
             return None
         with scratch.channel.lock:
             return answer(*place, *rest) or 0
@@ -88,7 +88,7 @@ def _changing(answer: Callable[..., Any]) -> Callable[..., int | None]:
 
 def _open(folder: int, address: int, flags: int, *_: int) -> int | None:
     writes = bool(flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC))
-    if not (path := _path(folder, address)) or (place := router.route(path, not writes)) is None:
+    if not (path := _path(folder, address)) or (place := native.route(path, not writes)) is None:
         return None
     if flags & os.O_TMPFILE == os.O_TMPFILE:
         return -errno.EOPNOTSUPP
@@ -156,7 +156,7 @@ def _readlink(folder: int, address: int, *_: int) -> int:
 
 @_changing
 def _rename(store: Store, path: str, folder: int, address: int, flags: int = 0, *_: int) -> int:
-    if flags & ~_NO_REPLACE or (target := router.route(_path(folder, address) or "/", False)) is None:
+    if flags & ~_NO_REPLACE or (target := native.route(_path(folder, address) or "/", False)) is None:
         return -errno.EINVAL
     native.rename(store, path, *target, exclusive=bool(flags))
     return 0

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-WALL, MONOTONIC, CPU, DELIVERY = range(4)
+WALL, MONOTONIC, CPU, DELIVERY, FACT = _SOURCES = range(5)
 _CLOCKS = (time.time_ns, time.monotonic_ns, time.process_time_ns)
 REAL_TIME_NS, REAL_MONOTONIC_NS = time.time_ns, time.monotonic_ns
 _sleep, _urandom = time.sleep, os.urandom
@@ -30,7 +30,7 @@ class Tape:
         self._on = False
         self.marks: list[int] = []
         self._marked = 0
-        self._counts = [0] * 4
+        self._counts = [0] * len(_SOURCES)
         self._last = [0] * 3
         self._offsets = [0] * 3
         self._recorded: list[deque[tuple[int, int]]] = []
@@ -45,13 +45,13 @@ class Tape:
         self._on, self._seed = False, b""
 
     def start(self, recorded: list[int] | None) -> None:
-        self._on, self.marks, self._marked, self._counts = True, [], 0, [0] * 4
+        self._on, self.marks, self._marked, self._counts = True, [], 0, [0] * len(_SOURCES)
         if recorded is None:
             if self.replaying:
                 self.go_live()
             return
         self.replaying = True
-        self._recorded = [deque() for _ in range(4)]
+        self._recorded = [deque() for _ in _SOURCES]
         for at in range(0, len(recorded) - 2, 3):
             self._recorded[recorded[at]].append((recorded[at + 1], recorded[at + 2]))
 
@@ -96,6 +96,16 @@ class Tape:
 
     def delivered(self, call: int) -> None:
         self.marks += (DELIVERY, self._counts[DELIVERY], call)
+
+    def fact(self, value: int) -> int:
+        """Mark a number. In a replay, gives the one that was marked here instead."""
+        count = self._counts[FACT] = self._counts[FACT] + 1
+        if self.replaying:
+            recorded = self._recorded[FACT]
+            return recorded.popleft()[1] if recorded and recorded[0][0] == count else 0
+        if value:
+            self.marks += (FACT, count, int(value))
+        return value
 
     def random_bytes(self, size: int, /) -> bytes:
         if not self._seed or size < 0:

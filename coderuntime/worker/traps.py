@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from coderuntime.core.isolation import kernel
+from coderuntime.worker import collector
 from coderuntime.worker.channel import Channel, Stopped
 
 _REAL = 0x5EA1ED5EA1ED  # As a sixth argument, which none of these calls has, it lets a call through.
@@ -85,12 +86,12 @@ def install(
 
 
 def _handler(callback: Any) -> bytes:
-    """Machine code that sets aside the exception being raised, if any, while `callback` runs.
+    """Machine code that sets aside the exception being raised, and holds off the collector, for `callback`.
 
     A destructor may close a file while an exception is on its way. Python code can't run then, and ctypes
-    has no way to put the exception back afterwards.
+    has no way to put the exception back afterwards. And a collection could begin before Python's first line.
     """
-    python = ctypes.pythonapi
+    python, state = ctypes.pythonapi, struct.pack("P", ctypes.addressof(collector.state)).hex()
 
     def call(function: Any) -> str:
         address = struct.pack("P", ctypes.cast(function, ctypes.c_void_p).value)
@@ -101,13 +102,18 @@ def _handler(callback: Any) -> bytes:
         "4889d3",  # mov rbx, rdx (the context)
         call(python.PyGILState_Ensure),
         "89c5",  # mov ebp, eax
+        call(python.PyGC_Disable),
+        f"48b9{state} ff01 094104",  # mov rcx, state; inc dword [rcx]; or [rcx+4], eax
         "4889e7 488d742408 488d542410",  # mov rdi, rsp; lea rsi, [rsp+8]; lea rdx, [rsp+16]
         call(python.PyErr_Fetch),
         "4889df 488b3424",  # mov rdi, rbx; mov rsi, [rsp] (the exception's type)
         call(callback),
         "488b3c24 488b742408 488b542410",  # mov rdi, [rsp]; mov rsi, [rsp+8]; mov rdx, [rsp+16]
         call(python.PyErr_Restore),
-        "89ef",  # mov edi, ebp
+        f"48b9{state} ff09 7519",  # mov rcx, state; dec dword [rcx]; jnz release
+        "83790400 7413 c7410400000000",  # cmp dword [rcx+4], 0; je release; mov dword [rcx+4], 0
+        call(python.PyGC_Enable),
+        "89ef",  # release: mov edi, ebp
         call(python.PyGILState_Release),
         "4883c428 5d 5b c3",  # add rsp, 40; pop rbp; pop rbx; ret
     )

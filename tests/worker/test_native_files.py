@@ -1,6 +1,7 @@
 """Native code reaches the session's files through the gate. SQLite and libc need no package for that."""
 
 import hashlib
+import random
 import sqlite3
 import subprocess
 import sys
@@ -116,13 +117,9 @@ def test_a_database_stays_open_across_runs_and_is_written_only_when_it_changes(l
 
 @pytest.mark.parametrize("mode", ["wal", "truncate", "persist", "memory"])
 def test_what_was_committed_is_there_whatever_the_journal(light, start, root, mode):
-    session = start(light)
+    session = start(light, policy=Policy(allow=["fs.read", "fs.write"]))
     ok(session, INSERT.replace("\n", f"\nshop.execute('pragma journal_mode = {mode}')\n", 1))
-    copy = root.with_name("copy")
-    copy.mkdir()
-    for path in root.glob("shop.db*"):
-        (copy / path.name).write_bytes(path.read_bytes())
-    assert rows(copy / "shop.db") == [1, 2]
+    assert (files(root), rows(root / "shop.db")) == (["old.csv", "secret.csv", "shop.db"], [1, 2])
     ok(session, "shop.close()")
     assert (rows(root / "shop.db"), files(root)) == ([1, 2], ["old.csv", "secret.csv", "shop.db"])
 
@@ -191,6 +188,90 @@ def test_commits_after_a_resume_are_kept(light, start, root):
     assert rows(root / "shop.db") == [1, 2, 3]
 
 
+def test_a_resume_does_not_rewrite_what_was_committed(light, start, root):
+    session = start(light)
+    ok(session, INSERT.replace("(2)')", "(?)', [os.getpid()])"))
+    session.close()
+    before = rows(root / "shop.db")
+    with light.resume(session.id, capabilities=[Files(root)]) as resumed:
+        result = resumed.run("shop.execute('insert into t values (3)')\nshop.commit()")
+        assert ("other content" in result.error.message, rows(root / "shop.db")) == (True, before)
+        ok(resumed, INSERT)
+    assert rows(root / "shop.db") == [*before, 2]
+    assert replay(session.log, imports=["ctypes", "mmap"]).runs == 4
+
+
+def test_a_query_leaves_another_programs_transaction_alone(light, start, root):
+    with closing(sqlite3.connect(root / "shop.db")) as other:
+        other.execute("pragma cache_size = 1")
+        other.executemany("insert into t values (?)", [["x" * 999]] * 200)
+        result = start(light).run(SELECT.format("'shop.db'"))
+        assert "shop.db-journal shows that another program" in result.observation
+        other.commit()
+    assert len(rows(root / "shop.db")) == 201
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_workspace_has_just_the_commits_of_a_log(light, start, root, seed):
+    session, draw = start(light), random.Random(seed)
+    steps = ["insert into t select zeroblob(9000) from t limit 40", "delete from t where rowid % 3 = 2"]
+    steps = [
+        *steps * 2,
+        "begin",
+        "commit",
+        "rollback",
+        "vacuum",
+        "pragma wal_checkpoint",
+        "savepoint s",
+        "rollback to s",
+    ]
+    opening = "shop = sqlite3.connect('shop.db', isolation_level=None)\nreader = sqlite3.connect('shop.db')\n"
+    ok(session, opening + "shop.executescript('pragma journal_mode = wal; pragma cache_size = 1')")
+    for _ in range(25):
+        code = f"""
+            for step in {draw.choices(steps, k=4)}:
+                try: shop.execute(step).fetchall()
+                except sqlite3.OperationalError: pass
+            reader.execute("select count(*), sum(rowid) from t").fetchall()
+        """
+        committed = ok(session, code).value
+        with closing(sqlite3.connect(root / "shop.db")) as stored:
+            assert stored.execute("select count(*), sum(rowid) from t").fetchall() == committed
+            assert stored.execute("pragma integrity_check").fetchall() == [("ok",)]
+
+
+def test_a_stopped_runs_commit_to_a_log_is_never_written(light, start, root):
+    session = start(light, limits=Limits(wall_seconds=1))
+    ok(session, WAL)
+    assert not session.run("shop.execute('insert into t values (3)')\nshop.commit()\ntime.sleep(60)").ok
+    ok(session, "shop.close()\n" + INSERT)
+    assert rows(root / "shop.db") == [1, 2, 2]
+
+
+def test_a_staged_database_can_stay_open_through_a_commit(light, start, root):
+    session = start(light, staged=True)
+    ok(session, INSERT)
+    session.commit()
+    ok(session, "shop.execute('insert into t values (3)')\nshop.commit()")
+    session.commit()
+    assert rows(root / "shop.db") == [1, 2, 3]
+
+
+def test_no_connection_is_collected_while_sqlite_closes_another(light, start):
+    code = """
+        import gc
+        for filling in range(gc.get_threshold()[0] - 100, gc.get_threshold()[0] + 5):
+            closed = sqlite3.connect("/tmp/other.db")
+            gc.collect(0)
+            sqlite3.connect("shop.db").execute("select 1")
+            filled = [[n] for n in range(filling)]
+            closed.close()
+            filled = None
+        gc.isenabled()
+    """
+    assert ok(start(light), code).value
+
+
 def test_an_open_transaction_never_reaches_the_workspace(light, start, root):
     session, before = start(light), (root / "shop.db").read_bytes()
     spill = "shop = sqlite3.connect('shop.db')\nshop.execute('pragma cache_size = 1')\n"
@@ -231,6 +312,11 @@ def test_a_large_file_that_never_stops_growing_is_copied(light, start, root, mon
 
     monkeypatch.setattr(Descriptors, "open", grown_meanwhile)
     assert ok(start(light), reading).value == b"x"
+
+
+def test_a_database_in_a_missing_folder_is_an_error(light, start, root):
+    assert start(light).run("sqlite3.connect('typo/shop.db')").error.type == "OperationalError"
+    assert not (root / "typo").exists()
 
 
 def test_a_rule_for_the_database_alone_is_enough(light, start, root):
@@ -639,13 +725,12 @@ def test_a_look_at_a_file_that_a_package_is_writing_does_not_empty_it(heavy, sta
 )
 @pytest.mark.parametrize("closing", ["", "\ndb.close()"], ids=["open", "closed"])
 def test_a_new_database_can_be_approved_after_a_pause(heavy, start, root, code, closing):
+    (root / "asked").mkdir()
     session = start(heavy, approver="pause")
     result = session.run(code + closing)
-    for _ in range(2):  # The database, and its log.
-        if result.pending:
-            heavy.decide(session.id, result.pending[0].id, Approval(True, by="ann"))
-            with heavy.resume(session.id, capabilities=[Files(root)], approver="pause") as resumed:
-                result = resumed.proceed()
+    heavy.decide(session.id, result.pending[0].id, Approval(True, by="ann"))
+    with heavy.resume(session.id, capabilities=[Files(root)], approver="pause") as resumed:
+        result = resumed.proceed()
     assert result.ok, result.observation
     reading = code.partition("\n")[0] + "\ndb.execute('select a from t').fetchall()"
     assert ok(start(heavy, approver=lambda request: True), reading).value == [(1,)]
@@ -654,10 +739,27 @@ def test_a_new_database_can_be_approved_after_a_pause(heavy, start, root, code, 
 def test_commits_to_duckdb_after_a_resume_are_kept(heavy, start, root):
     import duckdb
 
-    session = start(heavy)
+    session = start(heavy, policy=Policy(allow=["fs.read", "fs.write"]))
     ok(session, "db = duckdb.connect('d.db')\ndb.execute('create table t as select 1 as a')\nNone")
     session.close()
     with heavy.resume(session.id, capabilities=[Files(root)]) as resumed:
         ok(resumed, "db.execute('insert into t values (2)')\nNone")
+        ok(resumed, "db.execute('begin; insert into t values (3)')\nNone")
+    assert not (root / "d.db.wal").exists()
     with duckdb.connect(root / "d.db") as db:
         assert db.execute("select a from t").fetchall() == [(1,), (2,)]
+
+
+def test_a_duckdb_file_that_another_program_is_changing_can_only_be_read(heavy, start, root):
+    import duckdb
+
+    session = start(heavy)
+    with duckdb.connect(root / "d.db") as other:
+        other.execute("create table t as select 1 as a")
+        assert "read_only=True" in session.run("duckdb.connect('d.db')").observation
+        assert ok(session, "duckdb.connect('d.db', read_only=True).sql('from t').fetchall()").value == [(1,)]
+
+
+def test_a_connection_that_a_package_was_the_last_to_hold_is_closed_in_peace(heavy, start):
+    code = "sum(len(pd.read_sql('select * from t', sqlite3.connect('shop.db'))) for _ in range(300))"
+    assert ok(start(heavy), code).value == 300

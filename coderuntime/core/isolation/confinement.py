@@ -92,7 +92,10 @@ def listen_for_permits(layers: Collection[str]) -> int:
     if os.readlink("/proc/self") != str(os.getpid()):
         raise OSError("/proc belongs to another container")
     rules = [(kernel.NOTIFY, "clone", (0, "MASKED_EQ", _THREAD, _THREAD)), (kernel.NOTIFY, "epoll_ctl")]
-    return kernel.SyscallFilter(kernel.syscall_filter(0, rules)).load_with_listener()
+    try:
+        return kernel.SyscallFilter(kernel.syscall_filter(0, rules)).load_with_listener()
+    except OSError as error:
+        raise OSError(f"the kernel refuses {error.strerror}") from None
 
 
 def compile_filter(may_open: bool, native: bool) -> kernel.SyscallFilter:
