@@ -62,8 +62,8 @@ def conclude() -> None:
     """Let go of the frames that have ended. One that raised has stopped short of a `return`."""
     if not _under_way:
         return
-    running = set(_stack())
-    for attempt in [each for each in _under_way if each.entry not in running]:
+    running = set(map(id, _stack()))  # To hold this very frame would keep every caller's variables alive.
+    for attempt in [each for each in _under_way if id(each.entry) not in running]:
         if (frame := attempt.entry) is not None:
             attempt.failed |= not opname[frame.f_code.co_code[frame.f_lasti]].startswith(_LAST_STEPS)
             attempt.entry = None

@@ -10,6 +10,7 @@ import posixpath
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from typing import Any, TypeVar
 
 from coderuntime.core.limits import MIB
@@ -84,8 +85,8 @@ class NativeFiles:
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
-        copy = self._known["read", path] = store.for_native().read_copy(path)
-        return copy.open_to_read()
+        content = self._known["read", path] = store.for_native().read_copy(path)
+        return content.open_to_read()
 
     def open_to_write(self, store: Store, path: str, flags: int) -> int:
         create, empty = bool(flags & os.O_CREAT), bool(flags & os.O_TRUNC)
@@ -298,14 +299,14 @@ class NativeFiles:
                 # But in WAL mode, to go on without the log would be to give old answers.
                 hidden = isinstance(error, PermissionError) and key[0] == "stat" and databases.split(path)[0]
                 absent = hidden and not self._is_beside_wal_database(store, path)
-                answer = os_error(errno.ENOENT, path) if absent else error
+                answer = os_error(errno.ENOENT, path) if absent else copy(error)
             self._kept_bytes += answer.size if isinstance(answer, Content) else 0
             if self._kept_bytes > _KEPT_BYTES:
                 self._known = {k: v for k, v in self._known.items() if not isinstance(v, Content)}
                 self._kept_bytes = 0
             self._known[key] = answer
         if isinstance(answer, OSError):
-            raise answer.with_traceback(None)
+            raise copy(answer)  # A traceback on the one that is kept would keep the callers' variables alive.
         return answer
 
     def _settle(self, store: Store) -> None:

@@ -59,7 +59,8 @@ LAZY = {
     "statsmodels": ("statsmodels.api", "statsmodels.formula.api"),
 }  # fmt: skip
 # By itself jemalloc starts threads, has four arenas for each core, and never gives addresses back.
-_JEMALLOC = "narenas:1,retain:false,background_thread:false"
+# Memory that is given back costs page faults when it is next needed, and huge pages make those few.
+_JEMALLOC = "narenas:1,retain:false,background_thread:false,thp:always"
 _ENVIRONMENT = {
     # A sum that is split over threads depends on their number, and a replay may be on another machine.
     **dict.fromkeys(("MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),

@@ -763,3 +763,16 @@ def test_a_duckdb_file_that_another_program_is_changing_can_only_be_read(heavy, 
 def test_a_connection_that_a_package_was_the_last_to_hold_is_closed_in_peace(heavy, start):
     code = "sum(len(pd.read_sql('select * from t', sqlite3.connect('shop.db'))) for _ in range(300))"
     assert ok(start(heavy), code).value == 300
+
+
+def test_a_package_that_used_files_frees_its_memory_without_a_collection(heavy, start):
+    code = """
+        import gc
+        pq.write_table(pa.table({"a": range(100_000)}), "new.parquet")
+        gc.disable()
+        before = pa.total_allocated_bytes()
+        pd.read_parquet("new.parquet").to_parquet("newer.parquet")
+        pq.write_to_dataset(pq.read_table("new.parquet"), "parts")
+    """
+    ok(session := start(heavy), code + "    None")
+    assert ok(session, "pa.total_allocated_bytes() - before").value < 100_000

@@ -61,6 +61,7 @@ def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: boo
     )
     if imports:  # `site` is slow, and only extra imports can need its .pth files.
         argv.remove("-S")
+        environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # Halves the time to fill large tables.
     ours, theirs = socket.socketpair()
     with theirs:
         try:
