@@ -59,13 +59,17 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
+def ratio(value: float) -> str:
+    return f"{value:.{3 if value < 0.1 else 2}f}"
+
+
 def cells(row: Row) -> list[str]:
     low, _, high = statistics.quantiles(row.ratios, n=4)
     target = "" if row.target is None else f"{row.target:g}" + " (missed)" * (row.ratio > row.target)
     times = [duration(statistics.median(each)) for each in (row.ours, row.theirs)]
     ours, theirs = min(row.ours), min(row.theirs)
-    best = f"{ours / theirs:.2f} ({duration(ours)} to {duration(theirs)})"
-    return [row.work, row.beside, *times, f"{row.ratio:.2f}", f"{low:.2f} to {high:.2f}", best, target]
+    best = f"{ratio(ours / theirs)} ({duration(ours)} to {duration(theirs)})"
+    return [row.work, row.beside, *times, ratio(row.ratio), f"{ratio(low)} to {ratio(high)}", best, target]
 
 
 def print_table(head: list[str], rows: Iterable[list[str]]) -> None:
