@@ -62,7 +62,9 @@ class InPlace(Draft):
             stored and self._sent and stored.size == self._sent[0]
         ):  # Committing staged files changes their time.
             found = self.store.read(self.path)
-            if (tuple(found) if isinstance(found, Lent) else _version(found)) == self._sent:
+            if scratch.tape.fact(
+                (tuple(found) if isinstance(found, Lent) else _version(found)) == self._sent
+            ):
                 self.original = stored
                 return ""
         return "something else has changed it since it was opened"

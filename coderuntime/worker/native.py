@@ -43,6 +43,7 @@ class NativeFiles:
         self._kept_bytes = 0
         self._refusals: list[tuple[Attempt, Exception]] = []
         self._last_look: tuple[str, Attempt] | None = None
+        self._opened: dict[str, InPlace] = {}
         self.used = False
         self.on_use: Callable[[], None] = lambda: None
 
@@ -50,7 +51,11 @@ class NativeFiles:
         """As `router.route`, but the files beside a database that is being changed are private."""
         if (place := router.route(path, reading)) and isinstance(place[0], Workspace):
             owner, ending = databases.split(place[1])
-            if isinstance(draft := router.deferred.drafts.get(owner), InPlace) and draft.may_be_database:
+            draft = router.deferred.drafts.get(owner)
+            # DuckDB opens its log by name for as long as it has the database, whatever has become of that.
+            if databases.DUCK_LOG in ending and owner in self._opened:
+                draft = self._opened[owner]
+            if isinstance(draft, InPlace) and draft.may_be_database:
                 return draft.beside, f"/{ending}"
         return place
 
@@ -103,6 +108,7 @@ class NativeFiles:
 
     def closing(self, content: Content, raising: bool) -> None:
         """With `raising`, the code that closes it has an exception on its way."""
+        self._opened = {path: each for path, each in self._opened.items() if each.content.writers}
         for draft in reversed(list(router.deferred.drafts.values())):
             if draft.content is content:
                 if draft.replaces:
@@ -234,7 +240,7 @@ class NativeFiles:
                     router.deferred.read_only[path] = databases.in_use(path, ending)
                     raise databases.in_use(path, ending)
             old = copy_of(old) if isinstance(old, Content) else old
-            draft = InPlace(own, path, old, original, router.temporary)
+            draft = self._opened[path] = InPlace(own, path, old, original, router.temporary)
         draft.attempts = [attempts.current()]
         if looked and looked[0] == path and not attempts.on_main_thread():
             draft.attempts.append(looked[1])  # A thread may get here only after its call has failed.

@@ -174,16 +174,14 @@ class PrivateFiles:
 
     def count(self, content: Content) -> None:
         """A file has been written."""
-        if content in self._sizes:
-            self._uncount(content)
-            self.total += self._sizes.setdefault(content, content.size)
-            scratch.require_room(self.total)
+        if content not in self._sizes:  # It has been deleted, or is another store's.
+            return
+        scratch.require_room(self.total - self._sizes[content] + content.size)
         self._uncount(content)
         content.rest()
         if levels.has("tmp"):  # Reading the clock takes a place on the tape.
             self._written[content] = time.time()
         self.total += self._sizes.setdefault(content, content.size)
-        scratch.require_room(self.total)
 
     def stat(self, path: str) -> Facts:
         content = self._entry(path)

@@ -250,11 +250,17 @@ def test_a_stopped_runs_commit_to_a_log_is_never_written(light, start, root):
 
 def test_a_staged_database_can_stay_open_through_a_commit(light, start, root):
     session = start(light, staged=True)
-    ok(session, INSERT)
+    ok(session, INSERT.replace("(2)')", "(?)', [os.getpid()])"))
     session.commit()
     ok(session, "shop.execute('insert into t values (3)')\nshop.commit()")
     session.commit()
-    assert rows(root / "shop.db") == [1, 2, 3]
+    assert rows(root / "shop.db") == [1, worker_pid(session), 3]
+    replay(session.log, imports=["ctypes", "mmap"])
+
+
+def test_there_can_be_more_commits_than_descriptors(light, start, root):
+    ok(start(light), INSERT + "for n in range(1100): shop.execute('insert into t values (3)'), shop.commit()")
+    assert len(rows(root / "shop.db")) == 1102
 
 
 def test_no_connection_is_collected_while_sqlite_closes_another(light, start):
@@ -776,3 +782,12 @@ def test_a_package_that_used_files_frees_its_memory_without_a_collection(heavy, 
     """
     ok(session := start(heavy), code + "    None")
     assert ok(session, "pa.total_allocated_bytes() - before").value < 100_000
+
+
+@pytest.mark.parametrize("fate", ["time.sleep(60)", "os.remove('d.db')", "os.rename('d.db', 'e.db')"])
+def test_duckdbs_log_stays_in_the_worker_whatever_becomes_of_its_database(heavy, start, root, fate):
+    session = start(heavy, limits=Limits(wall_seconds=3))
+    ok(session, "db = duckdb.connect('d.db')\ndb.execute('create table t (a int); checkpoint')\nNone")
+    session.run(f"db.execute('insert into t values (1); checkpoint')\n{fate}")
+    result = session.run("db.execute('insert into t values (2)')\nNone")
+    assert (result.ok, list(root.glob("*.wal"))) == ("sleep" not in fate, [])
