@@ -1,14 +1,12 @@
 """Logs for the tests of the audit tools: real sessions, and chains for the tests to damage."""
 
-import contextlib
 import hashlib
-import io
 import json
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from coderuntime.cli.main import main
+from inline_command import command
+
 from coderuntime.core.journal.chain import GENESIS, sign
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.writer import LogWriter
@@ -21,25 +19,8 @@ HOSTILE = '<img src=x onerror="document.title=1">[red]\x1b]0;title\x07\x1b[2J\x9
 UNSEEN = "\x1b\x07\x9b\u202e"
 
 
-@dataclass
-class Ran:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
 def audit(*words):
-    """Run `coderuntime audit` in this process."""
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        try:
-            main(["audit", *map(str, words)])
-        except SystemExit as stop:
-            return Ran(stop.code, out.getvalue(), err.getvalue())
+    return command("audit", *words)
 
 
 def copy_fixtures(folder):

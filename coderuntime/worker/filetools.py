@@ -28,6 +28,7 @@ def install() -> None:
             setattr(sys.modules[module], name, open)
     if sys.version_info >= (3, 14):
         vars(pathlib)["_copy_info" if "_copy_info" in vars(pathlib) else "copy_info"] = _nothing
+        vars(sys.modules["pathlib._os"]).update(_ficlone=None, _copy_file_range=None, _sendfile=None)
     pathlib.Path.touch = _touch  # type: ignore[method-assign,assignment]
     vars(tempfile).update(NamedTemporaryFile=TemporaryFile, TemporaryFile=TemporaryFile, mkdtemp=_mkdtemp)
     vars(tempfile)["_gettempdir"] = lambda: router.temporary_folder

@@ -113,6 +113,8 @@ def adjust() -> None:
         images.Image.save = _saving_once(images.Image.save)
     if sheets := sys.modules.get("openpyxl.worksheet._writer"):
         vars(sheets)["xmlfile"] = _opening_in_python(sheets.xmlfile)
+    if fourier := sys.modules.get("scipy.fft"):
+        fourier.fft([0, 1])  # It counts the cores on first use, in a way that only native files can answer.
     if arrow := sys.modules.get("pyarrow"):
         arrow.set_cpu_count(machine.CORES)  # It would follow OMP_NUM_THREADS. This starts no thread.
     if polars := sys.modules.get("polars"):

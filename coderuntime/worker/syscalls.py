@@ -200,6 +200,12 @@ def _getrandom(at: int, size: int, *_: int) -> int:
     return size
 
 
+def _affinity(thread: int, size: int, at: int, *_: int) -> int:
+    """The confinement lets a thread ask only as 0. A library that is refused may count no cores at all."""
+    ctypes.memmove(at, (2 ** machine.cores() - 1).to_bytes(size, "little"), size)
+    return size
+
+
 def _close(descriptor: int, raising: bool) -> None:
     if (owner := scratch.watched.pop(descriptor, None)) is not None:
         owner.closed()
@@ -259,6 +265,7 @@ ANSWERS: dict[str, Callable[..., int | None]] = {
     "getcwd": _getcwd,
     "getdents64": _list,
     "getrandom": _getrandom,
+    "sched_getaffinity": _affinity,
     "close": _close,
     "dup": _copy,
     "fcntl": _fcntl,
@@ -268,6 +275,8 @@ ONLY_IF: dict[str, list[list[tuple[Any, ...]]]] = {
     "statx": [[(2, "MASKED_EQ", _BY_DESCRIPTOR, 0)]],
     # As DuckDB asks for a seed. To catch more would make every new thread wait for the interpreter.
     "getrandom": [[(1, "EQ", 8), (2, "EQ", 0)]],
+    # Not the smaller set with which each new thread of Rust's asks, for the same reason.
+    "sched_getaffinity": [[(0, "NE", 0), (1, "EQ", 128)]],
     **{name: [[_WATCHED]] for name in ("getdents64", "close", "dup")},
     "fcntl": [
         [_WATCHED, (1, "EQ", fcntl.F_DUPFD)],

@@ -164,7 +164,8 @@ def test_a_log_that_was_made_read_only_is_still_pruned(logs, monkeypatch):
 
 def test_prune_needs_nothing_that_windows_lacks(logs):
     old(logs)
-    windows = "import os, sys, typer; sys.modules['fcntl'] = sys.modules['pwd'] = None; "
+    windows = "import os, sys; os.supports_dir_fd.clear(); import typer; "
+    windows += "sys.modules['fcntl'] = sys.modules['pwd'] = None; "
     windows += "del os.getuid, os.O_NOFOLLOW, os.O_NONBLOCK, os.O_CLOEXEC, os.fdatasync; "
     program = windows + "from coderuntime.cli.main import main; main()"
     subprocess.run(

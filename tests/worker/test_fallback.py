@@ -80,3 +80,9 @@ model = make_pipeline(columns.set_output(transform='pandas'), LinearRegression()
 cross_val_score(model, frame, 2 * frame.n, cv=2, error_score='raise').round(6).tolist()"""
     result = make_runtime(imports=["pandas", "sklearn"], _layers=WITHOUT_LANDLOCK).run(source)
     assert result.value == [1, 1], result.observation
+
+
+def test_scipy_counts_its_cores_before_it_is_confined(make_runtime):
+    pytest.importorskip("scipy")
+    runtime = make_runtime(imports=["scipy"], _layers=WITHOUT_LANDLOCK)
+    assert runtime.run("import scipy.fft\nfloat(scipy.fft.fft([1, 2]).real[0])").value == 3

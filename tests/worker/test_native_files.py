@@ -422,6 +422,17 @@ def test_libc_lists_makes_moves_and_removes(light, start, root):
     assert "fs.read on secret.csv" in result.stderr
 
 
+def test_a_thread_can_count_its_cores(light, start):
+    code = """
+        import ctypes
+        libc, cores = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+        libc.pthread_self.restype = ctypes.c_void_p
+        failed = libc.pthread_getaffinity_np(ctypes.c_void_p(libc.pthread_self()), 128, cores)
+        failed, int.from_bytes(cores.raw, "little").bit_count() == os.cpu_count()
+    """
+    assert ok(start(light), code).value == (0, True)
+
+
 def test_a_hook_that_redacts_a_file_does_so_for_native_code(make_runtime, root):
     (root / "large.csv").write_bytes(b"card\n" * 400_000)
     hook = Hook(after=lambda call, got: Redact(got.replace(b"card", b"XXXX")))
