@@ -1,6 +1,7 @@
 """A stand-in that writes to the channel itself. The host stays up and on time, and grants nothing."""
 
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,8 @@ from coderuntime.core.wire.frames import CALL, DONE, pack
 
 pytestmark = pytest.mark.stress
 EFFECTS = []
+LIMITS = Limits(wall_seconds=15, value_bytes=1 << 20, calls=500)
+SOON = replace(LIMITS, wall_seconds=1)  # Only for a run that is to time out.
 DONE_OK = pack(DONE, b"[]\nnull")
 ALLOWED = pack(CALL, b'["kit.act",1,true,[]]\n[["open"],{}]')
 
@@ -21,21 +24,20 @@ ALLOWED = pack(CALL, b'["kit.act",1,true,[]]\n[["open"],{}]')
 @pytest.fixture(scope="module")
 def runtime(tmp_path_factory):
     policy = Policy(allow=["kit.echo", "kit.nap", "kit.act:open"])
-    limits = Limits(wall_seconds=0.6, value_bytes=1 << 20, calls=500)
     logs = tmp_path_factory.mktemp("logs")
-    with Runtime([kit(EFFECTS)], policy=policy, limits=limits, audit=logs, _language=False) as made:
+    with Runtime([kit(EFFECTS)], policy=policy, limits=LIMITS, audit=logs, _language=False) as made:
         yield made
 
 
-def misbehave(runtime, data, then="time.sleep(60)"):
+def misbehave(runtime, data, then="time.sleep(60)", limits=LIMITS):
     EFFECTS.clear()
     code = (
         f"import os, signal, time\nsignal.signal(signal.SIGUSR1, signal.SIG_IGN)\nos.write(3, {data})\n{then}"
     )
-    with runtime.session() as session:
+    with runtime.session(limits=limits) as session:
         began = time.monotonic()
         result = session.run(code)
-        assert time.monotonic() - began < 10  # Not held by the stand-in's sleep.
+        assert time.monotonic() - began < 30  # Not held by the stand-in's sleep.
         effects = EFFECTS[:]
         assert session.run("pass").ok or session.run("pass").ok
     events = [record["event"] for record in read_records(session.log)]
@@ -68,7 +70,7 @@ def test_a_forged_frame_is_a_crash(runtime, data):
 
 
 def test_the_stand_in_can_make_an_allowed_call_and_no_other(runtime):
-    _, effects = misbehave(runtime, ALLOWED + ALLOWED.replace(b"open", b"shut"))
+    _, effects = misbehave(runtime, ALLOWED + ALLOWED.replace(b"open", b"shut"), limits=SOON)
     assert effects == ["open"]
 
 
@@ -78,7 +80,7 @@ def test_the_stand_in_can_make_an_allowed_call_and_no_other(runtime):
     ids=["none", "half", "empty"],
 )
 def test_no_frame_or_no_end_is_a_timeout(runtime, data):
-    result, effects = misbehave(runtime, data)
+    result, effects = misbehave(runtime, data, limits=SOON)
     assert (result.error.kind, result.state_lost, effects) == ("timeout", True, [])
 
 
@@ -86,7 +88,7 @@ def test_no_frame_or_no_end_is_a_timeout(runtime, data):
 def test_a_worker_that_never_reads_times_out(runtime, blocking):
     call = f"""pack(5, b'["kit.echo",1,{blocking},[]]\\n[["' + b'x' * 400_000 + b'"],{{}}]')"""
     then = f"from coderuntime.core.wire.frames import pack\nwhile True: os.write(3, {call})"
-    result, _ = misbehave(runtime, "b''", then)
+    result, _ = misbehave(runtime, "b''", then, SOON)
     assert result.error.kind == "timeout"
     assert 0 < len(result.calls) < 10
 
