@@ -339,6 +339,28 @@ def test_a_database_that_may_only_be_read_can_be_queried_and_stays_as_it_is(ligh
     assert ok(session, "sqlite3.connect('shop.db').execute('select a from t').fetchall()").value == [(1,)]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "libc.mkdir(b'box', 0)",
+        "libc.rename(b'old.csv', b'new.csv')",
+        "libc.unlink(b'old.csv')",
+        "libc.rmdir(b'empty')",
+        WAL,
+    ],
+    ids=["mkdir", "rename", "unlink", "rmdir", "a commit to a log"],
+)
+def test_each_native_change_can_be_refused(light, start, root, change):
+    def state():
+        return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+    (root / "empty").mkdir()
+    session, before = start(light, policy=Policy(allow=["fs.read"])), state()
+    result = session.run(f"import ctypes\nlibc = ctypes.CDLL(None)\n{change}")
+    assert [call.status for call in result.calls if call.effect != "read"] == ["denied"]
+    assert state() == before
+
+
 def test_a_refused_write_keeps_the_next_call_from_being_made(light, start):
     session = start(light, policy=Policy(allow=["kit.*", "fs.read"]))
     result = session.run(
@@ -802,3 +824,9 @@ def test_duckdbs_log_stays_in_the_worker_whatever_becomes_of_its_database(heavy,
     session.run(f"db.execute('insert into t values (1); checkpoint')\n{fate}")
     result = session.run("db.execute('insert into t values (2)')\nNone")
     assert (result.ok, list(root.glob("*.wal"))) == ("sleep" not in fate, [])
+
+
+def test_a_commit_to_duckdbs_log_can_be_refused(heavy, start, root):
+    session = start(heavy, policy=Policy(allow=["fs.read"]))
+    result = session.run("db = duckdb.connect('d.db')\ndb.execute('create table t as select 1')\nNone")
+    assert (calls(result, "fs.write"), list(root.glob("d.db*"))) == ([("fs.write", "d.db", "denied")], [])
