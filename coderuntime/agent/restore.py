@@ -15,6 +15,7 @@ from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import Record, read
+from coderuntime.core.journal.scrubber import REDACTED
 
 DELEGATIONS = ("llm.ask", "agent.run")
 _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
@@ -75,5 +76,5 @@ def _distrust_redacted(transcript: Transcript) -> None:
     transcript.edited = len(transcript.messages)
     for index in range(transcript.begun, len(transcript.pending)):
         act = transcript.pending[index]
-        if "[redacted]" in repr(act):
+        if REDACTED in repr(act):
             transcript.pending[index] = Act(act.call_id, problem=prompts.REDACTED)

@@ -8,6 +8,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from coderuntime.core.journal.scrubber import REDACTED
+
 MASK = "[masked]"
 _DEEPEST = 100
 
@@ -68,7 +70,7 @@ def mask_json(tree: Any, depth: int = 0) -> Any:
         shown = mask(key)
         while shown in masked:  # Two keys that mask alike must both be seen.
             shown += f"#{len(masked)}"
-        hidden = type(each) is str and each not in ("", "[redacted]") and _is_secret_name(key[-40:])
+        hidden = type(each) is str and each not in ("", REDACTED) and _is_secret_name(key[-40:])
         masked[shown] = MASK if hidden else mask_json(each, depth + 1)
     return masked
 

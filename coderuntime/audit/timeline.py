@@ -10,6 +10,7 @@ from coderuntime.audit.display import as_dict, as_dicts, as_strings, literal, pr
 from coderuntime.audit.masking import mask_json
 from coderuntime.audit.steps import DIFF_CHARS, Fact, Get, LogStep, Tone, brief
 from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.scrubber import REDACTED
 
 # The next `model.request` repeats these, as the model saw them.
 ECHOED = ("agent.observation", "agent.notice")
@@ -185,7 +186,7 @@ def _output(step: LogStep, get: Get, record: Record) -> None:
     step.add("stderr", get("stderr"))
     if "outputs" in record.fields:
         held = [pictures.label(each.data) for each in display.pictures_of(record)]
-        lost = ["[redacted]"] * ("outputs" in record.items("redacted", str))
+        lost = [REDACTED] * ("outputs" in record.items("redacted", str))
         step.add("images", ", ".join(held + lost) or get("outputs"), _VALUE_CHARS)
 
 

@@ -12,6 +12,8 @@ from coderuntime.worker.scratch import scratch
 
 UNCHANGED = sys.maxsize
 _BLOCK = 1 << 20
+Version = tuple[int, str]
+"""A size and a SHA-256."""
 
 
 class Content:
@@ -48,6 +50,9 @@ class Content:
         for block in self.blocks(start, end):
             total.update(block)
         return total
+
+    def version(self) -> Version:
+        return (size := self.size), self.sha256(0, size).hexdigest()
 
     def write(self, at: int, data: bytes | memoryview) -> None:
         self._prepare(at, at + len(data))
@@ -127,6 +132,9 @@ class Lent(NamedTuple):
 
     size: int
     sha256: str
+
+    def version(self) -> Version:
+        return self.size, self.sha256
 
     def open_to_read(self) -> int:
         return scratch.open(self.sha256, "r")

@@ -12,13 +12,13 @@ import sys
 
 from coderuntime.worker import duck
 from coderuntime.worker.contents import Content, Lent, copy_of
-from coderuntime.worker.stores import PrivateFiles
+from coderuntime.worker.stores import IN_MEMORY, PrivateFiles
 
 JOURNAL, LOG, INDEX, DUCK_LOG = "-journal", "-wal", "-shm", ".wal"
 _BESIDE = re.compile(r"(.+?)(-journal|-wal|-shm|(?:\.checkpoint|\.recovery)?\.wal(?:\.\w+)?)", re.DOTALL)
 _SQLITE, _DUCK = b"SQLite format 3\0", b"DUCK"
 _LOG_HEAD, _FRAME_HEAD = struct.Struct(">8xI4x8s8x"), struct.Struct(">II8s8x")  # sqlite.org/fileformat2.html
-_MERGING = "/in-memory/.merging"
+_MERGING = f"{IN_MEMORY}/.merging"
 
 
 def split(path: str) -> tuple[str, str]:

@@ -112,7 +112,7 @@ class Deferred:
         for draft in self.drafts.values():
             if draft.replaces:
                 tell_open(draft.path)
-            elif isinstance(draft, InPlace) and draft.why_held:
+            elif draft.why_held:
                 tell_unwritten(draft.path, draft.why_held)
 
     def explain(self, error: BaseException) -> None:
@@ -148,7 +148,7 @@ class Deferred:
                 except Exception as error:
                     self.spoil(draft, "an earlier write of it failed")
                     errors.append(self._failed(error, f"{path} was not written", *draft.attempts[:1]))
-                if not is_open and not (isinstance(draft, InPlace) and draft.why_held):
+                if not (is_open or draft.why_held):
                     self.drafts.pop(path, None)
 
     def _delete_all(self, errors: list[Exception]) -> None:

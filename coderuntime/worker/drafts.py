@@ -6,12 +6,9 @@ from typing import Any
 
 from coderuntime.worker import attempts
 from coderuntime.worker.attempts import Attempt
-from coderuntime.worker.contents import UNCHANGED, Content, Lent
+from coderuntime.worker.contents import UNCHANGED, Content, Lent, Version
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.stores import PrivateFiles, Store, Workspace
-
-Version = tuple[int, str]
-"""A size and a SHA-256."""
 
 
 class Draft:
@@ -26,12 +23,14 @@ class Draft:
         self.attempts: list[Attempt] = []
         self.exclusive = False
         """Whether it must not replace a file."""
+        self.why_held = ""
+        """Why `send` has left changes for later, if it has."""
         self.abandoned = False
         self._appends = appends
         self._stored: Version | None = None
         self._hash: Any = None  # Of what is stored, to go on from.
         if isinstance(old, Lent):
-            self._stored = old.size, old.sha256
+            self._stored = old.version()
         elif old is not None and not isinstance(store, PrivateFiles):
             self.take_as_stored()
         # Opening creates the file, even if nothing is written.

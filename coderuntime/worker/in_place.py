@@ -4,8 +4,8 @@ import errno
 import os
 
 from coderuntime.worker import databases
-from coderuntime.worker.contents import UNCHANGED, Content, Lent
-from coderuntime.worker.drafts import Draft, Version
+from coderuntime.worker.contents import UNCHANGED, Content, Lent, Version
+from coderuntime.worker.drafts import Draft
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.stores import Facts, PrivateFiles, Workspace
 from coderuntime.worker.tape import REAL_TIME_NS
@@ -30,8 +30,6 @@ class InPlace(Draft):
         self.original = original
         self.beside = PrivateFiles()
         """A database's journal, log and index, by their endings."""
-        self.why_held = ""
-        """Why `send` has left changes for later, if it has."""
         self._temporary, self._sent = temporary, self._stored
         self._log_seen: Version | None = None
         self._stamp: object = None
@@ -47,7 +45,7 @@ class InPlace(Draft):
 
     def has_changed(self) -> bool:
         log = self.file_beside(databases.LOG, databases.DUCK_LOG)
-        seen, self._log_seen = self._log_seen, _version(log) if log else None
+        seen, self._log_seen = self._log_seen, log.version() if log else None
         held, self.why_held = self.why_held, ""
         return super().has_changed() or self._log_seen != seen or bool(held)
 
@@ -58,21 +56,17 @@ class InPlace(Draft):
             return "a resume has made it anew with other content, as after now() or random()"
         if self.original is None or stored == self.original:
             return ""
-        if (
-            stored and self._sent and stored.size == self._sent[0]
-        ):  # Committing staged files changes their time.
-            found = self.store.read(self.path)
-            if scratch.tape.fact(
-                (tuple(found) if isinstance(found, Lent) else _version(found)) == self._sent
-            ):
-                self.original = stored
-                return ""
+        # Committing staged files changes their time.
+        same_size = stored and self._sent and stored.size == self._sent[0]
+        if same_size and scratch.tape.fact(self.store.read(self.path).version() == self._sent):
+            self.original = stored
+            return ""
         return "something else has changed it since it was opened"
 
     def send(self) -> None:
         if self.abandoned or not self.has_changed() or (whole := self._between_transactions()) is None:
             return
-        version = self._tried if whole is self.content and self._tried else _version(whole)
+        version = self._tried if whole is self.content and self._tried else whole.version()
         if version == self._sent:
             return
         if why := self.why_outdated(self.original and self.store.look(self.path)):
@@ -126,7 +120,3 @@ def not_written(path: str, why: str) -> OSError:
     return OSError(
         errno.ESTALE, f"the changes to {path} were not written: {why}. Close it, and open it again"
     )
-
-
-def _version(content: Content) -> Version:
-    return content.size, content.sha256(0, content.size).hexdigest()

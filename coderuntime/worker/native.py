@@ -78,18 +78,15 @@ class NativeFiles:
 
     def open_to_read(self, store: Store, path: str) -> int:
         router.open_files.sync(store, path)
-        try:
-            return self._read(store, path).open_to_read()
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
+        for again in (False, True):
+            if again:  # Another program has changed it since this run first read it.
+                self._forget(path)
+            try:
+                return self._read(store, path).open_to_read()
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
         assert isinstance(store, Workspace)
-        self._forget(path)  # Another program has changed it since this run first read it.
-        try:
-            return self._read(store, path).open_to_read()
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
         content = self._known["read", path] = store.for_native().read_copy(path)
         return content.open_to_read()
 
@@ -230,17 +227,7 @@ class NativeFiles:
         elif flags & os.O_APPEND and not reads and not self._peek(store, path):
             draft = Draft(own, path, Content(), appends=True)
         else:
-            original = self._original(store, path)
-            # A mistyped folder must not give an empty database.
-            if original is None and reads and self._peek(store, posixpath.dirname(path) or ".") is None:
-                raise os_error(errno.ENOENT, path)
-            old = None if original is None or path in router.deferred.deleted else self._read(store, path)
-            for ending in databases.endings(old) if old else ():
-                if is_sign(self._original(store, path + ending)):  # SQLite then opens it for reading.
-                    router.deferred.read_only[path] = databases.in_use(path, ending)
-                    raise databases.in_use(path, ending)
-            old = copy_of(old) if isinstance(old, Content) else old
-            draft = self._opened[path] = InPlace(own, path, old, original, router.temporary)
+            draft = self._opened[path] = self._in_place(store, path, reads)
         draft.attempts = [attempts.current()]
         if looked and looked[0] == path and not attempts.on_main_thread():
             draft.attempts.append(looked[1])  # A thread may get here only after its call has failed.
@@ -249,6 +236,19 @@ class NativeFiles:
         router.deferred.read_only.pop(path, None)
         router.deferred.add(draft)
         return draft
+
+    def _in_place(self, store: Workspace, path: str, reads: bool) -> InPlace:
+        original = self._original(store, path)
+        # A mistyped folder must not give an empty database.
+        if original is None and reads and self._peek(store, posixpath.dirname(path) or ".") is None:
+            raise os_error(errno.ENOENT, path)
+        old = None if original is None or path in router.deferred.deleted else self._read(store, path)
+        for ending in databases.endings(old) if old else ():
+            if is_sign(self._original(store, path + ending)):  # SQLite then opens it for reading.
+                router.deferred.read_only[path] = databases.in_use(path, ending)
+                raise databases.in_use(path, ending)
+        old = copy_of(old) if isinstance(old, Content) else old
+        return InPlace(store.for_native(), path, old, original, router.temporary)
 
     def _original(self, store: Workspace, path: str) -> Facts | None:
         try:

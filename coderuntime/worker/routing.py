@@ -14,11 +14,11 @@ from coderuntime.worker.caps import Calls
 from coderuntime.worker.contents import Content
 from coderuntime.worker.deferred import Deferred, Failures
 from coderuntime.worker.handles import OpenFiles
-from coderuntime.worker.stores import PrivateFiles, Store, Workspace
+from coderuntime.worker.stores import IN_MEMORY, PrivateFiles, Store, Workspace
 
 WORKSPACE = "/workspace"
 """What `os.getcwd()` says, so that the host's real path stays out of snippets and replay."""
-_TMP, _IN_MEMORY = "/tmp", "/in-memory"
+_TMP = "/tmp"
 
 
 class Router:
@@ -29,7 +29,7 @@ class Router:
         self.failures = Failures()
         self.deferred = Deferred(self.failures)
         self.open_files = OpenFiles(self.failures, self.deferred)
-        self.temporary = PrivateFiles(_TMP, _IN_MEMORY)
+        self.temporary = PrivateFiles(_TMP, IN_MEMORY)
         self.held = PrivateFiles()
         """Package data, for workers that may open no file at all."""
         self._installed: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Router:
 
     @property
     def temporary_folder(self) -> str:
-        return _TMP if levels.has("tmp") else _IN_MEMORY
+        return _TMP if levels.has("tmp") else IN_MEMORY
 
     def attach(self, calls: Calls, installed: Iterable[str]) -> None:
         """Start routing. Until now the fork server has been loading modules from real files."""
@@ -78,7 +78,7 @@ class Router:
             return (self.held, full) if full in self.held else None
         if f"{full}/".startswith(f"{WORKSPACE}/"):
             return self.gate, full[len(WORKSPACE) + 1 :] or "."
-        if f"{full}/".startswith((f"{_IN_MEMORY}/", f"{self.temporary_folder}/")):
+        if f"{full}/".startswith((f"{IN_MEMORY}/", f"{self.temporary_folder}/")):
             return self.temporary, full
         return self.gate, path  # Outside the root. The gate is the one to refuse that, and to log it.
 

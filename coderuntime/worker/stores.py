@@ -11,10 +11,12 @@ from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.wire.frames import FileUse
 from coderuntime.worker import attempts, levels
 from coderuntime.worker.caps import Calls
-from coderuntime.worker.contents import Content, Lent
+from coderuntime.worker.contents import Content, Lent, Version
 from coderuntime.worker.scratch import scratch
 
 READS = frozenset({"fs.glob", "fs.list", "fs.read", "fs.read_bytes", "fs.search", "fs.stat"})
+IN_MEMORY = "/in-memory"
+"""A private folder at every level of the language."""
 _ERRNOS: dict[type, int] = {
     FileExistsError: errno.EEXIST,
     FileNotFoundError: errno.ENOENT,
@@ -77,13 +79,13 @@ class Workspace:
         content: Content,
         *,
         start: int | None = None,
-        sent: tuple[int, str] | None = None,
+        sent: Version | None = None,
         exclusive: bool = False,
     ) -> None:
         """With a `start`, append what follows it. `sent` is the size and SHA-256 of what is written."""
         options: dict[str, Any] = {"exclusive": exclusive} if start is None else {"append": True}
         if 0 < scratch.inline <= content.size - (start or 0):
-            size, digest = sent or (content.size, content.sha256(0, content.size).hexdigest())
+            size, digest = sent or content.version()
             files = FileUse(self._native, scratch=content.to_disk(), start=start or 0)
             self._call("write", path, files=files, content={"size": size, "sha256": digest}, **options)
             return

@@ -20,6 +20,7 @@ from coderuntime.cli.policy.attempts import Attempt, Trials
 from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.policy import Need, Policy
 from coderuntime.core.policy.resources import kind_of
 from coderuntime.core.policy.urls import has_scheme
@@ -118,7 +119,7 @@ def _pattern(need: Need) -> str | None:
         pattern = shlex.join(map(escape, shlex.split(resource)))
     elif has_scheme(resource):
         origin, path, query = re.split(r"(?s)\A(.*?://[^/?#]*)([^?#]*)\??([^#]*).*", resource)[1:4]
-        keeps_query = query and mask(resource) == resource and "[redacted]" not in query
+        keeps_query = query and mask(resource) == resource and REDACTED not in query
         pattern = (
             re.sub(r"//.*@", "//", origin)
             + escape(path or "/")
@@ -167,7 +168,7 @@ def _schemas(values: list[Any]) -> list[Table]:
         type(each) in (str, bool) and mask(str(each)) == visible(str(each)) == str(each) for each in values
     ):
         return []
-    if len(choices := list(dict.fromkeys(values))) <= _MOST_CHOICES and "[redacted]" not in choices:
+    if len(choices := list(dict.fromkeys(values))) <= _MOST_CHOICES and REDACTED not in choices:
         schemas.append({"enum": choices})
     return schemas
 
