@@ -18,6 +18,7 @@ from coderuntime.api.observation import observe
 from coderuntime.api.options import as_timezone, expect, positive, several
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
+from coderuntime.authoring.describe import describe
 from coderuntime.authoring.names import python_name
 from coderuntime.core.gate.menu import Menu
 
@@ -137,7 +138,8 @@ class Bridge:
             offered, runtime.policy.narrow(narrowing) if narrowing else runtime.policy, runtime.protected
         )
         note = "\n\nThe actions of `caps.tools` can also be called by their bare names." if tools else ""
-        return runtime._describe(menu, self._timezone or runtime.timezone) + note
+        zone = self._timezone or runtime.timezone
+        return describe(menu.offered, imports=runtime.imports, native=runtime.native, timezone=zone) + note
 
     def run(self, step: Step) -> Result:
         try:

@@ -160,6 +160,11 @@ class Runtime(RuntimeForms[Session]):
         return self._shared.imports
 
     @property
+    def native(self) -> bool:
+        """Whether packages' native code can open files and start threads on this machine."""
+        return self._shared.pool.facts["native"] is True
+
+    @property
     def timezone(self) -> str | None:
         """That of each new session that names none. Without one, snippets run in UTC."""
         return self._timezone
@@ -175,12 +180,9 @@ class Runtime(RuntimeForms[Session]):
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
-        return self._describe(self._shared.menu, self.timezone, max_chars)
-
-    def _describe(self, menu: Menu, timezone: str | None, max_chars: int = 6000) -> str:
-        native = self._shared.pool.facts["native"] is True
+        offered, native = self._shared.menu.offered, self.native
         return describe(
-            menu.offered, imports=self.imports, native=native, timezone=timezone, max_chars=max_chars
+            offered, imports=self.imports, native=native, timezone=self.timezone, max_chars=max_chars
         )
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:

@@ -57,6 +57,7 @@ def test_the_prompt_offers_only_what_works(runtime):
         for prompt in (runtime.describe(), session.describe()):
             assert "import pandas. Parquet" in prompt and "/tmp" in prompt and "duckdb" not in prompt
     assert "duckdb" not in runtime.run("import yaml").observation
+    assert runtime.native is False
 
 
 def test_lxml_is_not_left_to_say_that_a_file_is_missing(runtime):
