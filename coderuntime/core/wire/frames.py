@@ -26,7 +26,7 @@ FILE = 10  # A `FileRequest`. The answer has a descriptor with it, or is an errn
 # Worker to host.
 PICTURE = 11  # The bytes of its file.
 
-LEVEL = 2  # Of the language. `worker/levels.py` has the differences.
+LEVEL = 3  # Of the language. `worker/levels.py` has the differences.
 LARGE_FILE = 1 << 20  # From this size on, a file crosses by descriptor and is logged by size and digest.
 WHILE_TAPE_LASTS = -2  # As `RunHead.replayed`, where the number of calls may differ.
 REFUSED = b"!"
