@@ -185,6 +185,23 @@ class FileLease:
         self._unsynced.append(path)
         return True
 
+    def drop_value(self, digest: str) -> int:
+        self.check()
+        if not DIGEST.fullmatch(digest):
+            return 0
+        path = self._path.with_suffix("") / digest
+        with self._syncing:  # A sync must not look for a file that has gone.
+            try:
+                size = path.stat().st_size
+                path.unlink()
+            except FileNotFoundError:
+                return 0
+            except OSError as error:
+                raise _failure(path, error) from None
+            if path in self._unsynced:
+                self._unsynced.remove(path)
+        return size
+
     def value_bytes(self) -> int:
         return sum(each.stat().st_size for each in self._path.with_suffix("").glob("?" * 64))
 

@@ -65,6 +65,9 @@ class Lease(Protocol):
     def put_value(self, digest: str, data: bytes) -> bool:
         """Store a value under its digest. False if it was there already."""
 
+    def drop_value(self, digest: str) -> int:
+        """Delete a value. Gives the bytes that this freed, which is 0 if there was no such value."""
+
     def value_bytes(self) -> int: ...
 
     def cut(self, size: int) -> None: ...
