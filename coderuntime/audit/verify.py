@@ -1,8 +1,10 @@
 """Check one log: its chain, its MACs, its value files, and its head as a seal recorded it."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypedDict
 
 import msgspec
@@ -10,7 +12,7 @@ import msgspec
 from coderuntime.audit.removals import Head, removals
 from coderuntime.audit.sessions import STATE_AFTER
 from coderuntime.core.journal.chain import GENESIS, Chain, is_signed
-from coderuntime.core.journal.reader import NOT_JSON, could_be_torn
+from coderuntime.core.journal.reader import NOT_JSON, blob_digest, could_be_torn
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID, StoredLog
 from coderuntime.core.text import marked_encoding
 from coderuntime.core.wire.values import load_json
@@ -21,6 +23,7 @@ Status = Literal[
 
 _MAC_MARK = b',"mac":"'
 _MAC_LENGTH = len(_MAC_MARK) + 64 + len(b'"}')
+_STORED_APART = re.compile(rb'"\$(?:sha256"|type":"blob")')
 _REMEMBERED_FILES = 4096
 _WRONG_MAC = "its MAC is wrong: it was edited or forged", "this is the wrong key"
 _NO_MAC = "it has no MAC: it was stripped or rewritten", "the log never had a key"
@@ -118,7 +121,7 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
                 raise _locate(line, record, chain, before, next(source, b""))
             if record["session"] != session:
                 raise _Bad(count + 1, "it belongs to another session")
-            if line.find(b'"$sha256"') >= 0:  # On bytes, `in` takes twice as long.
+            if line.find(b'"$') >= 0 and _STORED_APART.search(line):  # The first test is the quicker.
                 _check_values(log, line, count + 1, checked, count < pruned.records)
             count, before, last = count + 1, head, line
             event = event if record["event"] == "approval.decision" else record["event"]
@@ -184,16 +187,21 @@ def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], p
     if len(checked) > _REMEMBERED_FILES:
         checked.clear()
     for name, value in fields.items():
-        if type(value) is not dict or "$sha256" not in value or str(digest := value["$sha256"]) in checked:
+        if type(value) is not dict or not ((blob := value.get("$type") == "blob") or "$sha256" in value):
+            continue
+        if str(digest := value.get("value" if blob else "$sha256")) in checked:
             continue
         if not (DIGEST.fullmatch(str(digest)) and SESSION_ID.fullmatch(session := fields["session"])):
             raise _Bad(number, f"{name[:40]}: it does not name a value file")
         what = f"{name[:40]}: the value file {session}/{digest}"
         try:
             with log.store.log(session).open_value(str(digest)) as file:
-                actual = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+                salt = bytes.fromhex(str(value.get("salt"))) if blob else b""
+                actual = blob_digest(salt, iter(partial(file.read, 1 << 18), b""))
+        except ValueError:
+            raise _Bad(number, f"{name[:40]}: it does not name a value file") from None
         except OSError as error:
-            if (lost := isinstance(error, FileNotFoundError)) and pruned:
+            if (lost := isinstance(error, FileNotFoundError)) and (pruned or blob):
                 continue
             raise _Bad(number, f"{what} can't be read: {error.strerror}", lost) from None
         if actual != digest:

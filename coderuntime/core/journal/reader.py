@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import msgspec
 
 from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.journal.chain import VERSION, Chain
+from coderuntime.core.journal.cipher import Bytes
 from coderuntime.core.journal.store import MAX_LINE, StoredLog
 from coderuntime.core.wire import values
 
@@ -92,6 +93,21 @@ class Record:
         with self.blamed():
             return values.decode(self.encoded(name))
 
+    def blob(self, name: str) -> bytes | None:
+        """The bytes that `LogWriter.put_blob` stored for this field, or None if they have been dropped."""
+        with self.blamed():
+            digest, salt = self.fields[name]["value"], bytes.fromhex(self.fields[name]["salt"])
+            try:
+                with self.log.store.log(self.text("session")).open_value(digest) as file:
+                    data = file.read()
+            except FileNotFoundError:
+                return None
+            except OSError as error:
+                raise self.error(f"can't read {name}: {error.strerror}") from None
+        if blob_digest(salt, [data]) != digest:
+            raise self.error(f"can't read {name}: its value file was altered, and does not match its digest")
+        return data
+
     def error(self, problem: str) -> AuditError:
         return AuditError(f"{self.log}, line {self.line}: {problem}")
 
@@ -166,6 +182,13 @@ def with_children(
             with record.blamed():
                 sources.append(read_child(record.log.store.log(child)))
             advance(len(sources) - 1)
+
+
+def blob_digest(salt: bytes, blocks: Iterable[Bytes]) -> str:
+    digest = hashlib.sha256(salt)
+    for block in blocks:
+        digest.update(block)
+    return digest.hexdigest()
 
 
 def could_be_torn(line: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Append to one session's log."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,8 @@ from msgspec import Raw, Struct
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, LogFull, NoSuchSession, SessionBusy, SessionExists
 from coderuntime.core.journal.chain import VERSION, Chain, sign
-from coderuntime.core.journal.reader import Record, could_be_torn, read
+from coderuntime.core.journal.cipher import NONCE_BYTES, Bytes, Cipher
+from coderuntime.core.journal.reader import Record, blob_digest, could_be_torn, read
 from coderuntime.core.journal.scrubber import Scrubber, scrub_value
 from coderuntime.core.journal.store import Lease, StoredLog
 from coderuntime.core.wire.values import MAX_BYTES, dump_json
@@ -50,6 +52,7 @@ class LogWriter:
         self.log = log
         self.scrubber = Scrubber()
         self.digests_only = False
+        self.cipher: Cipher | None = None
         self.most_bytes = MAX_BYTES
         self.records = chain.records
         self._lease, self._key, self._prev, self._used = lease, chain.key, chain.head.encode(), chain.size
@@ -103,6 +106,10 @@ class LogWriter:
             raise
         return writer, records, chain.torn[:INLINE_BYTES]
 
+    @property
+    def encrypted(self) -> bool:
+        return self.cipher is not None
+
     def read_back(self, log: StoredLog) -> Iterator[Record]:
         """The verified records of this log, or of another under the same key."""
         return read(log, chain=Chain(self._key))
@@ -142,6 +149,27 @@ class LogWriter:
         if self._forward is not None:
             facts = {name: value for name, value in record.items() if type(value) in (str, int, float, bool)}
             self._forward.info(record["event"], audit={"session": self._session, **facts})
+
+    def put_blob(self, data: Bytes) -> Fields:
+        """Store bytes that may be dropped later. Put what this gives in a record, as one of its own fields.
+
+        The salt keeps its name apart from every other, or dropping it could delete a value that is equal.
+        """
+        salt, size = os.urandom(NONCE_BYTES), len(data)
+        if self.cipher is not None:
+            data = self.cipher.encrypt_with(salt, data)
+        digest = blob_digest(salt, [data])
+        with self._lock:
+            if self._used + len(data) > self.most_bytes:
+                raise self._full()
+            self._lease.put_value(digest, data)  # type: ignore[arg-type]
+            self._used += len(data)
+        return {"$type": "blob", "value": digest, "size": size, "salt": salt.hex()}
+
+    def drop_blob(self, blob: Fields) -> None:
+        """Delete what `put_blob` stored, if it is still there, and take its room back."""
+        with self._lock:
+            self._used -= self._lease.drop_value(blob["value"])
 
     def commit(self, *, durable: bool = False, records: int | None = None) -> Receipt:
         """Write what is queued, so that it survives this process, and if `durable`, a power cut.
