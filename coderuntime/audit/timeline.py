@@ -106,6 +106,7 @@ def _call(call: CallView) -> LogStep:
         step.facts.append(Fact("result", literal(display.field(end, "result"), _VALUE_CHARS), minor=True))
     details = as_dict(display.field(end, "details"))
     step.add("details", {key: each for key, each in details.items() if key != "files"}, 2000, minor=True)
+    step.add("remark", display.field(end, "remark"))
     step.add("attempts", end.integer("attempts"))
     step.add("traceback", display.field(end, "traceback"), minor=True)
     step.add_files(call.files)

@@ -1,12 +1,19 @@
 """What a handler is told about its call."""
 
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Protocol, TypeVar
 
 from coderuntime.core.binding.context import Protected, Resource
 from coderuntime.core.limits import Limits
+
+
+class _Closable(Protocol):
+    def close(self) -> object: ...
+
+
+Kept = TypeVar("Kept", bound=_Closable)
 
 
 class Context(Protocol):
@@ -76,6 +83,18 @@ class Context(Protocol):
 
     def note(self, **details: Any) -> None:
         """Add facts to the call's `call.end` record, under `details`."""
+
+    def remark(self, text: str) -> None:
+        """Tell the model, in the observation, something about this call that a snippet easily misses.
+
+        The text follows the action's name, as in "answered 404". Calls with the same text share a line.
+        """
+
+    def keep(self, make: Callable[[], Kept]) -> Kept:
+        """This session's own `make()`, such as a pool of connections. The session's end calls `close()`.
+
+        Pass the same `make` each time. Unlike `state`, it is simply made again after a resume.
+        """
 
     def conceal(self, *secrets: str) -> None:
         """Keep these credentials out of the session's log from now on."""

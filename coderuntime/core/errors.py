@@ -10,11 +10,11 @@ class InvalidCall(TypeError):
 
 
 class CapabilityError(Exception):
-    """A handler failed. The message is written for the model, which sees it."""
+    """A handler failed. The message is written for the model, which sees it. `code` is for programs."""
 
-    def __init__(self, message: str = "", *, retryable: bool = False) -> None:
+    def __init__(self, message: str = "", *, retryable: bool = False, code: str | None = None) -> None:
         super().__init__(message)
-        self.retryable = retryable
+        self.retryable, self.code = retryable, code
 
 
 class OutcomeUnknown(CapabilityError):

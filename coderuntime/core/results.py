@@ -53,6 +53,7 @@ class CallRecord:
     status: CallStatus = "running"
     duration_ms: float = 0.0
     error: str | None = None
+    remark: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

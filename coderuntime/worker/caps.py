@@ -49,6 +49,14 @@ class Calls:
     def offered(self) -> dict[str, Any]:
         return _decode_menu(self.menu)
 
+    def action(self, name: str, purpose: str) -> "Action":
+        """The action that a library's work comes down to. `purpose` completes "can't ...", for a refusal."""
+        if (capability := name.partition(".")[0]) not in self.offered():
+            raise errors.PermissionDenied(
+                f"can't {purpose}: this session has no caps.{capability}. help(caps) lists what it offers."
+            )
+        return Action(self, _printable(name))
+
     def line(self) -> int | None:
         """The line of this run's code that is executing. A line of an earlier run would mislead the log."""
         frame: Any = sys._getframe(2)
@@ -265,4 +273,6 @@ def _exception(reply: bytes) -> Any:
         except TypeError:  # The Unicode errors want five arguments.
             error = kind.__base__(failure.message)
     vars(error).update(retryable=failure.retryable, __from_capability__=True)
+    if failure.code is not None:
+        error.code = failure.code
     return error

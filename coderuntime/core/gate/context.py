@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -23,6 +23,7 @@ class CallContext:
         self.checks: list[dict[str, Any]] = []
         self.checks_logged = 0
         self.details: dict[str, Any] = {}
+        self.remarked = ""
         self.used_state = False
         self.places: list[str] = []
         """Where a replay may find the file that was lent."""
@@ -104,6 +105,15 @@ class CallContext:
 
     def note(self, **details: Any) -> None:
         self.details.update(details)
+
+    def remark(self, text: str) -> None:
+        self.remarked = str(text)
+
+    def keep(self, make: Callable[[], Any]) -> Any:
+        kept, key = self.session.kept, (self.call.capability, make)
+        if key not in kept and kept.setdefault(key, made := make()) is not made:
+            made.close()  # Another thread was quicker.
+        return kept[key]
 
     def conceal(self, *secrets: str) -> None:
         self.session.log.scrubber.add(secrets)

@@ -4,6 +4,7 @@ import builtins
 import traceback
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import islice
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from coderuntime.core.journal.scrubber import Scrubber, scrub_message
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json, encode
 
-_MESSAGE_CHARS = 8_000
+_MESSAGE_CHARS, _CODE_CHARS = 8_000, 100
 _CONTEXT_NODES, _CONTEXT_CHARS, _LONGEST_CREDENTIAL, _LONG_WORD = 2_000, 1 << 19, 1 << 14, 8
 _NO_SECRETS = Scrubber()
 _OURS: tuple[tuple[type[Exception], str], ...] = (
@@ -33,6 +34,8 @@ def failed(
     ours = next(((kind, status) for kind, status in _OURS if isinstance(error, kind)), None)
     if ours is not None:
         failure = frames.Failure(ours[0].__name__, _text(error), getattr(error, "retryable", False) is True)
+        if isinstance(error, CapabilityError) and type(code := vars(error).get("code")) is str:
+            failure.code = _text(code)[:_CODE_CHARS]
     elif is_declared(call, error):
         failure = _declared(error)
     else:  # Its text may hold secrets.
@@ -44,7 +47,7 @@ def failed(
         in_tracebacks, in_messages = _context_secrets(call.run) if theirs else (_NO_SECRETS, _NO_SECRETS)
         if call.started and (ours is None or error.__cause__ is not None):
             fields["traceback"] = encode(in_tracebacks.scrub("".join(traceback.format_exception(error))))
-        for name in ("message", "filename") if failure.filename else ("message",):
+        for name in filter(partial(getattr, failure), ("message", "filename", "code")):
             text = scrub_message(session.log.scrubber, in_messages.scrub(getattr(failure, name)))
             setattr(failure, name, text[:_MESSAGE_CHARS])
     except Exception:  # Better no text than one that was not searched.

@@ -15,7 +15,7 @@ from coderuntime.core.journal.writer import INLINE_BYTES, Fields, digest_of, mar
 from coderuntime.core.results import CallRecord, Event
 from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode, load_json
 
-_BRIEF, _FEW = 500, 8
+_BRIEF, _FEW, _REMARK_CHARS = 500, 8, 120
 _PATH = re.compile(rb'\[\["(?:[^"\\]|\\.){0,4096}+"')
 
 
@@ -136,6 +136,9 @@ def write_end(session: SessionState, call: Invocation, outcome: Outcome) -> None
             record["stateful"] = True
         if ctx.places:
             record["file"] = [*map(session.log.scrubber.scrub, ctx.places)]
+        if ctx.remarked:
+            call.record.remark = session.log.scrubber.scrub(ctx.remarked)[:_REMARK_CHARS]
+            values = {**values, "remark": encode(call.record.remark)}
         if ctx.details:
             values = {**values, "details": _details(ctx.details, call)}
     try:

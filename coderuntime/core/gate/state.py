@@ -100,6 +100,8 @@ class SessionState:
     next_call: int = 1
     state_lost: bool = False
     """Variables were lost outside a run, and the next result has to say so."""
+    kept: dict[object, Any] = field(default_factory=dict)
+    """What handlers have made with `ctx.keep`, to be closed with the session."""
     id: str = field(init=False)
     memory: Memory = field(init=False)
     sandbox: Sandbox = field(init=False)

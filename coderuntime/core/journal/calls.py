@@ -112,6 +112,7 @@ class LoggedCall:
             status=end.fields["status"] if end else "unknown",
             duration_ms=end.fields["duration_ms"] if end else 0.0,
             error=end.value("error", {}).get("message") if end else None,
+            remark=remark if end and type(remark := end.value("remark")) is str else None,
         )
 
 

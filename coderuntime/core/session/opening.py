@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from coderuntime.core import logs
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.menu import Menu
@@ -119,6 +120,11 @@ def close_session(session: SessionState, last: Fields | None) -> None:
         session.log.commit()
     finally:
         session.log.release()
+        for each in [*session.kept.values()]:
+            try:
+                each.close()
+            except Exception:
+                logs.logger().exception("what a capability kept did not close", session=session.id)
 
 
 def menu_for(shared: Shared, own: Sequence[Provider], narrowing: Policy | None) -> Menu:

@@ -105,6 +105,7 @@ class Failure(msgspec.Struct, omit_defaults=True):
     retryable: bool = False
     errno: int | None = None
     filename: str | None = None
+    code: str | None = None
 
 
 class Error(msgspec.Struct):
