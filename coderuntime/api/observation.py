@@ -1,6 +1,7 @@
 """The text that a model reads after a run, and the result of a run that is in the log."""
 
 from coderuntime import pictures
+from coderuntime.api.effects import effects
 from coderuntime.core.journal.history import LoggedRun
 from coderuntime.core.results import Result, RunError
 from coderuntime.core.session.output import cut
@@ -20,7 +21,8 @@ def observe(result: Result, shown: str, most: int) -> str:
         whole = error.traceback.rstrip()
         if error.message[:60] not in whole or error.type not in whole:
             whole = f"{whole}\n{summary}".lstrip()
-        ending.insert(0, shorten(whole, most * 2 // 3))
+        done = effects(result.calls, most // 4)
+        ending[:0] = filter(None, [shorten(whole, most // 2 if done else most * 2 // 3), done])
     elif result.pending:
         names = ", ".join(sorted({request.name for request in result.pending}))
         ending.insert(0, f"Paused until someone approves {names}.")
