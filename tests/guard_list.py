@@ -113,6 +113,8 @@ LOG = {
 CAPABILITIES = {
     "21 dots": ("capabilities/fs", 'raise PermissionDenied(f"{path} leads outside the root. Use a path inside it.")', 'parts += ["..", ".."]', "test_no_path_leaves_the_root_or_gets_round_a_rule[False]"),
     "21 rules see through links": ("capabilities/fs", "if is_link and (follow or position < len(steps)):", "if False:", "test_no_path_leaves_the_root_or_gets_round_a_rule[False]", "test_protected_files_are_out_of_reach_whatever_the_policy_says"),
+    "21 special bits": ("capabilities/fs", "if mode & (stat.S_ISUID | stat.S_ISGID | stat.S_ISVTX):", "if False:", "test_no_setuid_setgid_or_sticky_bit_is_set[2048]"),
+    "21 the mode of a hard link": ("capabilities/fs", "and require_file(name, info).hard_linked:", "and False:", "test_a_mode_or_time_reaches_only_what_a_write_may[False]"),
     "21 swapped folder": ("capabilities/fs", "os.O_DIRECTORY | os.O_NOFOLLOW", "os.O_DIRECTORY", "test_a_link_swapped_in_after_the_check_is_not_followed"),
     "21 swapped file": ("capabilities/fs", "os.O_RDONLY | os.O_NOFOLLOW", "os.O_RDONLY", "test_a_link_swapped_in_as_the_file_is_opened_is_not_followed[read]"),
     "21 swapped file to append to": ("capabilities/fs", "os.O_APPEND | os.O_NOFOLLOW", "os.O_APPEND", "test_a_link_swapped_in_as_the_file_is_opened_is_not_followed[append]"),

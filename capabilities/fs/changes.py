@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from coderuntime import CapabilityError, Context, PermissionDenied, Resource
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import diff
+from coderuntime.capabilities.fs.attributes import Attributes
 from coderuntime.capabilities.fs.disk import HardLinked, Info, Kind, LostContent, Tree, copy_of, require_file
 from coderuntime.capabilities.fs.paths import Root, failure, join, within
 from coderuntime.capabilities.fs.streams import Content, Streamed, describe, sha256_of
@@ -168,6 +169,19 @@ class Changer:
             refuse_forged_journal(tree, target, source)
         links = any(kind == "link" for _, kind in entries(tree, source, ctx))
         self._apply(lambda: tree.move(source, target), self._moves(source, target), target, links=links)
+
+    def set_attributes(self, name: str, new: Attributes) -> None:
+        change = self._describe(name, new)
+        self._apply(lambda: self._tree.set_attributes(name, new), [], name)
+        self._ctx.note(change=change, **{"staged": True} if self._staged else {})
+
+    def preview_attributes(self, name: str, new: Attributes) -> str:
+        return diff.notice(name, self._describe(name, new))
+
+    def _describe(self, name: str, new: Attributes) -> str:
+        if (info := self._tree.info(name)) is None:
+            raise failure(errno.ENOENT, name)
+        return new.describe(info.mode)
 
     def preview(self, name: str, data: Content | None) -> str:
         before, old = self._before(name)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from coderuntime import CapabilityError, OutcomeUnknown
-from coderuntime.capabilities.fs.disk import Disk, create, rename_to_new
+from coderuntime.capabilities.fs.disk import Disk, create, rename_to_new, require_own
 from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry, loss, save, sync
 from coderuntime.capabilities.fs.paths import ancestors, join, scratch_name, split
 from coderuntime.capabilities.fs.streams import read_blocks, verified
@@ -40,8 +40,12 @@ def on_disk(disk: Disk, name: str) -> str | None:
 def commit(disk: Disk, journal: Journal) -> None:
     if lost := journal.lost():
         raise CapabilityError(f"Nothing was committed. {loss(lost)}")
-    if changed := [name for name in sorted(journal.entries) if _changed(disk, journal.entries, name)]:
-        raise _conflict(changed)
+    changed = [name for name in journal.entries if _changed(disk, journal.entries, name)]
+    kept = journal.attributes.keys() - journal.entries.keys()
+    if changed := changed + [
+        name for name in kept if not _is_as_staged(disk, name, journal.attributes[name])
+    ]:
+        raise _conflict(sorted(changed))
     steps = _plan(disk, journal.entries)
     try:
         journal.make_folder()
@@ -85,12 +89,37 @@ def recover(disk: Disk, journal: Journal) -> None:
         plan = plan.rename(
             journal.folder / _PREPARING
         )  # Without its scratch files, undoing again would misfire.
+    failures = []
     if phase == _SETTLED:
+        journal.refresh()
+        failures = _set_attributes(disk, journal)
         journal.clear()
     for step in steps:
         with suppress(OSError):
             disk.remove(step.scratch)
     plan.unlink()
+    if failures:
+        raise OutcomeUnknown(f"The files were committed, but not every mode and time: {failures[0]}")
+
+
+def _set_attributes(disk: Disk, journal: Journal) -> list[OSError]:
+    """Safe to repeat. A folder comes after what it holds, to which its new mode may bar the way."""
+    failures = []
+    for name, entry in sorted(journal.attributes.items(), reverse=True):
+        try:
+            disk.set_attributes(name, entry.attributes)
+        except OSError as error:
+            failures.append(error)
+    return failures
+
+
+def _is_as_staged(disk: Disk, name: str, entry: StagedEntry) -> bool:
+    """For a name that gets only a new mode or times. Those were reviewed for the content that it had."""
+    try:
+        require_own(name, disk.status(name))
+        return disk.root.resolve(name, follow=False) == name and on_disk(disk, name) == entry.before
+    except OSError:
+        return False
 
 
 def _conflict(names: list[str]) -> CapabilityError:
@@ -144,7 +173,9 @@ def _prepare(disk: Disk, journal: Journal, step: Rename) -> os.stat_result | Non
         damaged = CapabilityError(f"Nothing was committed: the staged copy of {step.name} is damaged.")
         with journal.open(step.name) as stream:
             blocks = verified(read_blocks(stream), step.content, damaged)
-            return create(folder, leaf, blocks, mode=entry.mode, owner=disk.status(step.name))
+            # A private file is so from the start. Its owner must be able to read it until all is settled.
+            mode = entry.mode if entry.new_mode is None else entry.new_mode | 0o600
+            return create(folder, leaf, blocks, mode=mode, owner=disk.status(step.name))
 
 
 def _advance(disk: Disk, journal: Journal, steps: list[Rename], old: str, new: str) -> None:

@@ -12,6 +12,7 @@ from typing import BinaryIO, Literal, NamedTuple, Protocol
 from coderuntime import CapabilityError, Context, PermissionDenied
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import digests
+from coderuntime.capabilities.fs.attributes import Attributes
 from coderuntime.capabilities.fs.paths import Root, ancestors, failure, link_refused, scratch_name
 from coderuntime.capabilities.fs.streams import Content, Streamed, blocks_of, read_blocks, sha256_of, verified
 
@@ -45,6 +46,7 @@ class Tree(Protocol):
     def mkdir(self, name: str) -> None: ...
     def remove(self, name: str) -> None: ...
     def move(self, source: str, target: str) -> None: ...
+    def set_attributes(self, name: str, new: Attributes) -> None: ...
 
 
 class HardLinked(PermissionDenied):
@@ -219,6 +221,33 @@ class Disk:
             os.rename(old_leaf, leaf, src_dir_fd=old, dst_dir_fd=new)
         if sha256 := digests.known(found):
             self.keep_digest(target, found, sha256)
+
+    def set_attributes(self, name: str, new: Attributes) -> None:
+        # O_PATH holds a file of any mode, and opens no device, but only /proc leads back to what it holds.
+        holds = getattr(os, "O_PATH", 0)
+        with self.root.parent(name) as (folder, leaf):
+            held = os.open(leaf, holds | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+            try:
+                require_own(name, os.fstat(held))
+                target = f"/proc/self/fd/{held}" if holds else held
+                if new.mode is not None:
+                    os.chmod(target, new.mode)
+                if new.times is not None:
+                    os.utime(target, new.times)
+            finally:
+                os.close(held)
+
+
+def require_own(name: str, found: os.stat_result | None) -> None:
+    """Refuse what is not ours alone to give another mode or time."""
+    info = found and _info(found)
+    if (info is None or info.kind != "dir") and require_file(name, info).hard_linked:
+        raise HardLinked(
+            f"{name} is a hard link, so its mode and times are also those of a file that may be denied. "
+            "Write its content to it first, which gives it a file of its own."
+        )
+    if found and os.geteuid() not in (0, found.st_uid):
+        raise failure(errno.EPERM, name)
 
 
 @contextmanager

@@ -3,14 +3,17 @@
 import errno
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, Literal, TypedDict
 
-from coderuntime import Capability, ConfigError, Context, Resource
+from coderuntime import Capability, ConfigError, Context, PermissionDenied, Resource
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs import content as contents
+from coderuntime.capabilities.fs import diff
+from coderuntime.capabilities.fs.attributes import Attributes, permissions, times
 from coderuntime.capabilities.fs.changes import Changer, move_needs, read_all
 from coderuntime.capabilities.fs.disk import Disk, Info, Tree, require_file
 from coderuntime.capabilities.fs.lending import lend
@@ -36,6 +39,7 @@ class Stat(TypedDict):
     type: Literal["file", "dir"]
     size: int
     modified: float
+    mode: int
 
 
 def _allowed(ctx: Context) -> str:
@@ -49,6 +53,11 @@ def _target(ctx: Context) -> str:
 
 def _taken(ctx: Context, content: str | bytes | dict[str, Any]) -> str | Content:
     return received(ctx, content["size"], content["sha256"]) if isinstance(content, dict) else content
+
+
+def _mode(info: Info, usual: int) -> int:
+    """What is new and staged gets its mode from the umask, once it is committed."""
+    return usual if info.mode is None else info.mode
 
 
 def _refuse_folder(path: str) -> None:
@@ -108,22 +117,23 @@ class Files(Capability):
         streams(name="write", resource=self._to_write, preview=_offered(self._preview_write))(self._write)
         writes(name="edit", resource=self._to_edit, preview=_offered(self._preview_edit))(self._edit)
         writes(name="mkdir", resource=self._to_write)(self._mkdir)
+        writes(name="chmod", resource=self._to_chmod, preview=_offered(self._preview_chmod))(self._chmod)
+        writes(name="utime", resource=self._to_write, preview=_offered(self._preview_utime))(self._utime)
         deletes = partial(writes, operations=("fs.delete",))
         deletes(name="delete", resource=self._to_delete, preview=_offered(self._preview_delete))(self._delete)
         moves = partial(writes, operations=("fs.read", "fs.delete", "fs.write"))
         moves(name="move", resource=self._to_move, preview=_offered(self._preview_move))(self._move)
 
     def _read(self, ctx: Context, path: str, encoding: str | None = None) -> str:
-        """A file's text. UTF-8 unless it has a byte order mark or you give `encoding`."""
+        """UTF-8, unless the file has a byte order mark."""
         return contents.decode(self._load(ctx), _allowed(ctx), encoding)[0]
 
     def _read_bytes(self, ctx: Context, path: str) -> bytes:
-        """A file's bytes."""
         lent: Any = ctx.can_lend and lend(self._root, self._tree(ctx), _allowed(ctx), self._max_bytes, ctx)
         return lent or self._load(ctx)  # A snippet's own call always gets bytes, so the stub says so.
 
     def _list(self, ctx: Context, path: str = ".") -> list[str]:
-        """The sorted paths of a folder's files and folders, from the root."""
+        """Sorted paths, from the root."""
         name, tree = _allowed(ctx), self._tree(ctx)
         info = tree.info(name)
         if info is None or info.kind != "dir":
@@ -132,7 +142,7 @@ class Files(Capability):
             return sorted(found for found, _ in walk(self._root, tree, ctx, name, ["*"]))
 
     def _glob(self, ctx: Context, pattern: str) -> list[str]:
-        """The sorted paths that match, such as "src/**/*.py"."""
+        """Such as "src/**/*.py"."""
         found = walk(self._root, self._tree(ctx), ctx, _allowed(ctx), divide(pattern)[1])
         with working(ctx):
             return sorted(name for name, kind in found if kind == "dir" or not pattern.endswith("/"))
@@ -140,7 +150,7 @@ class Files(Capability):
     def _search(
         self, ctx: Context, pattern: str, glob: str = "**/*", encoding: str | None = None
     ) -> list[Hit]:
-        """The lines that match a regular expression, in the text files that match `glob`."""
+        """The lines of text files that match a regular expression."""
         start, tree = _allowed(ctx), self._tree(ctx)
         codec = None if encoding is None else contents.codec_named(encoding)
         with working(ctx):
@@ -154,13 +164,13 @@ class Files(Capability):
             return search(tree, names, pattern, codec, self._offload, ctx)
 
     def _stat(self, ctx: Context, path: str) -> Stat:
-        """A file's or folder's type, size in bytes and time of change in seconds since 1970."""
+        """In bytes, and seconds since 1970."""
         name = _allowed(ctx)
         info = self._tree(ctx).info(name)
         if info is not None and info.kind == "dir":
-            return Stat(path=name, type="dir", size=0, modified=info.modified)
+            return Stat(path=name, type="dir", size=0, modified=info.modified, mode=_mode(info, 0o755))
         info = require_file(name, None if ctx.resources[0].name.endswith("/") else info)
-        return Stat(path=name, type="file", size=info.size, modified=info.modified)
+        return Stat(path=name, type="file", size=info.size, modified=info.modified, mode=_mode(info, 0o644))
 
     def _write(
         self,
@@ -196,6 +206,18 @@ class Files(Capability):
         # A claim on a name inside it, since the folder may be there already, and in use.
         with self._changing(ctx, str, join(_allowed(ctx), scratch_name())) as changer:
             changer.mkdir(_allowed(ctx))
+
+    def _chmod(self, ctx: Context, path: str, mode: int) -> None:
+        with self._changing(ctx, partial(self._preview_chmod, ctx, mode), _allowed(ctx)) as changer:
+            changer.set_attributes(_allowed(ctx), Attributes(mode=permissions(mode)))
+
+    def _utime(
+        self, ctx: Context, path: str, modified: float | None = None, accessed: float | None = None
+    ) -> None:
+        preview = partial(self._preview_utime, ctx, modified, accessed)
+        with self._changing(ctx, preview, _allowed(ctx)) as changer:
+            new = times(time.time() if modified is None else modified, accessed)
+            changer.set_attributes(_allowed(ctx), Attributes(times=new))
 
     def _delete(self, ctx: Context, path: str) -> None:
         """Delete a file or an empty folder."""
@@ -244,6 +266,15 @@ class Files(Capability):
         guarded = ctx.ruling("fs.read", write.name) in ("ask", "deny")
         return [write, Resource(write.name, "fs.read")] if guarded else [write]
 
+    def _to_chmod(self, ctx: Context, path: str, mode: int) -> Resource:
+        permissions(mode)
+        write = self._to_write(ctx, path)
+        # A folder's mode opens or shuts the way to all that is under it.
+        if write.name == ".":
+            raise PermissionDenied("The mode of the root itself can't be changed.")
+        self._root.require_removable(write.name, ctx.protected)
+        return write
+
     def _to_delete(self, ctx: Context, path: str) -> Resource:
         name = self._root.resolve(path, follow=False)
         self._root.require_removable(name, ctx.protected)
@@ -261,6 +292,16 @@ class Files(Capability):
 
     def _preview_edit(self, ctx: Context, old: str, new: str, encoding: str | None) -> str:
         return self._changer(ctx).preview(_allowed(ctx), self._edited(ctx, old, new, encoding))
+
+    def _preview_chmod(self, ctx: Context, mode: int) -> str:
+        return self._changer(ctx).preview_attributes(_allowed(ctx), Attributes(mode=permissions(mode)))
+
+    def _preview_utime(self, ctx: Context, modified: float | None, accessed: float | None) -> str:
+        if modified is None:
+            return diff.notice(_allowed(ctx), "time of change becomes the present")
+        return self._changer(ctx).preview_attributes(
+            _allowed(ctx), Attributes(times=times(modified, accessed))
+        )
 
     def _preview_delete(self, ctx: Context) -> str:
         info = self._tree(ctx).info(_allowed(ctx))  # A folder or a link has no content to show.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from coderuntime import CapabilityError
+from coderuntime.capabilities.fs.attributes import Attributes, Times
 from coderuntime.capabilities.fs.disk import LostContent, add_synced
 from coderuntime.capabilities.fs.paths import split
 
@@ -27,6 +28,12 @@ class StagedEntry(NamedTuple):
     size: int = 0
     modified: float = 0
     mode: int | None = None
+    new_mode: int | None = None  # These two are what chmod and utime asked for.
+    times: Times | None = None
+
+    @property
+    def attributes(self) -> Attributes:
+        return Attributes(self.new_mode, self.times and (self.times[0], self.times[1]))  # JSON gives a list.
 
 
 class NoRoom(Exception):
@@ -62,6 +69,8 @@ class Journal:
         self.lock = threading.RLock()
         self.folder = folder
         self.entries: dict[str, StagedEntry] = {}
+        self.attributes: dict[str, StagedEntry] = {}
+        """The names that get a new mode or times. Those whose content stays are not among the `entries`."""
         self.children: dict[str, set[str]] = {}
         self.path = folder / "staged.jsonl"
         self._durable, self._most_bytes = durable, most_bytes
@@ -168,6 +177,9 @@ class Journal:
         for name, entry in changed.items():
             folder, leaf = split(name)
             self._bytes -= self._size(name)
+            self.attributes.pop(name, None)
+            if entry.attributes != Attributes():
+                self.attributes[name] = entry
             if entry.before == entry.after:
                 self.entries.pop(name, None)
                 self.children.get(folder, set()).discard(leaf)
@@ -198,6 +210,7 @@ class Journal:
 
     def _forget(self) -> None:
         self.entries, self.children, self._length, self._bytes, self._seen = {}, {}, 0, 0, None
+        self.attributes = {}
 
     def _version(self) -> tuple[int, ...]:
         try:

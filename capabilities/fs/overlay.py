@@ -1,6 +1,8 @@
 """The files as a session with staged writes sees them."""
 
 import errno
+import os
+import stat
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -8,8 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from coderuntime import Context
+from coderuntime.capabilities.fs.attributes import Attributes
 from coderuntime.capabilities.fs.changes import entries
-from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, copy_of, require_file
+from coderuntime.capabilities.fs.disk import Check, Disk, Info, Kind, copy_of, require_file, require_own
 from coderuntime.capabilities.fs.journal import FOLDER, Journal, NoRoom, StagedEntry
 from coderuntime.capabilities.fs.paths import ancestors, errors_about, failure, join
 from coderuntime.capabilities.fs.streams import BLOCK, Content, blocks_of, sha256_of, size_of
@@ -29,6 +32,16 @@ class Overlay:
         self._lock = journal.lock
 
     def info(self, name: str) -> Info | None:
+        info, (mode, times) = self._content_info(name), self._attributes(name)
+        return info and info._replace(
+            mode=info.mode if mode is None else mode, modified=times[1] if times else info.modified
+        )
+
+    def _attributes(self, name: str) -> Attributes:
+        entry = self._journal.attributes.get(name)
+        return entry.attributes if entry else Attributes()
+
+    def _content_info(self, name: str) -> Info | None:
         staged = self._journal.entries
         entry = staged.get(name)
         if entry is None:
@@ -75,18 +88,19 @@ class Overlay:
 
     def write(self, name: str, data: Content, check: Check, *, exclusive: bool = False) -> None:
         old = self.info(name)
-        if old is not None and name not in self._journal.entries:
-            self._disk.require_writable(name)
+        self._require_writable(name)
         with self._recording(name) as changed:
-            changed |= self._folders(ancestors(name)) | {name: self._file(name, data, old)}
+            changed |= self._folders(ancestors(name))
+            changed[name] = self._file(name, data, old)._replace(new_mode=self._attributes(name).mode)
             check()
 
     def append(self, name: str, data: Content, before: str, after: str, check: Check) -> None:
         size = require_file(name, self.info(name)).size + size_of(data)
         if entry := self._journal.entries.get(name):
+            self._require_writable(name)
             with suppress(_HoldsSecret), self._recording(name) as changed:
                 self._journal.extend(entry, size_of(data), self._addition(name, entry, data))
-                changed[name] = entry._replace(after=after, size=size, modified=time.time())
+                changed[name] = entry._replace(after=after, size=size, modified=time.time(), times=None)
                 return
         self.write(name, copy_of(self, name, size, after, self._ctx, data), check)
 
@@ -109,6 +123,25 @@ class Overlay:
                     changed[moved] = self._entry(moved, FOLDER)._replace(mode=info and info.mode)
                 else:
                     changed[moved] = self._moved(name, moved, require_file(name, info))
+                mode, times = self._attributes(name)
+                changed[moved] = changed[moved]._replace(new_mode=mode, times=times)
+
+    def set_attributes(self, name: str, new: Attributes) -> None:
+        with self._recording(name) as changed:
+            entry = self._journal.entries.get(name)
+            if entry is None:
+                require_own(name, self._disk.status(name))
+                entry = self._journal.attributes.get(name) or self._entry(name, None)
+                entry = entry._replace(after=entry.before)
+            mode = entry.new_mode if new.mode is None else new.mode
+            changed[name] = entry._replace(new_mode=mode, times=new.times or entry.times)
+
+    def _require_writable(self, name: str) -> None:
+        if (mode := self._attributes(name).mode) is not None:
+            if not mode & stat.S_IWUSR and os.geteuid():
+                raise failure(errno.EACCES, name)
+        elif name not in self._journal.entries and self.info(name) is not None:
+            self._disk.require_writable(name)
 
     @contextmanager
     def _recording(self, about: str) -> Iterator[dict[str, StagedEntry]]:

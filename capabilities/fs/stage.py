@@ -8,7 +8,7 @@ from coderuntime.capabilities.fs import diff
 from coderuntime.capabilities.fs.changes import LOST, WITHHELD, diff_aside, read_all
 from coderuntime.capabilities.fs.commit import commit, on_disk, recover
 from coderuntime.capabilities.fs.disk import Disk, HardLinked, LostContent
-from coderuntime.capabilities.fs.journal import FOLDER, Journal, loss
+from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry, loss
 from coderuntime.capabilities.fs.overlay import Overlay
 from coderuntime.capabilities.fs.streams import describe
 from coderuntime.capabilities.offload import Offload
@@ -37,14 +37,16 @@ class StagedFiles:
         journal = self._journal(ctx)
         with journal.lock:
             found = []
-            for name, entry in sorted(journal.entries.items()):
+            for name, entry in sorted((journal.attributes | journal.entries).items()):
                 before, after = (None if side == FOLDER else side for side in (entry.before, entry.after))
+                attributes = self._attributes(name, entry) if name in journal.attributes else ""
                 if before or after:
-                    found.append(
-                        FileChange(name, before, after, self._diff(ctx, journal, name, before, after))
-                    )
+                    text = self._diff(ctx, journal, name, before, after)
+                    found.append(FileChange(name, before, after, text + (attributes if after else "")))
+                if attributes and entry.after == FOLDER:
+                    found.append(FileChange(name + "/", None, None, attributes))
                 # A folder that holds changes needs no mention of its own.
-                if FOLDER in (entry.before, entry.after) and not journal.children.get(name):
+                elif FOLDER in (entry.before, entry.after) and not journal.children.get(name):
                     made = entry.after == FOLDER
                     text = diff.notice(name + "/", "empty folder", existed=not made, exists=made)
                     found.append(FileChange(name + "/", None, None, text))
@@ -54,11 +56,12 @@ class StagedFiles:
         journal, root = self._journal(ctx), self._disk.root
         with changing(ctx), holding(ctx, self.claims(ctx, ["."])), journal.lock:
             changes = self.changes(ctx)
-            for name in journal.entries:
+            names = journal.entries | journal.attributes
+            for name in names:
                 root.require_reachable(name, ctx.protected, writing=True)
-            if journal.entries:
+            if names:
                 # Git would take the files that are renamed aside for deleted ones.
-                with holding(ctx, root.claims(journal.entries)), holding(ctx, root.layout, group="fs"):
+                with holding(ctx, root.claims(names)), holding(ctx, root.layout, group="fs"):
                     commit(self._disk, journal)
             return changes
 
@@ -77,16 +80,23 @@ class StagedFiles:
                 journal.refresh()
         return journal
 
+    def _attributes(self, name: str, entry: StagedEntry) -> str:
+        old = self._disk.info(name) if entry.before else None
+        text = entry.attributes.describe(old and old.mode)
+        return diff.notice(name + "/" * (entry.after == FOLDER), text, existed=old is not None)
+
     def _diff(self, ctx: Context, journal: Journal, name: str, before: str | None, after: str | None) -> str:
         def notice(text: str) -> str:
             return diff.notice(name, text, existed=before is not None, exists=after is not None)
 
-        entry = journal.entries[name]
+        entry = journal.entries.get(name) or journal.attributes[name]
         if not entry.readable:
             return notice(WITHHELD)
         try:
             if before and on_disk(self._disk, name) != before:
                 return notice("changed on disk after being staged, so commit will refuse")
+            if before == after:
+                return ""
             old = read_all(self._disk, name, diff.LARGEST_INPUT) if before else None
             if after is None:
                 return diff_aside(self._offload, ctx, name, old, None, _REVIEW_CHARS)

@@ -53,6 +53,8 @@ ONLY = {
         version_info warnoptions
     """),
 }
+# What they show besides, from the level that has the feature.
+LATER: dict[str, levels.Feature] = {"os.chmod": "modes", "os.utime": "modes"}
 # What `os` shows besides, in a run that can have descriptors.
 ON_DESCRIPTORS = _words("close fdopen fstat fsync ftruncate lseek read write")
 WITH_DESCRIPTORS = ON_DESCRIPTORS | _words("O_APPEND O_CREAT O_EXCL O_RDONLY O_RDWR O_TRUNC O_WRONLY open")

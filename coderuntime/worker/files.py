@@ -3,6 +3,7 @@
 import builtins
 import errno
 import io
+import operator
 import os
 import posixpath
 import stat as modes
@@ -23,6 +24,7 @@ from coderuntime.worker.scratch import scratch
 from coderuntime.worker.stores import Facts, PrivateFiles, Store, Workspace, os_error
 
 _real_open = io.open
+USUAL_MODE = 0o644
 _FIRST_PARAMETERS = {"makedirs": "name", "rename": "src", "replace": "src", "realpath": "filename"}
 
 
@@ -38,14 +40,14 @@ def install() -> None:
     vars(builtins)["open"] = vars(io)["open"] = _Builtin(routed_open, _real_open)
     for function in (listdir, scandir, stat):
         _replace(os, function.__name__, function, reading=True)
-    for change in (mkdir, makedirs, remove, rmdir, rename, chdir):
+    for change in (mkdir, makedirs, remove, rmdir, rename, chdir, chmod, chown, utime):
         _replace(os, change.__name__, change)
     _replace(os, "lstat", stat, reading=True)
     _replace(os, "access", access, reading=True)
     _replace(os, "unlink", remove)
     _replace(os, "replace", rename)
     _replace(os, "statvfs", _statvfs(os.statvfs))
-    for name in ("chmod", "chown", "utime", "open", "readlink", "truncate"):
+    for name in ("open", "readlink", "truncate"):
         _replace(os, name, _unsupported(name), reading=name in ("open", "readlink"))
     # caps.fs follows links itself, so there are none to see here.
     _replace(posixpath, "islink", lambda *where: False, reading=True)
@@ -159,8 +161,9 @@ def stat(store: Store, path: str, given: Any, **options: Any) -> os.stat_result:
             found = native.stat(store, path)
     else:
         found = store.stat(path)
-    is_folder, size, modified = Facts(False, found.size) if isinstance(found, Content) else found
-    mode = modes.S_IFDIR | 0o755 if is_folder else modes.S_IFREG | 0o644
+    is_folder, size, modified, bits = Facts(False, found.size) if isinstance(found, Content) else found
+    kind, usual = (modes.S_IFDIR, 0o755) if is_folder else (modes.S_IFREG, USUAL_MODE)
+    mode = kind | (usual if bits is None else bits)
     times: dict[str, float] = {}
     for name in ("st_atime", "st_mtime", "st_ctime"):
         times |= {name: modified, f"{name}_ns": round(modified * 1e6) * 1000}
@@ -169,7 +172,7 @@ def stat(store: Store, path: str, given: Any, **options: Any) -> os.stat_result:
 
 def access(store: Store, path: str, given: Any, mode: int, **options: Any) -> bool:
     try:
-        return modes.S_ISDIR(stat(store, path, given).st_mode) or not mode & os.X_OK
+        return not mode & 0o7 & ~(stat(store, path, given).st_mode >> 6)
     except OSError:
         return False
 
@@ -281,10 +284,37 @@ def rename(store: Store, path: str, given: Any, dst: Any) -> None:
         store.move(path, target)
     elif store is router.temporary and not store.stat(path).is_folder:
         other.write(target, router.temporary.read(path))
+        if (mode := store.stat(path).mode) not in (None, USUAL_MODE):
+            other.chmod(target, mode or 0)
         store.delete(path)
     else:
         raise os_error(errno.EXDEV, os.fspath(given))
     router.moved(store, path, place)
+
+
+def chmod(store: Store, path: str, given: Any, mode: int, **options: Any) -> None:
+    if not levels.has("modes"):
+        raise _not_available("chmod", path)
+    store.chmod(path, operator.index(mode))
+
+
+def utime(store: Store, path: str, given: Any, times: Any = None, *, ns: Any = None, **options: Any) -> None:
+    if not levels.has("modes"):
+        raise _not_available("utime", path)
+    if times is not None and ns is not None:
+        raise ValueError("utime: you may specify either 'times' or 'ns' but not both")
+    if (pair := times if ns is None else ns) is None:
+        return store.utime(path, None, None)
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise TypeError("utime: the times must be a tuple of two numbers, (accessed, modified)")
+    accessed, modified = (float(each / (1 if ns is None else 10**9)) for each in pair)
+    store.utime(path, modified, accessed)
+
+
+def chown(store: Store, path: str, given: Any, uid: int, gid: int, **options: Any) -> None:
+    """If tarfile can't leave the owner as it is, it does not go on to the mode and time."""
+    if (uid, gid) != (-1, -1) or not levels.has("modes"):
+        raise _not_available("chown", path)
 
 
 def chdir(store: Store, path: str, given: Any) -> None:
@@ -309,8 +339,11 @@ def _peek(store: Store, path: str) -> Facts | None:
 
 def _unsupported(name: str) -> Callable[..., Any]:
     def refuse(store: Store, path: str, *args: Any, **options: Any) -> None:
-        raise OSError(
-            errno.ENOTSUP, f"{name} is not available: files here have only names and contents", path
-        )
+        raise _not_available(name, path)
 
     return refuse
+
+
+def _not_available(name: str, path: str) -> OSError:
+    have = "no owners or links" if levels.has("modes") else "only names and contents"
+    return OSError(errno.ENOTSUP, f"{name} is not available: files here have {have}", path)

@@ -54,7 +54,7 @@ class InPlace(Draft):
         # The tape has the answer, so that a later replay refuses where this run does.
         if scratch.tape.fact(self._differs):
             return "a resume has made it anew with other content, as after now() or random()"
-        if self.original is None or stored == self.original:
+        if self.original is None or (stored and stored._replace(mode=self.original.mode)) == self.original:
             return ""
         # Committing staged files changes their time.
         same_size = stored and self._sent and stored.size == self._sent[0]

@@ -7,12 +7,13 @@ from typing import Literal
 
 from coderuntime.core.wire import frames
 
-Feature = Literal["growth", "libraries", "machine", "pictures", "tmp", "whole writes"]
+Feature = Literal["growth", "libraries", "machine", "modes", "pictures", "tmp", "whole writes"]
 _SINCE: dict[Feature, int] = {
     "growth": 2,  # `truncate` can make a file longer.
     # Packages come with their companions, metadata and the machine's fonts. A refusal says why.
     "libraries": 2,
     "machine": 2,  # Packages can read a few files of /proc and /sys.
+    "modes": 3,  # chmod and utime work, stat shows a file's mode, and copying and touching use them.
     "pictures": 2,  # display() exists, and showing a figure closes it.
     "tmp": 2,  # /tmp is a private folder, and tempfile uses it. A reader there sees later writes.
     "whole writes": 2,  # A file is not written if the library that was writing it fails.

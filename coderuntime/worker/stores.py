@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     is_folder: bool
     size: int = 0
     modified: float = _Y2K
+    mode: int | None = None
 
 
 def os_error(number: int, path: object) -> OSError:
@@ -101,7 +102,8 @@ class Workspace:
             self.require(path)
             return Facts(True)
         found = self._call("stat", path)
-        return Facts(found["type"] == "dir", found["size"], found["modified"])
+        mode = found.get("mode") if levels.has("modes") else None
+        return Facts(found["type"] == "dir", found["size"], found["modified"], mode)
 
     def look(self, path: str) -> Facts | None:
         try:
@@ -125,6 +127,12 @@ class Workspace:
     def move(self, source: str, target: str) -> None:
         self._call("move", source, target)
 
+    def chmod(self, path: str, mode: int) -> None:
+        self._call("chmod", path, mode)
+
+    def utime(self, path: str, modified: float | None, accessed: float | None) -> None:
+        self._call("utime", path, modified, accessed)
+
     def _call(self, action: str, path: str, *args: Any, files: FileUse | None = None, **options: Any) -> Any:
         self.require(path)
         reads = self._native and f"fs.{action}" in READS
@@ -146,6 +154,8 @@ class PrivateFiles:
         self._entries: dict[str, Content | None] = dict.fromkeys(("/", *folders))
         self._sizes: dict[Content, int] = {}
         self._written: dict[Content, float] = {}
+        self._modes: dict[str, int] = {}
+        self._folder_times: dict[str, float] = {}
         self.total = 0
 
     def for_native(self) -> "PrivateFiles":
@@ -186,8 +196,21 @@ class PrivateFiles:
         self.total += self._sizes.setdefault(content, content.size)
 
     def stat(self, path: str) -> Facts:
-        content = self._entry(path)
-        return Facts(True) if content is None else Facts(False, content.size, self._written.get(content, 0))
+        content, mode = self._entry(path), self._modes.get(path)
+        if content is None:
+            return Facts(True, 0, self._folder_times.get(path, _Y2K), mode)
+        return Facts(False, content.size, self._written.get(content, 0), mode)
+
+    def chmod(self, path: str, mode: int) -> None:
+        self._entry(path)
+        self._modes[path] = mode & 0o777
+
+    def utime(self, path: str, modified: float | None, accessed: float | None) -> None:
+        modified = time.time() if modified is None else modified
+        if (content := self._entry(path)) is None:
+            self._folder_times[path] = modified
+        else:
+            self._written[content] = modified
 
     def names(self, path: str) -> list[str]:
         if self._entry(path) is not None:
@@ -207,6 +230,8 @@ class PrivateFiles:
         if self._entry(path) is None and self.names(path):
             raise os_error(errno.ENOTEMPTY, path)
         self._uncount(self._entries.pop(path))
+        self._modes.pop(path, None)
+        self._folder_times.pop(path, None)
         scratch.report_dropped()
 
     def move(self, source: str, target: str) -> None:
@@ -214,8 +239,11 @@ class PrivateFiles:
         self.mkdir(posixpath.dirname(target))
         if source != target:
             self._uncount(self._entries.get(target))
+            self._modes.pop(target, None)
         for path in [each for each in self._entries if f"{each}/".startswith(f"{source}/")]:
-            self._entries[target + path[len(source) :]] = self._entries.pop(path)
+            tables: list[dict[str, Any]] = [self._entries, self._modes, self._folder_times]
+            for table in (each for each in tables if path in each):
+                table[target + path[len(source) :]] = table.pop(path)
 
     def _uncount(self, content: Content | None) -> None:
         if content is not None:

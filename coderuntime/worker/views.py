@@ -148,6 +148,8 @@ class Importer:
             if own and allowlist.is_allowed(home, self._extra):
                 value = vars(self.views[name])[key] = self.load(home)
                 return value
+        elif full in allowlist.LATER and levels.has(allowlist.LATER[full]):
+            return value
         elif name == "os" and key in allowlist.WITH_DESCRIPTORS:
             if scratch.inline:
                 return for_files(value) if key in allowlist.ON_DESCRIPTORS else value
