@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -41,6 +42,39 @@ def make_runtime(tmp_path):
     yield make
     for runtime in made:
         runtime.close()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """One for each test process. A test may `stop` it, and the next finds it running."""
+    import postgres_server as real
+
+    pytest.importorskip("psycopg_pool", reason="needs the extra `postgres`")
+    if not (programs := real.find_programs()):
+        pytest.skip("needs PostgreSQL's server, from Debian or conda-forge")
+    with closing(real.Server(programs)) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """The URL of an empty database."""
+    postgres_server.start()
+    return postgres_server.new_database()
+
+
+@pytest.fixture
+def postgres_proxy(postgres_server, postgres):
+    from postgres_server import Proxy
+
+    with closing(Proxy(postgres_server, postgres)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(params=["folder", "postgres"])
+def either_store(request, tmp_path):
+    """Run a test on both stores: give this as `audit=`."""
+    return tmp_path / "logs" if request.param == "folder" else request.getfixturevalue("postgres")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -41,6 +41,14 @@ class LogFull(AuditError):
     """The session's log has no room left under `Limits.log_mb`."""
 
 
+class StoreUnavailable(AuditError):
+    """The database is away, or does not answer. The same may work later."""
+
+
+class LeaseLost(AuditError):
+    """Another process has taken the session over, so this one can write nothing more to it."""
+
+
 class SessionError(CodeRuntimeError):
     """The session or runtime is in no state for this: closed, paused, full or unknown."""
 

@@ -1,0 +1,1 @@
+"""Choosing a store, and the one that keeps logs in PostgreSQL. Only its own modules import psycopg."""
