@@ -9,11 +9,11 @@ from fastapi.security import HTTPBearer
 from starlette.concurrency import run_in_threadpool
 
 import coderuntime
-from coderuntime.service import following, models, views
+from coderuntime.service import following, models, tickets, views
 from coderuntime.service.refusals import Refusal
+from coderuntime.service.rows import Status, TaskRow
 from coderuntime.service.service import Service
 from coderuntime.service.staging import digest
-from coderuntime.service.store import Status, TaskRow
 from coderuntime.service.tokens import Caller
 
 _PROBLEMS = {
@@ -108,8 +108,9 @@ async def get_task(
     service: Served, task_id: str, wait: Annotated[float, Query(ge=0, le=60), models.DECIMAL] = 0
 ) -> Response:
     """With `wait`, the answer is held for up to that many seconds, until the task pauses or ends."""
-    task = await following.stopped(service, task_id, wait) if wait else None
-    return await run_in_threadpool(lambda: _task(service, task or service.task(task_id)))
+    if wait:
+        await following.stopped(service, task_id, wait)
+    return await run_in_threadpool(lambda: _task(service, service.task(task_id)))
 
 
 @router.post("/tasks/{task_id}/cancel", response_model=models.Task)
@@ -162,14 +163,14 @@ def get_report(service: Served, task_id: str) -> Response:
 
 
 @router.post("/tasks/{task_id}/views", status_code=201, response_model=models.View)
-def open_view(request: Request, service: Served, task_id: str, body: models.NewView) -> Response:
+def open_view(service: Served, task_id: str, body: models.NewView) -> Response:
     """An address for a frame to load, which must not have the token."""
     task = service.task(task_id)
     if body.path is None:
         views.require_log(service, task)
     else:
         views.preview(service, task, body.path)  # So that a refusal comes here, where the caller can read it.
-    return reply({"url": f"/view/{request.app.state.tickets.issue(task.id, body.path)}"}, 201)
+    return reply({"url": f"/view/{tickets.issue(service.store, task.id, body.path)}"}, 201)
 
 
 @router.post("/sessions", status_code=201, response_model=models.Session, dependencies=_CLIENTS)

@@ -1,6 +1,5 @@
 """The web application: the API, the page, and one way to say what went wrong."""
 
-import sqlite3
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -9,9 +8,10 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 import coderuntime
-from coderuntime import CodeRuntimeError
+from coderuntime import CodeRuntimeError, SessionBusy
 from coderuntime.core import logs
-from coderuntime.service import api, views
+from coderuntime.core.errors import LeaseLost, StoreUnavailable
+from coderuntime.service import api, tickets, views
 from coderuntime.service.guard import Guard, Site
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.service import Service
@@ -37,10 +37,10 @@ def make_app(service: Service, tokens: Tokens, site: Site, max_body: int = MAX_B
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service, app.state.tickets = service, views.Tickets()
+    app.state.service = service
     app.include_router(api.router)
     app.include_router(_public)
-    for kind in (Refusal, RequestValidationError, HTTPException, CodeRuntimeError, sqlite3.Error):
+    for kind in (Refusal, RequestValidationError, HTTPException, CodeRuntimeError):
         app.add_exception_handler(kind, _explain)
     return Guard(app, site, tokens, max_body)
 
@@ -67,8 +67,8 @@ def alive(service: api.Served) -> Response:
 
 
 @_public.get("/view/{ticket}")
-def view(request: Request, service: api.Served, ticket: str) -> Response:
-    task_id, path = request.app.state.tickets.redeem(ticket)
+def view(service: api.Served, ticket: str) -> Response:
+    task_id, path = tickets.redeem(service.store, ticket)
     task = service.task(task_id)
     return api.html(views.report(service, task) if path is None else views.preview(service, task, path))
 
@@ -87,9 +87,11 @@ async def _explain(request: Request, error: Exception) -> Response:
             refusal = Refusal(405, f"This route takes {methods}.", {"Allow": methods})
         case HTTPException():
             refusal = Refusal(error.status_code, error.detail, dict(error.headers or {}))
-        case sqlite3.Error():
-            logs.logger().error(f"the task store failed: {error}")
-            refusal = try_later(503, f"The task store failed: {error}.")
+        case StoreUnavailable() | LeaseLost():
+            logs.logger().error(f"a request was refused: {error}")
+            refusal = try_later(503, str(error))
+        case SessionBusy():
+            refusal = try_later(409, str(error))
         case _:
             refusal = Refusal(409, str(error))
     return api.reply({"detail": refusal.detail}, refusal.status, refusal.headers)

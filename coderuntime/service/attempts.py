@@ -4,22 +4,25 @@ The store says where in the session's log the task began, before any of it runs.
 """
 
 import json
-import sqlite3
 import threading
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy, SessionError
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.core import logs
+from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
 from coderuntime.service import task_log, terms
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.protocols import AgentLike
+from coderuntime.service.rows import FINAL, SessionRow, Status, TaskRow, now, stamp
 from coderuntime.service.staging import staged
-from coderuntime.service.store import SessionRow, Status, TaskRow, TaskStore, now
+from coderuntime.service.store import TaskStore
+from coderuntime.service.turns import Turn, Turns
 
 MOST_CRASHES = 5
 
@@ -28,8 +31,9 @@ MOST_CRASHES = 5
 class RunningTask:
     """A task that some thread is working on."""
 
+    turn: Turn
     task_id: str
-    session_id: str
+    feed: Feed | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     session: SessionForms | None = None
     block: Block | None = None
@@ -49,24 +53,37 @@ class Attempts:
     runtime: RuntimeForms[Any]
     agent: AgentLike | None
     store: TaskStore
+    turns: Turns
     logs: Store
     conversations: Conversations
     feeds: Feeds
     key: bytes | None
 
-    def conversation(self, row: SessionRow) -> Block:
-        """The row's session: warm, new, or rebuilt from its log."""
-        if row.started and not self.logs.log(row.id).size():
+    def conversation(self, row: SessionRow, *, variables: bool | None = True) -> Block:
+        """The row's session: warm, new, or rebuilt from its log. `variables` is that of a block."""
+        log = self.logs.log(row.id)
+        if row.started and self.conversations.shared and log.is_leased():  # The block would wait for it.
+            raise SessionBusy(f"The session {row.id} is open elsewhere. Try again in a moment.")
+        if row.started and not log.size():
             # A new log would forget what ran, and what the policy has counted.
             raise SessionError(f"The log of the session {row.id} is gone, so it can't go on. Open another.")
         keywords = terms.session_keywords(row.terms, self.runtime.limits)
         keywords |= {"id": row.id, "capabilities": self.agent.capabilities if self.agent else ()}
-        return self.conversations.block(self.runtime, row.id, begun=row.started, variables=True, **keywords)
+        return self.conversations.block(
+            self.runtime, row.id, begun=row.started, variables=variables, **keywords
+        )
+
+    def whereabouts(self, *, warm: bool) -> dict[str, str | None]:
+        """The columns of a session's row that tell other servers whether this one has kept its worker."""
+        if not self.store.database.shared:
+            return {}
+        return {"warm_on": self.turns.server if warm else None, "idle_since": now()}
 
     def make(self, job: RunningTask) -> None:
-        """Raises only for trouble that may pass, and then the task is tried again."""
-        task, row = self.store.task(job.task_id), self.store.session(job.session_id)
-        assert task is not None and row is not None
+        """Ends the job's turn. Raises only for trouble that may pass, and then the task is tried again."""
+        task, row = self.store.task(job.task_id), self.store.session(job.turn.session_id)
+        if not (task and row) or task.status in FINAL or (task.status == "paused" and not task.cancelled_by):
+            return self.turns.end(job.turn.token)  # Another server got there first.
         if task.cancelled_by:
             job.cancelled.set()
         outcome: dict[str, Any]
@@ -74,30 +91,42 @@ class Attempts:
         try:
             try:
                 result = self._advance(job, task, row)
-                outcome = {"status": _status(result), "result": result and json.dumps(result)}
+                outcome = {"status": _status(result), **result_columns(result)}
                 if job.session is not None and outcome["status"] != "paused":
                     changes = _staged(job.session)
-            except (SessionBusy, sqlite3.Error):
+            except (SessionBusy, StoreUnavailable, LeaseLost):
                 raise
             except Exception as error:
-                outcome = {"status": "cancelled" if task.cancelled_by else "failed", "result": None}
+                outcome = {"status": "cancelled" if task.cancelled_by else "failed", **result_columns(None)}
                 outcome["error"] = _explain(error, task)
             keep = bool(changes.get("staged") or row.lasting) and outcome["status"] != "paused"
             self._let_go(job, keep=keep)
-            self._settle(task, row, outcome, changes)
+            changes = {**changes, "review": None} if changes and changes["changes"] != row.changes else {}
+            if keep or row.warm_on:
+                changes |= self.whereabouts(warm=keep)
+            self._settle(job, task, row, outcome, changes)
         finally:
-            self.feeds.live.pop(task.id, None)
-            self.feeds.wake(task.id)
+            self.hide_feed(job)
             self._let_go(job, keep=False)
+
+    def hide_feed(self, job: RunningTask) -> None:
+        """Send the task's readers to the store, unless a later attempt has taken this one's place."""
+        if self.feeds.live.get(job.task_id) is job.feed:
+            self.feeds.live.pop(job.task_id, None)
+        self.feeds.wake(job.task_id)
+
+    def clear(self, session: SessionForms, turn: Turn) -> None:
+        """End the open run of an earlier task, which failed and must not go on now."""
+        if session.open_run:
+            self.turns.confirm(turn)  # Or it could be the run of a later one.
+            session.abandon()
 
     def _advance(self, job: RunningTask, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
         """The task's result, or None if it was cancelled before it began."""
-        log = self.logs.log(row.id)
-        begun = ended = False
-        if task.log_start is not None:
-            begun, ended = task_log.progress(log, task.log_start, task.kind)
-        if not begun and job.cancelled.is_set():
+        if task.log_start is None and job.cancelled.is_set():
             return None
+        log = self.logs.log(row.id)
+        _, ended = task_log.progress(log, task.log_start, task.kind)
         if task.crashes >= MOST_CRASHES and not ended:
             raise ReplayError(
                 f"The server stopped {task.crashes} times during this task, so it was given up."
@@ -106,14 +135,18 @@ class Attempts:
             block = self.conversation(row)
             session = block.__enter__()
             job.session, job.block = session, block
+            # Only now is it certain. Until we had the lease, a server that lost its turn could still go on.
+            begun, ended = task_log.progress(log, task.log_start, task.kind)
         except ReplayError:
             if not ended:
                 raise
         if ended:
             return task_log.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
-        if not begun and session.open_run:  # An earlier task's, which failed and must not go on now.
-            session.abandon()
-        feed = self._begin(task, row, task.log_start if begun else log.size())
+        if not begun and job.cancelled.is_set():
+            return None
+        if not begun:
+            self.clear(session, job.turn)
+        feed = self._begin(job, task, row, task.log_start if begun else log.size())
 
         def hear(event: Any) -> None:
             feed.hear(event)
@@ -136,14 +169,17 @@ class Attempts:
             task.text, session=session, inputs=inputs, on_event=hear, cancel=cancelled
         ).to_data()
 
-    def _begin(self, task: TaskRow, row: SessionRow, log_start: int | None) -> Feed:
+    def _begin(self, job: RunningTask, task: TaskRow, row: SessionRow, log_start: int | None) -> Feed:
         attempt = task.attempts + 1
         started = {"started_at": task.started_at or now(), "log_start": log_start, "attempts": attempt}
-        with self.store.transaction():
-            self.store.update(task, status="running", log_end=None, result=None, **started)
+        with self.turns.writing(job.turn):
+            if not self.store.update_task(
+                task.id, status="running", log_end=None, **result_columns(None), **started
+            ):
+                raise LeaseLost("It was cancelled just as it began.")
             if not row.started:
-                self.store.update(row, started=True)
-        feed = self.feeds.live[task.id] = Feed.for_attempt(attempt, task.events, task.preview)
+                self.store.update_session(row.id, started=True)
+        feed = job.feed = self.feeds.live[task.id] = Feed.for_attempt(attempt, task.events, task.preview)
         self.feeds.wake(task.id)
         return feed
 
@@ -155,16 +191,30 @@ class Attempts:
             block.__exit__()
 
     def _settle(
-        self, task: TaskRow, row: SessionRow, outcome: dict[str, Any], changes: dict[str, Any]
+        self,
+        job: RunningTask,
+        task: TaskRow,
+        row: SessionRow,
+        outcome: dict[str, Any],
+        changes: dict[str, Any],
     ) -> None:
-        if (feed := self.feeds.live.get(task.id)) is not None:
-            outcome |= {"events": feed.save(), "preview": _storable(feed.preview)}
+        if job.feed is not None:
+            outcome |= {"events": job.feed.save(), "preview": job.feed.preview}
         if size := self.logs.log(row.id).size():
             outcome["log_end"] = size
-        with self.store.transaction():
-            self.store.update(task, **outcome, finished_at=None if outcome["status"] == "paused" else now())
-            if changes and changes["changes"] != row.changes:
-                self.store.update(row, **changes, review=None)
+        with self.turns.writing(job.turn, last=True):
+            self.store.update_task(
+                task.id, **outcome, finished_at=None if outcome["status"] == "paused" else now()
+            )
+            if changes:
+                self.store.update_session(row.id, **changes)
+
+
+def result_columns(result: dict[str, Any] | None) -> dict[str, str | None]:
+    """The columns of a task's row that hold its result."""
+    expiries = (datetime.fromisoformat(each["expires_at"]) for each in (result["pending"] if result else ()))
+    first = min(expiries, default=None)
+    return {"result": json.dumps(result) if result else None, "expires_at": stamp(first) if first else None}
 
 
 def _status(result: dict[str, Any] | None) -> Status:
@@ -189,10 +239,6 @@ def _staged(session: SessionForms) -> dict[str, Any]:
 
 def _explain(error: Exception, task: TaskRow) -> str:
     if isinstance(error, (CodeRuntimeError, CapabilityError)):
-        return _storable(str(error))
+        return str(error)
     logs.logger().error("a task failed in the server", task=task.id, exc_info=error)
     return f"The server failed with {type(error).__name__}. Its own log has the details."
-
-
-def _storable(text: str) -> str:
-    return text.encode(errors="replace").decode()

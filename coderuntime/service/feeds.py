@@ -6,6 +6,7 @@ import json
 import threading
 from collections import deque
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from coderuntime.serialize import call_to_json
@@ -20,6 +21,13 @@ class FeedEntry(NamedTuple):
     id: int
     kind: str
     data: str
+
+
+class FeedPart(NamedTuple):
+    text: str
+    last_id: int
+    last_dropped: int
+    """Of the whole feed. Earlier parts that end at or before it are of no more use."""
 
 
 class Feed:
@@ -46,6 +54,16 @@ class Feed:
         feed._attempt, feed._id, feed._repeated = attempt, (attempt - 1) * _IDS_PER_ATTEMPT, {**feed._printed}
         if crashed:
             feed.add("notice", "The server stopped during this task, which now goes on from its log.")
+        return feed
+
+    @classmethod
+    def of_parts(cls, parts: list[str]) -> "Feed | None":
+        """From parts that follow one another, and may overlap."""
+        if not parts:
+            return None
+        feed = cls(parts[0])
+        for part in parts[1:]:
+            feed._entries += cls(part)._newer(feed._entries[-1].id)
         return feed
 
     def add(self, kind: str, text: str = "", **fields: Any) -> None:
@@ -94,6 +112,18 @@ class Feed:
             state = {"attempt": self._attempt, "dropped": self._dropped, "last_dropped": self._last_dropped}
             return json.dumps({**state, "printed": self._printed, "entries": list(self._entries)})
 
+    def part_after(self, id: int) -> FeedPart | None:
+        """What followed `id`, saved as a feed that has dropped all that came before."""
+        with self._lock:
+            if not (newer := self._newer(id)):
+                return None
+            older = len(self._entries) - len(newer)
+            state = {"dropped": self._dropped + older, "last_dropped": id if older else self._last_dropped}
+            return FeedPart(json.dumps({**state, "entries": newer}), newer[-1].id, self._last_dropped)
+
+    def _newer(self, id: int) -> list[FeedEntry]:
+        return list(takewhile(lambda entry: entry.id > id, reversed(self._entries)))[::-1]
+
     def _append(self, kind: str, fields: dict[str, Any]) -> None:
         self._id += 1
         self._entries.append(entry := FeedEntry(self._id, kind, json.dumps(fields)))
@@ -109,7 +139,7 @@ class Feeds:
 
     def __init__(self) -> None:
         self.live: dict[str, Feed] = {}
-        """Those of running tasks. The others are in the store."""
+        """Those of the tasks that run on this server. The others are in the store."""
         self.closed = False
         self._readers: dict[str, dict[asyncio.Event, asyncio.AbstractEventLoop]] = {}
 
@@ -125,6 +155,9 @@ class Feeds:
             if not readers:
                 del self._readers[task_id]
 
+    def watched(self) -> set[str]:
+        return set(self._readers)
+
     def wake(self, task_id: str) -> None:
         """From any thread."""
         for news, loop in self._readers.get(task_id, {}).copy().items():
@@ -134,5 +167,5 @@ class Feeds:
 
     def close(self) -> None:
         self.closed = True
-        for task_id in self._readers.copy():
+        for task_id in self.watched():
             self.wake(task_id)

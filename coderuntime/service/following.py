@@ -7,41 +7,43 @@ from collections.abc import AsyncIterator
 
 from starlette.concurrency import run_in_threadpool
 
-from coderuntime.service.feeds import Feed
+from coderuntime.core.errors import StoreUnavailable
+from coderuntime.service.rows import FINAL
 from coderuntime.service.service import Service
-from coderuntime.service.store import FINAL, TaskRow
 
 _KEEP_ALIVE_SECONDS = 15
 _GATHER_SECONDS = 0.02
 
 
-async def stopped(service: Service, task_id: str, seconds: float) -> TaskRow:
-    """The task once it has paused or ended, or as it is after `seconds`."""
+async def stopped(service: Service, task_id: str, seconds: float) -> None:
+    """Wait until the task has paused or ended, but for no more than `seconds`."""
     feeds = service.feeds
     with feeds.watching(task_id) as news, contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while seconds and not feeds.closed:
+            while not feeds.closed:
                 news.clear()
                 if task_id not in feeds.live:
-                    task = await run_in_threadpool(service.task, task_id)
-                    if task.status not in ("queued", "running"):
-                        return task
+                    status = await run_in_threadpool(service.store.status, task_id)
+                    if status not in ("queued", "running"):
+                        return
                 await news.wait()
-    return await run_in_threadpool(service.task, task_id)
 
 
 async def events(service: Service, task_id: str, after: int) -> AsyncIterator[str]:
-    """Server-sent events, from the one that follows `after` until the task has ended."""
+    """Server-sent events, from the one that follows `after` until the task has ended.
+
+    They end early if the store fails, and the reader's next request then says why.
+    """
     feeds, told = service.feeds, ""
-    with feeds.watching(task_id) as news:
+    with feeds.watching(task_id) as news, contextlib.suppress(StoreUnavailable):
         while not feeds.closed:
             news.clear()
-            status = "running"
+            status: str | None = "running"
             if (feed := feeds.live.get(task_id)) is None:
-                if (task := await run_in_threadpool(service.store.task, task_id)) is None:
-                    return
-                feed, status = Feed(task.events), task.status
-            entries, dropped = feed.after(after)
+                status, feed = await run_in_threadpool(service.stored_feed, task_id, after)
+            if status is None:
+                return
+            entries, dropped = feed.after(after) if feed else ([], None)
             parts = [f"id: {each.id}\nevent: {each.kind}\ndata: {each.data}\n\n" for each in entries]
             if dropped is not None:
                 parts.insert(0, f"id: 0\nevent: reset\ndata: {json.dumps({'dropped': dropped})}\n\n")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_type_hints
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, create_model
 
 from coderuntime import Limits
-from coderuntime.service.store import Status
+from coderuntime.service.rows import Status
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Rules = Annotated[

@@ -1,128 +1,151 @@
-"""Whose turn it is. The store is the queue; a session serves one task or one request at a time."""
+"""One server's workers, and the turns that they and its requests have."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from queue import SimpleQueue
 
+from coderuntime import AuditError
+from coderuntime.api.options import new_id
 from coderuntime.core import logs
 from coderuntime.service.attempts import Attempts, RunningTask
 from coderuntime.service.refusals import try_later
-from coderuntime.service.store import FINAL, TaskRow, now
+from coderuntime.service.rows import FINAL, TaskRow
+from coderuntime.service.turns import Turn
 
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS, _POLL_SECONDS = 5, 0.05
 
 
 class Scheduler:
     def __init__(self, attempts: Attempts, workers: int) -> None:
-        self._attempts, self._store, self._workers = attempts, attempts.store, workers
-        self._changed = threading.Condition()
+        self._attempts, self._store, self._turns = attempts, attempts.store, attempts.turns
+        self._workers = self._idle = workers
+        self._calls = 0
+        """How many workers are to look at the queue."""
+        self._tokens: set[str] = set()
+        """Of the turns that some thread has or is asking for."""
         self._jobs: dict[str, RunningTask] = {}
-        self._held: set[str] = set()
+        lock = threading.RLock()
+        self._called, self._released = threading.Condition(lock), threading.Condition(lock)
         self._closing = threading.Event()
-        self._inbox: SimpleQueue[RunningTask | None] = SimpleQueue()
         for _ in range(workers):
-            # Daemons, unlike an executor's: a task that outlasts a shutdown is resumed at the next start.
+            # Daemons, unlike an executor's: a task that outlasts a shutdown goes on from its log.
             threading.Thread(target=self._serve, name="coderuntime-task", daemon=True).start()
 
-    def pump(self) -> None:
-        """Start what can be started."""
-        with self._changed:
-            if self._closing.is_set() or len(self._jobs) >= self._workers:
-                return
-            for task_id, session_id in self._store.ready(self._workers + len(self._held)):
-                if len(self._jobs) < self._workers and session_id not in self._held:
-                    self._inbox.put(self._claim(task_id, session_id))
+    @property
+    def jobs(self) -> list[RunningTask]:
+        return list(self._jobs.values())
+
+    def call(self, workers: int = 1) -> None:
+        """That many tasks may have become ready."""
+        with self._called:
+            self._calls = min(self._calls + workers, self._workers)
+            self._called.notify(workers)
+
+    def look(self) -> None:
+        """Start the tasks that became ready without this server's knowing."""
+        if self._idle and not self._closing.is_set():
+            self.call(self._turns.ready(self._idle))
 
     def mend(self) -> None:
-        """Take up what a crash or a failed write left behind, and repeat any cancellation."""
-        with self._changed:
-            self._store.requeue(but=self._jobs)
-            jobs = list(self._jobs.values())
+        """Keep our turns, take up what a crash or a failed write left behind, and repeat any cancellation."""
+        jobs, ours = self.jobs, self._turns.renew()
+        for token in ours - self._tokens:
+            self._turns.end(token)
         for job in jobs:
+            if job.turn.token not in ours:
+                self._attempts.hide_feed(job)
             if job.cancelled.is_set():
                 job.interrupt()
-        self.pump()
+        self._turns.recover()
+        self.look()
 
-    @contextmanager
-    def holding(self, session_id: str, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
+    @contextlib.contextmanager
+    def holding(self, session_id: str, patience: float = _PATIENCE_SECONDS) -> Iterator[Turn]:
         """Have a session's turn."""
-        with self._changed:
-            if not self._changed.wait_for(lambda: session_id not in self._held, patience):
-                raise try_later(
-                    409, f"The session {session_id} is busy. Try again when its task has stopped."
-                )
-            self._held.add(session_id)
-        try:
-            yield
-        finally:
-            self._release(session_id)
+        give_up = time.monotonic() + patience
+        with self._token() as token:
+            while not self._turns.take(turn := Turn(session_id, None, token)):
+                if time.monotonic() >= give_up:
+                    raise try_later(
+                        409, f"The session {session_id} is busy. Try again when its task has stopped."
+                    )
+                self._await_release()
+            try:
+                yield turn
+            finally:
+                self._end(turn)
 
     def cancel(self, task: TaskRow, by: str) -> None:
         """Returns when the task has stopped, or after a few seconds. It will stop even across a restart."""
         give_up = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < give_up:
-            running, ours = self._try_cancel(task.id, by)
-            if ours is not None:
-                self._work(ours)  # Here, since every worker may be busy for a long time.
-            elif running is not None:
-                running.interrupt()
-            with self._changed:
-                if (latest := self._store.task(task.id)) is None or latest.status in FINAL:
-                    break
-                self._changed.wait(0.05)
+        if not self._store.cancel_if_waiting(task.id, by) and task.cancelled_by is None:
+            self._store.update_task(task.id, cancelled_by=by)
+        while self._store.status(task.id) not in (*FINAL, None) and time.monotonic() < give_up:
+            for job in self.jobs:
+                if job.task_id == task.id:
+                    job.interrupt()
+            with self._token() as token:
+                if self._turns.take(turn := Turn(task.session_id, task.id, token)):
+                    self._work(turn)  # Here, since every worker may be busy for a long time.
+                    continue
+            self._await_release()
         self._attempts.feeds.wake(task.id)
-        self.pump()
+        self.call()
 
     def close(self, grace: float) -> int:
         """Start nothing more, and wait for running tasks. Returns how many are still running."""
-        self._closing.set()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._jobs, grace)
-            for _ in range(self._workers):
-                self._inbox.put(None)
+        with self._released:
+            self._closing.set()
+            self._called.notify_all()
+            self._released.wait_for(lambda: not self._tokens, grace)
+            self._released.wait_for(lambda: self._tokens <= self._jobs.keys(), _PATIENCE_SECONDS)
             return len(self._jobs)
 
-    def _try_cancel(self, task_id: str, by: str) -> tuple[RunningTask | None, RunningTask | None]:
-        """The job that another thread has, or else one that the caller must now do."""
-        with self._changed:
-            task = self._store.task(task_id)
-            if task is None or task.status in FINAL:
-                return None, None
-            if task.id not in self._jobs and task.log_start is None:
-                self._store.update(task, status="cancelled", cancelled_by=by, finished_at=now())
-                return None, None
-            if task.cancelled_by is None:
-                self._store.update(task, cancelled_by=by)
-            if task.session_id in self._held:
-                return self._jobs.get(task.id), None
-            return None, self._claim(task.id, task.session_id)
-
-    def _claim(self, task_id: str, session_id: str) -> RunningTask:
-        job = self._jobs[task_id] = RunningTask(task_id, session_id)
-        self._held.add(session_id)
-        return job
-
-    def _release(self, session_id: str, task_id: str = "") -> None:
-        with self._changed:
-            self._held.discard(session_id)
-            self._jobs.pop(task_id, None)
-            self._changed.notify_all()
+    @contextlib.contextmanager
+    def _token(self) -> Iterator[str]:
+        self._tokens.add(token := new_id())
         try:
-            self.pump()
-        except Exception as error:  # `mend` pumps again.
-            logs.logger().error(f"the queue could not be read: {error}")
+            yield token
+        finally:
+            with self._released:
+                self._tokens.discard(token)
+                self._released.notify_all()
+
+    def _await_release(self) -> None:
+        with self._released:
+            self._released.wait(_POLL_SECONDS)
 
     def _serve(self) -> None:
-        for job in iter(self._inbox.get, None):
-            self._work(job)
+        while self._await_call():
+            with self._token() as token, contextlib.suppress(AuditError):  # `mend` reports it, and calls.
+                if not self._closing.is_set() and (turn := self._turns.take_next(token)):
+                    self._work(turn)
+            with self._called:
+                self._idle += 1
 
-    def _work(self, job: RunningTask) -> None:
+    def _await_call(self) -> bool:
+        with self._called:
+            self._called.wait_for(lambda: self._calls or self._closing.is_set())
+            if self._closing.is_set():
+                return False
+            self._calls, self._idle = self._calls - 1, self._idle - 1
+            return True
+
+    def _work(self, turn: Turn) -> None:
+        assert turn.task_id is not None
+        job = self._jobs[turn.token] = RunningTask(turn, turn.task_id)
         try:
             self._attempts.make(job)
+            self.call()
         except Exception as error:
-            logs.logger().warning(f"the task {job.task_id} will be tried again: {error}")
+            logs.logger().warning(f"the task {turn.task_id} will be tried again: {error}")
             self._closing.wait(1)
+            self._end(turn)
         finally:
-            self._release(job.session_id, job.task_id)
+            del self._jobs[turn.token]
+
+    def _end(self, turn: Turn) -> None:
+        with contextlib.suppress(AuditError):  # Then `mend` ends it.
+            self._turns.end(turn.token)
+        self.call()

@@ -3,29 +3,35 @@
 import contextlib
 import hashlib
 import json
-import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from coderuntime import Approval, AuditError, CapabilityError, PermissionDenied, SessionBusy, SessionError
+from coderuntime import Approval, CapabilityError, PermissionDenied, Runtime
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.api.options import new_id
-from coderuntime.audit.prune import prune_mark
-from coderuntime.core import logs
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import FolderStore
-from coderuntime.service import task_log, terms
+from coderuntime.service import terms
 from coderuntime.service.attempts import Attempts
-from coderuntime.service.feeds import Feeds
+from coderuntime.service.chores import Chore
+from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.models import Decision, NewSession, NewTask, RequestBody
 from coderuntime.service.protocols import AgentLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
+from coderuntime.service.relay import Relay
+from coderuntime.service.rows import FINAL, SessionRow, Status, TaskRow, now
 from coderuntime.service.scheduler import Scheduler
+from coderuntime.service.sqlite import SqliteDatabase
 from coderuntime.service.staging import digest, staged
-from coderuntime.service.store import FINAL, SessionRow, TaskRow, TaskStore, now
+from coderuntime.service.store import TaskStore
+from coderuntime.service.turns import Turn, Turns
+from coderuntime.service.upkeep import Upkeep
+
+_SUMMARY_CHARS = 200
+_RELAY_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,8 +43,12 @@ class ServiceOptions:
     idle_sessions: int = 200
     labels: Mapping[str, str] = field(default_factory=dict)
     key: bytes | None = None
+    secret: Secret | None = None
+    """If given, the task store is encrypted."""
     root: Path | None = None
     upkeep_seconds: float = 2
+    turn_seconds: float = 20
+    """How long other servers wait for this one, once it has fallen silent."""
 
 
 class Service:
@@ -46,17 +56,23 @@ class Service:
 
     def __init__(self, runtime: RuntimeForms[Any], agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
-        self.store, self.logs, self.feeds = TaskStore(runtime.audit), FolderStore(runtime.audit), Feeds()
-        self._conversations = Conversations(most_idle=options.idle_sessions)
+        self.logs, self.feeds = FolderStore(runtime.audit), Feeds()
+        database = SqliteDatabase(runtime.audit)
+        self.store = TaskStore(database, options.secret.cipher("tasks") if options.secret else None)
+        self._turns = Turns(database, options.turn_seconds)
+        self._conversations = _conversations(runtime, options.idle_sessions, database.shared)
         self._attempts = Attempts(
-            runtime, agent, self.store, self.logs, self._conversations, self.feeds, options.key
+            runtime, agent, self.store, self._turns, self.logs, self._conversations, self.feeds, options.key
         )
         self._scheduler = Scheduler(self._attempts, options.workers)
-        self._pruned_size = 0
-        self._closing = threading.Event()
+        self._relay = Relay(self.store, self._turns, self._scheduler, self.feeds)
+        self._upkeep = Upkeep(self._attempts, self._scheduler)
         self._scheduler.mend()
-        self._keeper = threading.Thread(target=self._keep_up, name="coderuntime-upkeep", daemon=True)
-        self._keeper.start()
+        self._chores = [
+            Chore("heartbeat", options.upkeep_seconds, self._scheduler.mend),
+            Chore("upkeep", options.upkeep_seconds, self._upkeep.do),
+            *([Chore("relay", _RELAY_SECONDS, self._relay.exchange)] if database.shared else []),
+        ]
 
     def task(self, task_id: str) -> TaskRow:
         if (task := self.store.task(task_id)) is None:
@@ -67,6 +83,13 @@ class Service:
         if (row := self.store.session(session_id)) is None:
             raise Refusal(404, f"There is no session {session_id[:100]!r}.")
         return row
+
+    def stored_feed(self, task_id: str, after: int) -> tuple[Status | None, Feed | None]:
+        """The status of a task that is not running here, and its feed if that may have news after `after`."""
+        if self.store.status(task_id) == "running":
+            return "running", self._relay.feed(task_id, after)
+        task = self.store.task(task_id)
+        return (task.status, Feed(task.events)) if task else (None, None)
 
     def submit(self, body: NewTask, key: str | None) -> str:
         """The task's id. The task is on the disk by then, with the id of the session that it will have."""
@@ -81,15 +104,17 @@ class Service:
             id=id,
             session_id=body.session_id or id,
             kind="task" if body.code is None else "code",
-            text=body.code or body.task or "",
+            text=(text := body.code or body.task or ""),
+            summary=text[:_SUMMARY_CHARS],
             inputs=json.dumps(body.inputs),
             created_at=now(),
             key=key,
             fingerprint=fingerprint,
         )
-        with self.store.transaction():
-            if key and (earlier := self.store.task(key, by="key")):
-                return _repeated(earlier, fingerprint)
+        # Under the session's lock, its tasks are stored in the order of their places in the queue.
+        with self.store.transaction(*filter(None, (key, body.session_id))):
+            if earlier := self.store.with_key(task):
+                return _repeated(*earlier)
             if own is not None:
                 self.store.add(own)
             elif (row := self.store.session(task.session_id)) is None:
@@ -99,7 +124,7 @@ class Service:
             if self.store.count("queued") >= self.options.max_queue:
                 raise try_later(429, f"The queue is full: {self.options.max_queue} tasks are waiting.")
             self.store.add(task)
-        self._scheduler.pump()
+        self._scheduler.call()
         return id
 
     def cancel(self, task_id: str, by: str) -> None:
@@ -111,16 +136,11 @@ class Service:
 
     def decide(self, task_id: str, request_id: str, decision: Decision, by: str) -> None:
         """The task goes on once all of its requests have an answer."""
-        with self._scheduler.holding(self._paused(task_id).session_id):
+        with self._scheduler.holding(self._paused(task_id).session_id) as turn:
             task = self._paused(task_id)
             approval = Approval(decision.approved, by, decision.reason, "http")
-            try:
-                self.runtime.decide(task.session_id, request_id, approval)
-            except SessionBusy as error:
-                raise try_later(409, str(error)) from None
-            except SessionError as error:
-                raise Refusal(409, str(error)) from None
-            self._catch_up(task)
+            self.runtime.decide(task.session_id, request_id, approval)
+            self._upkeep.catch_up(task, turn)
 
     def open_session(self, body: NewSession, key: str | None) -> str:
         fingerprint = key and _fingerprint(body)
@@ -132,49 +152,49 @@ class Service:
             key=key,
             fingerprint=fingerprint,
         )
-        with self.store.transaction():
-            if key and (earlier := self.store.session(key, by="key")):
-                return _repeated(earlier, fingerprint)
+        with self.store.transaction(key or row.id):
+            if earlier := self.store.with_key(row):
+                return _repeated(*earlier)
             self.store.add(row)
         return row.id
 
     def close_session(self, session_id: str) -> None:
-        with self._at_rest(session_id) as row:
-            with self.store.transaction():
+        with self._at_rest(session_id) as (row, _):
+            with self.store.transaction(session_id):
                 self._require_no_tasks(session_id)
-                self.store.update(row, closed=True)
+                self.store.update_session(row.id, closed=True)
             if not row.staged:
                 self._conversations.end(session_id)
 
     def reset_session(self, session_id: str) -> None:
-        with self._at_rest(session_id) as row:
+        with self._at_rest(session_id) as (row, turn):
             _require_open(row)
-            with self._opened(row) as session:
+            with self._opened(row, turn) as session:
                 session.reset()
 
     def review(
         self, session_id: str, outcome: Literal["committed", "discarded"], by: str, seen: str = ""
     ) -> None:
-        with self._at_rest(session_id) as row:
+        with self._at_rest(session_id) as (row, turn):
             if not row.staged:
                 raise Refusal(409, "No changes are staged.")
-            with self._opened(row) as session:
+            with self._opened(row, turn) as session:
                 if outcome == "discarded":
                     session.discard()
                 elif digest((current := staged(session))["changes"]) == seen:
                     session.commit()
                 else:
-                    self.store.update(row, **current)
+                    self._store_under(turn, **current)
                     raise Refusal(409, "These are not the changes that were reviewed. Look at them again.")
                 review = {"outcome": outcome, "by": by, "at": now(), "files": row.staged}
-                self.store.update(row, **staged(session), review=json.dumps(review))
+                self._store_under(turn, **staged(session), review=json.dumps(review))
 
     def close(self, grace: float = 0) -> int:
         """Returns how many tasks are still running. If any are, the store stays open for them."""
-        self._closing.set()
         self.feeds.close()
-        self._keeper.join()
         left = self._scheduler.close(grace)
+        for chore in self._chores:
+            chore.stop()
         self._conversations.close()
         if not left:
             self.store.close()
@@ -194,61 +214,38 @@ class Service:
             raise Refusal(409, "The session has a task that has not ended. Wait for it, or cancel it.")
 
     @contextlib.contextmanager
-    def _at_rest(self, session_id: str) -> Iterator[SessionRow]:
+    def _at_rest(self, session_id: str) -> Iterator[tuple[SessionRow, Turn]]:
         self._require_no_tasks(self.session(session_id).id)
-        with self._scheduler.holding(session_id):
+        with self._scheduler.holding(session_id) as turn:
             self._require_no_tasks(session_id)
-            yield self.session(session_id)
+            yield self.session(session_id), turn
+
+    def _store_under(self, turn: Turn, **values: Any) -> None:
+        with self._turns.writing(turn):
+            self.store.update_session(turn.session_id, **values)
 
     @contextlib.contextmanager
-    def _opened(self, row: SessionRow) -> Iterator[SessionForms]:
-        with (block := self._attempts.conversation(row)) as session:
+    def _opened(self, row: SessionRow, turn: Turn) -> Iterator[SessionForms]:
+        """For what needs no variables, so that it works even where they can't be had."""
+        with (block := self._attempts.conversation(row, variables=None)) as session:
             try:
-                if session.open_run:  # That of a task which failed.
-                    session.abandon()
+                self._turns.confirm(turn)  # Now that we have the lease too, no task has run since `row`.
+                self._attempts.clear(session, turn)
                 yield session
             except (CapabilityError, PermissionDenied) as error:
                 raise Refusal(409, str(error)) from None
             finally:
                 row = self.store.session(row.id) or row
                 block.keep &= bool(row.staged or (row.lasting and not row.closed))
+                if whereabouts := self._attempts.whereabouts(warm=block.keep):
+                    self.store.update_session(row.id, **whereabouts)
 
-    def _catch_up(self, task: TaskRow) -> None:
-        """Bring a paused task up to date with its log, where `coderuntime approve` may have answered too."""
-        log, result = self.logs.log(task.session_id), json.loads(task.result or "{}")
-        try:
-            size, answered = log.size(), task_log.answered(log, task.log_start or 0)
-            waiting = [each for each in result["pending"] if each["id"] not in answered]
-        except (AuditError, OSError):  # The next attempt fails, and says why.
-            size, waiting = None, []
-        if waiting and not task.cancelled_by and not any(_past(each["expires_at"]) for each in waiting):
-            self.store.update(task, log_end=size, result=json.dumps(result | {"pending": waiting}))
-        else:
-            self.store.update(task, status="queued", result=None)
-        self.feeds.wake(task.id)
 
-    def _keep_up(self) -> None:
-        while not self._closing.wait(self.options.upkeep_seconds):
-            try:
-                self._scheduler.mend()
-                self._wake_paused()
-                self._forget_pruned()
-            except Exception:
-                logs.logger().exception("upkeep failed")
-
-    def _wake_paused(self) -> None:
-        for each in self.store.paused():
-            changed = self.logs.log(each["session_id"]).size() != each["log_end"]
-            if changed or each["cancelled_by"] or _past(each["expires_at"]):
-                with contextlib.suppress(Refusal), self._scheduler.holding(each["session_id"], patience=0):
-                    if (task := self.task(each["id"])).status == "paused":
-                        self._catch_up(task)
-
-    def _forget_pruned(self) -> None:
-        """Pruning is how a tenant's data is erased, so the store must not keep a copy."""
-        if (size := prune_mark(self.logs)) and size != self._pruned_size:
-            self.store.forget([id for id in self.store.started_sessions() if not self.logs.log(id).size()])
-            self._pruned_size = size
+def _conversations(runtime: RuntimeForms[Any], most_idle: int, shared: bool) -> Conversations:
+    """Among several servers, an idle session must let go of its log. One on a cluster does so by closing."""
+    if shared and not isinstance(runtime, Runtime):
+        return Conversations(most_idle=0)
+    return Conversations(most_idle=most_idle, shared=shared)
 
 
 def _fingerprint(body: RequestBody) -> str:
@@ -257,16 +254,12 @@ def _fingerprint(body: RequestBody) -> str:
     ).hexdigest()
 
 
-def _repeated(earlier: TaskRow | SessionRow, fingerprint: str | None) -> str:
-    if earlier.fingerprint != fingerprint:
+def _repeated(id: str, same_body: bool) -> str:
+    if not same_body:
         raise Refusal(409, "This Idempotency-Key came with another body before. Use a new key.")
-    return earlier.id
+    return id
 
 
 def _require_open(row: SessionRow) -> None:
     if row.closed or not row.lasting:
         raise Refusal(409, f"The session {row.id} takes no more tasks. Open one with POST /api/sessions.")
-
-
-def _past(moment: str | None) -> bool:
-    return moment is None or datetime.fromisoformat(moment) <= datetime.now(UTC)

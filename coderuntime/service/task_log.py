@@ -6,6 +6,7 @@ from typing import Any
 
 from coderuntime import AuditError
 from coderuntime.api.observation import past_result
+from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.history import History
 from coderuntime.core.journal.reader import Record, read
@@ -19,15 +20,17 @@ def records(log: StoredLog, start: int = 0, end: int | None = None) -> Iterator[
     """The whole records between two offsets. The chain is checked by whatever then opens the session."""
     try:
         yield from read(log, start=start, end=math.inf if end is None else end)
+    except StoreUnavailable:
+        raise
     except AuditError:
         raise AuditError(
             f"{log} is missing or damaged. What ran can't be told without it. Run `coderuntime audit verify`."
         ) from None
 
 
-def progress(log: StoredLog, start: int, kind: str) -> tuple[bool, bool]:
+def progress(log: StoredLog, start: int | None, kind: str) -> tuple[bool, bool]:
     """Whether the task has begun, and whether it has ended."""
-    events = {record.event for record in records(log, start)}
+    events = set() if start is None else {record.event for record in records(log, start)}
     family = "run" if kind == "code" else "agent"
     return f"{family}.start" in events, f"{family}.end" in events
 

@@ -1,19 +1,13 @@
-"""Documents for the page's frame: a preview of a file, or the audit report.
-
-A frame can't send the token, and must never hold it. So it loads a view by a ticket, good for that alone.
-"""
+"""Documents for the page's frame: a preview of a file, or the audit report."""
 
 import base64
 import re
-import secrets
-import threading
-import time
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from coderuntime.service.refusals import Refusal
+from coderuntime.service.rows import TaskRow
 from coderuntime.service.service import Service
-from coderuntime.service.store import TaskRow
 from coderuntime.service.task_files import MOST_BYTES, TaskFiles
 from coderuntime.text import to_text
 
@@ -32,7 +26,6 @@ _PICTURE = (
     "place-items:center;background:repeating-conic-gradient(#eee 0 25%%,#fff 0 50%%) 0 0/20px 20px}"
     'img{max-width:100%%}</style><img alt="The file that the task wrote" src="data:image/%s;base64,%s">'
 )
-_TICKET_SECONDS, _MOST_TICKETS = 60, 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,26 +33,6 @@ class Document:
     html: str
     policy: str
     """Its Content-Security-Policy."""
-
-
-class Tickets:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._issued: dict[str, tuple[float, str, str | None]] = {}
-
-    def issue(self, task_id: str, path: str | None) -> str:
-        ticket = secrets.token_hex(24)
-        with self._lock:
-            self._issued[ticket] = (time.monotonic() + _TICKET_SECONDS, task_id, path)
-            if len(self._issued) > _MOST_TICKETS:
-                del self._issued[next(iter(self._issued))]
-        return ticket
-
-    def redeem(self, ticket: str) -> tuple[str, str | None]:
-        expires, task_id, path = self._issued.get(ticket, (0, "", None))
-        if time.monotonic() > expires:
-            raise Refusal(404, "This view has expired. Open it again from the task.")
-        return task_id, path
 
 
 def is_previewable(path: str) -> bool:

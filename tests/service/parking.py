@@ -76,12 +76,12 @@ if __name__ == "__main__":
     from coderuntime.cli import main, model_options
     from coderuntime.core.journal.writer import LogWriter
     from coderuntime.service.attempts import Attempts
-    from coderuntime.service.service import Service
+    from coderuntime.service.upkeep import Upkeep
 
     model_options.make_model = lambda *_: EchoModel()
     wrap(Attempts, "_advance", "accepted", "ended", task=lambda self, job, task, row: task)
     wrap(LogWriter, "create", after="empty-log")
     wrap(Attempts, "_begin", "opened", "marked")
     wrap(Attempts, "_settle", "closed")
-    wrap(Service, "_catch_up", "decided", task=lambda self, task: task)
+    wrap(Upkeep, "catch_up", "decided", task=lambda self, task, turn: task)
     main.main()

@@ -1,64 +1,166 @@
-import shutil
-import sqlite3
+"""The task store and its queue, on SQLite and on PostgreSQL. Each `Turns` stands for a server."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
-from service.serving import Served
 
 from coderuntime import ConfigError
-from coderuntime.service.attempts import MOST_CRASHES
+from coderuntime.core.errors import LeaseLost, StoreUnavailable
+from coderuntime.core.journal.cipher import Secret
+from coderuntime.service.rows import SessionRow, TaskRow, now
+from coderuntime.service.sqlite import SqliteDatabase
 from coderuntime.service.store import TaskStore
+from coderuntime.service.turns import Turn, Turns
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/v1/tasks.sqlite"
+CIPHER, OTHER = (Secret.read(letter * 32).cipher("tasks") for letter in (b"a", b"b"))
+ODD = "nul \0, ? and %s, 'quotes', tasks, \xff, \U0001f600"
 
 
-def change(path, statement):
-    with closing(sqlite3.connect(path)) as database, database:
-        database.execute(statement)
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        with closing(SqliteDatabase(tmp_path)) as database:
+            yield database
+        return
+    url = request.getfixturevalue("postgres")
+    from coderuntime.service.postgres import PostgresDatabase
+    from coderuntime.stores.database import Database, DatabaseUrl
+
+    with closing(Database(DatabaseUrl.parse(url))) as pool:
+        yield PostgresDatabase(pool)
 
 
 @pytest.fixture
-def old(tmp_path):
-    (tmp_path / "logs").mkdir()
-    return Path(shutil.copyfile(FIXTURE, tmp_path / "logs/tasks.sqlite"))
+def store(database):
+    return TaskStore(database)
 
 
-def test_a_store_of_format_1_opens_with_its_results_events_keys_and_queue(tmp_path, old):
-    with Served(tmp_path) as server:
-        queued, done = (each["task_id"] for each in server.client.get("/api/tasks").json()["tasks"])
-        task = server.get(done)
-        assert (task["result"]["value"], task["labels"]) == (42, {"customer": "c42"})
-        assert [data for _, _, data in server.events(done)] == [{"text": "hello\n"}, {"status": "done"}]
-        body = {"code": task["text"], "labels": task["labels"]}
-        again = server.client.post("/api/tasks", json=body, headers={"Idempotency-Key": "first"})
-        assert again.json() == {"task_id": done}
-        assert server.wait(queued)["result"]["error"]["kind"] == "denied"
-        assert server.effects == ["order tea"]
+def add(store, id, session_id=None, **fields):
+    if store.session(session_id := session_id or id) is None:
+        store.add(SessionRow(id=session_id, lasting=True, terms="{}", created_at=now()))
+    row = TaskRow(id=id, session_id=session_id, kind="code", **{"text": "1", "created_at": now(), **fields})
+    store.add(row)
+    return row
 
 
-def test_a_task_that_the_server_keeps_dying_in_is_given_up(tmp_path, old):
-    change(old, f"UPDATE tasks SET status = 'running', crashes = {MOST_CRASHES - 1} WHERE status = 'queued'")
-    with Served(tmp_path) as server:
-        task = server.wait(server.client.get("/api/tasks").json()["tasks"][0]["task_id"])
-        assert task["status"] == "failed" and "given up" in task["error"] and not server.effects
+def finish(store, turns, turn):
+    with turns.writing(turn, last=True):
+        store.update_task(turn.task_id, status="done")
 
 
-def test_a_newer_format_is_refused_and_left_as_it_is(old):
-    change(old, "PRAGMA user_version = 2")
-    before = old.read_bytes()
-    with pytest.raises(ConfigError, match="format 2"):
-        TaskStore(old.parent)
-    assert old.read_bytes() == before
+@pytest.mark.parametrize("cipher", [None, CIPHER], ids=["clear", "encrypted"])
+def test_a_row_comes_back_as_it_was_whatever_its_text(database, cipher):
+    store = TaskStore(database, cipher)
+    row = add(store, "a", text=ODD, summary=ODD, preview=ODD, error=ODD, log_start=2**40)
+    assert store.task("a") == row and store.page(5, None)[0]["summary"] == ODD
+    for id in (ODD, "\ud800", "b"):
+        assert store.task(id) is store.session(id) is store.status(id) is None
+        assert store.page(5, None, session_id=id) == list(store.revisions([id])) == []
 
 
-def test_a_file_that_is_no_store_is_named(old):
-    old.write_text("not a database" * 100)
-    with pytest.raises(ConfigError, match="Can't open the task store"):
-        TaskStore(old.parent)
+def test_a_transaction_that_fails_stores_nothing_and_an_ended_task_never_changes(store):
+    add(store, "a")
+    with pytest.raises(ZeroDivisionError), store.transaction("a"):
+        store.update_task("a", status="failed")
+        raise ZeroDivisionError
+    assert store.update_task("a", status="done") and not store.update_task("a", status="queued")
+    assert store.status("a") == "done"
 
 
-def test_one_server_at_a_time_has_the_store(tmp_path):
-    with closing(TaskStore(tmp_path)), pytest.raises(ConfigError, match="Another server"):
-        TaskStore(tmp_path)
-    TaskStore(tmp_path).close()
+def test_servers_that_race_take_each_task_once_and_those_of_a_session_in_order(store):
+    ids = [add(store, f"s{n % 6}-{n:02}", f"s{n % 6}").id for n in range(60)]
+    taken = []
+
+    def work(server):
+        turns = Turns(store.database, 60)
+        while turn := turns.take_next(f"token-{server}"):
+            if store.status(turn.task_id) == "queued":
+                taken.append(turn.task_id)
+            finish(store, turns, turn)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert sorted(taken, key=lambda id: id[:2]) == sorted(ids)
+
+
+def test_a_lock_lets_one_of_the_requests_with_a_key_store_its_task(store):
+    add(store, "first", "s")
+    start = threading.Barrier(4)
+
+    def submit(n):
+        row = replace(store.task("first"), id=f"t{n}", key="k", fingerprint="f")
+        start.wait()
+        with store.transaction("k"):
+            return store.with_key(row) or store.add(row)
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(submit, range(4)))
+    assert answers.count(None) == 1 and set(answers) == {None, (f"t{answers.index(None)}", True)}
+
+
+def test_a_server_that_let_its_turn_lapse_stores_nothing_more(store):
+    add(store, "a")
+    sleepy, other = Turns(store.database, -1), Turns(store.database, 60)
+    turn = sleepy.take_next("old")
+    with sleepy.writing(turn):
+        store.update_task("a", status="running")
+    sleepy.recover()
+    assert other.take_next("new") is None and sleepy.renew() == {"old"}
+    other.recover()
+    assert other.take_next("new") == Turn("a", "a", "new") and store.task("a").crashes == 1
+    with pytest.raises(LeaseLost):
+        finish(store, sleepy, turn)
+    sleepy.end("old")
+    sleepy.recover()
+    assert (store.status("a"), sleepy.renew(), other.renew()) == ("queued", set(), {"new"})
+
+
+def test_a_request_that_has_a_sessions_turn_holds_up_its_tasks_on_every_server(store):
+    add(store, "a")
+    one, two = (Turns(store.database, 60) for _ in range(2))
+    assert one.take(Turn("a", None, "one")) and not two.take(Turn("a", None, "two"))
+    assert two.ready(5) == 0
+    one.end("one")
+    assert two.ready(5) == 1
+    two.take_next("two")
+    assert not store.cancel_if_waiting("a", "alice")
+
+
+def test_a_task_is_left_for_a_while_to_the_server_that_has_its_session_warm(store):
+    home, away = (Turns(store.database, 60) for _ in range(2))
+    add(store, "a", created_at=now(-100))
+    store.update_session("a", warm_on=home.server, idle_since=now(100))
+    assert (home.ready(5), away.ready(5)) == (1, 0)
+    store.update_session("a", idle_since=now(-100))
+    assert away.ready(5) == 1
+
+
+def test_a_store_that_is_encrypted_later_keeps_its_rows_and_keys(store):
+    old = add(store, "old", key="k", fingerprint="f")
+    encrypting = TaskStore(store.database, CIPHER)
+    new = add(encrypting, "new", key="l", fingerprint="g")
+    assert encrypting.task("old") == old and encrypting.task("new").key != "l"
+    assert [encrypting.with_key(each) for each in (old, new)] == [("old", True), ("new", True)]
+    assert encrypting.with_key(replace(new, fingerprint="f")) == ("new", False)
+    with pytest.raises(StoreUnavailable, match="--secret-file"):
+        store.task("new")
+
+
+@pytest.mark.parametrize(("cipher", "error"), [(OTHER, "another secret"), (None, "are encrypted")])
+def test_an_encrypted_task_store_opens_only_with_its_secret(database, monkeypatch, cipher, error):
+    row = add(TaskStore(database, CIPHER), "a")
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=error):
+        patch.setattr(database, "close", lambda: None)
+        TaskStore(database, cipher)
+    assert TaskStore(database, CIPHER).task("a") == row
+
+
+def test_what_is_encrypted_is_good_for_its_own_row_only(database):
+    store = TaskStore(database, CIPHER)
+    add(store, "a"), add(store, "b")
+    database.execute("UPDATE tasks SET text = (SELECT text FROM tasks WHERE id = 'a')")
+    with pytest.raises(StoreUnavailable, match="text of b has been altered"):
+        store.task("b")

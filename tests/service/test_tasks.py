@@ -1,5 +1,4 @@
 import json
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +6,7 @@ from service.serving import Served, until
 
 from coderuntime.audit.prune import prune
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.folder import LogFile
 from coderuntime.serialize import result_to_json
 
@@ -183,22 +183,22 @@ def test_the_list_pages_from_the_newest_and_is_not_shifted_by_new_tasks(served):
 
 
 def test_a_result_that_the_store_could_not_take_is_recovered_from_the_log(served, monkeypatch):
-    store, failures = served.service.store, [sqlite3.OperationalError("database or disk is full")]
-    update = store.update
+    store, failures = served.service.store, [StoreUnavailable("database or disk is full")]
+    update = store.update_task
 
-    def failing(row, **values):
+    def failing(id, **values):
         if values.get("status") == "done" and failures:
             raise failures.pop()
-        update(row, **values)
+        return update(id, **values)
 
-    monkeypatch.setattr(store, "update", failing)
+    monkeypatch.setattr(store, "update_task", failing)
     task = served.run("caps.shop.order('full disk')")
     assert (task["result"]["value"], failures, served.effects.count("order full disk")) == (1, [], 1)
 
 
 def test_a_task_that_the_store_could_not_take_gets_503(served, monkeypatch):
     def failing(row):
-        raise sqlite3.OperationalError("database or disk is full")
+        raise StoreUnavailable("database or disk is full")
 
     monkeypatch.setattr(served.service.store, "add", failing)
     response = served.client.post("/api/tasks", json={"code": "1"})

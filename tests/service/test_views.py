@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from coderuntime.service import views
+from coderuntime.service import tickets
 
 
 def view(server, task, path):
@@ -74,5 +74,5 @@ def test_a_ticket_needs_no_token_opens_nothing_else_and_expires(served, monkeypa
     assert "in the report" in served.client.get(f"/api/tasks/{task['task_id']}/report").text
     ticket = {"Authorization": f"Bearer {url.rpartition('/')[2]}"}
     assert served.client.get("/api/tasks", headers=ticket).status_code == 401
-    monkeypatch.setattr(views, "_TICKET_SECONDS", -1)
+    monkeypatch.setattr(tickets, "_SECONDS", -1)
     assert served.client.get(served.client.post(ask, json={}).json()["url"]).status_code == 404

@@ -1,0 +1,105 @@
+"""The queue. A session serves one task or one request at a time, on whichever server has its turn.
+
+A turn lapses unless its server renews it. What a server stores under a turn, it stores only while it still
+has that turn, so one that wakes from a long sleep changes nothing. The log's lease does the same for effects.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from coderuntime.api.options import new_id
+from coderuntime.core.errors import LeaseLost
+from coderuntime.service.database import Database
+from coderuntime.service.rows import OPEN, now
+
+_HEAD_START_SECONDS = 2
+"""For this long, a task is left to the server that has its session warm."""
+_READY = f"""
+    FROM tasks t JOIN sessions s ON s.id = t.session_id
+    WHERE t.status = 'queued'
+    AND (s.warm_on IS NULL OR s.warm_on = ? OR (s.idle_since < ? AND t.created_at < ?))
+    AND NOT EXISTS (SELECT 1 FROM turns WHERE session_id = t.session_id)
+    AND NOT EXISTS (SELECT 1 FROM tasks WHERE session_id = t.session_id AND status IN {OPEN} AND seq < t.seq)
+    ORDER BY t.seq LIMIT ?
+"""
+_TAKE = "INSERT INTO turns (session_id, task_id, token, server, lapses_at)"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    session_id: str
+    task_id: str | None
+    token: str
+
+
+class Turns:
+    """One server's view. The caller makes each token, so that it knows of a turn before the store does."""
+
+    def __init__(self, database: Database, seconds: float) -> None:
+        self.server = new_id()
+        self._database = database
+        self._lapse = f"{database.clock} + {float(seconds)}"
+
+    def ready(self, most: int) -> int:
+        """How many tasks this server could start now."""
+        return len(self._database.execute(f"SELECT 1 {_READY}", *self._asking(most)).rows)
+
+    def take_next(self, token: str) -> Turn | None:
+        """That of the oldest queued task which waits for no other in its session."""
+        # Where another server was quicker, the update changes nothing, but tells that from an empty queue.
+        query = (
+            f"{_TAKE} SELECT t.session_id, t.id, ?, ?, {self._lapse} {_READY} "
+            "ON CONFLICT (session_id) DO UPDATE SET server = turns.server"
+        )
+        while self._database.execute(query, token, self.server, *self._asking(1)).changed:
+            mine = self._database.execute("SELECT session_id, task_id FROM turns WHERE token = ?", token)
+            if mine.rows:
+                return Turn(**mine.rows[0], token=token)
+        return None
+
+    def take(self, turn: Turn) -> bool:
+        """False if someone has that session's turn."""
+        query = f"{_TAKE} VALUES (?, ?, ?, ?, {self._lapse}) ON CONFLICT DO NOTHING"
+        values = turn.session_id, turn.task_id, turn.token, self.server
+        return bool(self._database.execute(query, *values).changed)
+
+    def confirm(self, turn: Turn) -> None:
+        """Raises LeaseLost. In a transaction, the turn then stays ours until the end of it."""
+        self._require(f"UPDATE turns SET lapses_at = {self._lapse} WHERE token = ?", turn)
+
+    @contextlib.contextmanager
+    def writing(self, turn: Turn, *, last: bool = False) -> Iterator[None]:
+        """A transaction that happens only if the turn is still ours. With `last`, it ends the turn too."""
+        with self._database.transaction():
+            if last:
+                self._require("DELETE FROM turns WHERE token = ?", turn)
+            else:
+                self.confirm(turn)
+            yield
+
+    def end(self, token: str) -> None:
+        self._database.execute("DELETE FROM turns WHERE token = ?", token)
+
+    def renew(self) -> set[str]:
+        """Gives the tokens of the turns that this server has."""
+        self._database.execute(f"UPDATE turns SET lapses_at = {self._lapse} WHERE server = ?", self.server)
+        mine = self._database.execute("SELECT token FROM turns WHERE server = ?", self.server)
+        return {each["token"] for each in mine.rows}
+
+    def recover(self) -> None:
+        """End the turns that other servers let lapse. Queue again each running task that nobody runs."""
+        lapsed = f"DELETE FROM turns WHERE lapses_at < {self._database.clock} AND server <> ?"
+        self._database.execute(lapsed, self.server)
+        self._database.execute(
+            "UPDATE tasks SET status = 'queued', crashes = crashes + 1, revision = revision + 1 "
+            "WHERE status = 'running' AND NOT EXISTS (SELECT 1 FROM turns WHERE task_id = tasks.id)"
+        )
+
+    def _asking(self, most: int) -> tuple[str, str, str, int]:
+        before = now(-_HEAD_START_SECONDS)
+        return self.server, before, before, most
+
+    def _require(self, query: str, turn: Turn) -> None:
+        if not self._database.execute(query, turn.token).changed:
+            raise LeaseLost("This server was out of touch with the task store, and another has taken over.")
