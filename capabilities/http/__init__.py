@@ -4,6 +4,7 @@ import os
 import re
 import ssl
 from collections.abc import Mapping, Sequence
+from functools import partial
 from json import dumps
 from typing import Any
 from urllib.parse import urlencode
@@ -33,8 +34,9 @@ _RESERVED = re.compile(
 )
 _LONGEST_QUERY, _LONGEST_FORM = 1 << 16, 16 << 20
 _DESCRIPTION = (
-    "Web requests. Check `status`: errors such as 404 don't raise. "
-    "`json` is the parsed body, if any. A binary body is in `content`, with no `text`."
+    "Web requests, which requests, httpx and urllib make too. Each action returns what `get` does, even for "
+    "a 404. `json` is the parsed body, if any. A binary body is in `content`, with no `text`. "
+    "Reads retry 429 and 503. `raw` follows no redirect."
 )
 
 
@@ -44,6 +46,7 @@ class Http(Capability):
     `credentials` maps an origin to the headers that the host adds for it. `private_hosts` lists the names
     and ranges that may be reached although they aren't public. `timeout` covers a whole call, redirects
     included, and `max_bytes` counts after decompression. `ca_file` replaces the trusted authorities.
+    `retries` is how often a read is sent again after a 429 or 503.
     """
 
     def __init__(
@@ -55,11 +58,12 @@ class Http(Capability):
         max_bytes: int = 10 << 20,
         max_redirects: int = 10,
         ca_file: str | os.PathLike[str] | None = None,
+        retries: int = 3,
     ) -> None:
         super().__init__("http", _DESCRIPTION)
         if type(timeout) not in (int, float) or not timeout > 0:
             raise ConfigError(f"http: timeout must be a number of seconds above zero, not {timeout!r}.")
-        for name, value in (("max_bytes", max_bytes), ("max_redirects", max_redirects)):
+        for name, value in (("max_bytes", max_bytes), ("max_redirects", max_redirects), ("retries", retries)):
             if type(value) is not int or value < 0:
                 raise ConfigError(f"http: {name} must be a whole number, zero or more, not {value!r}.")
         try:
@@ -72,6 +76,7 @@ class Http(Capability):
             timeout,
             max_bytes,
             max_redirects,
+            retries,
             tls,
             Offload("http"),
         )
@@ -87,7 +92,11 @@ class Http(Capability):
             headers: _Headers = None,
             json: Any = None,
             data: str | bytes | _Fields = None,
-        ) -> Response:
+            timeout: float | None = None,
+            raw: bool = False,
+        ) -> Any:
+            if timeout is not None and not timeout > 0:
+                raise InvalidCall(f"timeout must be a number of seconds above zero, not {timeout}.")
             # Encoding a form is slow, and every session shares the loop.
             body, described = (
                 await in_thread(_body, None, data)
@@ -97,15 +106,25 @@ class Http(Capability):
             request = Outgoing(
                 method, parse(ctx.resources[0].name), described | _checked(headers or {}), body
             )
-            return await Exchange(self._settings, ctx, request).run()
+            return await Exchange(self._settings, ctx, request, timeout, raw).run()
 
-        async def fetch(ctx: Context, url: str, params: _Fields = None, headers: _Headers = None) -> Response:
-            return await send(ctx, url, params, headers)
+        async def fetch(
+            ctx: Context,
+            url: str,
+            params: _Fields = None,
+            headers: _Headers = None,
+            timeout: float | None = None,
+            raw: bool = False,
+        ) -> Any:
+            return await send(ctx, url, params, headers, timeout=timeout, raw=raw)
 
+        if method == "get":  # Spelled out seven times, the result would be a third of the prompt.
+            fetch.__annotations__["return"] = Response
+        register = partial(self.action, name=method, resource=_resource, added=("timeout", "raw"))
         if method in SAFE_METHODS:
-            self.action(name=method, effect="read", resource=_resource)(fetch)
+            register(fetch, effect="read")
         else:
-            self.action(name=method, effect="external", resource=_resource)(send)
+            register(send, effect="external")
 
 
 def _resource(url: str, params: _Fields) -> str:
@@ -148,6 +167,8 @@ def _checked(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not HEADER_NAME.fullmatch(name) or not value.replace("\t", " ").isprintable():
             raise InvalidCall(f"The header {name!r} holds a character that headers can't.")
+        if (name.lower(), value) == ("accept-encoding", "identity"):
+            continue
         if _RESERVED.fullmatch(name.lower().replace("_", "-")):  # CGI-style servers read _ as -.
             raise InvalidCall(f"The header {name} is the host's to set. Leave it out.")
     return {name.lower(): value.strip() for name, value in headers.items()}

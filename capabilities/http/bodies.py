@@ -9,6 +9,14 @@ from typing import IO, Any
 from coderuntime import CapabilityError
 from coderuntime.text import Scrubber, marked_encoding, to_text
 
+_MARKED = (
+    "utf-32-le",
+    "utf-32-be",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-8",
+)  # UTF-32's mark starts as UTF-16's does.
+
 
 async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int, body: IO[bytes]) -> None:
     """Decompress into `body`. httpx would expand a small chunk whole before we could count it."""
@@ -44,9 +52,7 @@ def interpret(
     body: bytes, content_type: str, scrubber: Scrubber, parse: Callable[[str], Any]
 ) -> tuple[str | None, Any, bytes | None]:
     """The body as (text, JSON, bytes). What doesn't decode exactly is bytes, never garbled text."""
-    header, scrub = Message(), scrubber.scrub
-    header["content-type"] = content_type
-    encoding = marked_encoding(body) or header.get_content_charset("utf-8")
+    encoding, scrub = marked_encoding(body) or _charset(content_type), scrubber.scrub
     try:
         # These codecs are not character sets, and some take quadratic time.
         if any(word in encoding for word in ("idna", "puny", "escape")):
@@ -65,3 +71,17 @@ def interpret(
     except (ValueError, RecursionError):
         return text, None, None
     return text, value, None
+
+
+def spelling(start: bytes, content_type: str) -> dict[str, str]:
+    """What turns the text of a body that began so back into its bytes: `(mark + text).encode(encoding)`."""
+    for encoding in _MARKED:
+        if start.startswith("\ufeff".encode(encoding)):
+            return {"mark": "\ufeff", "encoding": encoding}
+    return {"mark": "", "encoding": _charset(content_type)}
+
+
+def _charset(content_type: str) -> str:
+    header = Message()
+    header["content-type"] = content_type
+    return header.get_content_charset("utf-8")

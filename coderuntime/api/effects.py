@@ -1,7 +1,8 @@
-"""What a failed run had already done, so that the model does not do it again."""
+"""What the model must know of a run's calls: what a failed run had done, and what handlers remarked on."""
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from coderuntime.core.results import CallRecord
 from coderuntime.text import visible
@@ -10,6 +11,7 @@ _DONE = "These calls took effect before the run stopped. Don't repeat them:"
 _UNKNOWN = "These calls may have taken effect. Check before you repeat them:"
 _NAME_CHARS = 60
 _EXAMPLES = (6, 2, 0)
+_REMARKS, _REMARK_EXAMPLES = 5, 2
 
 
 def effects(calls: Sequence[CallRecord], most: int) -> str:
@@ -29,6 +31,21 @@ def effects(calls: Sequence[CallRecord], most: int) -> str:
     return text
 
 
+def remarks(calls: Sequence[CallRecord], most: int) -> str:
+    """A line for each action and remark, in the order in which they first came, within `most` characters."""
+    grouped: dict[str, list[CallRecord]] = {}
+    for call in calls:
+        if call.remark:
+            grouped.setdefault(f"{call.name} {visible(call.remark, one_line=True)}", []).append(call)
+    for kept in range(min(len(grouped), _REMARKS), 0, -1):
+        lines = [_line(same, _REMARK_EXAMPLES, what) for what, same in islice(grouped.items(), kept)]
+        if rest := sum(map(len, islice(grouped.values(), kept, None))):
+            lines.append(f"{_count(rest, 'more call')} with other remarks")
+        if len(text := "\n".join(lines)) <= most:
+            return text
+    return ""
+
+
 def _by_action(calls: Iterable[CallRecord]) -> list[list[CallRecord]]:
     grouped: dict[str, list[CallRecord]] = {}
     for call in calls:
@@ -40,16 +57,19 @@ def _listing(groups: dict[str, list[list[CallRecord]]], examples: int, most_line
     lines = []
     for title, actions in groups.items():
         if actions:
-            lines += [title, *(_line(calls, examples) for calls in actions[:most_lines])]
+            lines += [
+                title,
+                *(_line(calls, examples, f"  {calls[0].name}") for calls in actions[:most_lines]),
+            ]
         if rest := actions[most_lines:]:
             lines.append(f"  {_count(sum(map(len, rest)), 'call')} of {_count(len(rest), 'other action')}")
     return "\n".join(lines)
 
 
-def _line(calls: list[CallRecord], examples: int) -> str:
+def _line(calls: list[CallRecord], examples: int, what: str) -> str:
     """The first and the last of what they touched, which shows how far a loop got."""
     names = list(dict.fromkeys(name for call in calls for name in call.resources or _first_argument(call)))
-    head = f"  {calls[0].name}, {_count(len(calls), 'call')}"
+    head = f"{what}, {_count(len(calls), 'call')}"
     if not (names and examples):
         return head
     if len(names) > examples:

@@ -1,7 +1,7 @@
 """The text that a model reads after a run, and the result of a run that is in the log."""
 
 from coderuntime import pictures
-from coderuntime.api.effects import effects
+from coderuntime.api.effects import effects, remarks
 from coderuntime.core.journal.history import LoggedRun
 from coderuntime.core.results import Result, RunError
 from coderuntime.core.session.output import cut
@@ -10,9 +10,14 @@ from coderuntime.core.wire.values import encode
 _STATE_LOST = "The session's variables are gone: define again what you need."
 
 
-def observe(result: Result, shown: str, most: int) -> str:
-    """`shown` is the last value. How the run ended comes last, and is the last thing to be shortened."""
-    if result.status == "ok" and not (result.stdout or result.stderr or result.state_lost or result.outputs):
+def observe(result: Result, shown: str, most: int, *, tool: bool = False) -> str:
+    """`shown` is the last value. How the run ended comes last, and is the last thing to be shortened.
+
+    A JSON `tool` call shows its whole result, so there is nothing in it to remark on.
+    """
+    remarked = remarks(result.calls, most // 5) if result.calls and not tool else ""
+    crowded = result.stdout or result.stderr or result.outputs or remarked
+    if result.status == "ok" and not (crowded or result.state_lost):
         return shorten(shown or "(no output)", most)
     ending = [_STATE_LOST] if result.state_lost else []
     if result.error is not None:
@@ -27,8 +32,9 @@ def observe(result: Result, shown: str, most: int) -> str:
         names = ", ".join(sorted({request.name for request in result.pending}))
         ending.insert(0, f"Paused until someone approves {names}.")
     elif shown:
-        crowded = result.stdout or result.stderr or result.outputs
         ending.insert(0, shorten(shown, most * 3 // 4 if crowded else most))
+    if remarked:
+        ending.insert(0, remarked)
     if result.outputs:
         ending.insert(0, pictures.summary(result.outputs))
     room = most - sum(len(part) + 1 for part in ending)
@@ -74,5 +80,5 @@ def past_result(run: LoggedRun, most: int) -> Result:
     shown = "" if result.value is None else repr(pictures.labelled(result.value))
     if "tool" in run.start.fields and pictures.records_in(result.value):
         shown = take_pictures(result, encode(result.value).decode())
-    result.observation = observe(result, shown, most)
+    result.observation = observe(result, shown, most, tool="tool" in run.start.fields)
     return result

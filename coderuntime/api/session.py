@@ -314,7 +314,7 @@ class Session(SessionForms):
 
     def _observed(self, result: Result, runner: Runner, *, tool: bool) -> Result:
         shown = take_pictures(result, runner.shown) if tool else runner.shown
-        result.observation = observe(result, shown, self._state.limits.observation_chars)
+        result.observation = observe(result, shown, self._state.limits.observation_chars, tool=tool)
         return result
 
     def _resume(

@@ -1,114 +1,21 @@
 import asyncio
 import base64
-import contextlib
-import datetime
 import gzip
 import json
 import socket
-import ssl
 import threading
-import time
 import tracemalloc
 import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from ipaddress import ip_address
 from types import SimpleNamespace
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
+from web_server import certified
 
-from coderuntime import ConfigError, Policy, Runtime
+from coderuntime import ConfigError, Policy
 from coderuntime.capabilities import Http
-from coderuntime.capabilities.http import exchange
 
 SECRET = "s3cr3t/t0ken+value"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def answer(self):
-        url = urlsplit(self.path)
-        query = dict(parse_qsl(url.query))
-        body = self.rfile.read(int(self.headers.get("content-length", 0))).decode()
-        seen = {"method": self.command, "path": self.path, "headers": dict(self.headers), "body": body}
-        self.server.seen.append(seen)
-        if url.path == "/drop":
-            return
-        if url.path == "/drip":
-            with contextlib.suppress(OSError):
-                for byte in b"HTTP/1.0 200 OK\r\n\r\n" + b"x" * 2000:
-                    self.wfile.write(bytes([byte]))
-                    time.sleep(0.01)
-            return
-        status, headers, body = 200, {"content-type": "application/json"}, json.dumps(seen).encode()
-        if "to" in query:
-            status, headers = int(query.get("status", 302)), {"location": query["to"]}
-        status, headers, body = self.server.canned.get(url.path, (status, headers, body))
-        self.send_response(status)
-        for name, value in {"content-length": len(body), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        with contextlib.suppress(OSError):
-            self.wfile.write(b"" if self.command == "HEAD" else body)
-
-    do_GET = do_HEAD = do_OPTIONS = do_POST = do_PUT = do_PATCH = do_DELETE = answer
-
-    def log_message(self, *details):
-        pass
-
-
-@pytest.fixture
-def serve():
-    servers = []
-
-    def start(tls=None):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        server.seen, server.canned, server.url = [], {}, f"http://127.0.0.1:{server.server_port}"
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        servers.append(server)
-        return server
-
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
-
-
-@pytest.fixture
-def site(serve):
-    return serve()
-
-
-@pytest.fixture(scope="module")
-def runtime(tmp_path_factory):
-    with Runtime([Http()], policy=Policy(allow=["http.*"]), audit=tmp_path_factory.mktemp("logs")) as runtime:
-        yield runtime
-
-
-@pytest.fixture
-def local(runtime):
-    """Open a session that may reach loopback, with these settings."""
-    with contextlib.ExitStack() as stack:
-
-        def open_session(context=None, **settings):
-            http = Http(**{"private_hosts": ["127.0.0.1"], **settings})
-            return stack.enter_context(runtime.session(capabilities=[http], context=context))
-
-        yield open_session
-
-
-@pytest.fixture
-def names(monkeypatch):
-    """Stand in for DNS: every name is at 127.0.0.1, and each look-up is recorded."""
-    asked = []
-
-    async def resolve(host, port):
-        asked.append(host)
-        return [ip_address("127.0.0.1")]
-
-    monkeypatch.setattr(exchange, "resolve", resolve)
-    return asked
 
 
 def get(session, url, **args):
@@ -215,20 +122,7 @@ def test_the_address_checked_is_the_one_connected_to(local, serve, names, monkey
 
 
 def test_the_certificate_is_checked_against_the_name(local, serve, names, tmp_path):
-    x509 = pytest.importorskip("cryptography.x509")
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=api.test")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("api.test")]), critical=False)
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    (tmp_path / "cert").write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    (tmp_path / "key").write_bytes(key.private_bytes(pem, form, serialization.NoEncryption()))
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-    site = serve(tls)
+    site = serve(certified(tmp_path, "api.test"))
     session = local(ca_file=tmp_path / "cert")
     assert get(session, f"https://api.test:{site.server_port}/").value["status"] == 200
     assert (
