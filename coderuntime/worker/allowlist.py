@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from coderuntime.core.isolation import grants
 from coderuntime.worker import levels
 
 
@@ -28,6 +29,9 @@ SINGLE = _words("""
     wsgiref.util
 """)
 _WITH_LIBRARIES = _words("importlib.metadata")
+_WITH_WEB = _words("http.client http.cookiejar urllib.request urllib.response")
+WEB = _words("certifi httpx requests urllib3")
+"""Packages that need not be named, where they are installed."""
 NEED_NATIVE = _words("duckdb polars pyarrow")
 """Packages that fail or hang without native files and threads."""
 _EXCEPTED = _words("""
@@ -71,6 +75,7 @@ HIDDEN = {
     "traceback": _words("walk_stack walk_tb"),
 }
 
+_NO_SSL = "Leave it out: caps.http makes each request of urllib, requests and httpx, and checks certificates."
 _MENU = "help(caps) lists what this session offers"
 _ADVICE = {
     f"There is no direct network access: use caps, such as caps.http. {_MENU}.": _words("""
@@ -97,11 +102,15 @@ def is_allowed(name: str, extra: Collection[str]) -> bool:
     root, *rest = name.split(".")
     if root in extra or name in SINGLE or (name in _WITH_LIBRARIES and levels.has("libraries")):
         return True
+    if name in _WITH_WEB or (root in WEB and root in grants.web_packages()):
+        return levels.has("web")
     return root in STANDARD and name not in _EXCEPTED and not any(part.startswith("_") for part in rest)
 
 
 def advice(name: str, extra: Collection[str] = ()) -> str:
     """What to use instead of a module or function."""
+    if name == "ssl" and levels.has("web"):
+        return _NO_SSL
     for part in reversed(name.split(".")):
         for text, names in _ADVICE.items():
             if part in names:

@@ -11,7 +11,17 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from coderuntime.core.isolation import grants
-from coderuntime.worker import allowlist, filetools, fonts, modules, settling, threads, timezones, tracebacks
+from coderuntime.worker import (
+    allowlist,
+    filetools,
+    fonts,
+    modules,
+    settling,
+    threads,
+    timezones,
+    tracebacks,
+    web_libraries,
+)
 from coderuntime.worker.caps import Caps
 from coderuntime.worker.compiler import VALUE, compile_snippet
 from coderuntime.worker.guards import fill_builtins
@@ -50,6 +60,7 @@ class Interpreter:
         filetools.install()
         router.attach(caps.__calls__, grants.readable(packages))
         settling.install(caps.__calls__)
+        web_libraries.install(caps.__calls__)
         self._finished = True
         # Made here, these are shared by all workers. Made in a worker, each copies dozens of pages.
         for name in (*modules.COMMON, *imports):

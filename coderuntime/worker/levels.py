@@ -7,7 +7,7 @@ from typing import Literal
 
 from coderuntime.core.wire import frames
 
-Feature = Literal["growth", "libraries", "machine", "modes", "pictures", "tmp", "whole writes"]
+Feature = Literal["growth", "libraries", "machine", "modes", "pictures", "tmp", "web", "whole writes"]
 _SINCE: dict[Feature, int] = {
     "growth": 2,  # `truncate` can make a file longer.
     # Packages come with their companions, metadata and the machine's fonts. A refusal says why.
@@ -16,6 +16,7 @@ _SINCE: dict[Feature, int] = {
     "modes": 3,  # chmod and utime work, stat shows a file's mode, and copying and touching use them.
     "pictures": 2,  # display() exists, and showing a figure closes it.
     "tmp": 2,  # /tmp is a private folder, and tempfile uses it. A reader there sees later writes.
+    "web": 3,  # requests, httpx, urllib.request and what they are built on import, and call caps.http.
     "whole writes": 2,  # A file is not written if the library that was writing it fails.
 }
 

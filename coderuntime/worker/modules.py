@@ -29,7 +29,11 @@ _INDIRECT = (
 _NEVER_WALKED = frozenset(
     {"__main__", "_pyinstaller", "conftest", "distutils", "f2py", "setup", "sphinxext", "test", "tests"}
 )
-_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+# Where nothing can be loaded after the fork.
+_WEB = (
+    "http.cookiejar", "urllib.request", "requests", "httpx", "idna.uts46data", "charset_normalizer.md",
+    "urllib3.util.ssltransport",
+)  # fmt: skip
 
 
 def preload(imports: Sequence[str], layers: Collection[str]) -> frozenset[str]:
@@ -43,6 +47,7 @@ def preload(imports: Sequence[str], layers: Collection[str]) -> frozenset[str]:
     if "zoneinfo" in sys.modules:
         sys.modules["zoneinfo"].reset_tzpath()
     files.install()
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]  # Its command line would load rich and click.
     _keep_uname()
     _load_present([*_NATIVE, *COMMON, "coderuntime.core.wire.tables"])
     names, before = needed(imports, everything), set(sys.modules)
@@ -58,7 +63,7 @@ def preload(imports: Sequence[str], layers: Collection[str]) -> frozenset[str]:
     readable = grants.readable(wanted)
     if everything:
         usable = names - (allowlist.NEED_NATIVE - {"pyarrow"})  # pandas keeps its strings in that one.
-        _load_present([*allowlist.SINGLE, *_INDIRECT])
+        _load_present([*allowlist.SINGLE, *_INDIRECT, *_WEB])
         _load_trees({*allowlist.STANDARD, *usable, *packages.plugins()})
         router.hold(packages.data_files(usable))
         router.hold(each for folder in readable if os.path.isfile(each := f"{folder}/METADATA"))
@@ -109,7 +114,7 @@ def needed(imports: Sequence[str], sparing: bool = False) -> frozenset[str]:
 def _is_installed_package(name: str) -> bool:
     """As opposed to the application's own code, which may have secrets beside it."""
     path = "" if "." in name else getattr(sys.modules[name], "__file__", None) or ""
-    return os.path.basename(path.rpartition(f"/{name}")[0]) in _PACKAGE_FOLDERS
+    return os.path.basename(path.rpartition(f"/{name}")[0]) in grants.PACKAGE_FOLDERS
 
 
 def _load_present(names: Iterable[str]) -> None:

@@ -106,6 +106,9 @@ class Importer:
         if hasattr(module, item):
             raise self._refusal(name)
 
+    def _is_package(self, name: str) -> bool:
+        return name.partition(".")[0] in self._extra | allowlist.WEB
+
     def _refusal(self, name: str) -> ImportError:
         return RefusedImport(f"{name} is not available. {self._advice(name)}", name=name)
 
@@ -132,7 +135,7 @@ class Importer:
         if only or hidden:
             names["__all__"] = [key for key in names if key[0] != "_"]
         # CPython speeds up `math.sqrt` only on a plain module without __getattr__, so most get none.
-        is_extra = name.partition(".")[0] in self._extra
+        is_extra = self._is_package(name)
         has_submodules = ("__path__" in vars(module) and name != "re") or is_extra
         if only or hidden or has_submodules or "__getattr__" in vars(module):
             names["__getattr__"] = lambda key: self._missing(name, module, key)
@@ -144,7 +147,7 @@ class Importer:
         value, full = getattr(module, key), f"{name}.{key}"
         if isinstance(value, ModuleType):
             home = full if full in sys.modules else value.__name__
-            own = home == full or home.partition(".")[0] in self._extra
+            own = home == full or self._is_package(home)
             if own and allowlist.is_allowed(home, self._extra):
                 value = vars(self.views[name])[key] = self.load(home)
                 return value

@@ -92,7 +92,7 @@ def test_other_values_are_shown_or_refused_by_name(runtime):
         ("1 +", "syntax"),
         ("'\ud800'", "syntax"),
         ("x = 1\0", "syntax"),
-        ("import requests", "restricted"),
+        ("import socket", "restricted"),
         ("raise KeyboardInterrupt", "exception"),
         ("import sys\nsys.exit(3)", "exception"),
         ("import sys\nsys.exit()", None),

@@ -87,7 +87,7 @@ openpyxl.LXML, pd.read_excel('t.xlsx').n.tolist()"""
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("import pandas\npandas.read_csv(f'{url}/a.csv')", "refuses sockets on purpose"),
+        ("import pandas\npandas.read_csv(f'{url}/a.csv')", "this session has no caps.http"),
         ("import polars\npolars.read_parquet(f'{url}/a.parquet')", "refuses sockets on purpose"),
         ("import duckdb\nduckdb.sql(f\"install httpfs from '{url}'\")", "can't install extensions"),
         (

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 # Of the standard library's folder, these hold other people's code or build settings.
 _NOT_STANDARD = ("site-packages", "dist-packages", "sitecustomize", "config-", "test", "idlelib")
 FONTS = ("/usr/share/fonts", "/usr/local/share/fonts", f"{sys.base_prefix}/fonts")  # The last is conda's.
+PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_WEB = ("certifi", "chardet", "charset_normalizer", "httpx", "idna", "requests", "urllib3")
 
 
 @cache
@@ -18,12 +20,25 @@ def readable(packages: frozenset[str]) -> tuple[str, ...]:
     folder = os.path.dirname(os.__file__)
     paths = {f"{folder}/{name}" for name in os.listdir(folder) if not name.startswith(_NOT_STANDARD)}
     paths.update(entry for entry in sys.path if entry.endswith("lib-dynload"))
-    paths.update(location("tzdata"), _installed(packages))
+    paths.update(location("tzdata"), _installed(packages), *web_packages().values())
     if packages & {"PIL", "matplotlib", "reportlab"}:
         paths.update(FONTS)
     if "pyarrow" in packages:  # It looks nowhere else.
         paths.add("/usr/share/zoneinfo")
     return tuple(sorted(path for path in paths if os.path.exists(path)))
+
+
+@cache
+def web_packages() -> dict[str, list[str]]:
+    """The installed HTTP libraries, which every snippet may import. Their metadata would be slow to load."""
+    found = {}
+    for name in _WEB:
+        match location(name):
+            case [path] if os.path.basename(folder := os.path.dirname(path)) in PACKAGE_FOLDERS:
+                found[name] = [path]
+                if name.startswith("char"):  # Some releases keep compiled code beside them, under a hash.
+                    found[name] += (f"{folder}/{each}" for each in os.listdir(folder) if "__mypyc." in each)
+    return found
 
 
 def location(name: str) -> list[str]:
