@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypedDict
@@ -24,6 +24,7 @@ Status = Literal[
 _MAC_MARK = b',"mac":"'
 _MAC_LENGTH = len(_MAC_MARK) + 64 + len(b'"}')
 _STORED_APART = re.compile(rb'"\$(?:sha256"|type":"blob")')
+_SALT = re.compile(r"(?:[0-9a-f]{2})*")
 _REMEMBERED_FILES = 4096
 _WRONG_MAC = "its MAC is wrong: it was edited or forged", "this is the wrong key"
 _NO_MAC = "it has no MAC: it was stripped or rewritten", "the log never had a key"
@@ -37,7 +38,8 @@ _EMPTY = Head(0, GENESIS)
 class Verdict:
     """What verification found. `line` is the first bad line; `head` is that of the lines read before it.
 
-    `keyed` says that the log carries MACs, whether or not a key was given to check them.
+    `keyed` says that the log carries MACs, whether or not a key was given to check them. `erased` counts
+    the encrypted values that are not in the store, which the chain does not need.
     """
 
     session: str
@@ -48,6 +50,7 @@ class Verdict:
     head: Head = _EMPTY
     keyed: bool = False
     sealed: bool = False
+    erased: int = 0
 
     @property
     def finding(self) -> str:
@@ -92,6 +95,9 @@ def verify_log(log: StoredLog, key: bytes | None = None, sealed: Head | None = N
         verdict.status, verdict.ok, verdict.detail = "unreadable", False, f"{error.strerror}"
     if verdict.status in ("torn", "unfinished") and log.is_leased():
         verdict.status, verdict.line, verdict.detail = "live", None, "a process is still writing it"
+    if verdict.ok and verdict.erased:
+        gone = f"{verdict.erased:,} of its encrypted values {'is' if verdict.erased == 1 else 'are'}"
+        verdict.detail = "; ".join(filter(None, [verdict.detail, f"{gone} erased or missing"]))
     return verdict
 
 
@@ -122,7 +128,7 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
             if record["session"] != session:
                 raise _Bad(count + 1, "it belongs to another session")
             if line.find(b'"$') >= 0 and _STORED_APART.search(line):  # The first test is the quicker.
-                _check_values(log, line, count + 1, checked, count < pruned.records)
+                verdict.erased += _check_values(log, line, count + 1, checked, count < pruned.records)
             count, before, last = count + 1, head, line
             event = event if record["event"] == "approval.decision" else record["event"]
             if count == sealed.records and chain.head != sealed.digest:
@@ -179,34 +185,45 @@ def _locate(line: bytes, record: _Envelope, chain: Chain, before: str, after: by
     return _Bad(count, f"it was edited or replaced: its digest is not the prev of line {number}")
 
 
-def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], pruned: bool) -> None:
+def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], pruned: bool) -> int:
+    """Gives how many of the line's encrypted values are not there."""
     try:
         fields = load_json(line)
     except NOT_JSON:
         raise _Bad(number, "it is not a record") from None
     if len(checked) > _REMEMBERED_FILES:
         checked.clear()
-    for name, value in fields.items():
-        if type(value) is not dict or not ((blob := value.get("$type") == "blob") or "$sha256" in value):
+    erased = 0
+    for name, field, digest in _stored_apart(fields):
+        if digest in checked:
             continue
-        if str(digest := value.get("value" if blob else "$sha256")) in checked:
-            continue
-        if not (DIGEST.fullmatch(str(digest)) and SESSION_ID.fullmatch(session := fields["session"])):
+        blob, salt = "$sha256" not in field, str(field.get("salt", ""))
+        session = fields["session"]
+        if not (DIGEST.fullmatch(digest) and SESSION_ID.fullmatch(session) and _SALT.fullmatch(salt)):
             raise _Bad(number, f"{name[:40]}: it does not name a value file")
         what = f"{name[:40]}: the value file {session}/{digest}"
         try:
-            with log.store.log(session).open_value(str(digest)) as file:
-                salt = bytes.fromhex(str(value.get("salt"))) if blob else b""
-                actual = blob_digest(salt, iter(partial(file.read, 1 << 18), b""))
-        except ValueError:
-            raise _Bad(number, f"{name[:40]}: it does not name a value file") from None
+            with log.store.log(session).open_value(digest) as file:
+                actual = blob_digest(bytes.fromhex(salt * blob), iter(partial(file.read, 1 << 18), b""))
         except OSError as error:
-            if (lost := isinstance(error, FileNotFoundError)) and (pruned or blob):
-                continue
-            raise _Bad(number, f"{what} can't be read: {error.strerror}", lost) from None
+            lost = isinstance(error, FileNotFoundError)
+            if not (lost and (pruned or blob or field.get("encrypted") is True)):
+                raise _Bad(number, f"{what} can't be read: {error.strerror}", lost) from None
+            erased += not (pruned or blob)
+            continue
         if actual != digest:
             raise _Bad(number, f"{what} was altered or swapped")
         checked.add(digest)
+    return erased
+
+
+def _stored_apart(fields: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The name and content of each field that refers to the store, with each digest that it has."""
+    for name, field in fields.items():
+        if type(field) is dict and "$sha256" in field:
+            yield from ((name, field, str(field[key])) for key in ("$sha256", "whole") if key in field)
+        elif type(field) is dict and field.get("$type") == "blob":
+            yield name, field, str(field.get("value"))
 
 
 def _has_mac(line: bytes) -> bool:

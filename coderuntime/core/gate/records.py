@@ -11,7 +11,7 @@ from coderuntime.core.errors import AuditError
 from coderuntime.core.gate.run import Invocation, Outcome
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.scrubber import REDACTED, scrub_value
-from coderuntime.core.journal.writer import INLINE_BYTES, Fields, digest_of, mark_redacted
+from coderuntime.core.journal.writer import INLINE_BYTES, NO_VALUES, Fields, Values, digest_of, mark_redacted
 from coderuntime.core.results import CallRecord, Event
 from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode, load_json
 
@@ -39,6 +39,13 @@ def shown_args(call: Invocation) -> dict[str, Any]:
     # In an invalid call the secret may sit under any name.
     hidden = call.action.sensitive_args if call.needs else call.args
     return {name: REDACTED if name in hidden else value for name, value in call.args.items()}
+
+
+def whole_args(session: SessionState, call: Invocation) -> Values:
+    """The arguments with those that are sensitive, for a log that can keep them."""
+    if not (session.log.encrypted and call.action.sensitive_args and call.needs):
+        return NO_VALUES
+    return {"args": encode(call.args, rich=True)}
 
 
 def open_record(session: SessionState, call: Invocation, event: str, rule: str | None) -> Fields:
@@ -99,7 +106,12 @@ def write_start(
             record["names_only"] = True
         if refusal is not None:
             args = _note_refusal(session, call, record, refusal)
-        session.log.append(record, {"args": args})
+        if not session.log.encrypted:
+            session.log.append(record, {"args": args})
+        elif call.known:
+            session.log.append(record, {"args": args}, whole_args(session, call))
+        else:  # The name is the snippet's own text.
+            session.log.append(record, {"args": args, "name": encode(record["name"])})
     call.logged = session.log.records
     call.run.open[call.id] = call
     call.run.calls.append(call.record)
@@ -117,14 +129,14 @@ def write_checks(call: Invocation) -> None:
 
 
 def write_end(session: SessionState, call: Invocation, outcome: Outcome) -> None:
-    status, values = outcome
+    (status, values), whole = outcome, NO_VALUES
     duration = milliseconds(time.monotonic() - call.started) if call.started else 0.0
     call.record.status, call.record.duration_ms = status, duration  # type: ignore[assignment]
     record: Fields = {"event": "call.end", "call": call.id, "status": status, "duration_ms": duration}
     if "error" in values:
         call.record.error = load_json(values["error"])["message"]
     elif call.action.sensitive_result:
-        record["redacted"], values = ["result"], {"result": encode(REDACTED)}
+        record["redacted"], values, whole = ["result"], {"result": encode(REDACTED)}, values
     if call.attempts > 1:
         record["attempts"] = call.attempts
     if (ctx := call.ctx) is not None:
@@ -142,7 +154,7 @@ def write_end(session: SessionState, call: Invocation, outcome: Outcome) -> None
         if ctx.details:
             values = {**values, "details": _details(ctx.details, call)}
     try:
-        session.log.append(record, values)
+        session.log.append(record, values, whole)
     except AuditError:  # No room for its values. The outcome itself must not be lost with them.
         brief = {name: record[name] for name in ("event", "call", "status", "duration_ms")}
         session.log.append({**brief, "redacted": [*values, *(["checks"] if "checks" in record else [])]})

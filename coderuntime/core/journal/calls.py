@@ -7,6 +7,7 @@ from typing import Any, cast
 from coderuntime.core.binding.context import usual_effect
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.scrubber import REDACTED
+from coderuntime.core.journal.writer import INLINE_BYTES
 from coderuntime.core.policy import UNSTARTED, Check, CountedCall, Need
 from coderuntime.core.results import CallRecord
 
@@ -98,12 +99,12 @@ class LoggedCall:
 
     def as_result(self) -> CallRecord:
         """The call as a `Result` lists it."""
-        start, end = self.intent, self.end
-        args: Any = start.fields["args"]
+        start, end = self.intent.redacted(), self.end and self.end.redacted()
+        args: Any = start.json("args", INLINE_BYTES) if start.is_encrypted("args") else start.fields["args"]
         return CallRecord(
             call=start.fields["call"],
             name=self.name,
-            args=args if "$sha256" in args else start.value("args"),
+            args={"$sha256": args["$sha256"]} if "$sha256" in args else start.value("args"),
             resources=tuple(start.items("resources", str)),
             effect=start.fields.get("effect"),
             line=start.integer("line"),

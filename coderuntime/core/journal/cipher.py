@@ -4,6 +4,7 @@ import hmac
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from coderuntime.core.errors import AuditError, ConfigError
@@ -91,3 +92,8 @@ class Cipher:
     def digest(self, data: Bytes) -> str:
         """A name for `data` that nobody without the secret can check a guess against."""
         return hmac.digest(self._digest_key, b"digest:" + data, "sha256").hex()
+
+
+@lru_cache(maxsize=256)
+def session_cipher(secret: Secret, session: str) -> Cipher:
+    return secret.cipher(f"session {session}")

@@ -1,18 +1,22 @@
 """The store that keeps each log as `<session>.jsonl`, and its values and state in `<session>/` beside it."""
 
+import io
 import math
 import os
 import re
 import stat
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from coderuntime.core import forks
 from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
+from coderuntime.core.journal import pack
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID
 
 try:
@@ -30,6 +34,7 @@ _sync = getattr(os, "fdatasync", os.fsync)
 @dataclass(frozen=True, slots=True)
 class FolderStore:
     folder: Path
+    secret: Secret | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -45,12 +50,12 @@ class FolderStore:
     def log(self, session: str) -> "LogFile":
         if not (isinstance(session, str) and SESSION_ID.fullmatch(session)):
             raise ConfigError(f"{session!r} is no session id. One has only letters, digits, - and _.")
-        return LogFile(self.folder / f"{session}{_SUFFIX}")
+        return LogFile(self.folder / f"{session}{_SUFFIX}", self.secret)
 
     def logs(self, *, retired: bool = False) -> list["LogFile"]:
         names = sorted(os.listdir(self.folder)) if self.folder.exists() else []
         found = filter(_RETIRED_NAME.fullmatch if retired else lambda name: name.endswith(_SUFFIX), names)
-        return [LogFile(self.folder / name) for name in found]
+        return [LogFile(self.folder / name, self.secret) for name in found]
 
     def prune_log(self) -> "LogFile":
         return LogFile(self.folder / "prune.log")
@@ -59,6 +64,7 @@ class FolderStore:
 @dataclass(frozen=True, slots=True)
 class LogFile:
     path: Path
+    secret: Secret | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -69,11 +75,14 @@ class LogFile:
 
     @property
     def store(self) -> FolderStore:
-        return FolderStore(self.path.parent)
+        return FolderStore(self.path.parent, self.secret)
 
     @property
     def state_folder(self) -> Path:
         return self.path.with_suffix("") / "state"
+
+    def state_files(self, lease: object = None) -> "StateFolder":
+        return StateFolder(self.state_folder)
 
     def size(self) -> int:
         try:
@@ -90,7 +99,20 @@ class LogFile:
     def open_value(self, digest: str) -> BinaryIO:
         if not DIGEST.fullmatch(digest):
             raise OSError(0, "its name is no digest")
-        return _open_regular(self.path.with_suffix("") / digest)
+        folder = self.path.with_suffix("")
+        try:
+            return _open_regular(folder / digest)
+        except FileNotFoundError:
+            with _open_regular(folder / pack.NAME) as file:
+                return io.BytesIO(pack.find(file, digest))
+
+    def values(self) -> list[str]:
+        folder, names = self.path.with_suffix(""), []
+        with suppress(FileNotFoundError):
+            names += os.listdir(folder)
+            with _open_regular(folder / pack.NAME) as file:
+                names += pack.names(file)
+        return [name for name in names if DIGEST.fullmatch(name)]
 
     def is_leased(self) -> bool:
         try:
@@ -115,7 +137,7 @@ class LogFile:
             raise _failure(self.path, error) from None
 
     def retire(self, note: str) -> "LogFile":
-        return LogFile(self.path.rename(self.path.with_suffix(_RETIRED + note)))
+        return LogFile(self.path.rename(self.path.with_suffix(_RETIRED + note)), self.secret)
 
     def remove(self, *, keep_name: bool = False) -> None:
         import shutil
@@ -135,6 +157,8 @@ class FileLease:
     def __init__(self, path: Path, flags: int) -> None:
         self._path, self._name = path, os.fsencode(path)
         self._unsynced: list[Path] = []
+        self._pack: pack.PackWriter | None = None
+        self._flushes_synced = 0
         self._syncing, self._synced = threading.Lock(), 0
         self._fd = os.open(self._name, flags | _NEVER_BLOCK, 0o600)
         forks.watch(self)
@@ -153,6 +177,11 @@ class FileLease:
         self._identity: object = opened.st_ino, opened.st_dev
 
     def append(self, lines: bytearray) -> None:
+        if self._pack is not None and self._pack.waiting:
+            try:
+                self._pack.flush()
+            except OSError as error:
+                raise _failure(self._pack.path, error) from None
         try:
             while lines:
                 written = os.write(self._fd, lines)
@@ -166,7 +195,11 @@ class FileLease:
             del lines[:written]
             raise
 
-    def put_value(self, digest: str, data: bytes) -> bool:
+    def put_value(self, digest: str, data: bytes, *, packed: bool = False) -> bool:
+        if packed:
+            self._pack = self._pack or pack.PackWriter(self._path.with_suffix("") / pack.NAME)
+            self._pack.add(digest, data)
+            return True
         self.check()
         path = self._path.with_suffix("") / digest
         draft = path.with_name("draft")  # Renamed into place, so that a file under its digest is whole.
@@ -192,6 +225,9 @@ class FileLease:
         path = self._path.with_suffix("") / digest
         with self._syncing:  # A sync must not look for a file that has gone.
             try:
+                if not path.exists():
+                    with path.with_name(pack.NAME).open("r+b") as file:
+                        return pack.erase(file, digest)
                 size = path.stat().st_size
                 path.unlink()
             except FileNotFoundError:
@@ -203,7 +239,8 @@ class FileLease:
         return size
 
     def value_bytes(self) -> int:
-        return sum(each.stat().st_size for each in self._path.with_suffix("").glob("?" * 64))
+        folder = self._path.with_suffix("")
+        return sum(each.stat().st_size for each in (*folder.glob("?" * 64), *folder.glob(pack.NAME)))
 
     def cut(self, size: int) -> None:
         try:
@@ -231,19 +268,18 @@ class FileLease:
             if self._synced >= wanted:
                 return
             size, files = self.size, self._unsynced[:]
-            folders = [self._path.with_suffix("")] if files else []
-            folders += [self._path.parent] if files or not self._synced else []
+            flushes = self._pack.flushes if self._pack else 0
+            packs = [self._pack.path] if self._pack and flushes > self._flushes_synced else []
+            new_names = files or (packs and not self._flushes_synced)
+            folders = [self._path.with_suffix("")] if new_names else []
+            folders += [self._path.parent] if new_names or not self._synced else []
             try:
-                for path in files + (folders if fcntl else []):  # Windows can't open a folder.
-                    fd = os.open(path, os.O_RDONLY)
-                    try:
-                        os.fsync(fd)
-                    finally:
-                        os.close(fd)
+                for path in files + packs + (folders if fcntl else []):  # Windows can't open a folder.
+                    _sync_path(path)
                 _sync(self._fd)
             except OSError as error:
                 raise _failure(self._path, error) from None
-            self._synced = size
+            self._synced, self._flushes_synced = size, flushes
             del self._unsynced[: len(files)]
 
     def release(self) -> None:
@@ -252,6 +288,38 @@ class FileLease:
             os.close(fd)
 
     forked = release
+
+
+@dataclass(frozen=True, slots=True)
+class StateFolder:
+    folder: Path
+
+    def names(self) -> list[str]:
+        found = (each for each in self.folder.glob("*/*") if each.is_file())
+        return [each.relative_to(self.folder).as_posix() for each in found]
+
+    def open(self, name: str) -> BinaryIO:
+        return _open_regular(self.folder / name)
+
+    def write(self, name: str, blocks: Iterable[bytes], *, at: int = 0) -> None:
+        path = self.folder / name
+        for folder in (self.folder.parent, self.folder, path.parent):
+            if not folder.exists():
+                folder.mkdir(0o700, exist_ok=True)
+                _sync_path(folder.parent)
+        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.truncate(at)
+            file.writelines(blocks)
+            file.flush()
+            os.fsync(file.fileno())
+        if not at:
+            _sync_path(path.parent)
+
+    def rename(self, name: str, new_name: str) -> None:
+        _sync_path((self.folder / name).replace(self.folder / new_name).parent)
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
 
 
 _NEVER_BLOCK, _NO_LINK, _BINARY = (getattr(os, name, 0) for name in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
@@ -264,6 +332,14 @@ def _open_regular(path: Path) -> BinaryIO:
         file.close()
         raise OSError(0, "not a regular file")
     return file
+
+
+def _sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 def _lock(fd: int, *, shared: bool) -> bool:

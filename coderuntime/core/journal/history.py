@@ -78,8 +78,9 @@ class History:
     def pending(self) -> list[ApprovalRequest]:
         """The open run's requests that have no answer yet, expired ones too."""
         run = self.open_run
-        waiting = [c.asked for c in run.calls.values() if c.asked and not (c.answer or c.end)] if run else []
-        code = run.start.value("code") if run and waiting else ""
+        calls = run.calls.values() if run else ()
+        waiting = [call.asked.redacted() for call in calls if call.asked and not (call.answer or call.end)]
+        code = run.start.redacted().value("code") if run and waiting else ""
         labels = self.start.value("labels")
         return [as_request(record, labels, code if isinstance(code, str) else "") for record in waiting]
 
@@ -141,7 +142,7 @@ def as_request(record: Record, labels: Mapping[str, str], code: str) -> Approval
             rule=record.fields["rule"],
             line=record.fields["line"],
             expires_at=datetime.fromisoformat(record.fields["expires_at"]),
-            reason=record.fields["reason"],
+            reason=record.json("reason"),
             source=source_line(code, record.fields["line"])[:SOURCE_CHARS],
             preview=str(record.value("preview", "")),
         )

@@ -5,14 +5,14 @@ import heapq
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
 
-from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.errors import AuditError, ConfigError, Unreplayable
 from coderuntime.core.journal.chain import VERSION, Chain
-from coderuntime.core.journal.cipher import Bytes
+from coderuntime.core.journal.cipher import Bytes, Cipher, WrongSecret, session_cipher
 from coderuntime.core.journal.store import MAX_LINE, StoredLog
 from coderuntime.core.wire import values
 
@@ -21,6 +21,10 @@ OnDamage = Callable[[AuditError], None]
 # What msgspec raises for bytes that are not JSON, are not UTF-8, or nest too deep.
 NOT_JSON = (msgspec.DecodeError, ValueError, RecursionError)
 _decode = msgspec.json.Decoder(dict).decode
+
+
+class Erased(AuditError, Unreplayable):
+    """An encrypted value is gone. That does not break the chain, but a replay can't do without it."""
 
 
 class Record:
@@ -36,15 +40,18 @@ class Record:
         return f"record {self.line - 1} ({self.event}, line {self.line} of {self.log})"
 
     def text(self, name: str) -> str:
-        value = self.fields.get(name)
+        if type(value := self.fields.get(name)) is dict:
+            value = self._decrypted(name)
         return value if type(value) is str else ""
 
     def integer(self, name: str) -> int | None:
-        value = self.fields.get(name)
+        if type(value := self.fields.get(name)) is dict:
+            value = self._decrypted(name)
         return value if type(value) is int and abs(value) < 1 << 63 else None
 
     def number(self, name: str) -> float | None:
-        value = self.fields.get(name)
+        if type(value := self.fields.get(name)) is dict:
+            value = self._decrypted(name)
         return value if type(value) is float and math.isfinite(value) else self.integer(name)
 
     def items(self, name: str, kind: type) -> list[Any]:
@@ -55,6 +62,10 @@ class Record:
         """Whether the log holds only the digest of this field."""
         field = self.fields.get(name)
         return type(field) is dict and field.get("$type") == "digest"
+
+    def is_encrypted(self, name: str) -> bool:
+        field = self.fields.get(name)
+        return type(field) is dict and field.get("encrypted") is True and "$sha256" in field
 
     def is_withheld(self, name: str) -> bool:
         return self.is_digest(name) or name in self.items("redacted", str)
@@ -72,11 +83,16 @@ class Record:
                 file.seek(0)
                 data = file.read()
         except (OSError, ConfigError) as error:
+            if isinstance(error, FileNotFoundError) and self.is_encrypted(name):
+                raise Erased(f"The {name} in {self} was erased, or is missing from the store.") from None
             why = getattr(error, "strerror", "the record names no session")
             raise self.error(f"can't read {name}: the value file {session}/{digest}: {why}") from None
         if hashlib.sha256(data).hexdigest() != digest:
             raise self.error(f"can't read {name}: its value file was altered, and does not match its digest")
-        return data
+        if not self.is_encrypted(name):
+            return data
+        with self._decrypting() as cipher:
+            return cipher.decrypt(data)
 
     def json(self, name: str, max_bytes: int = values.MAX_BYTES) -> Any:
         """The field as tagged JSON. One that is stored apart and over `max_bytes` stays a reference."""
@@ -106,7 +122,33 @@ class Record:
                 raise self.error(f"can't read {name}: {error.strerror}") from None
         if blob_digest(salt, [data]) != digest:
             raise self.error(f"can't read {name}: its value file was altered, and does not match its digest")
-        return data
+        if not self.fields[name].get("encrypted"):
+            return data
+        with self._decrypting() as cipher:
+            return cipher.decrypt_with(salt, data, b"blob")
+
+    def cipher(self) -> Cipher | None:
+        """For a `session.start`: that of its log, if it is encrypted. Raises WrongSecret."""
+        if self.text("values") != "encrypted":
+            return None
+        with self._decrypting() as cipher:
+            if cipher.mark != self.text("secret"):
+                raise WrongSecret
+            return cipher
+
+    def unredacted(self) -> "Record":
+        """For a resume or replay, never a view: with the secrets, where an encrypted log has them too."""
+        if "redacted" not in self.fields:
+            return self
+        fields, names = dict(self.fields), self.items("redacted", str)
+        whole = [name for name in names if self.is_encrypted(name) and "whole" in fields[name]]
+        fields |= {name: {"$sha256": fields[name]["whole"], "encrypted": True} for name in whole}
+        fields["redacted"] = [name for name in names if name not in whole]
+        return _Unredacted(self, fields) if whole else self
+
+    def redacted(self) -> "Record":
+        """As it is in the log, for whatever a person or the application is shown."""
+        return self
 
     def error(self, problem: str) -> AuditError:
         return AuditError(f"{self.log}, line {self.line}: {problem}")
@@ -118,6 +160,34 @@ class Record:
             yield
         except (LookupError, TypeError, AttributeError, *NOT_JSON) as error:
             raise self.error(f"its {self.event} is malformed ({type(error).__name__}: {error})") from None
+
+    def _decrypted(self, name: str) -> Any:
+        if self.is_encrypted(name):
+            with suppress(AuditError):
+                return self.json(name)
+        return None
+
+    @contextmanager
+    def _decrypting(self) -> Iterator[Cipher]:
+        how = "with audit_secret= or --secret-file."
+        if (secret := self.log.store.secret) is None:
+            raise WrongSecret(f"The values of {self.log} are encrypted. Give their secret {how}")
+        try:
+            yield session_cipher(secret, self.text("session"))
+        except WrongSecret:
+            problem = f"The values of {self.log} were encrypted with another secret."
+            raise WrongSecret(f"{problem} Give that one {how}") from None
+
+
+class _Unredacted(Record):
+    __slots__ = ("_logged",)
+
+    def __init__(self, logged: Record, fields: dict[str, Any]) -> None:
+        super().__init__(logged.log, logged.line, fields)
+        self._logged = logged
+
+    def redacted(self) -> Record:
+        return self._logged
 
 
 def read(

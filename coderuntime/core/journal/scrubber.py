@@ -34,9 +34,12 @@ class Scrubber:
     def __init__(self, *secrets: Any, shortest: int = 4) -> None:
         self.active = False
         """Whether it knows any secret."""
+        self.seen: list[str] = []
+        """The secrets that a snippet may hold, of which a resumed session must know too."""
         self._shortest = shortest
         self._adding = threading.Lock()  # Searching needs no lock, since the lists only grow.
-        self._known: set[str] = set()
+        self._known: dict[str, str] = {}  # The secret behind each spelling.
+        self._seen: set[str] = set()
         self._spellings: list[str] = []
         self._by_start: dict[str, list[str]] = {}
         self._secrets = self._chars = 0
@@ -45,18 +48,26 @@ class Scrubber:
     def __bool__(self) -> bool:
         return self.active
 
-    def add(self, value: Any) -> None:
-        """Add every text, number and date in `value`. The keys of a dict are taken for field names."""
+    def add(self, value: Any, *, seen: bool = True) -> None:
+        """Add every text, number and date in `value`. The keys of a dict are taken for field names.
+
+        The host's own credentials are not `seen` until one turns up in a value.
+        """
         with self._adding:
             for secret in _texts(value, 0):
                 if self._is_full():
                     return
+                if seen and len(secret) >= self._shortest and secret not in self._seen:
+                    self._seen.add(secret)
+                    self.seen.append(secret)
                 if len(secret) >= self._shortest and secret not in self._known:
                     self._secrets += 1
-                    for spelling in _spellings(secret.encode(errors="replace").decode()) - self._known:
+                    for spelling in _spellings(secret.encode(errors="replace").decode()):
+                        if spelling in self._known:
+                            continue
+                        self._known[spelling] = secret
                         self._by_start.setdefault(spelling[: self._shortest], []).append(spelling)
                         self._spellings.append(spelling)
-                        self._known.add(spelling)
                         self._chars += len(spelling)
                     self.active = True
 
@@ -84,6 +95,8 @@ def scrub_value(scrubber: Scrubber, encoded: bytes) -> bytes:
         return dump_json(clean) if search.changes else encoded
     except _TooMuch:
         return dump_json(REDACTED)
+    finally:
+        scrubber.add({scrubber._known[each] for each in search.found} - scrubber._seen)
 
 
 def scrub_message(scrubber: Scrubber, text: str) -> str:
@@ -107,6 +120,7 @@ class _Search:
 
     def __init__(self, scrubber: Scrubber, size: int) -> None:
         self.changes = 0
+        self.found: set[str] = set()
         self._scrubber, self._left = scrubber, _MOST_WORK + _FEW * size
 
     def find(self, text: str) -> list[str]:
@@ -132,6 +146,7 @@ class _Search:
         if not found:
             return data
         self.changes += 1
+        self.found.update(found)
         return REDACTED.join(pieces) if isinstance(data, str) else REDACTED.join(pieces).encode("latin-1")
 
     def scrub_tree(self, tree: Any, in_text: bool) -> Any:

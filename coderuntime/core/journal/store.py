@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Protocol
+
+from coderuntime.core.journal.cipher import Secret
 
 SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,127}")
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -13,6 +15,10 @@ MAX_LINE = 32 << 20
 
 
 class Store(Protocol):
+    @property
+    def secret(self) -> Secret | None:
+        """For whoever reads or writes encrypted logs. The store only carries it."""
+
     def log(self, session: str) -> "StoredLog":
         """The log of that session, which need not exist. Raises ConfigError for a malformed id."""
 
@@ -34,6 +40,9 @@ class StoredLog(Protocol):
     def state_folder(self) -> Path:
         """Where the session's capabilities keep what must outlive the process."""
 
+    def state_files(self, lease: "Lease | None" = None) -> "StateFiles":
+        """What its capabilities keep, as `<capability>/<file>`. Only the holder of the lease changes them."""
+
     def size(self) -> int:
         """In bytes, and 0 if there is no such log. A size can later be the `start` or `end` of a read."""
 
@@ -41,6 +50,9 @@ class StoredLog(Protocol):
         """Each line with its newline, which a torn last one lacks."""
 
     def open_value(self, digest: str) -> BinaryIO: ...
+
+    def values(self) -> list[str]:
+        """The digests of all that it stores apart."""
 
     def is_leased(self) -> bool: ...
 
@@ -62,8 +74,11 @@ class Lease(Protocol):
     def append(self, lines: bytearray) -> None:
         """Write `lines`, taking what was written off them. That much survives the death of this process."""
 
-    def put_value(self, digest: str, data: bytes) -> bool:
-        """Store a value under its digest. False if it was there already."""
+    def put_value(self, digest: str, data: bytes, *, packed: bool = False) -> bool:
+        """Store a value under its digest. False if it was there already.
+
+        One that may be `packed` with others is new, is under 32 KiB, and can wait for the next `append`.
+        """
 
     def drop_value(self, digest: str) -> int:
         """Delete a value. Gives the bytes that this freed, which is 0 if there was no such value."""
@@ -79,3 +94,21 @@ class Lease(Protocol):
         """Make all that was written so far survive a power cut."""
 
     def release(self) -> None: ...
+
+
+class StateFiles(Protocol):
+    """A change survives a power cut once it returns. A file that is not there raises FileNotFoundError."""
+
+    def names(self) -> list[str]: ...
+
+    def open(self, name: str) -> BinaryIO:
+        """For reading and seeking."""
+
+    def write(self, name: str, blocks: Iterable[bytes], *, at: int = 0) -> None:
+        """Keep the file's first `at` bytes, and put these after them. A crash may leave only their start."""
+
+    def rename(self, name: str, new_name: str) -> None:
+        """In one step, replacing whatever has the new name."""
+
+    def remove(self, name: str) -> None:
+        """If it is there. A power cut before the next change may bring it back."""

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from types import MappingProxyType
 from typing import Any
@@ -13,11 +14,12 @@ from msgspec import Raw, Struct
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, LogFull, NoSuchSession, SessionBusy, SessionExists
 from coderuntime.core.journal.chain import VERSION, Chain, sign
-from coderuntime.core.journal.cipher import NONCE_BYTES, Bytes, Cipher
-from coderuntime.core.journal.reader import Record, blob_digest, could_be_torn, read
-from coderuntime.core.journal.scrubber import Scrubber, scrub_value
-from coderuntime.core.journal.store import Lease, StoredLog
-from coderuntime.core.wire.values import MAX_BYTES, dump_json
+from coderuntime.core.journal.cipher import NONCE_BYTES, Bytes, Cipher, session_cipher
+from coderuntime.core.journal.private import EMPTY, is_private
+from coderuntime.core.journal.reader import Erased, Record, blob_digest, could_be_torn, read
+from coderuntime.core.journal.scrubber import REDACTED, Scrubber, scrub_value
+from coderuntime.core.journal.store import Lease, StateFiles, StoredLog
+from coderuntime.core.wire.values import MAX_BYTES, dump_json, encode
 
 INLINE_BYTES = 16 * 1024
 _LONG_FIELDS = (
@@ -31,8 +33,13 @@ _LONG_FIELDS = (
     "signatures",
     "menu",
 )
+_SCRUBBED = ("reason", "resources", "checks")
+_SECRETS = "secrets_seen"
+_DIGEST_START = b'{"$type":"digest"'
 
 Fields = dict[str, Any]
+Values = Mapping[str, bytes]
+NO_VALUES: Values = MappingProxyType({})
 
 
 class Receipt(Struct, frozen=True, gc=False):
@@ -61,6 +68,7 @@ class LogWriter:
         self._second, self._head = 0, b""
         self._queue = bytearray()
         self._receipts = [Receipt(0, False), Receipt(0, True)]
+        self._secrets_logged, self._secrets_before = 0, frozenset[str]()
         self._parked_at: object = None
         self._forward = logs.audit_logger()
 
@@ -96,9 +104,12 @@ class LogWriter:
                 raise AuditError(f"{log} holds the session {start.text('session')!r}. Restore its name.")
             if start.fields.get("keyed") and key is None:
                 raise AuditError(f"{log} is signed. Give its key with audit_key= or --key-file.")
+            writer = cls(log, lease, chain)
+            if cipher := start.cipher():
+                writer.cipher, records = cipher, [each.unredacted() for each in records]
+                writer._recall_secrets(records)
             if chain.torn:
                 lease.cut(chain.size)
-            writer = cls(log, lease, chain)
             writer.digests_only = start.text("values") == "digests"
             writer._used += lease.value_bytes()
         except BaseException:
@@ -110,22 +121,34 @@ class LogWriter:
     def encrypted(self) -> bool:
         return self.cipher is not None
 
+    def encrypt(self) -> None:
+        """For a new log, in a store that carries a secret."""
+        assert self.log.store.secret is not None
+        self.cipher = session_cipher(self.log.store.secret, self._session)
+
+    def state_files(self) -> StateFiles:
+        return self.log.state_files(self._lease)
+
     def read_back(self, log: StoredLog) -> Iterator[Record]:
         """The verified records of this log, or of another under the same key."""
-        return read(log, chain=Chain(self._key))
+        return map(Record.unredacted, read(log, chain=Chain(self._key)))
 
-    def append(self, record: Fields, values: Mapping[str, bytes] = MappingProxyType({})) -> None:
+    def append(self, record: Fields, values: Values = NO_VALUES, whole: Values = NO_VALUES) -> None:
         """Queue a record. `values` are its fields that hold users' data, already encoded.
 
         Only a record without them is sure of room under `most_bytes`, so that what began can be seen to end.
+        `whole` has those that the caller has redacted, as they were. Only an encrypted log keeps these.
         """
         with self._lock:
-            plain = not (self.scrubber.active or self.digests_only)
-            if not plain:
-                self._scrub_fields(record)
-            for name in values:
-                small = plain and len(values[name]) <= INLINE_BYTES
-                record[name] = Raw(values[name]) if small else self._store(record, name, values[name])
+            if self.cipher is None:
+                secrets, plain = 0, not (self.scrubber.active or self.digests_only)
+                if not plain:
+                    self._scrub_fields(record)
+                for name in values:
+                    small = plain and len(values[name]) <= INLINE_BYTES
+                    record[name] = Raw(values[name]) if small else self._store(record, name, values[name])
+            else:
+                secrets = self._encrypt(self.cipher, record, values, dict(whole))
             try:
                 body = dump_json(record)
             except UnicodeEncodeError:
@@ -144,7 +167,7 @@ class LogWriter:
                 raise self._full()
             # No call between these, so Ctrl-C can't land between them and fork the chain.
             self._queue += line + b"\n"
-            self._prev, self._used = prev, used
+            self._prev, self._used, self._secrets_logged = prev, used, secrets
             self.records += 1
         if self._forward is not None:
             facts = {name: value for name, value in record.items() if type(value) in (str, int, float, bool)}
@@ -157,14 +180,15 @@ class LogWriter:
         """
         salt, size = os.urandom(NONCE_BYTES), len(data)
         if self.cipher is not None:
-            data = self.cipher.encrypt_with(salt, data)
+            data = self.cipher.encrypt_with(salt, data, b"blob")
         digest = blob_digest(salt, [data])
         with self._lock:
             if self._used + len(data) > self.most_bytes:
                 raise self._full()
             self._lease.put_value(digest, data)  # type: ignore[arg-type]
             self._used += len(data)
-        return {"$type": "blob", "value": digest, "size": size, "salt": salt.hex()}
+        blob = {"$type": "blob", "value": digest, "size": size, "salt": salt.hex()}
+        return blob | {"encrypted": True} if self.encrypted else blob
 
     def drop_blob(self, blob: Fields) -> None:
         """Delete what `put_blob` stored, if it is still there, and take its room back."""
@@ -235,10 +259,60 @@ class LogWriter:
                 record[name] = value
                 mark_redacted(record, name)
 
-    def _store(self, record: Fields, name: str, data: bytes) -> Any:
+    def _encrypt(self, cipher: Cipher, record: Fields, values: Values, whole: dict[str, bytes]) -> int:
+        """Move all that is private out of the record. Gives how many of the secrets the log then has."""
+        shown, secrets = dict(values), self._secrets_logged
+        if self.scrubber.active:
+            before = {name: record[name] for name in _SCRUBBED if name in record}
+            self._scrub_fields(record)
+            whole |= {name: _dump(each) for name, each in before.items() if record[name] is not each}
+            for name, data in values.items():
+                if (clean := self._scrub(record, name, data)) != data:
+                    shown[name], whole[name] = clean, whole.get(name, data)
+            seen = self.scrubber.seen[secrets:] if values and _SECRETS not in values else []
+            secrets += len(seen)
+            if new := [each for each in seen if each not in self._secrets_before]:
+                shown[_SECRETS], whole[_SECRETS] = dump_json(REDACTED), encode(new)
+                record.setdefault("redacted", []).append(_SECRETS)
+        shown |= {name: _dump(each) for name, each in record.items() if is_private(name, each)}
+        if values:  # Or each record that is refused for lack of room would leave its values behind.
+            self._require_room(record, sum(min(len(each), INLINE_BYTES) for each in shown.values()))
+        for name, data in shown.items():
+            if data in EMPTY:
+                record[name] = Raw(data)
+            elif data.startswith(_DIGEST_START):
+                record[name] = {"$type": "digest", "value": cipher.digest(data)}
+            else:
+                record[name] = {"$sha256": self._put_encrypted(cipher, record, data), "encrypted": True}
+                if name in whole:
+                    record[name]["whole"] = self._put_encrypted(cipher, record, whole[name])
+        return secrets
+
+    def _put_encrypted(self, cipher: Cipher, record: Fields, data: bytes) -> str:
+        """The name is the digest of the ciphertext: it depends on the secret, yet anyone can check it."""
+        if len(data) > INLINE_BYTES:
+            return self._spill(record, cipher.encrypt(data, repeatable=True))["$sha256"]
+        digest = sha256(data := cipher.encrypt(data)).hexdigest()
+        self._lease.put_value(digest, data, packed=True)
+        self._used += len(data) * 4 // 3 + 68  # As a folder packs it.
+        return digest
+
+    def _recall_secrets(self, records: list[Record]) -> None:
+        """So that views of what is logged from now on hide them too."""
+        for record in records:
+            if _SECRETS in record.fields:
+                with suppress(Erased):
+                    self.scrubber.add(record.value(_SECRETS))
+        self._secrets_before = frozenset(self.scrubber.seen)
+
+    def _scrub(self, record: Fields, name: str, data: bytes) -> bytes:
         clean = scrub_value(self.scrubber, data)
         if clean != data:
             mark_redacted(record, name)
+        return clean
+
+    def _store(self, record: Fields, name: str, data: bytes) -> Any:
+        clean = self._scrub(record, name, data)
         if self.digests_only:
             return digest_of(clean)
         return Raw(clean) if len(clean) <= INLINE_BYTES else self._spill(record, clean)
@@ -250,12 +324,15 @@ class LogWriter:
         return dump_json(record)
 
     def _spill(self, record: Fields, data: bytes) -> dict[str, str]:
-        if self._used + len(data) > self.most_bytes and _is_bounded(record):
-            raise self._full()
+        self._require_room(record, len(data))
         digest = sha256(data).hexdigest()
         if self._lease.put_value(digest, data):
             self._used += len(data)
         return {"$sha256": digest}
+
+    def _require_room(self, record: Fields, size: int) -> None:
+        if self._used + size > self.most_bytes and _is_bounded(record):
+            raise self._full()
 
     def _full(self) -> LogFull:
         return LogFull(
@@ -278,6 +355,13 @@ def mark_redacted(record: Fields, name: str) -> None:
     record.pop("request", None)  # A digest of a short secret can be guessed.
     if name not in record.setdefault("redacted", []):
         record["redacted"].append(name)
+
+
+def _dump(field: Any) -> bytes:
+    try:
+        return dump_json(field)
+    except UnicodeEncodeError:
+        return dump_json(_without_surrogates(field))
 
 
 def _without_surrogates(tree: Any) -> Any:
