@@ -16,6 +16,7 @@ _MARKED = (
     "utf-16-be",
     "utf-8",
 )  # UTF-32's mark starts as UTF-16's does.
+_UNMARKED = {"utf16": "utf-16-le", "utf32": "utf-32-le", "utf8sig": "utf-8"}  # These would add a mark.
 
 
 async def read(chunks: AsyncIterator[bytes], encoding: str, limit: int, body: IO[bytes]) -> None:
@@ -78,7 +79,8 @@ def spelling(start: bytes, content_type: str) -> dict[str, str]:
     for encoding in _MARKED:
         if start.startswith("\ufeff".encode(encoding)):
             return {"mark": "\ufeff", "encoding": encoding}
-    return {"mark": "", "encoding": _charset(content_type)}
+    charset = _charset(content_type)
+    return {"mark": "", "encoding": _UNMARKED.get(charset.replace("-", ""), charset)}
 
 
 def _charset(content_type: str) -> str:

@@ -15,8 +15,6 @@ from coderuntime import Hook, Policy, Redact, Runtime
 from coderuntime.capabilities import Files, Http
 from coderuntime.core.wire import frames
 
-pytest.importorskip("requests")
-
 IMPORTS = "import httpx, requests, urllib.error, urllib.request, urllib3\n"
 FETCHES = {
     "requests": "requests.request(method, url, timeout=timeout).content",
@@ -176,6 +174,7 @@ def test_each_redirect_is_decided(run, site):
         ("text/csv", "né,1\r\n".encode("cp1252")),
         ("text/csv; charset=cp1252", "né,€".encode("cp1252")),
         ("text/csv; charset=shift_jis", "表".encode("shift_jis")),
+        ("text/csv; charset=UTF-16", "né".encode("utf-16-le")),
         ("text/csv; charset=nonsense", b"a"),
         *(("text/csv", "\ufeffné".encode(each)) for each in ("utf-16-le", "utf-16-be", "utf-32-le")),
         ("image/png", bytes(range(256))),
@@ -350,7 +349,11 @@ def test_a_session_that_does_not_ask_loads_none_of_them(make_runtime):
     assert make_runtime(_language=False).run(code).ok
 
 
-@pytest.mark.parametrize("options", [{"_layers": ("rlimits", "seccomp")}, {"isolation": "process"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"_layers": ("rlimits", "seccomp")}, {"isolation": "process", "imports": ["httpx", "requests"]}],
+    ids=str,
+)
 def test_they_go_through_the_gate_on_any_machine(make_runtime, site, options):
     site.canned["/"] = 200, {}, "né à Orléans".encode("cp1252")
     runtime = make_runtime([Http()], policy=Policy(allow=[f"http.get:{site.url}/**"]), **options)

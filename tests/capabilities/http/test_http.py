@@ -259,3 +259,12 @@ def test_a_thread_that_cannot_start_costs_only_that_call(local, site, monkeypatc
         assert "can't start a thread" in session.run(code).error.message
     assert site.seen == []
     assert session.run(code).ok
+
+
+def test_sessions_from_before_timeout_and_raw_still_resume():
+    released = {"read": "641167fb854daf9a", "external": "d7f86f9b2f2aaa29"}
+    assert all(action.accepts(released[action.effect]) for action in Http().actions.values())
+
+
+def test_the_result_is_described_once(runtime):
+    assert runtime.describe().count('"status": int') == 1
