@@ -120,3 +120,11 @@ def test_connections_end_with_the_callers_event_loop(local, site):
     for _ in range(2):
         assert asyncio.run(session.arun(code)).value == [200, 200] and eventually(lambda: not site.open)
     assert ports(site) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("path", ["/silent", "/drip"])
+def test_a_call_that_times_out_closes_its_connection(local, site, path):
+    session = local()
+    assert get(session, site.url).ok
+    assert not session.call("http.get", {"url": site.url + path, "timeout": 0.2}).ok
+    assert eventually(lambda: not site.open) and ports(site) == [0, 0]
