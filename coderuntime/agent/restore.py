@@ -1,6 +1,5 @@
 """Reading a task back from its session's log."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,20 @@ from coderuntime.agent.modes import Act
 from coderuntime.agent.transcript import Transcript
 from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.chain import Chain
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.journal.scrubber import REDACTED
+from coderuntime.core.journal.store import StoredLog
+from coderuntime.stores.opening import Where, log_at
 
 DELEGATIONS = ("llm.ask", "agent.run")
 _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
 
 
-def read_log(path: str | os.PathLike[str]) -> Iterator[Record]:
-    return read(LogFile(Path(path)), chain=Chain())
+def read_log(log: Where | StoredLog) -> Iterator[Record]:
+    return read(log_at(log), chain=Chain())
 
 
-def is_agent_log(log: str | os.PathLike[str]) -> bool:
+def is_agent_log(log: Where | StoredLog) -> bool:
     """Whether an agent started a task in this session, so that `Agent.resume` is the way to go on."""
     return any(record.event == "agent.start" for record in read_log(log))
 

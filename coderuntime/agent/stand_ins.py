@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
@@ -11,9 +10,9 @@ from coderuntime.agent.restore import fields_of
 from coderuntime.agent.transcript import reply_from
 from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.chain import Chain
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import read
 from coderuntime.core.journal.store import StoredLog
+from coderuntime.stores.opening import log_at
 
 Line = str | ToolCall | Reply
 
@@ -55,12 +54,13 @@ class RecordedModel:
     """
 
     def __init__(self, log: str | os.PathLike[str]) -> None:
-        self.name = f"recorded:{Path(log).stem}"
+        stored = log_at(log)
+        self.name = f"recorded:{stored.session}"
         self._tasks: dict[str, list[Reply]] = {}
         self._answers: dict[str, str] = {}
-        self._load(LogFile(Path(log)))
+        self._load(stored)
         if not self._tasks:
-            raise ConfigError(f"{log} holds no agent's task. Give the log of `coderuntime agent`.")
+            raise ConfigError(f"{stored} holds no agent's task. Give the log of `coderuntime agent`.")
 
     def _load(self, log: StoredLog) -> None:
         replies: list[Reply] = []

@@ -8,7 +8,14 @@ from typing import Any
 from coderuntime.api.options import several
 from coderuntime.api.session import Session
 from coderuntime.core import logs
-from coderuntime.core.errors import AuditError, ReplayError, SessionError, SessionExists, Unreplayable
+from coderuntime.core.errors import (
+    AuditError,
+    ReplayError,
+    SessionError,
+    SessionExists,
+    StoreUnavailable,
+    Unreplayable,
+)
 from coderuntime.core.journal.reader import read
 from coderuntime.core.session.opening import usual_approver
 from coderuntime.core.session.resumable import check_own
@@ -52,7 +59,7 @@ class SessionRequest:
         try:
             return self._resume(earlier or self.terms["id"])  # type: ignore[no-any-return]
         except (AuditError, ReplayError, SessionError) as error:
-            if earlier is None or isinstance(error, NoRoom):
+            if earlier is None or isinstance(error, (NoRoom, StoreUnavailable)):
                 raise
             # The cause names the host's files, so it is for the operator and not for a model.
             logs.logger().error(f"the session {earlier} can't be resumed, so its turn was refused: {error}")
@@ -92,6 +99,8 @@ class SessionRequest:
         try:
             if self.variables is not False:
                 return self.runtime.resume(id, **self.unlogged)
+        except StoreUnavailable:  # The variables are not lost, so they must not be given up.
+            raise
         except (AuditError, ReplayError) as error:
             # An application can mend a cause such as a changed action. A model in mid-conversation can't.
             if self.variables or (self.shared and not isinstance(error, Unreplayable)):

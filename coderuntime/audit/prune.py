@@ -13,13 +13,13 @@ from datetime import datetime
 from typing import Any, Literal
 
 from coderuntime.audit.filters import has_labels, stamp
-from coderuntime.audit.locating import exists, log_of
+from coderuntime.audit.locating import exists, is_session_log, log_of
 from coderuntime.audit.removals import Head, has_note, head_in_note, note
 from coderuntime.audit.sessions import SessionSummary, summarise
 from coderuntime.audit.verify import verify_log
-from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
+from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy, StoreUnavailable
 from coderuntime.core.journal.chain import Chain
-from coderuntime.core.journal.store import SESSION_ID, Lease, Store, StoredLog
+from coderuntime.core.journal.store import Lease, Store, StoredLog
 from coderuntime.core.journal.writer import LogWriter
 
 Action = Literal["removed", "would remove", "spared", "failed"]
@@ -81,7 +81,7 @@ def prune_mark(store: Store) -> int:
 def _prune_one(
     log: StoredLog, summary: SessionSummary, key: bytes | None, remover: "_Remover | None", rule: Any
 ) -> tuple[Action, str]:
-    if not SESSION_ID.fullmatch(log.session) or log != log.store.log(log.session):
+    if not is_session_log(log):
         return "failed", "its name is not that of a session's log"
     if ancestor := _ancestor_in_use(log.store, summary):
         return "spared", f"its parent {ancestor.session} is {ancestor.state}"
@@ -191,8 +191,10 @@ class _Remover:
             self._lease.release()
 
     def _unless_full(self, error: AuditError, outcome: str) -> None:
+        if isinstance(error, StoreUnavailable):
+            raise error
         if (code := _errno(error)) not in (errno.ENOSPC, errno.EDQUOT):
-            why = os.strerror(code) if code else "it was changed meanwhile"
+            why = os.strerror(code) if code else str(error).partition(". ")[0].rstrip(".")
             raise AuditError(f"Can't write {self._log}: {why}. {outcome}") from None
 
 

@@ -19,10 +19,10 @@ from coderuntime.audit.sessions import SessionSummary, summarise
 from coderuntime.audit.steps import LogStep
 from coderuntime.audit.timeline import ECHOED, step_of
 from coderuntime.audit.verify import Verdict, verify_log
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.pictures import data_url
+from coderuntime.stores.opening import log_at
 
 Named = str | os.PathLike[str] | StoredLog
 
@@ -81,7 +81,7 @@ class _Session:
 def render_report(log: Named | Iterable[Named], key: bytes | None = None) -> str:
     """The report for a log, or several, with the child sessions that they started. `key` checks the MACs."""
     named = log if isinstance(log, Iterable) and not isinstance(log, (str, os.PathLike)) else [log]
-    logs = [LogFile(Path(each)) if isinstance(each, (str, os.PathLike)) else each for each in named]
+    logs = list(map(log_at, named))
     sessions = list(_survey(logs, key))
     room, picture_room = _MOST_STEPS, _PictureRoom()
     ranked = sorted(sessions, key=lambda each: min((f.severity for f in each.findings), default="none"))

@@ -11,7 +11,7 @@ import msgspec
 
 from coderuntime.audit.display import moment
 from coderuntime.audit.filters import stamp
-from coderuntime.audit.locating import exists, name_of
+from coderuntime.audit.locating import exists
 from coderuntime.audit.removals import Head, Removal, removals
 from coderuntime.audit.verify import Verdict, verify_log
 from coderuntime.core.errors import AuditError, ConfigError
@@ -79,11 +79,11 @@ def take_seal(logs: Iterable[StoredLog], key: bytes | None, on_damage: OnDamage)
     """Seal the logs. One that does not verify goes to `on_damage`, and is sealed as far as it was read."""
     seal = Seal(stamp(datetime.now(UTC)), {})
     for log in logs:
-        if not _FILE_NAME.fullmatch(name_of(log)):
+        if not _FILE_NAME.fullmatch(log.name):
             on_damage(AuditError(f"{log} is not sealed: its name is not that of a session's log."))
             continue
         verdict = verify_entry(log, key)
-        seal.logs[name_of(log)] = verdict.head
+        seal.logs[log.name] = verdict.head
         if not verdict.ok:
             on_damage(
                 AuditError(
@@ -103,12 +103,12 @@ def verify_store(
     """
     gone, prune_log, sound = dict(seal.logs if seal else {}), store.prune_log(), True
     for log in (*logs, prune_log):
-        verdict = verify_entry(log, key, gone.get(name_of(log)), accept_pruned)
+        verdict = verify_entry(log, key, gone.get(log.name), accept_pruned)
         if verdict.ok or exists(log):  # A prune may be at work.
             sound = verdict.ok or log is not prune_log
-            gone.pop(name_of(log), None)
+            gone.pop(log.name, None)
             yield verdict
-    if gone.pop(name := name_of(prune_log), None):
+    if gone.pop(name := prune_log.name, None):
         yield Verdict(name, "missing", False, detail="the seal has it, and it is gone", sealed=True)
     if seal and gone:
         recorded = removals(store, key, {Path(name).stem for name in gone}) if sound else {}
@@ -123,7 +123,7 @@ def verify_entry(
     is_session = log != log.store.prune_log()
     verdict = verify_log(log, key if is_session else None, sealed)
     if not is_session:
-        verdict.session = name_of(log)
+        verdict.session = log.name
         if verdict.status == "unfinished":
             verdict.status, verdict.detail = "intact", ""
     elif verdict.status == "pruned" and sealed and key is None and not accept:

@@ -18,6 +18,7 @@ from coderuntime.cli.options import AsJson, Settings, log_flags, make_app
 from coderuntime.cli.terminal import print_json
 from coderuntime.core.errors import CodeRuntimeError
 from coderuntime.core.isolation import kernel
+from coderuntime.core.journal.store import Store
 from coderuntime.text import visible
 
 app = make_app()
@@ -43,7 +44,7 @@ class Checkup:
 @log_flags
 def doctor(settings: Settings, as_json: AsJson = False) -> None:
     """Show which confinement layers work here. Fails unless a confined snippet runs and can be logged."""
-    needed = [_trial_run(), _log_folder(settings.audit)]
+    needed = [_trial_run(), _log_store(settings.store())]
     checks = [*_layers(), _native(), *needed, _trial_program()]
     ok = all(check.works for check in needed)
     machine = (
@@ -142,6 +143,16 @@ def _trial_program() -> Checkup:
         fix = "Add the folders that this Python loads from to the shell's `readable`."
         return Checkup("shell", False, f"Python failed as a confined program: {done['stderr']}", fix)
     return Checkup("shell", True, "a trial program ran confined")
+
+
+def _log_store(store: Store) -> Checkup:
+    if isinstance(store.where, Path):
+        return _log_folder(store.where)
+    try:
+        store.make()
+    except CodeRuntimeError as error:
+        return Checkup("log", False, str(error))
+    return Checkup("log", True, f"in {store}")
 
 
 def _log_folder(folder: Path) -> Checkup:

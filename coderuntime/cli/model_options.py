@@ -10,6 +10,7 @@ from coderuntime.cli.flags import as_argv
 from coderuntime.cli.options import Command, Flag, with_flags
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.folder import FolderStore
 
 if TYPE_CHECKING:
     from coderuntime.agent import Agent, Model
@@ -64,7 +65,9 @@ def model_flags(command: Command) -> Command:
 def _settle(given: dict[str, Any], values: dict[str, Any]) -> None:
     settings = values["settings"]
     argv = (*settings.argv, *as_argv({_FLAGS[key][0]: value for key, value in given.items()}))
-    debug = settings.audit / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.debug"
+    debug = settings.audit_folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.debug"
+    if given.get("debug"):
+        FolderStore(settings.audit_folder).make()
     verify, recorded = tuple(given.pop("verify", ())), given.pop("recorded", None)
     values["model"] = ModelFlags(verify, debug if given.pop("debug", False) else None, recorded)
     values["settings"] = replace(settings, argv=argv).with_model(**given)

@@ -28,7 +28,7 @@ def resume(
     start = next((record.fields for record in read(found)), {})
     has_staged = "fs" in start.get("staged", ()) and settings.root is not None
     settings = in_store_of(found, with_review(settings, review or has_staged))
-    if is_agent_log(str(found)):
+    if is_agent_log(found):
         from coderuntime.cli.agent import resume_agent
 
         resume_agent(found, settings, model, as_json)

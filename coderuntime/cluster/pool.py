@@ -68,7 +68,7 @@ class RayPool(RuntimeForms[RaySession]):
 
     @property
     def audit(self) -> Path:
-        """The folder of the logs, as the nodes name it."""
+        """The folder of the logs as the nodes name it, or their database, as `Runtime.audit` gives it."""
         return self._fleet.greeting.audit
 
     @property
@@ -145,7 +145,7 @@ class RayPool(RuntimeForms[RaySession]):
         return results
 
     def pending(self) -> list[ApprovalRequest]:
-        """Like `decide` and `resume`, this needs an audit folder that all nodes share."""
+        """Like `decide` and `resume`, this needs logs that all nodes share: a database, or a folder."""
         return list(self._ask("pending"))
 
     def decide(self, session_id: str, request_id: str, approval: Approval | bool) -> None:

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 MARKER = "ray.marker"
 
 
-def checking_audit(audit: Path, make_runtime: Callable[[], Runtime]) -> Callable[[], Runtime]:
+def checking_audit(audit: Path | str, make_runtime: Callable[[], Runtime]) -> Callable[[], Runtime]:
     """The server reads the logs, so an actor starts only on a node that sees the server's `audit`."""
+    if isinstance(audit, str):  # A database is the same for every node that reaches it.
+        return make_runtime
     return partial(_if_shared, audit, _mark(audit), make_runtime)
 
 
@@ -79,6 +81,6 @@ def _if_shared(audit: Path, mark: bytes, make_runtime: Callable[[], Runtime]) ->
     if not shared:
         raise ConfigError(
             f"The Ray node {os.uname().nodename} does not see the server's audit folder, {audit}. "
-            "Mount it at that path on every node."
+            "Mount it at that path on every node, or keep the logs in PostgreSQL."
         )
     return make_runtime()

@@ -15,6 +15,7 @@ from coderuntime.cluster.actor import ActorLost
 from coderuntime.cluster.exchange import CRASHED, ActorCall
 from coderuntime.cluster.fleet import Fleet, Place
 from coderuntime.cluster.pickling import request
+from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.gate.run import Run
 from coderuntime.core.threads import Threads
 
@@ -47,7 +48,7 @@ class RaySession(SessionForms):
 
     @property
     def log(self) -> Path:
-        """The path on the node."""
+        """The path on the node, or the log in the database."""
         return self._facts.log
 
     @property
@@ -186,12 +187,12 @@ class RaySession(SessionForms):
             raise SessionError(f"The session {self.id} is closed. Open another, or resume it.")
         try:
             self._attach("resume", (self.id,), self._terms)
-        except (ActorLost, SessionBusy):
+        except (ActorLost, SessionBusy, StoreUnavailable):
             raise
         except (AuditError, SessionError) as error:
             raise SessionError(
                 f"The session {self.id} lost its actor, and can't be rebuilt from its log: {error} "
-                "That takes an audit folder which all nodes share."
+                "That takes a database, or an audit folder which all nodes share."
             ) from None
         self._closed = False
         if self._secrets:

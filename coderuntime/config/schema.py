@@ -12,6 +12,7 @@ from typing import Any, Literal
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.limits import Limits
 from coderuntime.core.spelling import unknown
+from coderuntime.stores.url import DatabaseUrl, is_url
 
 Key = tuple[str, ...]
 Kind = Literal["text", "path", "whole", "number", "switch", "texts", "paths", "specs", "table", "any"]
@@ -126,6 +127,10 @@ def flatten(table: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, An
 def checked(key: Key, value: Any, folder: Path) -> Any:
     """`value` as `key` takes it, with paths made absolute from `folder`."""
     wanted = option(key)
+    if key == ("audit",) and is_url(value):
+        return DatabaseUrl.parse(value)
+    if key == ("audit",) and isinstance(value, (list, dict)):  # Not quoted, as it may hold a password.
+        raise ConfigError("audit takes one folder or URL, in quotes.")
     if wanted.adds:
         items = value if isinstance(value, (list, tuple)) else [value]
         return [_text(key, each, wanted.kind, folder) for each in items]

@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from coderuntime.config.schema import Key, checked, dotted, file_of, is_file_spec, option
 from coderuntime.config.trust import FILE_NAME
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.folder import default_audit_dir
+from coderuntime.core.journal.store import Store
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
+from coderuntime.stores.opening import open_store
+from coderuntime.stores.url import DatabaseUrl, is_url
 
 if TYPE_CHECKING:
     from coderuntime.api.runtime import Runtime
@@ -86,13 +90,27 @@ class Settings:
         return bool(self.get("capabilities", "fs", "staged"))
 
     @property
-    def audit(self) -> Path:
-        """The folder of the logs."""
-        if chosen := self._path("audit"):
-            return chosen
-        from coderuntime.api.runtime import default_audit_dir
+    def audit(self) -> Path | DatabaseUrl:
+        """The folder of the logs, or their database."""
+        chosen = self.get("audit")
+        return DatabaseUrl.parse(self.with_password(chosen)) if is_url(chosen) else self.audit_folder
 
-        return default_audit_dir()
+    @property
+    def audit_folder(self) -> Path:
+        """For files that belong with the logs. With a database, that is the default folder."""
+        chosen = self.get("audit")
+        return Path(chosen) if chosen and not is_url(chosen) else default_audit_dir()
+
+    def store(self) -> Store:
+        return open_store(self.audit)
+
+    def with_password(self, where: str) -> str:
+        """A URL is printed without its password. Given back, it gets the one that a layer has for it."""
+        if not is_url(where):
+            return where
+        url = DatabaseUrl.parse(where)
+        known = [each.value for each in self._passwords() if each.value == url and each.use == "all"]
+        return known[-1].at(url.entry) if known and not url.secrets else url
 
     @property
     def audit_key_file(self) -> Path | None:
@@ -167,7 +185,7 @@ class Settings:
         hooks, sources = load_hooks(self.get("hooks"))
         chosen: dict[str, Any] = {
             "policy": self.policy(),
-            "audit": self._path("audit"),
+            "audit": self.audit,
             "audit_key": self.audit_key_file,
             "audit_values": self.get("audit_values"),
             "limits": self.limits,
@@ -197,7 +215,11 @@ class Settings:
     def hidden(self) -> list[Path]:
         """Files that hold credentials, and the user's own folder with its record of trust."""
         keys = (self.audit_key_file, self._path("model", "key_file"))
-        return [self.user_folder, *filter(None, keys), *map(Path, self.get("mcp_config"))]
+        configs = [Path(each.source) for each in self._passwords() if Path(each.source) in self.sources]
+        return [self.user_folder, *filter(None, keys), *map(Path, self.get("mcp_config")), *configs]
+
+    def _passwords(self) -> list[Setting]:
+        return [each for each in self.entries if isinstance(each.value, DatabaseUrl) and each.value.secrets]
 
     def _path(self, *key: str) -> Path | None:
         value = self.get(*key)

@@ -7,9 +7,9 @@ import select
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from coderuntime.core import forks
 from coderuntime.core.errors import AuditError, ConfigError, StoreUnavailable
@@ -23,6 +23,7 @@ try:
 except ImportError:
     raise ConfigError("Logs in PostgreSQL need psycopg: pip install 'coderuntime[postgres]'") from None
 
+T = TypeVar("T")
 Rows = list[tuple[Any, ...]]
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 
@@ -99,10 +100,23 @@ class Database:
             with self.connection() as connection:
                 return _rows(connection, statement, parameters)
 
+    def repeatable(self, work: Callable[[Connection], T]) -> T:
+        """As `execute`, for several statements in one transaction."""
+        with suppress(_Dropped), self.transaction() as connection:
+            return work(connection)
+        with self.transaction() as connection:
+            return work(connection)
+
     @contextmanager
-    def transaction(self) -> Iterator[Connection]:
-        """Never repeated. After StoreUnavailable, it may or may not have been committed."""
+    def transaction(self, seconds: int | None = None) -> Iterator[Connection]:
+        """Never repeated. After StoreUnavailable, it may or may not have been committed.
+
+        `seconds` replaces the URL's limit on each statement.
+        """
         with self.connection() as connection, connection.transaction():
+            if seconds is not None:
+                connection.execute("SELECT set_config('statement_timeout', %s, true)", [f"{seconds}s"])
+                connection.patience = seconds
             yield connection
 
     @contextmanager
@@ -116,6 +130,9 @@ class Database:
             if isinstance(error, _Silence):
                 self._hurry()
                 pool.drain()  # The others went the same way, and each would take as long to say so.
+            elif isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                connection.close()  # It has become a standby, and a new connection may find the primary.
+                pool.drain()
             raise self._failure(error, dropped=connection.closed) from None
         finally:
             pool.putconn(connection)
@@ -138,9 +155,7 @@ class Database:
         """
         if self.version(part, steps) == len(steps):
             return
-        with self.transaction() as connection:
-            connection.patience = _MIGRATION_SECONDS
-            connection.execute(f"SET LOCAL statement_timeout = '{_MIGRATION_SECONDS}s'")
+        with self.transaction(_MIGRATION_SECONDS) as connection:
             connection.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
             connection.execute(_VERSIONS)
             for step in steps[self._version(connection, part, steps) :]:
@@ -209,17 +224,17 @@ class Database:
     def _hurry(self) -> None:
         """One run writes several times, and must not wait out the whole limit for each."""
         if (now := time.monotonic()) >= self._hurried_until:
-            self._hurried_until = now + self.url.timeout_seconds
+            self._hurried_until = now + 3 * self.url.timeout_seconds
 
     def _failure(self, error: psycopg.Error, *, dropped: bool) -> AuditError:
         why = _brief(error)
-        is_standby = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
-        if dropped or is_standby or isinstance(error, psycopg.OperationalError):
+        if dropped or isinstance(error, psycopg.OperationalError):
             return self._unavailable(why, _Dropped if dropped else StoreUnavailable)
         return AuditError(f"The database {self} refused: {self.url.hide(why)}.")
 
     def _unavailable(self, why: str, kind: type[StoreUnavailable] = StoreUnavailable) -> StoreUnavailable:
-        return kind(f"The database {self} is unavailable: {self.url.hide(why)}. Nothing runs until it works.")
+        fix = "Put it in the URL or in PGPASSWORD" if "no password" in why else "Nothing runs until it works"
+        return kind(f"The database {self} is unavailable: {self.url.hide(why)}. {fix}.")
 
 
 class _Connector:

@@ -3,6 +3,7 @@
 It is taken apart here and not by libpq, whose errors quote the URL.
 """
 
+import copy
 import math
 import os
 import re
@@ -74,6 +75,12 @@ class DatabaseUrl(str):
     def of(self, entry: str) -> str:
         """The URL of one log in this database."""
         return f"{self._base}/{entry}{self._query}"
+
+    def at(self, entry: str) -> Self:
+        """The same, with another `entry`."""
+        url = copy.copy(self)
+        url.entry = entry
+        return url
 
     def hide(self, text: str) -> str:
         """For a message that someone else wrote."""

@@ -1,10 +1,10 @@
 """`coderuntime audit`: one command for each question that a reviewer has."""
 
-from coderuntime.cli.audit import export, listing, prune, replay, show, verify
+from coderuntime.cli.audit import copy, export, listing, prune, replay, show, verify
 from coderuntime.cli.audit.options import call_filters, session_filters
 from coderuntime.cli.options import log_flags, make_app
 
-app = make_app("Read, verify, replay, export and prune the logs.")
+app = make_app("Read, verify, replay, export, prune and copy the logs.")
 
 app.command("list")(log_flags(session_filters(listing.list_sessions)))
 app.command()(log_flags(show.show))
@@ -15,3 +15,4 @@ app.command()(log_flags(verify.seal))
 app.command()(log_flags(session_filters(replay.replay)))
 app.command()(log_flags(call_filters(export.export)))
 app.command()(log_flags(prune.prune))
+app.command()(log_flags(copy.copy))

@@ -10,16 +10,15 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from coderuntime.audit.filters import Filter, parse_time
-from coderuntime.audit.locating import name_of
 from coderuntime.cli.options import Command, Flag, split_pair, with_flags
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.journal.store import StoredLog
+from coderuntime.core.journal.store import SUFFIX, StoredLog
 
 Target = Annotated[
     str | None,
     typer.Argument(
         metavar="LOG",
-        help="A log, a folder of logs, or a session id or its start. By default, the audit folder.",
+        help="A log, a folder or database of logs, or a session id or its start. By default, all logs.",
         show_default=False,
     ),
 ]
@@ -73,9 +72,9 @@ def writing(path: Path | None, logs: Sequence[StoredLog]) -> Iterator[TextIO]:
         return
     real = path.resolve()
     for store in {log.store for log in logs}:
-        taken = {name_of(each) for each in (*logs, store.prune_log())}
-        like_a_log = real.name in taken or real.suffix == Path(name_of(store.log("any"))).suffix
-        if like_a_log and real.parent == Path(str(store)).resolve():
+        taken = {each.name for each in (*logs, store.prune_log())}
+        like_a_log = real.name in taken or real.suffix == SUFFIX
+        if like_a_log and isinstance(store.where, Path) and real.parent == store.where.resolve():
             raise ConfigError(f"{path} would replace a log, or be taken for one. Write it to another folder.")
     try:
         with open(path, "w", encoding="utf-8", newline="", opener=lambda p, f: os.open(p, f, 0o600)) as file:

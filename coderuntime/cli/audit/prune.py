@@ -9,7 +9,6 @@ import typer
 from coderuntime.audit import prune as pruning
 from coderuntime.audit.display import moment, shown
 from coderuntime.audit.filters import parse_time
-from coderuntime.audit.locating import name_of
 from coderuntime.cli.audit.options import Labels, Target, labels_from
 from coderuntime.cli.audit.printing import Column, print_array, print_table, tell
 from coderuntime.cli.logs import logs_of
@@ -59,7 +58,7 @@ def prune(
         )
         print_table(_PRUNE_COLUMNS, rows)
         summary = ", ".join(f"{action} {number:,}" for action, number in tally.items()) or "no log matches"
-        recorded = f" Each removal is recorded in {name_of(store.prune_log())}." * bool(tally["removed"])
+        recorded = f" Each removal is recorded in {store.prune_log().name}." * bool(tally["removed"])
         tell(f"{summary.capitalize()}.{recorded}")
     if tally["failed"]:
         raise typer.Exit(1)

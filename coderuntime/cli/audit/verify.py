@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from coderuntime.audit.display import count, dump, shown
-from coderuntime.audit.locating import exists, name_of
+from coderuntime.audit.locating import exists
 from coderuntime.audit.seal import Seal, take_seal, verify_entry, verify_store
 from coderuntime.audit.verify import Verdict
 from coderuntime.cli.audit.options import Output, Target, writing
 from coderuntime.cli.audit.printing import Column, Damage, print_table, print_wrapped
-from coderuntime.cli.logs import logs_of
+from coderuntime.cli.logs import log_named, logs_of
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.journal.chain import read_key
-from coderuntime.core.journal.folder import FolderStore
+from coderuntime.stores.url import DatabaseUrl, is_url
 
 _VERDICT_COLUMNS = (
     Column("SESSION"),
@@ -48,7 +48,7 @@ def verify(
     key, sealed = read_key(settings.audit_key_file), Seal.load(seal) if seal else None
     verdicts = _verdicts(log, settings, key, sealed, accept_pruned)
     if not verdicts:
-        raise AuditError(f"There is no log in {log or settings.audit}, so nothing was verified.")
+        raise AuditError(f"There is no log in {logs_of(log, settings).store}, so nothing was verified.")
     failed = sum(not verdict.ok for verdict in verdicts)
     limits = list(_limits(verdicts, key is not None, sealed is not None))
     if as_json:
@@ -87,17 +87,17 @@ def _verdicts(
         store, logs, whole = logs_of(target, settings)
     except ConfigError:
         # What is gone is the very thing that a seal is for.
-        given = Path(target or "")
+        given = Path(DatabaseUrl.parse(target).entry if is_url(target) else target or "")
         entries = (
             {n: head for n, head in sealed.logs.items() if given.name in (n, Path(n).stem)} if sealed else {}
         )
         if sealed is None or not entries:
             raise
-        store = FolderStore(settings.audit if given.name == target else given.parent)
+        store = settings.store() if given.name == target else log_named(target or "", settings).store
         return list(verify_store(store, [], key, Seal(sealed.taken, entries), accept_pruned))
     if whole:
         return list(verify_store(store, logs, key, sealed, accept_pruned))
-    name = name_of(logs[0])
+    name = logs[0].name
     if sealed and name not in sealed.logs:
         raise ConfigError(f"The seal has no entry for {name}. Is it newer than the seal, or renamed?")
     return [verify_entry(logs[0], key, sealed.logs[name] if sealed else None, accept_pruned)]

@@ -7,28 +7,33 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from coderuntime.core import forks
-from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy
+from coderuntime.core.errors import AuditError, NoSuchSession, SessionBusy
 from coderuntime.core.journal import pack
 from coderuntime.core.journal.cipher import Secret
-from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID
+from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SESSION_ID, SUFFIX, log_name
 
 try:
     import fcntl
 except ImportError:  # Windows can read logs, but never runs a session.
     fcntl = None  # type: ignore[assignment]
 
-_SUFFIX, _RETIRED = ".jsonl", ".pruned-"
+_RETIRED = ".pruned-"
 # Only after a session's id: a name such as `...pruned-` has the stem `..`, and pruning removes that folder.
 _RETIRED_NAME = re.compile(rf"{SESSION_ID.pattern}{re.escape(_RETIRED)}[^.]*")
+_MARK = re.compile(rf"({SESSION_ID.pattern})\.(\d{{1,12}})")
 _LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
 _sync = getattr(os, "fdatasync", os.fsync)
+
+
+def default_audit_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "coderuntime", "audit")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +44,18 @@ class FolderStore:
     def __str__(self) -> str:
         return str(self.folder)
 
+    @property
+    def where(self) -> Path:
+        return self.folder
+
+    @property
+    def marks(self) -> Path:
+        """It has an empty file `<session>.<until>` for each log that may wait."""
+        return self.folder / ".waiting"
+
+    def close(self) -> None:
+        pass
+
     def make(self) -> None:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,17 +65,31 @@ class FolderStore:
             ) from None
 
     def log(self, session: str) -> "LogFile":
-        if not (isinstance(session, str) and SESSION_ID.fullmatch(session)):
-            raise ConfigError(f"{session!r} is no session id. One has only letters, digits, - and _.")
-        return LogFile(self.folder / f"{session}{_SUFFIX}", self.secret)
+        return LogFile(self.folder / log_name(session), self.secret)
 
     def logs(self, *, retired: bool = False) -> list["LogFile"]:
         names = sorted(os.listdir(self.folder)) if self.folder.exists() else []
-        found = filter(_RETIRED_NAME.fullmatch if retired else lambda name: name.endswith(_SUFFIX), names)
+        found = filter(_RETIRED_NAME.fullmatch if retired else lambda name: name.endswith(SUFFIX), names)
         return [LogFile(self.folder / name, self.secret) for name in found]
 
+    def waiting(self) -> list["LogFile"]:
+        sessions, now = set(), time.time()
+        for mark in filter(None, map(_MARK.fullmatch, os.listdir(self.marks) if self.marks.exists() else ())):
+            if int(mark[2]) > now:
+                sessions.add(mark[1])
+            else:
+                with suppress(OSError):
+                    (self.marks / mark[0]).unlink()
+        return list(map(self.log, sessions))
+
+    def mark_waiting(self, session: str, until: int) -> None:
+        self.marks.mkdir(mode=0o700, exist_ok=True)
+        (self.marks / f"{session}.{until}").touch(mode=0o600)
+        for folder in (self.marks, self.folder) if fcntl else ():
+            _sync_path(folder)
+
     def prune_log(self) -> "LogFile":
-        return LogFile(self.folder / "prune.log")
+        return LogFile(self.folder / PRUNE_LOG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +103,10 @@ class LogFile:
     @property
     def session(self) -> str:
         return self.path.stem
+
+    @property
+    def name(self) -> str:
+        return self.path.name
 
     @property
     def store(self) -> FolderStore:
@@ -142,7 +177,7 @@ class LogFile:
     def remove(self, *, keep_name: bool = False) -> None:
         import shutil
 
-        values, own = self.path.with_suffix(""), self.path.with_suffix(_SUFFIX)
+        values, own = self.path.with_suffix(""), self.path.with_suffix(SUFFIX)
         if values.is_dir() and (self.path == own or not own.exists()):  # Or a new session has taken the id.
             (os.unlink if values.is_symlink() else shutil.rmtree)(values)
         if not keep_name:
@@ -176,7 +211,7 @@ class FileLease:
         self.size = opened.st_size
         self._identity: object = opened.st_ino, opened.st_dev
 
-    def append(self, lines: bytearray) -> None:
+    def append(self, lines: bytearray, durable: bool = False) -> None:
         if self._pack is not None and self._pack.waiting:
             try:
                 self._pack.flush()
@@ -281,6 +316,18 @@ class FileLease:
                 raise _failure(self._path, error) from None
             self._synced, self._flushes_synced = size, flushes
             del self._unsynced[: len(files)]
+
+    def mark_waiting(self, until: int) -> None:
+        try:
+            FolderStore(self._path.parent).mark_waiting(self._path.stem, until)
+        except OSError as error:
+            raise _failure(self._path, error) from None
+
+    def unmark_waiting(self, marks: Collection[int]) -> None:
+        self.check()
+        for until in marks:
+            with suppress(OSError):  # It then runs out by itself.
+                (FolderStore(self._path.parent).marks / f"{self._path.stem}.{until}").unlink()
 
     def release(self) -> None:
         fd, self._fd, self._identity = self._fd, -1, None

@@ -2,27 +2,51 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
+from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.cipher import Secret
 
 SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,127}")
 DIGEST = re.compile(r"[0-9a-f]{64}")
 MAX_LINE = 32 << 20
 """Large values are stored apart, so a line this long is garbage, and is read in pieces."""
+SUFFIX, PRUNE_LOG = ".jsonl", "prune.log"
+
+
+def log_name(session: str) -> str:
+    """The same in every store, so that a seal holds for a copy."""
+    if not (isinstance(session, str) and SESSION_ID.fullmatch(session)):
+        raise ConfigError(f"{session!r} is no session id. One has only letters, digits, - and _.")
+    return session + SUFFIX
 
 
 class Store(Protocol):
+    """Any method of a store, its logs or their leases may raise StoreUnavailable."""
+
+    @property
+    def where(self) -> Path | str:
+        """What opens it again, as `audit=`."""
+
     @property
     def secret(self) -> Secret | None:
         """For whoever reads or writes encrypted logs. The store only carries it."""
+
+    def make(self) -> None:
+        """Prepare it for writing. Raises AuditError."""
+
+    def close(self) -> None:
+        """Let go of connections. It can still be used."""
 
     def log(self, session: str) -> "StoredLog":
         """The log of that session, which need not exist. Raises ConfigError for a malformed id."""
 
     def logs(self, *, retired: bool = False) -> Sequence["StoredLog"]: ...
+
+    def waiting(self) -> Sequence["StoredLog"]:
+        """The logs with a mark from `Lease.mark_waiting` that has not run out."""
 
     def prune_log(self) -> "StoredLog": ...
 
@@ -32,6 +56,9 @@ class StoredLog(Protocol):
 
     @property
     def session(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
 
     @property
     def store(self) -> Store: ...
@@ -71,8 +98,11 @@ class Lease(Protocol):
 
     size: int
 
-    def append(self, lines: bytearray) -> None:
-        """Write `lines`, taking what was written off them. That much survives the death of this process."""
+    def append(self, lines: bytearray, durable: bool = False) -> None:
+        """Write `lines`, taking what was written off them. That much survives the death of this process.
+
+        `durable` says that `sync` comes next, for a store that can do both at once.
+        """
 
     def put_value(self, digest: str, data: bytes, *, packed: bool = False) -> bool:
         """Store a value under its digest. False if it was there already.
@@ -92,6 +122,11 @@ class Lease(Protocol):
 
     def sync(self) -> None:
         """Make all that was written so far survive a power cut."""
+
+    def mark_waiting(self, until: int) -> None:
+        """List the log among the `waiting` ones until that time, also after a power cut."""
+
+    def unmark_waiting(self, marks: Collection[int]) -> None: ...
 
     def release(self) -> None: ...
 

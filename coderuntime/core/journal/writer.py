@@ -19,6 +19,7 @@ from coderuntime.core.journal.private import EMPTY, is_private
 from coderuntime.core.journal.reader import Erased, Record, blob_digest, could_be_torn, read
 from coderuntime.core.journal.scrubber import REDACTED, Scrubber, scrub_value
 from coderuntime.core.journal.store import Lease, StateFiles, StoredLog
+from coderuntime.core.journal.waiting import REQUEST, Waiting
 from coderuntime.core.wire.values import MAX_BYTES, dump_json, encode
 
 INLINE_BYTES = 16 * 1024
@@ -69,6 +70,7 @@ class LogWriter:
         self._queue = bytearray()
         self._receipts = [Receipt(0, False), Receipt(0, True)]
         self._secrets_logged, self._secrets_before = 0, frozenset[str]()
+        self._waiting = Waiting()
         self._parked_at: object = None
         self._forward = logs.audit_logger()
 
@@ -111,6 +113,7 @@ class LogWriter:
             if chain.torn:
                 lease.cut(chain.size)
             writer.digests_only = start.text("values") == "digests"
+            writer._waiting = Waiting(records)
             writer._used += lease.value_bytes()
         except BaseException:
             lease.release()
@@ -140,6 +143,8 @@ class LogWriter:
         `whole` has those that the caller has redacted, as they were. Only an encrypted log keeps these.
         """
         with self._lock:
+            if record["event"] == REQUEST:
+                self._waiting.mark(record, self._lease)
             if self.cipher is None:
                 secrets, plain = 0, not (self.scrubber.active or self.digests_only)
                 if not plain:
@@ -169,6 +174,8 @@ class LogWriter:
             self._queue += line + b"\n"
             self._prev, self._used, self._secrets_logged = prev, used, secrets
             self.records += 1
+            if self._waiting.open:
+                self._waiting.take(record)
         if self._forward is not None:
             facts = {name: value for name, value in record.items() if type(value) in (str, int, float, bool)}
             self._forward.info(record["event"], audit={"session": self._session, **facts})
@@ -206,7 +213,7 @@ class LogWriter:
         with self._lock:
             self._lease.check()
             if self._queue:
-                self._lease.append(self._queue)
+                self._lease.append(self._queue, durable)
             self._receipts[False] = receipt = Receipt(self.records, False)
         if not durable:
             return receipt
@@ -234,7 +241,11 @@ class LogWriter:
 
     def release(self) -> None:
         with self._lock:
-            self._lease.release()
+            try:
+                if not self._queue:
+                    self._waiting.unmark(self._lease)
+            finally:
+                self._lease.release()
 
     def _turn_second(self) -> int:
         """Lay out the part of a line that stays the same for a second. Gives the microseconds into it."""

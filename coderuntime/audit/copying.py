@@ -1,0 +1,140 @@
+"""Copy logs to another store, byte for byte, with all that they need to verify and to resume.
+
+A log's values go first and its lines last, so a copy that was cut short is finished by the next.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from coderuntime.audit.locating import exists, ignore, is_session_log, log_of, start_of
+from coderuntime.audit.removals import removals
+from coderuntime.audit.seal import verify_entry
+from coderuntime.audit.sessions import summarise
+from coderuntime.core.errors import AuditError, NoSuchSession, SessionBusy, StoreUnavailable
+from coderuntime.core.journal.reader import read
+from coderuntime.core.journal.store import Lease, Store, StoredLog
+from coderuntime.core.journal.waiting import Waiting
+from coderuntime.core.journal.writer import INLINE_BYTES
+
+Action = Literal["copied", "unchanged", "spared", "failed"]
+_BATCH_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Copied:
+    """`spared` is by design; `failed` needs a look."""
+
+    session: str
+    action: Action
+    detail: str = ""
+
+
+def copy_logs(source: Store, logs: Iterable[StoredLog], target: Store, *, whole: bool) -> Iterator[Copied]:
+    """Copy `logs` and their children, and if they are the `whole` store, its record of what was pruned."""
+    target.make()
+    logs = list(logs if whole else _with_children(logs))
+    pruned = removals(target, None, {log.session for log in logs})
+    for log in logs:
+        if not is_session_log(log):
+            yield Copied(log.session, "failed", "its name is not that of a session's log")
+        elif log.session in pruned and summarise(log).started < pruned[log.session].ts:
+            yield Copied(log.session, "spared", "it has been pruned there")
+        else:
+            yield Copied(log.session, *_copy(log, target.log(log.session)))
+    if whole:
+        for log in source.logs(retired=True):
+            yield Copied(log.session, "failed", "a prune began to remove it, and must be run again")
+        if exists(prune_log := source.prune_log()):
+            yield Copied(prune_log.name, *_copy(prune_log, target.prune_log()))
+
+
+def _with_children(logs: Iterable[StoredLog]) -> list[StoredLog]:
+    """A parent needs its children's logs to resume."""
+    found = list(logs)
+    seen = set(found)
+    for log in found:
+        for record in read(log, ignore):
+            child = log_of(log.store, record.text("child")) if record.event == "session.child" else None
+            if child and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def _copy(log: StoredLog, copy: StoredLog) -> tuple[Action, str]:
+    try:
+        with ExitStack() as stack:
+            _hold_still(log, stack)
+            if not log.size():
+                return "spared", "it is empty"
+            stack.callback((lease := copy.lease(create=True)).release)
+            if not _agree(log, copy):
+                return "failed", "another log of this name is there already"
+            if lease.size > log.size():
+                return "spared", "it has gone on there"
+            action: Action = "unchanged" if lease.size == log.size() else "copied"
+            if action == "copied":
+                _extend(log, copy, lease)
+    except SessionBusy:
+        return "failed", "it is live. Copy again when it has ended or paused"
+    except NoSuchSession:
+        return "spared", "it has just been pruned"
+    except StoreUnavailable:
+        raise
+    except (AuditError, OSError) as error:
+        return "failed", str(error)
+    if not (verdict := verify_entry(copy, None)).ok:
+        return "failed", f"its copy does not verify: {verdict.finding}"
+    return action, ""
+
+
+def _hold_still(log: StoredLog, stack: ExitStack) -> None:
+    try:
+        stack.callback(log.lease().release)
+    except StoreUnavailable:
+        raise
+    except AuditError:  # We may only read it, as on a backup.
+        if log.is_leased():
+            raise SessionBusy from None
+
+
+def _agree(log: StoredLog, copy: StoredLog) -> bool:
+    """Whether one of the two begins with the other. Either may end in a torn line."""
+    pairs = zip(copy.lines(), log.lines(), strict=False)
+    return all(theirs.startswith(ours) or ours.startswith(theirs) for theirs, ours in pairs)
+
+
+def _extend(log: StoredLog, copy: StoredLog, lease: Lease) -> None:
+    before = lease.size
+    outdated = _copy_values(log, copy, lease)
+    with suppress(AuditError):  # A damaged log is evidence, so it is copied all the same.
+        for until in set(Waiting(read(log, ignore)).open.values()):
+            lease.mark_waiting(until)
+    try:
+        batch = bytearray()
+        for line in log.lines(before):
+            batch += line
+            if len(batch) > _BATCH_BYTES:
+                lease.append(batch)
+        lease.append(batch, durable=True)
+        lease.sync()
+    except BaseException:
+        with suppress(AuditError):  # Part of a log could be resumed, and would repeat what the rest records.
+            lease.cut(before)
+        raise
+    for digest in outdated:
+        lease.drop_value(digest)
+
+
+def _copy_values(log: StoredLog, copy: StoredLog, lease: Lease) -> set[str]:
+    """Gives those of an earlier copy that the log has since dropped."""
+    ours, theirs = log.values(), set(copy.values())
+    encrypted = (start := start_of(log)) is not None and start.text("values") == "encrypted"
+    for digest in ours:
+        if digest not in theirs:
+            with log.open_value(digest) as file:
+                data = file.read()
+            lease.put_value(digest, data, packed=encrypted and len(data) <= INLINE_BYTES)
+    return theirs.difference(ours)

@@ -1,0 +1,55 @@
+"""The tables that hold logs. A step that has been released never changes: add another."""
+
+PART = "logs"
+STEPS = (
+    """
+    -- One row for each process that holds leases. It renews `beat` over the connection `backend`.
+    CREATE TABLE coderuntime_hosts (
+        id bigint PRIMARY KEY,
+        beat timestamptz NOT NULL,
+        lease interval NOT NULL,
+        backend int
+    );
+    -- A host without its connection has most likely died, so it gets a fifth of the time.
+    CREATE VIEW coderuntime_live_hosts AS
+        SELECT id, connected
+        FROM coderuntime_hosts, LATERAL (
+            SELECT backend IS NOT NULL AND EXISTS (SELECT FROM pg_stat_get_activity(backend))
+        ) AS activity (connected)
+        WHERE greatest(beat, pg_postmaster_start_time())
+            > now() - CASE WHEN connected THEN lease ELSE lease / 5 END;
+
+    -- Each write names the `token` of its lease, and fails once another has taken its place.
+    CREATE TABLE coderuntime_logs (
+        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        name text COLLATE "C" NOT NULL UNIQUE,
+        size bigint NOT NULL DEFAULT 0,
+        host bigint,
+        token bigint,
+        waits_until bigint
+    ) WITH (fillfactor = 70);
+    CREATE INDEX ON coderuntime_logs (host) WHERE host IS NOT NULL;
+    CREATE INDEX ON coderuntime_logs (waits_until) WHERE waits_until IS NOT NULL;
+
+    -- A log is its rows' `data`, in the order of `start`, which counts bytes.
+    CREATE TABLE coderuntime_lines (
+        log bigint NOT NULL,
+        start bigint NOT NULL,
+        data bytea NOT NULL,
+        PRIMARY KEY (log, start)
+    );
+    CREATE TABLE coderuntime_values (
+        log bigint NOT NULL,
+        digest text COLLATE "C" NOT NULL,
+        start bigint NOT NULL,
+        data bytea NOT NULL,
+        PRIMARY KEY (log, digest, start)
+    );
+    -- Compressing costs more time than writing does, and gains nothing on what is encrypted.
+    ALTER TABLE coderuntime_lines ALTER data SET STORAGE EXTERNAL;
+    ALTER TABLE coderuntime_values ALTER data SET STORAGE EXTERNAL;
+    """,
+)
+
+ROW_BYTES = 1 << 20
+"""No statement carries much more, so none needs long, and no log or value needs to be in memory whole."""
