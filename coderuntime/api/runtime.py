@@ -34,6 +34,7 @@ from coderuntime.authoring import Capability, advice
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
+from coderuntime.authoring.skills import SkillFolder
 from coderuntime.core import forks
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.binding.context import Protected
@@ -53,6 +54,7 @@ from coderuntime.core.session import approvals
 from coderuntime.core.session.opening import open_session
 from coderuntime.core.session.protected import StrPath, protected_paths
 from coderuntime.core.threads import Threads
+from coderuntime.worker.menu import no_such_action
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -78,6 +80,7 @@ class Runtime(RuntimeForms[Session]):
         approval_seconds: float | None = None,
         hooks: Iterable[Hook | Before] = (),
         imports: Iterable[str] = (),
+        skills: StrPath | None = None,
         timezone: str | None = None,
         isolation: Literal["kernel", "process"] = "kernel",
         max_sessions: int | None = None,
@@ -105,8 +108,10 @@ class Runtime(RuntimeForms[Session]):
         protected = protected_paths(
             [self.audit, default_audit_dir(), *several(hide)], several(protect), audit_key
         )
-        menu, layers = Menu(as_capabilities(capabilities), policy, protected), layers_for(isolation)
         modules, self._threads = tuple(several(imports)), Threads()
+        self._skills = None if skills is None else SkillFolder(skills, modules)
+        offered = [*as_capabilities(capabilities), *([self._skills.current] if self._skills else [])]
+        menu, layers = Menu(offered, policy, protected), layers_for(isolation)
         self._store.make()
         self._shared = Shared(
             store=self._store,
@@ -121,7 +126,7 @@ class Runtime(RuntimeForms[Session]):
             imports=modules,
             threads=self._threads,
             explained=advice.explained,
-            no_such_action=advice.no_such_action,
+            no_such_action=no_such_action,
             versions={"coderuntime": __version__, "python": sys.version.split()[0]},
             isolation=isolation,
             pool=Pool(
@@ -180,6 +185,7 @@ class Runtime(RuntimeForms[Session]):
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
+        self._take_up_skills()
         offered, native = self._shared.menu.offered, self.native
         return describe(
             offered, imports=self.imports, native=native, timezone=self.timezone, max_chars=max_chars
@@ -357,10 +363,15 @@ class Runtime(RuntimeForms[Session]):
             if self._held is None:
                 self._held, self._loop = self._lifecycle.acquire(self._shared.menu.hooked, loop), loop
 
+    def _take_up_skills(self) -> None:
+        if self._skills is not None:
+            self._skills.if_changed(self.reload)
+
     def _is_full(self) -> bool:
         return self._max_sessions is not None and len(self._sessions.open) >= self._max_sessions
 
     def _admit(self, session: Session) -> None:
+        self._take_up_skills()
         while True:
             with self._sessions.changed:
                 if self._closed:

@@ -13,21 +13,6 @@ def explained(decision: Decision) -> str:
     return f"{decision.reason} {_allowed_instead(*decision.asked)}" if decision.asked else decision.reason
 
 
-def no_such_action(name: str, offered: list[str], is_tool: bool) -> str:
-    from difflib import get_close_matches
-
-    if not offered:
-        return f"there is no action {name}: this session is allowed none."
-    capability, _, action = name.partition(".")
-    near = [each for each in offered if each.partition(".")[2] == (action or capability)]
-    near = near or get_close_matches(name, offered, 3)
-    near = near or [each for each in offered if each.startswith(f"{capability}.")]
-    if is_tool:  # A JSON tool call, whose model can't run help.
-        return f"there is no tool {name}. Try {', '.join((near or offered)[:8])}."
-    hint = f" Try {', '.join(f'caps.{each}' for each in near[:8])}." if near else ""
-    return f'there is no action {name}.{hint} help(caps, "words") searches them all.'
-
-
 @lru_cache(maxsize=256)
 def _allowed_instead(layer: Layer, name: str, operation: str, effect: str | None) -> str:
     """The nearest things that are permitted: by this call, else by its capability, else at all."""

@@ -57,6 +57,7 @@ class Capability:
         self.stage: Stage | None = None
         self.root: Path | None = None
         self.sources: list[Path] = []
+        self.modules: Mapping[str, str] = {}
         self.start_hooks: list[Callable[..., Any]] = []
         self.close_hooks: list[Callable[..., Any]] = []
         self.restore_hooks: list[Callable[..., Any]] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from coderuntime.authoring import skills
 from coderuntime.core.binding.action import Action
 from coderuntime.text import visible
 from coderuntime.worker.allowlist import NEED_NATIVE
@@ -52,6 +53,8 @@ def describe(
     if drawing := {name.partition(".")[0] for name in imports} & _DRAWING:
         head += " You see the images that you show with "
         head += "display(image)." if drawing == {"PIL"} else "plt.show() or display(figure)."
+    if listing := menu.get(skills.NAME, ("", ()))[0]:
+        head += f"\n\n{_skills(listing, max_chars // 3)}"
     if not offered:
         return f"{head}\n\nNo capabilities are available."[:max_chars]
     for lines, foot in ((None, []), (2, [_SEARCH])):
@@ -61,10 +64,19 @@ def describe(
         ]
         if len(text := "\n\n".join([head, *sections, *foot])) <= max_chars:
             return text
-    limit = min(max_chars, max(_OVERVIEW_LEAST, int(max_chars * _OVERVIEW_SHARE)))
+    limit = min(max_chars, max(_OVERVIEW_LEAST, int(max_chars * _OVERVIEW_SHARE)) + len(listing))
     overview = _overview(offered, limit - len(head) - len(_SEARCH) - 4)
     text = "\n\n".join(filter(None, [head, overview, _SEARCH]))
     return text if len(text) <= max_chars else _SEARCH[:max_chars]
+
+
+def _skills(listing: str, room: int) -> str:
+    """A line for each, or if there are too many their names."""
+    if len(listing) <= room:
+        return listing
+    title, *lines = listing.split("\n")
+    names = ", ".join(line.partition(":")[0] for line in lines)
+    return _cut(f"{title} help(caps) lists all {len(lines)}.\n{names}", room)
 
 
 def _title(name: str, about: str) -> str:

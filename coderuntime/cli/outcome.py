@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coderuntime import pictures
+from coderuntime.api.effects import effects
 from coderuntime.cli import terminal
 from coderuntime.cli.terminal import Printer, TerminalApprover, say
 from coderuntime.config import Settings
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from coderuntime.api.session import Session
 
 DONE, FAILED, PAUSED, INTERRUPTED = 0, 1, 3, 130
+_EFFECTS_CHARS = 2000
 
 
 def with_review(settings: Settings, wanted: bool) -> Settings:
@@ -42,7 +44,9 @@ def watch(
         last = [_last_value(result, session.limits.observation_chars), *save_pictures(result.outputs)]
         printer.finish(result, "\n".join(filter(None, last)))
         if result.error:
-            say(describe_error(result.error))
+            say(
+                "\n".join(filter(None, [describe_error(result.error), effects(result.calls, _EFFECTS_CHARS)]))
+            )
     return result, interrupted.is_set()
 
 
@@ -130,6 +134,13 @@ def review(session: "Session", settings: Settings, *, failed: bool = False) -> i
 
 
 def _last_value(result: Result, observation_chars: int) -> str:
+    from coderuntime.worker.shapes import ASSIGNED
+
+    shown = _last_shown(result, observation_chars)
+    return "" if result.value is None and shown.startswith(ASSIGNED) else shown
+
+
+def _last_shown(result: Result, observation_chars: int) -> str:
     """Its `repr`. For a value that could not leave the worker, only the observation has that, at its end."""
     from coderuntime.api.observation import observe
 

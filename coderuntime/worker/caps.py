@@ -2,11 +2,11 @@
 
 import asyncio
 import builtins
+import operator
 import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ import msgspec
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
 from coderuntime.core.wire.values import dump_json, encode, load_json
+from coderuntime.worker import levels, menu
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.pictures import gallery
 from coderuntime.worker.tape import Tape
@@ -23,7 +24,6 @@ EXCEPTIONS = {
     for name in ("PermissionDenied", "InvalidCall", "CapabilityError", "OutcomeUnknown")
 }
 _decode_failure = msgspec.json.Decoder(frames.Failure).decode
-_decode_menu: Callable[[bytes], dict[str, Any]] = lru_cache(1)(load_json)
 _MAX_NAME = 300
 
 
@@ -42,12 +42,13 @@ class Calls:
     def start(self, filename: str, replayed: int) -> None:
         self._filename, self._replayed = filename, replayed
         self._sent = self._awaited_bytes = 0
+        self.before_send: Callable[[str, int | None, bytes], None] | None = None
         self._replies: dict[int, bytes] = {}
         self._awaited: dict[int, tuple[asyncio.Future[bytes], int]] = {}
         self._queued.clear()
 
     def offered(self) -> dict[str, Any]:
-        return _decode_menu(self.menu)
+        return menu.decode(self.menu)
 
     def action(self, name: str, purpose: str) -> "Action":
         """The action that a library's work comes down to. `purpose` completes "can't ...", for a refusal."""
@@ -71,7 +72,7 @@ class Calls:
             reply = self.wait(self.send(name, line, True, request, 1, files))
         return _unwrap(reply)
 
-    def many(self, name: str, items: Iterable[Any], return_exceptions: bool) -> list[Any]:
+    def many(self, name: str, items: Iterable[Any], return_exceptions: bool, width: int) -> list[Any]:
         requests = [
             self.encode((), item)
             if isinstance(item, dict)
@@ -86,7 +87,7 @@ class Calls:
         if self.before is not None:
             self.before(name)
         with self._channel.lock:
-            first = self.send(name, self.line(), True, joined, len(requests))
+            first = self.send(name, self.line(), True, joined, len(requests), None, width)
             replies = [self.wait(number) for number in range(first, first + len(requests))]
         if not return_exceptions:
             return [_unwrap(each) for each in replies]
@@ -151,12 +152,21 @@ class Calls:
         self._channel.over_limit(problem)
 
     def send(
-        self, name: str, line: int | None, blocking: bool, requests: bytes, count: int, files: object = None
+        self,
+        name: str,
+        line: int | None,
+        blocking: bool,
+        requests: bytes,
+        count: int,
+        files: object = None,
+        width: int = 0,
     ) -> int:
         channel, tape, first = self._channel, self._tape, self._sent
         if channel.stopped or not channel.running:
             raise Stopped
-        head = dump_json((name, line, blocking, tape.marks and tape.take(), files))
+        if self.before_send is not None:
+            self.before_send(name, line, requests)
+        head = dump_json((name, line, blocking, tape.marks and tape.take(), files, width))
         channel.send(frames.CALL, head + b"\n" + requests)
         self._sent = first + count
         if tape.replaying and (
@@ -196,8 +206,16 @@ class Action:
         calls = self.__calls__
         return calls.awaited(self.__name__, calls.line(), calls.encode(args, kwargs))
 
-    def map(self, items: Iterable[Any], *, return_exceptions: bool = False) -> list[Any]:
-        return self.__calls__.many(self.__name__, items, return_exceptions)
+    def map(
+        self, items: Iterable[Any], *, return_exceptions: bool = False, concurrency: int | None = None
+    ) -> list[Any]:
+        calls = self.__calls__
+        if concurrency is not None and not levels.has("map concurrency"):
+            raise TypeError("Action.map() got an unexpected keyword argument 'concurrency'")
+        if concurrency is not None and operator.index(concurrency) < 1:
+            raise ValueError(f"concurrency must be 1 or more, not {concurrency}")
+        width = min(operator.index(concurrency or 0), calls.setup.concurrency)
+        return calls.many(self.__name__, items, return_exceptions, width)
 
     def __iter__(self, *_: object) -> Any:
         raise TypeError(f"caps.{self.__name__} is an action. Call it, as in caps.{self.__name__}().")

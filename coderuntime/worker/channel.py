@@ -24,6 +24,10 @@ class Stopped(BaseException):
     """The host ended the run."""
 
 
+class Halted(Stopped):
+    """The worker ended the run. Not even a bare `except:` in a snippet catches this."""
+
+
 class Channel:
     def __init__(self) -> None:
         self.running = False
@@ -124,6 +128,11 @@ class Channel:
         self.send(frames.OVER, message.encode())
         while True:
             self.receive()
+
+    def halt(self) -> NoReturn:
+        """End the run from here. No further call is sent."""
+        self.stopped = True
+        raise Halted
 
     def die_of_memory(self) -> None:
         """End with a frame made in advance, when part of the stream is lost or nothing can be allocated."""

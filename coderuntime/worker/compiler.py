@@ -4,8 +4,9 @@ import ast
 import sys
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
+from coderuntime.worker import levels, magics
 from coderuntime.worker.source import parse
 from coderuntime.worker.syntax import LanguagePolicy, call_builtin, located
 
@@ -16,7 +17,17 @@ EXEC = "<exec>"
 _DEEP = 6000
 
 
-def compile_snippet(source: str, filename: str) -> CodeType:
+class Snippet(NamedTuple):
+    code: CodeType
+    body: list[ast.stmt]
+
+
+def compile_module(source: str, filename: str) -> CodeType:
+    """Under the same policy, but with none of a snippet's additions."""
+    return compile(LanguagePolicy().visit(ast.parse(source, filename)), filename, "exec", dont_inherit=True)
+
+
+def compile_snippet(source: str, filename: str) -> Snippet:
     """Apply the policy and compile. Raises SyntaxError or Restricted.
 
     A snippet with a top-level `return` becomes the body of a function whose variables are all global.
@@ -36,23 +47,31 @@ def compile_snippet(source: str, filename: str) -> CodeType:
         sys.setrecursionlimit(limit)
 
 
-def _compile(source: str, filename: str) -> CodeType:
+def _parse(source: str, filename: str) -> ast.Module:
+    try:
+        return parse(source, filename)
+    except SyntaxError:
+        if not levels.has("magics") or (translated := magics.translate(source)) == source:
+            raise
+    return parse(translated, filename)
+
+
+def _compile(source: str, filename: str) -> Snippet:
     policy = LanguagePolicy()
-    tree = policy.visit(parse(source, filename))
+    tree = policy.visit(_parse(source, filename))
     body = tree.body
     last = body[-1] if body else None
     if policy.returns:
         if isinstance(last, ast.Expr):
             body[-1] = located(ast.Return(last.value), last)
-        return _as_function(body, filename)
+        return Snippet(_as_function(body, filename), body)
     mode = "exec"
     if isinstance(last, ast.Expr):
         if len(body) == 1:
             tree, mode = ast.Expression(last.value), "eval"
         else:
             body[-1] = located(ast.Assign([located(ast.Name(VALUE, ast.Store()), last)], last.value), last)
-    code: CodeType = compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-    return code
+    return Snippet(compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True), body)
 
 
 class _ModuleBody(ast.NodeTransformer):

@@ -8,9 +8,10 @@ from types import CodeType
 from typing import Any, NoReturn
 
 from coderuntime.worker import awaiting
+from coderuntime.worker.channel import Halted
 from coderuntime.worker.compiler import EXEC
 from coderuntime.worker.refusals import WATCHED, Restricted, check_attribute
-from coderuntime.worker.syntax import AIO, AWAITABLE, GETATTR, LanguagePolicy
+from coderuntime.worker.syntax import AIO, AWAITABLE, GETATTR, HALTED, LanguagePolicy
 
 _LEFT_OUT = frozenset({"__loader__", "__spec__", "copyright", "credits", "license", "help"})
 _MISSING: Any = object()
@@ -50,6 +51,7 @@ def fill_builtins(names: dict[str, Any]) -> None:
         names[name] = guard
     names["quit"] = _exit
     names.update({AIO: awaiting.aio, AWAITABLE: awaiting.awaitable, GETATTR: _getattr, EXEC: _exec})
+    names[HALTED] = Halted
 
 
 def _getattr(owner: Any, name: str, default: Any = _MISSING, /) -> Any:

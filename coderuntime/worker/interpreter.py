@@ -23,8 +23,10 @@ from coderuntime.worker import (
     web_libraries,
 )
 from coderuntime.worker.caps import Caps
-from coderuntime.worker.compiler import VALUE, compile_snippet
+from coderuntime.worker.compiler import VALUE, Snippet, compile_snippet
 from coderuntime.worker.guards import fill_builtins
+from coderuntime.worker.magics import BUILTIN, Magic
+from coderuntime.worker.own_modules import OwnModules
 from coderuntime.worker.pictures import gallery
 from coderuntime.worker.replacements import replacements
 from coderuntime.worker.routing import router
@@ -39,16 +41,23 @@ class Interpreter:
         self, imports: Sequence[str], packages: frozenset[str], caps: Caps, extras: Mapping[str, object]
     ) -> None:
         main, builtins = ModuleType("__main__"), ModuleType("builtins")
+        own = OwnModules(caps.__calls__, vars(builtins), packages, lambda: self._view("sys").path)
         importer: Importer = Importer(
             modules.roots(imports),
             modules.companions(imports),
             lambda name: replacements(name, importer.load),
+            own,
         )
+        self.importer = importer
         self._view = importer.load
         importer.views.update({"__main__": main, "builtins": builtins, "caps": caps})
         self.builtins: dict[str, Any] = vars(builtins)
         fill_builtins(self.builtins)
         self.builtins.update(extras, caps=caps, __import__=importer.builtin)
+        self._magic = self.builtins[BUILTIN] = Magic(importer.load, lambda: "shell" in dir(caps))
+        importer.load("importlib").reload = own.reload
+        self.coroutine: Any = None
+        """That of the snippet, while one with a top-level `await` runs."""
         self.namespace: dict[str, Any] = vars(main)
         self.namespace["__builtins__"] = self.builtins
         self._unneeded = ""  # The file whose lines can go when the next run starts.
@@ -73,32 +82,36 @@ class Interpreter:
         self._view("os").environ["TZ"] = name
         timezones.tzset(self._view)
 
-    def compile(self, source: str, filename: str) -> CodeType:
+    def compile(self, source: str, filename: str) -> Snippet:
         """Raises SyntaxError or Restricted."""
         linecache.cache.pop(self._unneeded, None)
         source = unwrap(source)
-        lines = [line + "\n" for line in source.split("\n")]
-        linecache.cache[filename] = (len(source), None, lines, filename)
+        tracebacks.remember(filename, source)
         self._unneeded = filename
-        code = compile_snippet(source, filename)
-        if CodeType in map(type, code.co_consts):  # Later tracebacks quote the functions that it defines.
+        snippet = compile_snippet(source, filename)
+        if CodeType in map(type, snippet.code.co_consts):  # Later tracebacks quote its functions.
             self._unneeded = ""
-        return code
+        return snippet
 
     def execute(self, code: CodeType) -> Any:
         """The value of the last expression, or of a top-level `return`."""
         namespace, flags = self.namespace, code.co_flags
         settling.begin(not self._finished)
         fonts.follow_level()
+        self.importer.own.begin_run()
         self._finished, router.running = False, True
         try:
             value = FunctionType(code, namespace)() if flags & CO_OPTIMIZED else eval(code, namespace)
             if flags & CO_COROUTINE:
+                self.coroutine = value
                 value = asyncio.run(value)
             value = namespace.pop(VALUE, value)
+            while self._magic.timers:
+                self._magic.stop()
             gallery.show_last(value)  # Drawing may read files, such as a font.
         finally:
-            router.running = False
+            router.running, self.coroutine = False, None
+            self._magic.timers.clear()
         return value
 
     def finish(self) -> None:

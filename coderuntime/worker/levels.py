@@ -7,13 +7,28 @@ from typing import Literal
 
 from coderuntime.core.wire import frames
 
-Feature = Literal["growth", "libraries", "machine", "modes", "pictures", "tmp", "web", "whole writes"]
+Feature = Literal[
+    "growth",
+    "libraries",
+    "machine",
+    "magics",
+    "map concurrency",
+    "modes",
+    "own modules",
+    "pictures",
+    "tmp",
+    "web",
+    "whole writes",
+]
 _SINCE: dict[Feature, int] = {
     "growth": 2,  # `truncate` can make a file longer.
     # Packages come with their companions, metadata and the machine's fonts. A refusal says why.
     "libraries": 2,
     "machine": 2,  # Packages can read a few files of /proc and /sys.
+    "magics": 3,  # IPython's % and ! lines are no syntax errors.
+    "map concurrency": 3,  # .map takes concurrency=.
     "modes": 3,  # chmod and utime work, stat shows a file's mode, and copying and touching use them.
+    "own modules": 3,  # Files of the workspace import.
     "pictures": 2,  # display() exists, and showing a figure closes it.
     "tmp": 2,  # /tmp is a private folder, and tempfile uses it. A reader there sees later writes.
     "web": 3,  # requests, httpx, urllib.request and what they are built on import, and call caps.http.

@@ -7,17 +7,20 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from inspect import CO_OPTIMIZED
 from typing import Any, NoReturn
 
 import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
-from coderuntime.worker import levels, loop, modules, output, tracebacks
+from coderuntime.worker import help, levels, loop, menu, modules, output, shapes, tracebacks
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.interpreter import Interpreter
+from coderuntime.worker.mistakes import Lookout
 from coderuntime.worker.pictures import abridged, gallery
+from coderuntime.worker.refusals import RefusedImport
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.tape import Tape
 
@@ -58,18 +61,19 @@ class Worker:
         extras = {
             **EXCEPTIONS,
             "print": output.print,
-            "help": lambda subject=caps, words="": output.print(output.describe(subject, words)),
+            "help": lambda subject=caps, words="": output.print(self._help(subject, words)),
             "__finish__": _finish,
         }
         gallery.install(self._channel)
         self._interpreter = Interpreter(imports, packages, caps, extras)
+        self._lookout = Lookout(self._calls, self._channel, self._interpreter)
         self._timezone: str | None = None
         """The session's, until it is in force. No snippet runs before that."""
         self._plain = {"caps": caps}
         # Given back when memory runs out, so that there is room to say so.
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
         loop.install(self._calls, self._channel)
-        warnings.filterwarnings("ignore", "coroutine 'Calls.awaited' was never awaited")
+        warnings.filterwarnings("ignore", r"coroutine '(Calls\.awaited|BaseEventLoop\.\w+)' was never")
         signal.signal(signal.SIGUSR1, self._channel.on_signal)
         signal.signal(signal.SIGXFSZ, scratch.on_overflow)
 
@@ -96,7 +100,7 @@ class Worker:
                     channel.die_of_memory()
 
     def _run(self, payload: bytes) -> bytes:
-        head, code, inputs, menu = payload.split(b"\n")
+        head, code, inputs, offered = payload.split(b"\n")
         run = _decode_run(head)
         levels.current, scratch.inline = run.level, run.inline
         if run.setup is not None:
@@ -104,8 +108,8 @@ class Worker:
             self._tape.seed(run.setup.seed)
             modules.reseed(run.setup.seed[:16])
             self._timezone = run.setup.timezone
-        if menu:
-            self._calls.menu = menu
+        if offered:
+            self._calls.menu = offered
         channel, tape, stdout = self._channel, self._tape, self._stdout
         filename, done, value = f"{tracebacks.PREFIX} {run.number}>", frames.Done(), b"null"
         self._calls.start(filename, run.replayed)
@@ -124,6 +128,9 @@ class Worker:
                 channel.running = False
         except Stopped:  # It came while an earlier error was being described.
             channel.running = False
+        if (mistake := self._lookout.found) is not None:
+            self._lookout.found, done, value = None, frames.Done(), b"null"
+            self._fail(mistake.error, filename, done, mistake.frames)
         if stdout.kept:
             self._interpreter.builtins["_output"] = "".join(stdout.kept)
         done.tape = tape.take()
@@ -141,9 +148,12 @@ class Worker:
         snippet = interpreter.compile(source, filename)
         if inputs:
             interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))
-        value = None
+        value, last = None, snippet.body[-1:]
+        self._lookout.begin(snippet.body, filename)
         try:
-            value = interpreter.execute(snippet)
+            value = interpreter.execute(snippet.code)
+            if value is None and last and not snippet.code.co_flags & CO_OPTIMIZED:
+                done.shown = shapes.assigned(last[0], interpreter.namespace)
         except _Finished as finished:
             value, done.finished = finished.args[0], True
         except SystemExit as exit:
@@ -169,18 +179,26 @@ class Worker:
         )
         return encoded
 
-    def _fail(self, error: BaseException, filename: str, done: frames.Done) -> None:
+    def _help(self, subject: Any, words: str) -> str:
+        return help.describe(subject, words, self._calls.menu, self._interpreter.importer.own)
+
+    def _fail(
+        self, error: BaseException, filename: str, done: frames.Done, at: list[tracebacks.Frame] | None = None
+    ) -> None:
         if isinstance(error, MemoryError):
             self._reserve.close()
-        report = tracebacks.describe(error, filename)
+        report = tracebacks.describe(error, filename, at)
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]  # A TaskGroup wraps the refusal of one of its calls.
         if "__from_capability__" in vars(error):
             report.kind = "capability"
-        report.kind = next((kind for base, kind in _KINDS if isinstance(error, base)), report.kind)
+        cause = error.__cause__ if isinstance(error, RefusedImport) else error  # The gate's, if it refused.
+        report.kind = next((kind for base, kind in _KINDS if isinstance(cause, base)), report.kind)
+        if isinstance(error, NameError) and menu.is_skill(self._calls.menu, error.name or ""):
+            report.traceback += f"\nAdd `import {error.name}`."
         if isinstance(error, NameError) and self._calls.offered().get(error.name or ""):
-            report.message = f"{report.message.rstrip()}. Write caps.{error.name}."
-            report.traceback = f"{report.traceback.rstrip()}. Write caps.{error.name}."
+            report.message = f"{report.message.rstrip(' .')}. Write caps.{error.name}."
+            report.traceback = f"{report.traceback.rstrip(' .')}. Write caps.{error.name}."
         report.retryable = vars(error).get("retryable") is True
         done.error = report
         if self._reserve.closed:

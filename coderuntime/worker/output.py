@@ -1,17 +1,15 @@
-"""What a snippet shows: its prints, its last value and `help`."""
+"""What a snippet shows: its prints and its last value."""
 
 import builtins
 import io
-import re
 import sys
 from itertools import islice
 from typing import Any
 
-from coderuntime.worker.caps import Action, Capability, Caps
 from coderuntime.worker.channel import Channel
+from coderuntime.worker.shapes import shape
 
 _CHUNK_CHARS = 1 << 16
-_HELP_MATCHES = 12
 _print = builtins.print
 
 
@@ -81,7 +79,7 @@ def show(value: Any, encoded_size: int, most: int) -> str:
     except Exception as error:
         return f"<{type(value).__name__} whose repr failed with {type(error).__name__}>"
     if sliced or len(head) > most:
-        note = f"[{_shape(value)}; shortened, the whole value is in the variable _result]\n"
+        note = f"[{shape(value)}; shortened, the whole value is in the variable _result]\n"
         half = max((most - len(note) - 5) // 2, 1)
         head = f"{note}{head[:half]} ... {tail[-half:]}"
     return head.encode(errors="backslashreplace").decode()
@@ -93,50 +91,3 @@ def _ends(value: Any, count: int) -> tuple[str, str]:
         return repr(dict(islice(value.items(), count))), repr(dict(last))
     items = list(value) if isinstance(value, set) else value
     return repr(items[:count]), repr(items[-count:])
-
-
-def _shape(value: Any) -> str:
-    name = type(value).__name__
-    if isinstance(value, (str, bytes)):
-        return f"{name} of length {len(value):,}"
-    if isinstance(value, dict):
-        return f"{name} of {len(value):,} keys"
-    if isinstance(value, (list, tuple, set)) and value:
-        first = next(iter(value))
-        keys = f" with keys {str(list(islice(first, 12)))[:200]}" if isinstance(first, dict) else ""
-        return f"{name} of {len(value):,} items, the first a {type(first).__name__}{keys}"
-    return name
-
-
-def describe(subject: Any, words: str = "") -> str:
-    """The text for `help`."""
-    if not isinstance(subject, (Caps, Capability, Action)):
-        return str(getattr(subject, "__doc__", None) or f"No help for {type(subject).__name__}.")
-    menu = {name: entry for name, entry in subject.__calls__.offered().items() if entry["actions"]}
-    if isinstance(subject, Caps) and not words:
-        lines = [f"caps.{name}: {e['doc']} ({len(e['actions'])} actions)" for name, e in menu.items()]
-        return "\n".join([*lines, 'See help(caps.NAME), or search with help(caps, "words").'])
-    prefix = "" if isinstance(subject, Caps) else f"{subject.__name__}."
-    stubs = {
-        f"{name}.{action}": stub
-        for name, entry in menu.items()
-        for action, stub in entry["actions"].items()
-        if f"{name}.{action}.".startswith(prefix)
-    }
-    names = _best(stubs, words) if words else list(stubs)
-    if not names:
-        return "No action matches. help(caps) lists the capabilities."
-    shown = names[:_HELP_MATCHES] if words else names
-    more = [f"{len(names) - len(shown)} more match; add words to narrow."] if len(shown) < len(names) else []
-    return "\n".join([*(stubs[name] for name in shown), *more])
-
-
-def _best(stubs: dict[str, str], words: str) -> list[str]:
-    """Names of the matching actions. A word counts most in a name, and the more the rarer it is."""
-    scores = dict.fromkeys(stubs, 0.0)
-    for word in re.findall(r"[^\W_]+", words.lower()):
-        stem = word.removesuffix("s") if len(word) > 3 else word
-        hits = [name for name, stub in stubs.items() if stem in stub.lower() or stem in name.lower()]
-        for name in hits:
-            scores[name] += (1 + 1 / len(hits)) * (2 if stem in name.lower() else 1)
-    return sorted((name for name in stubs if scores[name]), key=lambda name: -scores[name])

@@ -1,6 +1,7 @@
 """What the language refuses, and the words that it uses."""
 
 import re
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -73,10 +74,17 @@ def internal(name: str) -> str:
     return f"{name} reaches into the interpreter and is not available. {(INTERNALS | CONDITIONAL)[name]}."
 
 
+def is_own(module: object) -> bool:
+    """Whether a module is the session's code: its snippets, a skill or a file of the workspace."""
+    return getattr(module, "__dict__", {}).get("__builtins__") is vars(sys.modules["__main__"]).get(
+        "__builtins__"
+    )
+
+
 def check_attribute(owner: Any, name: str) -> None:
     """Raise unless `owner` may be asked for this watched name."""
     if name == "__subclasses__":
-        allowed = isinstance(owner, type) and owner.__module__ == "__main__"
+        allowed = isinstance(owner, type) and is_own(sys.modules.get(owner.__module__))
     else:
         allowed = name == "__self__" and not isinstance(getattr(owner, name, None), ModuleType)
     if not allowed:

@@ -16,6 +16,7 @@ from coderuntime.worker.refusals import CONDITIONAL, INTERNALS, WATCHED, Restric
 AIO = "<aio>"
 AWAITABLE = "<awaitable>"
 GETATTR = "<getattr>"
+HALTED = "<halted>"
 
 _ADMITTED = """
     Module Interactive Expression FunctionDef AsyncFunctionDef ClassDef Return Delete Assign TypeAlias
@@ -130,6 +131,14 @@ class LanguagePolicy(RestrictingNodeTransformer):
         return node
 
     visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        self.node_contents_visit(node)
+        if any(each.type is None or "'BaseException'" in ast.dump(each.type) for each in node.handlers):
+            first = node.handlers[0]
+            halted, again = located(ast.Name(HALTED, ast.Load()), first), located(ast.Raise(), first)
+            node.handlers.insert(0, located(ast.ExceptHandler(halted, None, [again]), first))
+        return node
 
     def visit_Return(self, node: ast.Return) -> Any:
         self.returns |= not self._depth

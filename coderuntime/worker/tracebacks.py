@@ -14,6 +14,7 @@ from coderuntime.worker.allowlist import STANDARD
 from coderuntime.worker.refusals import RefusedCall, RefusedImport, Restricted, note_for
 
 PREFIX = "<snippet"
+_MODULE = f"{PREFIX}: "
 _MESSAGE_CHARS = 4000
 _TRACEBACK_CHARS = 50_000
 _LINE_CHARS = 200
@@ -25,9 +26,21 @@ Frame = tuple[str, int, str]
 """File, line and function."""
 
 
-def describe(error: BaseException, filename: str) -> Error:
-    """Describe an error of the run whose code is `filename`, as far as the language knows its kind."""
-    frames = _frames(error)
+def module_filename(path: str) -> str:
+    return f"{_MODULE}{path}>"
+
+
+def remember(filename: str, source: str) -> None:
+    """Keep the lines of some code, for tracebacks to quote."""
+    linecache.cache[filename] = (len(source), None, [line + "\n" for line in source.split("\n")], filename)
+
+
+def describe(error: BaseException, filename: str, frames: list[Frame] | None = None) -> Error:
+    """Describe an error of the run whose code is `filename`, as far as the language knows its kind.
+
+    `frames` are for one that was foreseen, and never raised.
+    """
+    frames = frames or _frames(error)
     syntax = isinstance(error, SyntaxError) and not frames
     if not frames and isinstance(error, (SyntaxError, Restricted)):
         line = error.lineno if isinstance(error, SyntaxError) else error.line
@@ -74,7 +87,8 @@ def _frames(error: BaseException) -> list[Frame]:
 def _quote(frames: list[Frame], filename: str) -> list[str]:
     lines = []
     for (file, number, function), same in groupby(frames):
-        place = f"line {number}" if file == filename else f"run {file[len(PREFIX) + 1 : -1]}, line {number}"
+        origin = file[len(_MODULE) : -1] if file.startswith(_MODULE) else f"run {file[len(PREFIX) + 1 : -1]}"
+        place = f"line {number}" if file == filename else f"{origin}, line {number}"
         if function != "<module>":
             place += f", in {function}"
         text = _clip(f"{place}: {linecache.getline(file, number).strip()}", _LINE_CHARS)

@@ -1,14 +1,18 @@
 """Imports. A snippet gets a view of each module: a copy without private names or the modules it imported."""
 
+import os
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
+from importlib.util import resolve_name
 from types import ModuleType
 from typing import Any
 
 from coderuntime.worker import allowlist, fallback, levels
 from coderuntime.worker.files import for_files
+from coderuntime.worker.own_modules import NotFound, OwnModules
 from coderuntime.worker.refusals import RefusedImport, RestrictedAttribute
 from coderuntime.worker.scratch import scratch
 
@@ -37,7 +41,9 @@ class Importer:
         named: frozenset[str],
         companions: frozenset[str],
         replacements: Callable[[str], Mapping[str, Any]],
+        own: OwnModules,
     ) -> None:
+        self.own, self._installed = own, frozenset(_installed_names())
         self.views: dict[str, Any] = {}
         self._named, self._companions = named, companions
         self._replacements = replacements
@@ -58,7 +64,9 @@ class Importer:
         if fromlist is None and name in self.views and "." not in name:
             return self.views[name]
         if level:
-            raise ImportError("attempted relative import with no known parent package")
+            if (package := (globals or {}).get("__package__")) not in self.own.loaded:
+                raise ImportError("attempted relative import with no known parent package")
+            name = resolve_name("." * level + name, package)
         if fromlist == [] and globals is not None and globals is locals:
             # C code, such as datetime.strptime, imports through the running frame's builtins in just this
             # way. It ignores the answer and takes the module from sys.modules.
@@ -66,8 +74,10 @@ class Importer:
             return self.views.get(name.partition(".")[0])
         view = self.load(name)
         if not fromlist:
-            return self.views[name.partition(".")[0]]
-        if isinstance(view, ModuleType):
+            return self.load(name.partition(".")[0])
+        if name not in self.views:
+            self.own.load_members(name, fromlist)
+        elif isinstance(view, ModuleType):
             for item in vars(view).get("__all__", ()) if "*" in fromlist else fromlist:
                 if item not in vars(view):
                     self._load_member(name, item)
@@ -78,6 +88,8 @@ class Importer:
         if name in self.views:
             return self.views[name]
         if not allowlist.is_allowed(name, self._extra):
+            if self._may_be_own(name):
+                return self._load_own(name)
             raise self._refusal(name)
         if name in allowlist.NEED_NATIVE and fallback.applies():
             instead = "Use pandas or the standard library, on CSV, JSON or Excel files."
@@ -90,6 +102,39 @@ class Importer:
         if parent is not None and last not in vars(parent):
             setattr(parent, last, view)
         return view
+
+    def foresee_refusal(self, name: str, members: Sequence[str] = ()) -> ImportError | None:
+        """What an import is certain to raise, as far as that can be told with nothing loaded."""
+        if name not in self.views:
+            may_work = allowlist.is_allowed(name, self._extra) or self._may_be_own(name)
+            return None if may_work else self._refusal(name)
+        try:
+            for member in members if name in ("os", "sys") else ():
+                self._load_member(name, member)
+        except RefusedImport as refusal:
+            return refusal
+        return None
+
+    def _may_be_own(self, name: str) -> bool:
+        root = name.partition(".")[0]
+        return (
+            root not in self.views
+            and not allowlist.is_allowed(root, self._extra)
+            and self.own.may_supply(root)
+        )
+
+    def _load_own(self, name: str) -> ModuleType:
+        try:
+            return self.own.load(name)
+        except NotFound as missing:
+            root, refusal = name.partition(".")[0], next(iter(missing.args), None)
+        if refusal is None and self.own.has(root):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        own = (
+            f"If it is a file of the workspace: {refusal}" if refusal else f"The workspace has no {root}.py."
+        )
+        error = RefusedImport(f"{self._refusal(name)} {own}", name=name)
+        raise error from (None if root in self._installed else refusal)
 
     def _load_member(self, package: str, item: str) -> None:
         """Settle `from package import item`, which would otherwise fall back on the real sys.modules."""
@@ -161,3 +206,10 @@ class Importer:
         elif key[0] != "_" and name not in allowlist.ONLY and key not in allowlist.HIDDEN.get(name, ()):
             return value
         raise RestrictedAttribute(f"{full} is not available. {self._advice(key)}")
+
+
+def _installed_names() -> Iterator[str]:
+    """To refuse one of these is to refuse a package, even if we may not look for a file of that name."""
+    for folder in sys.path:
+        with suppress(OSError):
+            yield from (name.partition(".")[0] for name in os.listdir(folder))

@@ -48,7 +48,13 @@ class Lanes:
         """Calls handed to lanes and not yet through the gate."""
 
     def serve(
-        self, name: str, line: int | None, blocking: bool, requests: bytes, files: FileUse | None = None
+        self,
+        name: str,
+        line: int | None,
+        blocking: bool,
+        requests: bytes,
+        files: FileUse | None = None,
+        width: int = 0,
     ) -> None:
         run, token = self._run, self._token
         count = requests.count(b"\n") + 1
@@ -60,7 +66,7 @@ class Lanes:
         self._received += count
         if count > 1:
             numbered = enumerate(requests.split(b"\n"), first)
-            return self._many(Invocation(run, token, id, name, line, request) for id, request in numbered)
+            return self._many((Invocation(run, token, id, name, line, each) for id, each in numbered), width)
         if self.in_flight:  # An honest worker keeps within the window, so only another kind waits here.
             self._wait_for_room(self._limits.concurrency - 1, self._limits.value_bytes - len(requests))
         call = Invocation(run, token, first, name, line, requests, blocking, files)
@@ -74,13 +80,14 @@ class Lanes:
         elif _admit(call, steps) or call.reply:  # A lane sends even a refusal: this thread must keep reading.
             self._start([(call, steps, True)])
 
-    def _many(self, calls: Iterator[Invocation]) -> None:
+    def _many(self, calls: Iterator[Invocation], width: int) -> None:
         """Admit a batch, so that its intents are written at once, and let the lanes at it.
 
         Calls with effects are admitted only as lanes come free, because after a crash each one that was
         admitted counts as possibly done.
         """
-        concurrency, most_bytes = self._limits.concurrency, self._limits.value_bytes // _DECODED_SIZE
+        concurrency = min(width or self._limits.concurrency, self._limits.concurrency)
+        most_bytes = self._limits.value_bytes // _DECODED_SIZE
         batch: list[tuple[Invocation, Iterator[bool], bool]] = []
         size = 0
         for call in calls:
@@ -89,7 +96,7 @@ class Lanes:
                 batch.append((call, steps, False))
                 size += len(call.request)
                 reads = call.action.effect == "read"
-                room = _READ_BATCH if reads else concurrency - self.in_flight
+                room = _READ_BATCH if reads and not width else concurrency - self.in_flight
                 if len(batch) >= room or size > most_bytes:
                     self._gate.flush(not reads)  # Each call's own commit is then covered.
                     self._start(batch)

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from coderuntime.core.binding.action import Action, Provider
+from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy import Policy
+from coderuntime.core.wire.frames import unlisted
 from coderuntime.core.wire.values import encode
 
 
@@ -47,12 +50,7 @@ class Menu:
         self.wants_content = not streamed or any(map(policy._tests, streamed))
         """Whether what a snippet writes must cross whole where it can, because no digest would do."""
         self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
-        self.encoded = encode(
-            {
-                name: {"doc": doc, "actions": {each.name.partition(".")[2]: each.stub for each in actions}}
-                for name, (doc, actions) in self.offered.items()
-            }
-        )
+        self.encoded = encode({name: self._for_worker(name) for name in self.offered})
 
     def replacing(self, capabilities: Iterable[Provider], policy: Policy) -> "Menu":
         added = list(capabilities)
@@ -62,6 +60,26 @@ class Menu:
 
     def actions(self) -> dict[str, Action]:
         return {action.name: action for _, actions in self.offered.values() for action in actions}
+
+    def _for_worker(self, name: str) -> dict[str, Any]:
+        """What `help` shows, and what the search for certain mistakes needs. No decision rests on it."""
+        (doc, offered), capability = self.offered[name], self.capabilities[name]
+        actions = {each.name.partition(".")[2]: each for each in offered}
+        return {
+            "doc": doc,
+            "actions": {short: each.stub for short, each in actions.items()},
+            "effects": [short for short, each in actions.items() if each.effect != "read"],
+            "parameters": {short: _parameters(each.arguments) for short, each in actions.items()},
+            "unlisted": sorted(
+                map(unlisted, {each.name for each in {*capability.actions.values()} - {*offered}})
+            ),
+            "modules": dict(capability.modules),
+        }
+
+
+def _parameters(arguments: Arguments) -> list[Any]:
+    names = [name if name == spelling else [name, spelling] for name, spelling in arguments.spellings.items()]
+    return [names, arguments.schema.get("required", []), arguments.positional, arguments.open_ended]
 
 
 def real_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[Path, ...]:

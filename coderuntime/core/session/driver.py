@@ -212,7 +212,7 @@ class Driver(Supervisor):
         head, _, requests = payload.partition(b"\n")
         call = self._parse(_decode_call, head)
         if call is not None and not run.token.reason:
-            lanes.serve(call.name, call.line, call.blocking, requests, call.files)
+            lanes.serve(call.name, call.line, call.blocking, requests, call.files, call.width)
             if run.pending:
                 self._last_call_at = time.monotonic() - _QUIET_SECONDS * call.blocking
                 run.wake()

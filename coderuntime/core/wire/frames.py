@@ -7,6 +7,7 @@ first a struct from this module, then encoded values.
 import struct
 from io import BytesIO
 from typing import Annotated, Literal
+from zlib import crc32
 
 import msgspec
 
@@ -95,6 +96,8 @@ class CallHead(msgspec.Struct, array_like=True):
     blocking: bool
     tape: Tape
     files: FileUse | None = None
+    width: Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] = 0
+    """The most of a map's calls to have in flight, if that is fewer than the limit."""
 
 
 class Failure(msgspec.Struct, omit_defaults=True):
@@ -128,6 +131,11 @@ class Done(msgspec.Struct, array_like=True):
     tape: Tape = []
     peak_kb: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] = 0
     spent: bool = False
+
+
+def unlisted(name: str) -> int:
+    """What a menu has of an action that it does not offer: enough to tell that from a misspelt one."""
+    return crc32(name.encode(errors="replace"))
 
 
 def pack(kind: int, payload: bytes) -> bytes:

@@ -1,0 +1,172 @@
+"""Stop a snippet before its first effect if it is certain to fail further on. This is help, not a guard.
+
+The search waits for that first call with effects, so other runs pay nothing, and it can see the variables.
+"""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from traceback import walk_stack, walk_tb
+from types import FrameType
+from typing import Any, NamedTuple
+
+from coderuntime.core.binding.arguments import Mismatch, UnknownArgument
+from coderuntime.core.errors import InvalidCall
+from coderuntime.core.spelling import sentence
+from coderuntime.core.wire import frames, values
+from coderuntime.worker import menu, tracebacks
+from coderuntime.worker.caps import Action, Calls, Capability, Caps
+from coderuntime.worker.certain_path import CertainPath, Place, Scope
+from coderuntime.worker.channel import Channel
+from coderuntime.worker.interpreter import Interpreter
+from coderuntime.worker.reach import words_in_reach
+
+# Code that uses one of these may end the run well, or define a name that no statement shows.
+_DOUBT = frozenset(
+    {"SystemExit", "TestProgram", "__finish__", "exit", "quit", "unittest"}
+    | {"*", "<exec>", "__import__", "__main__", "builtins", "cProfile", "eval", "exec", "globals"}
+    | {"import_module", "locals", "setattr", "vars"}
+)
+_SIGNATURE_CHARS = 1500
+
+
+class Mistake(NamedTuple):
+    error: Exception
+    frames: list[tracebacks.Frame]
+
+
+class Lookout:
+    """Watches a run. Afterwards `found` is the mistake that stopped it, if any."""
+
+    found: Mistake | None = None
+
+    def __init__(self, calls: Calls, channel: Channel, interpreter: Interpreter) -> None:
+        self._calls, self._channel, self._interpreter = calls, channel, interpreter
+        self._watch = self._before_send
+
+    def begin(self, body: list[ast.stmt], filename: str) -> None:
+        self._body, self._filename = body, filename
+        self._calls.before_send = self._watch
+
+    def _before_send(self, name: str, line: int | None, requests: bytes) -> None:
+        if name not in menu.with_effects(self._calls.menu):
+            return
+        mistake = None
+        with suppress(RecursionError):
+            mistake = self._search()
+        if mistake is None:
+            self._calls.before_send = None
+        elif any(
+            self._can_bind(name, request) for request in requests.split(b"\n")
+        ):  # Or the host refuses it.
+            error, where = mistake.error, f", on line {line}" if line else ""
+            error.args = (f"{sentence(error)} Nothing took effect: the run stopped before {name}{where}.",)
+            if isinstance(error, ImportError):
+                error.msg = error.args[0]
+            self.found = mistake
+            self._channel.halt()
+
+    def _search(self) -> Mistake | None:
+        namespace = self._interpreter.namespace
+        if (
+            not (places := next(filter(None, self._stacks()), None))
+            or namespace.get("__name__") != "__main__"
+        ):
+            return None
+        path = CertainPath(self._body, places)
+        for node, scope in path:
+            if (error := self._judge(node, scope, path)) is None:
+                continue
+            words = words_in_reach(path.passed, namespace)
+            if not _DOUBT.isdisjoint(words) or "__name__" in path.bound:
+                return None
+            if not any(f"global {each.id}" in words for each in ast.walk(node) if type(each) is ast.Name):
+                lines = (*scope.callers, (node.lineno, scope.name))
+                return Mistake(error, [(self._filename, line, name) for line, name in lines])
+        return None
+
+    def _stacks(self) -> Iterator[list[Place]]:
+        """Where the snippet is: on this thread, waiting for a task, or under a native thread's call.
+
+        Or it has failed, and the call is to write a file that it left open.
+        """
+        yield self._places([*walk_stack(sys._getframe())][::-1])
+        if waiting := getattr(self._interpreter.coroutine, "cr_frame", None):
+            yield self._places([(waiting, waiting.f_lineno)])
+        for top in sys._current_frames().values():
+            yield self._places([*walk_stack(top)][::-1])
+        yield self._places([*walk_tb(getattr(sys.exception(), "__traceback__", None))])
+
+    def _places(self, stack: list[tuple[FrameType, int]]) -> list[Place]:
+        own = [(frame.f_code, line) for frame, line in stack if frame.f_code.co_filename == self._filename]
+        if not own or own[0][0].co_name != "<module>":
+            return []
+        return [(code.co_firstlineno, line or 0) for code, line in own]
+
+    def _judge(self, node: Any, scope: Scope, path: CertainPath) -> Exception | None:
+        interpreter = self._interpreter
+        if type(node) is ast.Name:
+            name = node.id
+            if name in interpreter.namespace or name in interpreter.builtins or name in path.bound:
+                return None
+            return None if name in path.doubtful else NameError(f"name {name!r} is not defined", name=name)
+        if type(node) is ast.Call:
+            return self._judge_call(node, scope, path)
+        names = [each.name for each in node.names]
+        if type(node) is ast.Import:
+            return next(filter(None, map(interpreter.importer.foresee_refusal, names)), None)
+        return None if node.level else interpreter.importer.foresee_refusal(node.module, names)
+
+    def _judge_call(self, call: ast.Call, scope: Scope, path: CertainPath) -> Exception | None:
+        root, attributes = call.func, list[str]()
+        while isinstance(root, ast.Attribute):
+            attributes.insert(0, root.attr)
+            root = root.value
+        if type(root) is not ast.Name or root.id in scope.variables:
+            return None
+        is_map = attributes[-1:] == ["map"] and _is_sure_map(call)
+        target: Any = self._interpreter.namespace.get(root.id, self._interpreter.builtins.get(root.id))
+        for attribute in attributes:
+            if type(target) in (Caps, Capability):
+                target, is_map = getattr(target, attribute, None), is_map and attribute != "map"
+            elif not (is_map and attribute == "map"):
+                return None
+        if type(target) not in (Action, Capability):
+            return None
+        name, offered = target.__name__, self._calls.menu
+        if not menu.exists(offered, name):
+            problem = menu.no_such_action(name, list(menu.stubs(offered)), False)
+        else:
+            problem = "" if is_map else self._misfit(name, call)
+        return InvalidCall(problem) if problem and not path.may_change(root.id, attributes) else None
+
+    def _misfit(self, name: str, call: ast.Call) -> str:
+        keywords = dict.fromkeys(each.arg for each in call.keywords)
+        if None in keywords or any(type(each) is ast.Starred for each in call.args):
+            return ""
+        if not (problem := self._mismatch(name, call.args, keywords)):
+            return ""
+        signature = menu.stubs(self._calls.menu)[name].partition("\n")[0][:_SIGNATURE_CHARS]
+        return f"{name}: {problem}. Signature: {signature}"
+
+    def _can_bind(self, name: str, request: bytes) -> bool:
+        return not (request.startswith(frames.REFUSED) or self._mismatch(name, *values.decode(request)))
+
+    def _mismatch(self, name: str, args: list[Any], keywords: dict[Any, Any]) -> str:
+        try:
+            if arguments := menu.untyped_arguments(self._calls.menu, name):
+                arguments.bind([None] * len(args), dict.fromkeys(keywords))
+        except UnknownArgument as unknown:
+            return f"there is no argument {unknown.name!r}"
+        except Mismatch as mismatch:
+            return str(mismatch)
+        return ""
+
+
+def _is_sure_map(call: ast.Call) -> bool:
+    """Whether this `.map` makes a call, and raises if that is refused."""
+    match call:
+        case ast.Call(args=[ast.List([first, *_]) | ast.Tuple([first, *_])], keywords=[]):
+            return type(first) is not ast.Starred
+    return False
