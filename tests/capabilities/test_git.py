@@ -1,9 +1,11 @@
+import hashlib
 import os
 import shutil
 import subprocess
+from datetime import datetime
 
 import pytest
-from workspaces import Caller, fill
+from workspaces import Caller, fill, snapshot
 
 from coderuntime import ConfigError, Policy, Runtime
 from coderuntime.authoring.loading import load
@@ -163,6 +165,9 @@ def test_nothing_in_the_config_hooks_attributes_or_a_submodule_runs(open_git, ro
     assert "+uno" in git("diff")
     assert "a.txt" in git("commit", message="Third")["files"]
     assert "+uno" in git("show") and len(git("log")) == 3
+    git("branch", name="old", start="HEAD~1")
+    assert "a.txt" in git("switch", branch="old") and "a.txt" in git("switch", branch="main")
+    assert git("restore", paths="a.txt", ref="old") and git("blame", path="a.txt")
     assert not canary.exists()
     run(root, "status")
     assert canary.exists(), "plain git does run them"
@@ -223,3 +228,207 @@ def test_a_commit_has_an_author_where_git_names_none(open_git, root, monkeypatch
     git = open_git(fill(root, {"a.txt": "uno\n"}))
     git("commit", message="Second")
     assert git("log")[0]["author"] == "coderuntime <coderuntime@localhost>"
+
+
+def commit_all(root, message):
+    run(root, "add", "-Af")
+    run(root, "commit", "-qm", message)
+
+
+def state(root):
+    """All that a switch or a restore could change."""
+    files = {name: data for name, data in snapshot(root).items() if not name.startswith(".git/")}
+    return files, run(root, "ls-files", "--stage"), run(root, "branch", "-v")
+
+
+def on_branch(root, change):
+    """Make the branch `other`, with whatever `change` does to the files."""
+    run(root, "switch", "-qc", "other")
+    change()
+    commit_all(root, "Other")
+    run(root, "switch", "-q", "main")
+
+
+@pytest.fixture
+def forked(root):
+    """`other` changes a.txt, has a file in place of the folder src, and adds a folder and a link."""
+
+    def change():
+        shutil.rmtree(root / "src")
+        fill(root, {"a.txt": "uno\n", "src": "a file\n", "new/é.sh": "run\n"})
+        (root / "new/é.sh").chmod(0o755)
+        (root / "new/link").symlink_to("../a.txt")
+
+    on_branch(root, change)
+    return root
+
+
+def test_branch_and_switch_agree_with_git(open_git, forked, tmp_path):
+    fill(forked, {".env": "CANARY=uncommitted\n", "untracked": "kept\n"})
+    twin, git = shutil.copytree(forked, tmp_path / "twin"), open_git(forked)
+    assert git("branch", name="fix/a", start="other") == git("branch") == ["fix/a", "main", "other"]
+    assert git("switch", branch="fix/a") == ["a.txt", "new/link", "new/é.sh", "src", "src/b.txt"]
+    assert "-one" not in str(git.noted()) and git.noted()[0]["after"] == hashlib.sha256(b"uno\n").hexdigest()
+    run(twin, "switch", "-qc", "fix/a", "other")
+    assert state(forked) == state(twin) and os.access(forked / "new/é.sh", os.X_OK)
+    git("switch", branch="main")
+    assert git("switch", branch="next", create=True) == []
+    run(twin, "switch", "-qc", "next", "main")
+    assert state(forked) == state(twin)
+    assert run(forked, "rev-parse", "--abbrev-ref", "@{-1}") == "main\n"
+    for name in ("main", "fix", "-f", "a..b", "HEAD", "refs/tags/a", "a b", "", "a.lock", "../../config"):
+        assert git.fails("branch", name=name).type == "ValueError"
+    assert "create=True" in git.fails("switch", branch="missing").message
+
+
+@pytest.mark.parametrize(
+    ("files", "command"),
+    [
+        ({"a.txt": "mine\n"}, ["status"]),
+        ({"a.txt": "mine\n"}, ["add", "a.txt"]),
+        ({"a.txt": "mine\n"}, ["update-index", "--assume-unchanged", "a.txt"]),
+        ({"new/é.sh": "mine\n"}, ["status"]),
+        *(({name: "mine\n", ".gitignore": "*\n"}, ["status"]) for name in ("new/é.sh", "new", "src/deep/x")),
+    ],
+)
+def test_a_switch_loses_nothing_that_is_uncommitted(open_git, forked, files, command):
+    run(fill(forked, files), *command)
+    before = state(forked)
+    assert "Nothing was changed" in open_git(forked).fails("switch", branch="other").message
+    assert state(forked) == before
+
+
+def test_switch_and_restore_obey_the_fs_rules(open_git, forked):
+    before = state(forked)
+    for rules, words in (
+        ({"allow": ["git.*", "fs.read"]}, "no rule allows fs.write on a.txt"),
+        ({"allow": ["*"], "deny": ["fs.delete"]}, "fs.delete on src/b.txt"),
+        ({"allow": ["*"], "deny": ["fs.*:new/**"]}, "a file that you may not read"),
+        ({"allow": ["fs.*", "git.*:fix/*"]}, "no rule allows git."),
+    ):
+        git = open_git(forked, policy=Policy(**rules))
+        assert words in git.refused("switch", branch="other")
+        assert words in git.refused("restore", paths=".", ref="other")
+        assert state(forked) == before
+
+
+@pytest.mark.parametrize("name", ["logs/forged", "policy.toml", "out"])
+def test_a_checkout_makes_no_protected_file_and_no_link_out(make_runtime, root, name):
+    on_branch(root, lambda: (root / name).symlink_to("..") if name == "out" else fill(root, {name: "x"}))
+    options = {"policy": Policy(allow=["*"]), "audit": root / "logs", "protect": [root / "policy.toml"]}
+    with make_runtime([Git(root)], **options).session() as session:
+        Caller(session, "git").refused("switch", branch="other")
+        Caller(session, "git").refused("restore", paths=".", ref="other")
+    assert not os.path.lexists(root / name)
+
+
+def test_restore_agrees_with_git_and_logs_what_it_drops(open_git, forked, tmp_path):
+    fill(forked, {"a.txt": "mine\n", "untracked": "kept\n"})
+    twin, git = shutil.copytree(forked, tmp_path / "twin"), open_git(forked)
+    assert git("restore", paths="a.txt") == ["a.txt"]
+    assert "--- a/a.txt\n+++ b/a.txt\n@@ -1 +1 @@\n-mine\n+one\n" in git.noted()[0]["diff"]
+    for ref in ("other", "HEAD"):
+        git("restore", paths=["."], ref=ref)
+        run(twin, "restore", "--source", ref, "--staged", "--worktree", ".")
+        assert state(forked) == state(twin)
+    for paths in ("untracked", ["a.txt", "typo"], []):
+        assert git.fails("restore", paths=paths).type == "ValueError"
+    git.refused("restore", paths=".env")
+
+
+def test_restore_writes_through_no_link(open_git, root, tmp_path):
+    outside = fill(tmp_path / "outside", {"b.txt": "CANARY"})
+    shutil.rmtree(root / "src")
+    (root / "src").symlink_to(outside)
+    (root / "a.txt").unlink()
+    (root / "a.txt").hardlink_to(outside / "b.txt")
+    git = open_git(root)
+    assert "needs a folder" in git.fails("restore", paths=".").message
+    git.refused("blame", path="a.txt")
+    git("restore", paths="a.txt")
+    assert (outside / "b.txt").read_text() == "CANARY" and "CANARY" not in git.session.log.read_text()
+
+
+def test_files_under_ask_get_one_approval_for_what_it_showed(open_git, root):
+    asked = []
+
+    def approver(request):
+        asked.append(request.preview)
+        if len(asked) == 1:
+            fill(root, {"a.txt": "newer\n"})
+        return len(asked) != 2
+
+    fill(root, {"a.txt": "mine\n", "src/b.txt": "mine\n"})
+    git = open_git(root, policy=Policy(allow=["git.*", "fs.read"], ask=["fs.write"]), approver=approver)
+    git.refused("restore", paths=".")
+    assert "write: 'src/b.txt'" in asked[0] and "-newer" in asked[1]
+    assert (root / "a.txt").read_text() == "newer\n"
+    assert git("restore", paths=".") == ["a.txt", "src/b.txt"] and len(asked) == 3
+
+
+def test_a_file_that_needs_a_filter_is_not_checked_out_without_it(open_git, root):
+    on_branch(root, lambda: fill(root, {".gitattributes": "*.key filter=crypt\n", "a.key": "cipher\n"}))
+    run(root, "config", "filter.crypt.required", "true")
+    assert "a.key needs the git filter crypt" in open_git(root).fails("switch", branch="other").message
+    assert not (root / "a.key").exists()
+
+
+def test_blame_names_each_lines_commit_and_obeys_fs_read(open_git, root):
+    commit_all(fill(root, {"a.txt": "one\n\ttwo\r\n"}), "Second")
+    fill(root, {"a.txt": "one\n\ttwo\r\nthree"})
+    (root / "link").symlink_to(".env")
+    git = open_git(root)
+    second, first = git("log")
+    lines = git("blame", path="a.txt")
+    assert [(each["line"], each["commit"], each["text"]) for each in lines] == [
+        (1, first["commit"], "one"), (2, second["commit"], "\ttwo"), (3, None, "three")
+    ]  # fmt: skip
+    assert lines[0]["author"] == first["author"]
+    assert datetime.fromisoformat(lines[0]["date"]) == datetime.fromisoformat(first["date"])
+    assert git("blame", path="a.txt", ref="HEAD~1") == lines[:1]
+    for args in (
+        {"path": ".env"},
+        {"path": ".env", "ref": "HEAD"},
+        {"path": "link"},
+        {"path": ".git/config"},
+    ):
+        git.refused("blame", **args)
+
+
+@pytest.fixture
+def newest_git(monkeypatch):
+    if not (program := os.environ.get("CODERUNTIME_NEWEST_GIT")):
+        pytest.skip("CODERUNTIME_NEWEST_GIT does not name a git of 2.54 or later")
+    monkeypatch.setenv("PATH", os.path.dirname(program), prepend=os.pathsep)
+
+
+@pytest.mark.parametrize("refs", ["files", "reftable"])
+def test_a_linked_worktree_uses_its_own_branch(open_git, root, tmp_path, refs, request):
+    if refs == "reftable":
+        request.getfixturevalue("newest_git")
+        run(root, "refs", "migrate", "--ref-format=reftable")
+    run(root, "worktree", "add", "-qb", "feature", side := tmp_path / "side")
+    commit_all(fill(side, {"a.txt": "side\n"}), "Second")
+    main, git = run(root, "log", "--decorate-refs=main"), open_git(side)
+    assert git("status") == {"branch": "feature", "files": [], "left_out": 0}
+    git("switch", branch="next", create=True)
+    fill(side, {"a.txt": "next\n"})
+    git("commit", message="Third")
+    assert [each["message"] for each in git("log")] == ["Third", "Second", "First"]
+    assert "another worktree" in git.fails("switch", branch="main").message
+    assert "another worktree" in open_git(root).fails("switch", branch="next").message
+    assert "commit: Third" in run(root, "reflog", "next")
+    assert git("switch", branch="feature") == ["a.txt"]
+    assert run(side, "status", "-sb") == "## feature\n" and run(root, "status", "-sb") == "## main\n"
+    assert run(root, "log", "--decorate-refs=main") == main
+
+
+def test_no_hook_that_the_config_itself_names_runs(newest_git, open_git, root, tmp_path):
+    run(root, "config", "hook.watch.command", f"touch {tmp_path}/ran; true")
+    run(root, "config", "hook.watch.event", "reference-transaction")
+    git = open_git(fill(root, {"a.txt": "uno\n"}))
+    git("switch", branch="next", create=True)
+    git("commit", message="Second")
+    assert not (tmp_path / "ran").exists()
+    run(root, "branch", "plain")
+    assert (tmp_path / "ran").exists(), "plain git does run it"

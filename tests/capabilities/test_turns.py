@@ -13,8 +13,9 @@ import pytest
 from workspaces import Caller, fill
 
 from coderuntime import Limits, Policy
-from coderuntime.capabilities import Database, Files, Git, git_repository
+from coderuntime.capabilities import Database, Files, Git
 from coderuntime.capabilities.fs import commit, disk
+from coderuntime.capabilities.git.repository import Repository
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 
@@ -127,7 +128,7 @@ def test_git_holds_up_changes_to_links_and_no_others(runtime, root, monkeypatch)
     (root / "link").symlink_to("dir")
     os.link(root / "a.txt", root / "twin")
     with runtime.session(capabilities=[Git(root)]) as slow:
-        with parked(monkeypatch, git_repository.Repository, "run", slow, "caps.git.diff()"):
+        with parked(monkeypatch, Repository, "run", slow, "caps.git.diff()"):
             assert prompt(runtime, "caps.fs.write('dir/b.txt', 'x'); caps.fs.move('dir/b.txt', 'c')").ok
             for code in ("caps.fs.move('link', 'other')", "caps.fs.delete('twin')"):
                 assert not runtime.run(code, limits=Limits(wall_seconds=0.3)).ok
@@ -162,7 +163,7 @@ def test_git_holds_up_changes_to_links_through_an_inner_root(runtime, root, monk
     with (
         runtime.session(capabilities=[Git(root)]) as slow,
         runtime.session(capabilities=[Files(root / "dir")], limits=Limits(wall_seconds=0.5)) as inner,
-        parked(monkeypatch, git_repository.Repository, "run", slow, "caps.git.diff()"),
+        parked(monkeypatch, Repository, "run", slow, "caps.git.diff()"),
     ):
         assert not inner.run("caps.fs.delete('twin')").ok
         assert (root / "dir/twin").exists()

@@ -1,45 +1,59 @@
-"""`caps.git`: status, diffs, history and commits, limited to the files that `fs.read` allows."""
+"""`caps.git`: status, history, commits and branches. It shows and changes only what the `fs` rules allow."""
 
 import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TypedDict
 
-from coderuntime import Capability, CapabilityError, ConfigError, Context, OutcomeUnknown
+from coderuntime import (
+    Capability,
+    CapabilityError,
+    ConfigError,
+    Context,
+    OutcomeUnknown,
+    PermissionDenied,
+    Resource,
+)
 from coderuntime.capabilities import previews
 from coderuntime.capabilities.fs.digests import digest
 from coderuntime.capabilities.fs.disk import Disk
 from coderuntime.capabilities.fs.paths import Root, ancestors, refuse_staged
-from coderuntime.capabilities.git_plumbing import (
+from coderuntime.capabilities.git import branches
+from coderuntime.capabilities.git.checkout import Checkout, Plan, plan_restore, plan_switch
+from coderuntime.capabilities.git.plumbing import (
+    DIFF,
     Commit,
+    Line,
     as_text,
+    blamed,
+    branch_of,
     changed_files,
     commits,
     empty_tree,
     head_of,
     joined,
+    require_resolved,
+    require_settled,
+    required_filters,
     resolved,
     sections,
     span_of,
     subject,
     tree_with,
 )
-from coderuntime.capabilities.git_repository import Repository, opened
+from coderuntime.capabilities.git.repository import Repository, opened
 from coderuntime.capabilities.turns import holding, working
 
 __all__ = ["Git"]
 
-# Without rename detection each section is about one file, and so can be kept or left out whole.
-_DIFF = ("--patch", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules=all", "--no-color")
-_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
-_TRUE = ("true", "yes", "on", "1")
 _MOST_COMMITS = _MOST_PATHS = 10_000
-_FALLBACK_AUTHOR = {"user.name": "coderuntime", "user.email": "coderuntime@localhost"}
 
 Paths = list[str] | str | None
+Prepare = Callable[[Repository], Checkout]
 
 
 class Change(TypedDict):
@@ -65,7 +79,7 @@ class Git(Capability):
     def __init__(
         self, root: str | os.PathLike[str], *, author: str | None = None, hard_links: bool = False
     ) -> None:
-        super().__init__("git", "The workspace's git repository. Files that you may not read are left out.")
+        super().__init__("git", "Leaves out files that you may not read.")
         self._root = Root(root)
         self.root, self._disk = self._root.path, Disk(self._root)
         program, git_dir = shutil.which("git"), self._root.git_dir
@@ -84,32 +98,36 @@ class Git(Capability):
             ("diff", self._diff),
             ("log", self._log),
             ("show", self._show),
+            ("blame", self._blame),
         ):
             self.action(name=name, effect="read", errors=(ValueError,), names_only=name == "status")(handler)
-        self.action(name="commit", effect="write", errors=(ValueError,), preview=self._preview)(self._commit)
+        writes = partial(self.action, effect="write", errors=(ValueError,))
+        writes(name="commit", preview=self._preview)(self._commit)
+        writes(name="branch", resource=_to_branch)(self._branch)
+        checkouts = partial(writes, operations=("fs.write", "fs.delete"))
+        checkouts(name="switch", resource=self._to_switch, preview=self._preview_switch)(self._switch)
+        checkouts(name="restore", resource=self._to_restore, preview=self._preview_restore)(self._restore)
 
     def _join(self, others: Sequence[Capability]) -> None:
         refuse_staged(self.name, self._root.path, others)
 
     def _status(self, ctx: Context) -> Status:
-        """The branch, and the files that are untracked, added, modified, deleted or conflicted."""
         with self._open(ctx) as repository:
-            branch = as_text(repository.run("branch", "--show-current")).strip()
+            branch = branch_of(repository)
             changed = changed_files(repository)
             files = [Change(path=name, status=changed[name]) for name in changed if self._readable(ctx, name)]
-        return Status(branch=branch or None, files=files, left_out=len(changed) - len(files))
+        return Status(branch=branch, files=files, left_out=len(changed) - len(files))
 
     def _diff(self, ctx: Context, ref: str = "HEAD", paths: Paths = None, staged: bool = False) -> str:
-        """The diff of tracked files from `ref` to the working tree (the index if `staged`), or of "a..b"."""
+        """Tracked files only. Takes "a..b"."""
         names = self._names(paths)
         with self._open(ctx) as repository, holding(ctx, self._root.layout, group="git"):
             unborn = ref == "HEAD" and head_of(repository) is None
             span = empty_tree(repository) if unborn else span_of(repository, ref)
-            patch = repository.run("diff", *_DIFF, *["--cached"] * staged, span, "--", *names)
+            patch = repository.run("diff", *DIFF, *["--cached"] * staged, span, "--", *names)
             return self._filtered(ctx, patch, working=".." not in span and not staged)
 
     def _log(self, ctx: Context, ref: str = "HEAD", paths: Paths = None, limit: int = 20) -> list[Commit]:
-        """The latest commits of `ref` or "a..b", newest first; only those that touch `paths`, if given."""
         if not 0 < limit <= _MOST_COMMITS:
             raise ValueError(f"limit must be from 1 to {_MOST_COMMITS:,}.")
         names = self._names(paths)
@@ -122,29 +140,116 @@ class Git(Capability):
             return commits(repository, span_of(repository, ref), limit, names)
 
     def _show(self, ctx: Context, ref: str = "HEAD", paths: Paths = None) -> str:
-        """One commit's author, date, message and diff."""
         names = self._names(paths)
         with self._open(ctx) as repository:
             commit = commits(repository, resolved(repository, ref), 1, [])[0]
             parents = as_text(repository.run("rev-parse", commit["commit"] + "^@")).split()
             base = parents[0] if parents else empty_tree(repository)
-            patch = repository.run("diff", *_DIFF, base, commit["commit"], "--", *names)
+            patch = repository.run("diff", *DIFF, base, commit["commit"], "--", *names)
             shown = self._filtered(ctx, patch, working=False)
         message = commit["message"].replace("\n", "\n    ")
         heading = f"commit {commit['commit']}\nAuthor: {commit['author']}\nDate:   {commit['date']}\n"
         return f"{heading}\n    {message}\n\n{shown}"
 
+    def _blame(self, ctx: Context, path: str, ref: str | None = None) -> list[Line]:
+        with self._open(ctx) as repository, holding(ctx, self._root.layout, group="git"):
+            name = self._root.resolve(path, follow=ref is None)
+            self._root.require_reachable(name, ctx.protected)
+            ctx.require("fs.read", name)
+            lines = blamed(repository, name, None if ref is None else resolved(repository, ref))
+            if ref is None and not self._sole(name):
+                raise PermissionDenied(
+                    f"{name} is a hard link, whose content may be denied. Pass ref='HEAD'."
+                )
+            return lines
+
+    def _branch(self, ctx: Context, name: str | None = None, start: str = "HEAD") -> list[str]:
+        """Creates `name`, if given."""
+        with self._open(ctx) as repository:
+            if name is not None:
+                branches.require_new(repository, name)
+                branches.create(repository, name, commit := resolved(repository, start))
+                ctx.note(commit=commit)
+            return list(branches.tips(repository))
+
+    def _switch(self, ctx: Context, branch: str, create: bool = False) -> list[str]:
+        prepare = partial(self._prepare_switch, ctx, branch, create)
+        with self._checking_out(ctx, prepare) as (repository, checkout):
+            if create and (head := head_of(repository)):
+                branches.create(repository, branch, head)
+            return checkout.switch(lambda: branches.enter(repository, branch))
+
+    def _restore(self, ctx: Context, paths: list[str] | str, ref: str = "HEAD") -> list[str]:
+        with self._checking_out(ctx, partial(self._prepare_restore, ctx, paths, ref)) as (_, checkout):
+            return checkout.restore()
+
+    def _prepare_switch(self, ctx: Context, branch: str, create: bool, repository: Repository) -> Checkout:
+        if create:
+            branches.require_new(repository, branch)
+            plan = Plan(head_of(repository) or "", {})
+        else:
+            plan = plan_switch(repository, branches.tip(repository, branch))
+            branches.require_free(repository, branch)
+        return Checkout(repository, self._disk, ctx, plan, discards=False)
+
+    def _prepare_restore(self, ctx: Context, paths: Paths, ref: str, repository: Repository) -> Checkout:
+        if not (places := self._names(paths)):
+            raise ValueError("Name the files or folders to restore. '.' is all of them.")
+        for place in places:  # Whether a file has changed tells of its content.
+            self._root.require_reachable(place, ctx.protected)
+            if not (self._root.path / place).is_dir() and ctx.ruling("fs.read", place) == "deny":
+                ctx.require("fs.read", place)
+        commit = resolved(repository, ref)
+        known = os.fsdecode(repository.run("ls-files", "-z", f"--with-tree={commit}", "--", *places)).split(
+            "\0"
+        )
+        if unknown := set(places) - {each for name in known for each in (".", name, *ancestors(name))}:
+            raise ValueError(
+                f"{min(unknown)} is not tracked, nor in {ref}. To remove it, use caps.fs.delete."
+            )
+        return Checkout(repository, self._disk, ctx, plan_restore(repository, commit, places), discards=True)
+
+    def _to_switch(self, ctx: Context, branch: str, create: bool) -> list[Resource]:
+        return [*_to_branch(branch), *self._to_ask(ctx, partial(self._prepare_switch, ctx, branch, create))]
+
+    def _to_restore(self, ctx: Context, paths: Paths, ref: str) -> list[Resource]:
+        places = [Resource(name, kind="path") for name in self._names(paths)]
+        return places + self._to_ask(ctx, partial(self._prepare_restore, ctx, paths, ref))
+
+    def _to_ask(self, ctx: Context, prepare: Prepare) -> list[Resource]:
+        # The handler meets any error again, by when the policy has agreed that the caller may hear of it.
+        with suppress(ValueError, CapabilityError, PermissionDenied), self._open(ctx) as repository:
+            return prepare(repository).to_ask()
+        return []
+
+    def _preview_switch(self, ctx: Context, branch: str, create: bool) -> str:
+        return self._preview_checkout(ctx, partial(self._prepare_switch, ctx, branch, create))
+
+    def _preview_restore(self, ctx: Context, paths: Paths, ref: str) -> str:
+        return self._preview_checkout(ctx, partial(self._prepare_restore, ctx, paths, ref))
+
+    def _preview_checkout(self, ctx: Context, prepare: Prepare) -> str:
+        with self._open(ctx) as repository, holding(ctx, self._root.layout, group="git"):
+            (checkout := prepare(repository)).check()
+            return previews.shown(ctx, checkout.preview())
+
+    @contextmanager
+    def _checking_out(self, ctx: Context, prepare: Prepare) -> Iterator[tuple[Repository, Checkout]]:
+        """A checkout that has passed its checks, while no other call changes the root."""
+        claims = [*self._root.claims(["."]), os.fspath(self._git_dir / "index")]
+        with self._open(ctx, claims) as repository, holding(ctx, self._root.layout):
+            (checkout := prepare(repository)).check()
+            previews.confirm(ctx, "The repository", checkout.preview)
+            yield repository, checkout
+
     def _commit(self, ctx: Context, message: str, paths: Paths = None) -> Committed:
-        """Commit every changed and untracked file as it is now, or only those under `paths`."""
+        """Adds changed and untracked files."""
         if not message.strip() or "\0" in message:
             raise ValueError("Give a commit message, without NUL characters.")
         with (
-            self._open(ctx) as repository,
-            holding(ctx, [os.fspath(self._git_dir / "index")]),
+            self._open(ctx, [os.fspath(self._git_dir / "index")]) as repository,
             holding(ctx, self._root.layout, group="git"),
         ):
-            if any((self._git_dir / marker).exists() for marker in _UNFINISHED):
-                raise CapabilityError("A merge, rebase or cherry-pick is under way. A person must finish it.")
             head = head_of(repository)
             chosen = self._chosen(ctx, repository, paths)
             kept = {n: chosen[n] for n in chosen if self._committable(ctx, n) and ctx.check("fs.read", n)}
@@ -154,17 +259,14 @@ class Git(Capability):
             left_out = len(chosen) - len(kept)
             if not names:
                 raise CapabilityError(f"There is nothing to commit. {_left_out(left_out)}".strip())
-            identity = self._identity(repository)
             text = (message.strip() + "\n").encode(errors="replace")
             parent = ("-p", head) if head else ()
-            commit = as_text(repository.run("commit-tree", tree, *parent, stdin=text, env=identity)).strip()
-            real_index = {"GIT_INDEX_FILE": os.fspath(self._git_dir / "index")}
+            commit = as_text(repository.run("commit-tree", tree, *parent, stdin=text)).strip()
             reset = ("reset", "--quiet", commit, "--pathspec-from-file=-", "--pathspec-file-nul")
-            repository.run(*reset, stdin=joined(names), env=real_index)
+            repository.run(*reset, stdin=joined(names), env=repository.real_index)
             try:
-                repository.update_head(
-                    commit, head or "", "commit: " + message.strip()[:200].split("\n")[0], identity
-                )
+                note = "commit: " + message.strip()[:200].split("\n")[0]
+                repository.run_on_refs("update-ref", "-m", note, "HEAD", commit, head or "")
             except CapabilityError as error:
                 raise OutcomeUnknown(
                     f"{error} The files are staged; see log for whether HEAD moved."
@@ -181,7 +283,9 @@ class Git(Capability):
 
     def _listing(self, ctx: Context, repository: Repository, chosen: dict[str, str]) -> str:
         names = [name for name in chosen if self._may_commit(ctx, name)]
-        facts = [(repository.scratch / "HEAD").read_bytes(), *(self._content(ctx, name) for name in names)]
+        branch = branch_of(repository)
+        head = f"ref: refs/heads/{branch}\n" if branch else f"{head_of(repository)}\n"
+        facts = [head.encode(), *(self._content(ctx, name) for name in names)]
         listed = "".join(f"{chosen[name]}: {name!r}\n" for name in names)
         return listed + _left_out(len(chosen) - len(names)) + previews.change_notice(ctx, facts)
 
@@ -196,8 +300,13 @@ class Git(Capability):
             return (info.mode or 0) & stat.S_IXUSR, digest(stream, ctx.cancelled)
 
     @contextmanager
-    def _open(self, ctx: Context) -> Iterator[Repository]:
-        with working(ctx), opened(self._program, self._root.path, self._git_dir, ctx) as repository:
+    def _open(self, ctx: Context, claims: Sequence[str] = ()) -> Iterator[Repository]:
+        """The claims come first, since the repository is a copy of HEAD and the index as they are then."""
+        with (
+            working(ctx),
+            holding(ctx, claims),
+            opened(self._program, self._root.path, self._git_dir, self._author, ctx) as repository,
+        ):
             yield repository
 
     def _names(self, paths: Paths) -> list[str]:
@@ -207,17 +316,15 @@ class Git(Capability):
         return [self._root.resolve(path, follow=False) for path in paths]
 
     def _chosen(self, ctx: Context, repository: Repository, paths: Paths) -> dict[str, str]:
+        require_settled(repository)
         chosen = changed_files(repository)
         if paths is not None:
             places = set(self._names(paths))
             chosen = {n: chosen[n] for n in chosen if not places.isdisjoint((".", n, *ancestors(n)))}
-        if "conflicted" in chosen.values():
-            raise CapabilityError("There are conflicted files. A person must resolve them first.")
+        require_resolved("conflicted" in chosen.values())
         # Committing past a required filter would store a secret unencrypted, or a large file whole.
-        fields = repository.run("check-attr", "-z", "--stdin", "filter", stdin=joined(chosen)).split(b"\0")
-        for name, driver in zip(map(os.fsdecode, fields[::3]), map(as_text, fields[2::3]), strict=False):
-            required = repository.settings.get(f"filter.{driver}.required", "").lower() in _TRUE
-            if required and self._may_commit(ctx, name):
+        for name, driver in required_filters(repository, chosen).items():
+            if self._may_commit(ctx, name):
                 raise CapabilityError(
                     f"{name} needs the git filter {driver}, which can't run here. Use paths=."
                 )
@@ -253,14 +360,9 @@ class Git(Capability):
                 dropped.add(header)
         return as_text(b"".join(kept)) + _left_out(len(dropped))
 
-    def _identity(self, repository: Repository) -> dict[str, str]:
-        configured = (repository.settings.get(key) or usual for key, usual in _FALLBACK_AUTHOR.items())
-        name, email = self._author or configured
-        return {
-            f"GIT_{who}_{what}": value
-            for who in ("AUTHOR", "COMMITTER")
-            for what, value in (("NAME", name), ("EMAIL", email))
-        }
+
+def _to_branch(name: str | None) -> list[Resource]:
+    return [] if name is None else [Resource(branches.checked(name), kind="name")]
 
 
 def _left_out(count: int) -> str:

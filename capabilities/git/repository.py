@@ -22,27 +22,33 @@ from coderuntime.capabilities.offload import starting
 from coderuntime.capabilities.turns import largest_load
 
 _MOST_OUTPUT = 32 << 20
-_SHARED = ("objects", "refs", "packed-refs", "shallow", "reftable", "info")
+_SHARED = ("objects", "refs", "packed-refs", "shallow", "reftable", "info", "worktrees")
 _FORMAT = ("core.repositoryformatversion", "extensions.objectformat", "extensions.refstorage")
 _KEPT = (
     "core.autocrlf", "core.eol", "core.excludesfile", "core.filemode", "core.ignorecase",
     "core.precomposeunicode", "core.sharedrepository", "core.symlinks", "user.email", "user.name",
 )  # fmt: skip
 _FIXED = {
-    "core.hooksPath": os.devnull,
     "core.fsmonitor": "false",
     "core.quotePath": "false",
     "protocol.allow": "never",
     "gc.auto": "0",
 }
+_TRUE = ("true", "yes", "on", "1")
+_FALLBACK_AUTHOR = {"user.name": "coderuntime", "user.email": "coderuntime@localhost"}
 _INHERITED = ("PATH", "HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM", "TZ")
+
+Author = tuple[str, str]
 
 
 class Repository:
     """The repository for the length of one call."""
 
-    def __init__(self, program: str, root: Path, git_dir: Path, scratch: Path, ctx: Context) -> None:
+    def __init__(
+        self, program: str, root: Path, git_dir: Path, scratch: Path, author: Author | None, ctx: Context
+    ) -> None:
         self.git_dir, self.scratch = git_dir, scratch
+        self.real_index = {"GIT_INDEX_FILE": os.fspath(git_dir / "index")}
         self._program, self.root, self._ctx = program, root, ctx
         self._common = git_dir
         with suppress(FileNotFoundError):  # A linked worktree shares the objects and refs of another.
@@ -60,21 +66,29 @@ class Repository:
         pairs = (item.partition("\n") for item in listing.split("\0"))
         self.settings = {key: value if given else "true" for key, given, value in pairs}
         self._options = _FIXED | {key: self.settings[key] for key in _KEPT if key in self.settings}
+        name, email = author or (self.settings.get(key) or usual for key, usual in _FALLBACK_AUTHOR.items())
+        for who in ("AUTHOR", "COMMITTER"):
+            self._base |= {f"GIT_{who}_NAME": name, f"GIT_{who}_EMAIL": email}
+        self._base |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        self._shared = scratch if self._common == git_dir else scratch / "common"
         self._lay_out()
+
+    def is_set(self, key: str) -> bool:
+        return self.settings.get(key, "").lower() in _TRUE
 
     def run(self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
         """Run git in the scratch git directory."""
         isolated = {
             "GIT_DIR": os.fspath(self.scratch),
-            "GIT_CONFIG_GLOBAL": os.devnull,
-            "GIT_CONFIG_NOSYSTEM": "1",
+            **(env or {}),
         }
-        return self._run(self._configured(arguments), {**self._base, **isolated, **(env or {})}, stdin)
+        return self._run(self._configured(arguments), self._base | isolated, stdin)
 
-    def update_head(self, new: str, old: str, note: str, env: Mapping[str, str]) -> None:
-        """The one command that needs the real git directory. It reads no work file, and hooks are off."""
-        arguments = self._configured(("update-ref", "-m", note, "HEAD", new, old))
-        self._run(arguments, {**self._base, **env}, b"")
+    def run_on_refs(self, *arguments: str) -> bytes:
+        """Run git with the real HEAD. The configuration is still the scratch one, since it can name hooks."""
+        return self._run(
+            self._configured(arguments), self._base | {"GIT_COMMON_DIR": os.fspath(self._shared)}, b""
+        )
 
     def _configured(self, arguments: tuple[str, ...]) -> list[str]:
         return [
@@ -88,11 +102,18 @@ class Repository:
             section, name = key.split(".")
             if self.settings.get(key, "").isalnum():
                 lines.append(f"[{section}]\n{name} = {self.settings[key]}\n")
-        (self.scratch / "config").write_text("".join(lines))
+        self._shared.mkdir(exist_ok=True)
+        (self._shared / "config").write_text("".join(lines))
         shutil.copyfile(self.git_dir / "HEAD", self.scratch / "HEAD")
-        for path in (*(self._common / name for name in _SHARED), *self.git_dir.glob("sharedindex.*")):
+        links = {self._shared / name: self._common / name for name in _SHARED}
+        links |= {self.scratch / path.name: path for path in self.git_dir.glob("sharedindex.*")}
+        if self._shared != self.scratch:  # With reftable, a linked worktree's HEAD is in a table of its own.
+            (self.scratch / "commondir").write_text("common\n")
+            links[self._shared / "HEAD"] = self._common / "HEAD"
+            links[self.scratch / "reftable"] = self.git_dir / "reftable"
+        for link, path in links.items():
             if path.exists():
-                (self.scratch / path.name).symlink_to(path)
+                link.symlink_to(path)
         # A copy, since even reading commands rewrite it; with its times, by which git judges its entries.
         with suppress(FileNotFoundError):
             shutil.copy2(self.git_dir / "index", self.scratch / "index")
@@ -158,10 +179,12 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 @contextmanager
-def opened(program: str, root: Path, git_dir: Path, ctx: Context) -> Iterator[Repository]:
+def opened(
+    program: str, root: Path, git_dir: Path, author: Author | None, ctx: Context
+) -> Iterator[Repository]:
     try:
         with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as scratch:
-            yield Repository(program, root, git_dir, Path(scratch), ctx)
+            yield Repository(program, root, git_dir, Path(scratch), author, ctx)
     except OSError as error:
         if error.errno is None:
             raise

@@ -3,12 +3,17 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from itertools import pairwise
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
+from coderuntime import CapabilityError
 from coderuntime.capabilities.fs.paths import SCRATCH_PREFIX
-from coderuntime.capabilities.git_repository import Repository
+from coderuntime.capabilities.git.repository import Repository
 
+# Without rename detection each section is about one file, and so can be kept or left out whole.
+DIFF = ("--patch", "--no-renames", "--no-ext-diff", "--no-textconv", "--ignore-submodules=all", "--no-color")
+_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
 # No leading dash, and no colon: `HEAD:.env` would name a file's content.
 _REVISION = re.compile(r"[\w@][\w./@{}~^+-]{0,255}")
 
@@ -18,6 +23,22 @@ class Commit(TypedDict):
     author: str
     date: str
     message: str
+
+
+class Line(TypedDict):
+    line: int
+    commit: str | None
+    author: str
+    date: str
+    text: str
+
+
+class Entry(NamedTuple):
+    """A file as one side of a comparison has it. `mode` is empty if it has none, `is_new` if the other."""
+
+    mode: str
+    id: str
+    is_new: bool
 
 
 def as_text(output: bytes) -> str:
@@ -71,6 +92,83 @@ def head_of(repository: Repository) -> str | None:
         return resolved(repository, "HEAD")
     except ValueError:
         return None
+
+
+def branch_of(repository: Repository) -> str | None:
+    return as_text(repository.run("branch", "--show-current")).strip() or None
+
+
+def require_settled(repository: Repository) -> None:
+    # With reftable, the marker of a cherry-pick or a revert is a ref and not a file.
+    refs = repository.run("cat-file", "--batch-check", stdin=b"CHERRY_PICK_HEAD\nREVERT_HEAD\n")
+    if b" commit " in refs or any((repository.git_dir / marker).exists() for marker in _UNFINISHED):
+        raise CapabilityError("A merge, rebase or cherry-pick is under way. A person must finish it.")
+
+
+def require_resolved(conflicted: object) -> None:
+    if conflicted:
+        raise CapabilityError("There are conflicted files. A person must resolve them first.")
+
+
+def required_filters(
+    repository: Repository, names: Iterable[str], commit: str | None = None
+) -> dict[str, str]:
+    """The filter that each name can't do without, by the working tree's attributes or those of `commit`."""
+    options, index = ["-z", "--stdin", "filter"], {}
+    if commit:
+        options, index = (
+            ["--cached", *options],
+            {"GIT_INDEX_FILE": os.fspath(repository.scratch / "attr-index")},
+        )
+        repository.run("read-tree", commit, env=index)
+    fields = repository.run("check-attr", *options, stdin=joined(names), env=index).split(b"\0")
+    drivers = zip(map(os.fsdecode, fields[::3]), map(as_text, fields[2::3]), strict=False)
+    return {name: driver for name, driver in drivers if repository.is_set(f"filter.{driver}.required")}
+
+
+def differences(repository: Repository, *sides: str) -> dict[str, Entry]:
+    """The files that differ, as the second side has them."""
+    options = ("--raw", "-z", "--no-abbrev", "--no-renames", "--ignore-submodules=dirty")
+    fields = os.fsdecode(repository.run("diff", *options, *sides)).split("\0")
+    found = {}
+    for facts, name in zip(fields[::2], fields[1::2], strict=False):
+        _, mode, _, id_, status = facts.split()
+        found[name] = Entry("" if status == "D" else mode, id_, status == "A")
+    return found
+
+
+def blamed(repository: Repository, name: str, commit: str | None) -> list[Line]:
+    """The lines of the file in `commit`, or else on disk."""
+    output = repository.run("blame", "--porcelain", "--no-textconv", *filter(None, [commit]), "--", name)
+    if b"\0" in output:
+        raise ValueError(f"{name} is binary or UTF-16, so git finds no lines in it. Use log(paths=).")
+    lines: list[Line] = []
+    known: dict[str, dict[str, str]] = {}  # A commit is described only where it first appears.
+    id_ = ""
+    for row in as_text(output).split("\n")[:-1]:
+        key, _, value = row.partition(" ")
+        if row.startswith("\t"):
+            facts, text = known[id_], row[1:].removesuffix("\r").removeprefix("" if lines else "\ufeff")
+            author = f"{facts['author']} {facts['author-mail']}"
+            date = facts.get("date") or facts.setdefault(
+                "date", _date(facts["author-time"], facts["author-tz"])
+            )
+            found = id_ if id_.strip("0") else None
+            lines.append(Line(line=len(lines) + 1, commit=found, author=author, date=date, text=text))
+            id_ = ""
+        elif id_:
+            known[id_][key] = value
+        else:
+            known.setdefault(id_ := key, {})
+    return lines
+
+
+def _date(seconds: str, offset: str) -> str:
+    try:
+        zone = datetime.strptime(offset, "%z").tzinfo
+    except ValueError:  # Old repositories have offsets such as +051800.
+        zone = UTC
+    return datetime.fromtimestamp(int(seconds), zone).isoformat()
 
 
 def empty_tree(repository: Repository) -> str:
