@@ -2,14 +2,24 @@
 
 import os
 import shlex
+import shutil
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from coderuntime import Capability, CapabilityError, ConfigError, ConfinementError, Context, InvalidCall
+from coderuntime import (
+    Capability,
+    CapabilityError,
+    ConfigError,
+    ConfinementError,
+    Context,
+    InvalidCall,
+    PermissionDenied,
+)
 from coderuntime.capabilities.fs.paths import refuse_staged
-from coderuntime.capabilities.shell.launch import Completed, environment, locate, run_confined
+from coderuntime.capabilities.shell.launch import ROOT_ALIAS, Completed, environment, locate, run_confined
 from coderuntime.capabilities.shell.view import check_root
 
 __all__ = ["Completed", "Shell", "run_confined"]
@@ -22,9 +32,9 @@ _TIME_TO_ANSWER = 0.25  # Stop this long before the call is abandoned, so that t
 class Shell(Capability):
     """Programs that may change `root`, read the system's software and `readable`, and reach nothing else.
 
-    `env` adds to a clean environment. `timeout` is the most seconds that one program may take,
-    `max_output` the bytes kept of each stream, `memory_mb` what its processes may hold between them, and
-    `disk_mb` what they may write.
+    `env` adds to a clean environment, and `allow_env` names the variables that a call may set. `timeout` is
+    the most seconds that one program may take, `max_output` the bytes kept of each stream, `memory_mb` what
+    its processes may hold between them, and `disk_mb` what they may write.
     """
 
     def __init__(
@@ -38,6 +48,7 @@ class Shell(Capability):
         max_output: int = 200_000,
         memory_mb: int = 4096,
         disk_mb: int = 4096,
+        allow_env: Sequence[str] = (),
     ) -> None:
         if not isinstance(network, bool):
             raise ConfigError(f"shell: network must be true or false, not {network!r}.")
@@ -47,6 +58,8 @@ class Shell(Capability):
                 raise ConfigError(f"shell: {name} must be a number above zero, not {value!r}.")
         if not isinstance(env or {}, Mapping) or not all(map(_is_variable, (env or {}).items())):
             raise ConfigError('shell: env must map names to strings, such as {"CI": "1"}.')
+        if not isinstance(allow_env, list | tuple | set | frozenset) or not all(map(_is_name, allow_env)):
+            raise ConfigError('shell: allow_env must be a list of whole names, such as ["CI", "NO_COLOR"].')
         if isinstance(readable, str | os.PathLike):
             raise ConfigError(f"shell: readable must be a list of paths, such as [{os.fspath(readable)!r}].")
         readable = [os.path.abspath(os.path.expanduser(path)) for path in readable]
@@ -60,14 +73,13 @@ class Shell(Capability):
             check_root(self._root)
         except ConfinementError as error:
             raise ConfigError(f"shell: {error}") from None
-        super().__init__(
-            "shell", f"Run programs in the workspace, {'with' if network else 'without'} network."
-        )
+        super().__init__("shell", f"Runs in the workspace, {'with' if network else 'without'} network.")
         self.root = self._root
-        self._env, self._timeout = environment(env), timeout
-        self._settings: dict[str, Any] = {"network": network, "env": self._env, "readable": readable, **sizes}
+        self._env, self._allow_env, self._timeout = environment(env), frozenset(allow_env), timeout
+        self._settings: dict[str, Any] = {"network": network, "readable": readable, **sizes}
         effect: Final = "external" if network else "write"
-        self.action(effect=effect, resource=self._command, errors=(OSError,))(self.run)
+        added = ("env", "merge_stderr", "raw")
+        self.action(effect=effect, resource=self._resolve, errors=(OSError,), added=added)(self.run)
         self.on_join(lambda others: refuse_staged("shell", self._root, others))
 
     def run(
@@ -77,8 +89,11 @@ class Shell(Capability):
         cwd: str = ".",
         stdin: str | bytes = "",
         timeout: float | None = None,
+        env: dict[str, str] | None = None,
+        merge_stderr: bool = False,
+        raw: bool = False,
     ) -> Completed:
-        """Run a program and wait, as in run(["ls", "-l"]). No shell: no pipes, globs or quoting."""
+        """No shell."""
         if timeout is not None and not timeout > 0:
             raise InvalidCall("timeout must be a number of seconds above zero.")
         seconds = min(
@@ -89,18 +104,47 @@ class Shell(Capability):
         # The program as it was allowed. Splitting the arguments too would take time by their length squared.
         (program,) = shlex.split(ctx.resources[0].name.removesuffix(shlex.join(argv[1:])))
         try:
-            return run_confined(
-                [str(self._root / program) if "/" in program else program, *argv[1:]],
+            done = run_confined(
+                [self._program(program, env or {}), *argv[1:]],
                 self._root,
                 protected=ctx.protected,
                 cwd=cwd,
                 stdin=stdin.encode(errors="surrogatepass") if isinstance(stdin, str) else stdin,
                 timeout=seconds,
                 cancelled=ctx.cancelled,
+                env=self._env | (env or {}),
+                merge_stderr=merge_stderr,
+                raw=raw,
                 **self._settings,
             )
         except ConfinementError as error:
             raise CapabilityError(str(error)) from None
+
+        if raw and done["truncated"]:  # `subprocess` has no other way to say so.
+            ctx.remark(f"kept only {self._settings['max_output']:,} bytes of the output, without its middle")
+        return done
+
+    def _program(self, allowed: str, env: Mapping[str, str]) -> str:
+        if "/" in allowed:
+            return str(self._root / allowed)
+        # A snippet's `sys.executable` is "python", and many systems have only a python3.
+        if allowed == "python" and not shutil.which(allowed, path=self._env["PATH"]):
+            return sys.executable
+        # With its own PATH, a call could give the name that was allowed to a script.
+        return locate(allowed, self._root, self._env["PATH"]) if "PATH" in env else allowed
+
+    def _resolve(self, argv: list[str], cwd: str, env: dict[str, str] | None) -> str:
+        if refused := sorted((env or {}).keys() - self._allow_env):
+            raise PermissionDenied(
+                f"A program's environment may not be given {', '.join(map(repr, refused))[:200]}. "
+                f"Allowed: {', '.join(sorted(self._allow_env)) or 'none'}. "
+                "The application lists such names in the shell's allow_env."
+            )
+        if any("\0" in value or len(name + value) >= _WORD_CHARS - 1 for name, value in (env or {}).items()):
+            raise InvalidCall(
+                f"A variable can hold no NUL character, and must be under {_WORD_CHARS:,} long."
+            )
+        return self._command(argv, cwd)
 
     def _command(self, argv: list[str], cwd: str) -> str:
         """The command as rules see it, so that /bin/rm is `rm` and a script named rm is `./rm`."""
@@ -116,6 +160,8 @@ class Shell(Capability):
         program = argv[0]
         if "/" in program:
             path = Path(locate(program, self._root / cwd, ""))
+            if ROOT_ALIAS and path.is_relative_to(ROOT_ALIAS):
+                path = Path(locate(f"./{path.relative_to(ROOT_ALIAS)}", self._root, ""))
             inside = path.is_relative_to(self._root)
             try:
                 known = not inside and path.samefile(locate(path.name, self._root, self._env["PATH"]))
@@ -123,6 +169,10 @@ class Shell(Capability):
                 known = False
             program = path.name if known else f"./{path.relative_to(self._root)}" if inside else str(path)
         return shlex.join([program, *argv[1:]])
+
+
+def _is_name(name: object) -> bool:
+    return _is_variable((name, "")) and "*" not in str(name)
 
 
 def _is_variable(item: tuple[object, object]) -> bool:

@@ -109,6 +109,8 @@ def _build_view(plan: Plan) -> None:
     _bring(plan["root"], plan["root"])
     kernel.call("umount2", _HOST.encode(), _DETACH)
     os.rmdir(_HOST)
+    if plan["alias"]:
+        os.symlink(plan["root"], plan["alias"])
     _cover(plan)
     for path in (*stems, "/"):
         _freeze(path, 0)
@@ -138,6 +140,8 @@ def _program(plan: Plan) -> None:
     kernel.confine(limits=plan["limits"], files=files if plan["landlock"] else None, syscalls=plan["filter"])
     try:
         os.chdir(plan["cwd"])
+        if plan["merge_stderr"]:
+            os.dup2(1, 2)
         os.execve(plan["program"], plan["argv"], plan["env"])
     except OSError as error:
         _report(plan, "errno", error.errno)

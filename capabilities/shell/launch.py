@@ -26,6 +26,8 @@ from importlib.machinery import SourceFileLoader
 exec(SourceFileLoader("jail", {str(Path(__file__).with_name("jail.py"))!r}).get_code("jail"))
 main()
 """
+ROOT_ALIAS = None if os.path.lexists("/workspace") else "/workspace"
+"""What a snippet knows the root as. It leads there for a program too, unless the host uses that name."""
 _NOTHING = Protected()
 _POLL_SECONDS, _GRACE_SECONDS = 0.02, 5
 _PROCESSES, _SCRATCH_MB = 1024, 1024
@@ -59,9 +61,9 @@ class _Output:
             del self._kept[self._half : self._half + extra]
             self.dropped += extra
 
-    def text(self) -> str:
+    def text(self, errors: str = "backslashreplace") -> str:
         gap = f"\n[{self.dropped:,} bytes left out]\n".encode() if self.dropped else b""
-        return (self._kept[: self._half] + gap + self._kept[self._half :]).decode(errors="backslashreplace")
+        return (self._kept[: self._half] + gap + self._kept[self._half :]).decode(errors=errors)
 
 
 def environment(extra: Mapping[str, str] | None) -> dict[str, str]:
@@ -96,6 +98,8 @@ def run_confined(
     memory_mb: int = 4096,
     cancelled: threading.Event | None = None,
     disk_mb: int = 4096,
+    merge_stderr: bool = False,
+    raw: bool = False,
 ) -> Completed:
     """Run a program as `caps.shell.run` does, but with no policy and no log.
 
@@ -130,6 +134,7 @@ def run_confined(
             "program": program, "argv": list(argv), "env": variables, "cwd": str(folder), "root": str(root),
             **seen.mounts, "landlock": landlock, "host": os.getpid(), "network": network,
             "filter": syscall_filter, "scratch_mb": _SCRATCH_MB, "libraries": libraries,
+            "merge_stderr": merge_stderr, "alias": ROOT_ALIAS,
             "limits": {
                 "RLIMIT_CORE": 0, "RLIMIT_NPROC": _PROCESSES, "RLIMIT_DATA": memory_mb << 20,
                 "RLIMIT_FSIZE": disk_mb << 20,
@@ -162,10 +167,11 @@ def run_confined(
         notes.append(f"stopped, since {report['excess']}")
     elif not report:
         notes.append(f"timed out after {timeout:.3g} s" if timed_out else "cancelled")
+    errors = "surrogateescape" if raw else "backslashreplace"
     return Completed(
         exit_code=exit_code,
-        stdout=output[0].text(),
-        stderr=output[1].text() + "".join(f"\n[{note}]" for note in notes),
+        stdout=output[0].text(errors),
+        stderr=output[1].text(errors) + "".join(f"\n[{note}]" for note in notes),
         timed_out=timed_out,
         truncated=any(stream.dropped for stream in output),
     )

@@ -14,6 +14,7 @@ from coderuntime.text import visible
 
 _RIGHTS, _LOG, _LIMITS, _CONFIG = "Capabilities and policy", "Log", "Sandbox", "Configuration"
 _MANY = list[str] | None
+_ALLOW_ENV = ("capabilities", "shell", "allow_env")
 # Flag: the key that it sets, its type, its placeholder, its panel in --help, and its help.
 FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--root": (("root",), Path | None, "DIR", _RIGHTS, "Give the snippet caps.fs, in this folder."),
@@ -22,6 +23,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--allow": (("policy", "allow"), _MANY, "RULE", _RIGHTS, "Allow calls, as in 'fs.read:src/**'."),
     "--ask": (("policy", "ask"), _MANY, "RULE", _RIGHTS, "Ask before these calls."),
     "--deny": (("policy", "deny"), _MANY, "RULE", _RIGHTS, "Deny these calls, whatever else allows them."),
+    "--allow-env": (_ALLOW_ENV, _MANY, "NAME", _RIGHTS, "Let caps.shell.run set this variable."),
     "--policy": (("policy", "files"), list[Path] | None, "FILE", _RIGHTS, "Add the rules of a policy file."),
     "--hook": (("hooks",), _MANY, "FILE.py:NAME", _RIGHTS, "Let this function, Hook or list vet each call."),
     "--audit": (("audit",), Path | None, "DIR", _LOG, "The folder of the logs."),

@@ -126,7 +126,7 @@ def _resolved(action: "Action", resource: str) -> str:
     args: dict[str, Any]
     try:
         if action.name == "shell.run" and action.parameters[:2] == ("argv", "cwd"):
-            args = {"argv": shlex.split(resource), "cwd": "."}
+            args = {"argv": shlex.split(resource), "cwd": ".", "env": None}
         elif action.name.startswith("http.") and action.parameters[:2] == ("url", "params"):
             args = {"url": resource, "params": None}
         else:

@@ -91,3 +91,35 @@ def test_refuses_a_staged_root(root, tmp_path, make_runtime):
 def test_wrong_settings_are_named(tmp_path, settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):
         Shell(**{"root": tmp_path, **settings})
+
+
+def test_the_roots_other_name_gets_round_no_rule(root, make_runtime):
+    runtime = make_runtime(policy=Policy(allow=["*"]))
+    (root / "go").write_text("#!/bin/sh\ntouch ran\n")
+    (root / "go").chmod(0o755)
+    policy = Policy(allow=["shell.run"], deny=["shell.run:./go"])
+    with runtime.session(capabilities=[Shell(root)], policy=policy) as session:
+        assert session.call("shell.run", {"argv": ["/usr/../workspace/go"]}).error.kind == "denied"
+    assert not (root / "ran").exists()
+
+
+def test_env_takes_only_the_names_that_the_host_allows(root, make_runtime):
+    runtime = make_runtime(policy=Policy(allow=["*"]))
+    asked = []
+    shell, policy = Shell(root, allow_env=["MODE", "PATH"]), Policy(ask=["shell.run"])
+    with runtime.session(
+        capabilities=[shell], policy=policy, approver=lambda request: not asked.append(request.args["env"])
+    ) as session:
+        error = session.call("shell.run", {"argv": ["touch", "x"], "env": {"A": ""}}).error
+        assert error.kind == "denied" and "'A'. Allowed: MODE, PATH." in error.message
+        (root / "printenv").write_text("#!/bin/sh\n: > x\n")
+        (root / "printenv").chmod(0o755)
+        env = {"MODE": "quick-one", "PATH": str(root)}
+        result = session.call("shell.run", {"argv": ["printenv", "MODE"], "env": env})
+    assert (result.value["stdout"], asked) == ("quick-one\n", [env])
+    assert '"MODE":"quick-one"' in session.log.read_text() and not (root / "x").exists()
+    with runtime.session(capabilities=[Shell(root)]) as session:
+        assert "Allowed: none" in session.call("shell.run", {"argv": ["true"], "env": env}).error.message
+    for wrong in ("CI", ["A=1"], ["APP_*"]):
+        with pytest.raises(ConfigError, match="allow_env"):
+            Shell(root, allow_env=wrong)
