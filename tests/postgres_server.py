@@ -25,8 +25,10 @@ def find_programs():
 
 
 class Server:
-    def __init__(self, programs):
-        self._programs, self._names = programs, itertools.count()
+    """Without `fsync` it is faster, and a commit still survives the server's crash, if not the machine's."""
+
+    def __init__(self, programs, fsync=False):
+        self._programs, self._names, self._fsync = programs, itertools.count(), fsync
         self.folder = Path(tempfile.mkdtemp(prefix="coderuntime-postgres-", dir="/tmp"))
         self._as = {"cwd": self.folder}
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
@@ -65,7 +67,7 @@ class Server:
             return
         options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c shared_buffers=32MB"
         with open(self.folder / "log", "ab") as log:
-            command = [self._programs / "postgres", *options.split()]
+            command = [self._programs / "postgres", *options.split(), "-c", f"fsync={self._fsync}"]
             self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as)
         while self._process.poll() is None:
             with contextlib.suppress(psycopg.OperationalError):

@@ -46,7 +46,7 @@ from coderuntime.core.gate.state import Approver, Shared
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import layers_for
 from coderuntime.core.journal.chain import read_key
-from coderuntime.core.journal.folder import FolderStore
+from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
 from coderuntime.core.results import Approval, ApprovalRequest, Result
@@ -54,14 +54,11 @@ from coderuntime.core.session import approvals
 from coderuntime.core.session.opening import open_session
 from coderuntime.core.session.protected import StrPath, protected_paths
 from coderuntime.core.threads import Threads
+from coderuntime.stores.opening import open_store, private_paths
 from coderuntime.worker.menu import no_such_action
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-
-def default_audit_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "coderuntime", "audit")
 
 
 class Runtime(RuntimeForms[Session]):
@@ -96,9 +93,7 @@ class Runtime(RuntimeForms[Session]):
             if number is not None and not (type(number) in (int, float) and 0 < number < 1e10):
                 raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
         self._timezone = as_timezone(timezone)
-        self._store = FolderStore(
-            default_audit_dir() if audit is None else Path(audit).expanduser().absolute()
-        )
+        self._store = open_store(default_audit_dir() if audit is None else audit)
         if isinstance(audit_key, str) and os.path.isfile(audit_key):
             warnings.warn(
                 "audit_key is a str, so it is the key itself, but it also names a file. "
@@ -106,7 +101,7 @@ class Runtime(RuntimeForms[Session]):
                 stacklevel=2,
             )
         protected = protected_paths(
-            [self.audit, default_audit_dir(), *several(hide)], several(protect), audit_key
+            [*private_paths(self._store), *several(hide)], several(protect), audit_key
         )
         modules, self._threads = tuple(several(imports)), Threads()
         self._skills = None if skills is None else SkillFolder(skills, modules)
@@ -142,7 +137,8 @@ class Runtime(RuntimeForms[Session]):
 
     @property
     def audit(self) -> Path:
-        return self._store.folder
+        """The folder of the logs. For a database it is the URL, whose text leaves the password out."""
+        return cast(Path, self._store.where)
 
     @property
     def policy(self) -> Policy:
@@ -278,7 +274,7 @@ class Runtime(RuntimeForms[Session]):
             self._lifecycle.release(old or [])
 
     def pending(self) -> list[ApprovalRequest]:
-        """The requests that paused sessions in the audit folder wait on."""
+        """The requests that paused sessions in the audit folder or database wait on."""
         return pending(self._store, self._shared.key)
 
     def decide(self, session_id: str, request_id: str, approval: Approval | bool) -> None:
@@ -322,6 +318,7 @@ class Runtime(RuntimeForms[Session]):
             self._lifecycle.release(self._held or [])
         self._shared.pool.close()
         self._shared.threads.close()
+        self._store.close()
 
     async def arun(
         self,

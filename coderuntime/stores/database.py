@@ -50,7 +50,8 @@ logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
 class Connection(psycopg.Connection[tuple[Any, ...]]):
     """It closes itself if the server leaves it waiting for `patience` seconds."""
 
-    patience: float = 5
+    patience: float
+    pooled: bool
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
@@ -139,7 +140,7 @@ class Database:
 
     def connect(self) -> Connection:
         """A connection outside the pool, for the caller to close. It raises psycopg's own errors."""
-        return self._connector.connect()
+        return self._connector.connect(pooled=False)
 
     def version(self, part: str, steps: Sequence[str]) -> int:
         """How many of the `steps` this database has had."""
@@ -205,10 +206,10 @@ class Database:
         patience = self.url.timeout_seconds / (5 if began < self._hurried_until else 1)
         while (left := began + patience - time.monotonic()) > 0:
             pool = self._pool or self._open()
-            try:  # While connections exist, keep our place in the queue. Otherwise watch the attempts.
-                connection = pool.getconn(left if connector.has_connections() else _GLANCE_SECONDS)
+            try:  # In a full pool, keep our place in the queue. Otherwise watch the attempts to connect.
+                connection = pool.getconn(left if connector.is_full() else _GLANCE_SECONDS)
             except (PoolTimeout, PoolClosed):
-                if connector.failure is not None and connector.failure[0] >= began:
+                if connector.failure and connector.failure[0] >= began and not connector.pooled():
                     raise self._unavailable(connector.failure[1]) from None
                 continue
             if not connection.has_news():
@@ -218,7 +219,7 @@ class Database:
             pool.putconn(connection)
         self._hurry()
         busy = f"all {self.url.pool_size} connections (pool_size) were busy for"
-        why = busy if connector.count() >= self.url.pool_size else "it gave no answer in"
+        why = busy if connector.is_full() else "it gave no answer in"
         raise self._unavailable(f"{why} {patience:g} s")
 
     def _hurry(self) -> None:
@@ -256,12 +257,12 @@ class _Connector:
         }
         self._parameters: dict[str, Any] = usual | given | {"client_encoding": "utf8"}
 
-    def connect(self, conninfo: str = "") -> Connection:
+    def connect(self, conninfo: str = "", *, pooled: bool = True) -> Connection:
         began = time.monotonic()
         try:
             connection = Connection.connect(autocommit=True, **self._parameters, **self._url.secrets)
             try:
-                connection.patience = self._url.timeout_seconds
+                connection.patience, connection.pooled = self._url.timeout_seconds, pooled
                 connection.execute(_PREPARE_CONNECTION, {"ms": str(math.ceil(connection.patience * 1000))})
             except BaseException:
                 connection.close()
@@ -274,11 +275,11 @@ class _Connector:
             return connection
         raise psycopg.OperationalError(why)  # The first one's frames hold the password, so it is not chained.
 
-    def has_connections(self) -> bool:
-        return any(self._live())
+    def pooled(self) -> int:
+        return sum(connection.pooled for connection in self._live())
 
-    def count(self) -> int:
-        return len(list(self._live()))
+    def is_full(self) -> bool:
+        return len(self._made) >= self._url.pool_size and self.pooled() >= self._url.pool_size
 
     def forked(self) -> None:
         """Give up the sockets without a word to the server, which then sees the parent's death."""
