@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, datetime
+from datetime import time as time_of_day
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypedDict
@@ -222,6 +223,6 @@ def _bindable(value: Any) -> Any:
         return value
     if isinstance(value, datetime):
         return value.isoformat(" ")
-    if isinstance(value, date | Decimal):
+    if isinstance(value, date | time_of_day | Decimal):
         return str(value)
     raise ValueError(f"SQLite can't take a {type(value).__name__} as a parameter. Give one value for each ?.")

@@ -10,6 +10,7 @@ from typing import Any
 
 from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.pictures import MOST, MOST_BYTES, MOST_BYTES_IN_ALL, Output, fit, picture
+from coderuntime.core.wire.named import base_type, refilled
 
 _BESIDE, _VALUE = "$pictures", "$value"
 
@@ -33,8 +34,8 @@ def replaced(value: Any, convert: Callable[[Any], Any]) -> Any:
         return other
     if type(value) is dict:
         return {key: replaced(each, convert) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(replaced(each, convert) for each in value)
+    if base_type(value) in (list, tuple):
+        return refilled(value, (replaced(each, convert) for each in value))
     return value
 
 
@@ -42,8 +43,8 @@ def records_in(value: Any) -> list[dict[str, Any]]:
     """The parts of a value that say that they are pictures, in order."""
     if data_of(value) is not None:
         return [value]
-    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
-    return [found for each in parts if type(each) in (dict, list, tuple) for found in records_in(each)]
+    parts = value.values() if type(value) is dict else value if base_type(value) in (list, tuple) else ()
+    return [found for each in parts if isinstance(each, (dict, list, tuple)) for found in records_in(each)]
 
 
 def beside(value: Any, records: list[dict[str, Any]]) -> Any:

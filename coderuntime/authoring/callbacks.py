@@ -13,6 +13,7 @@ from coderuntime.authoring.names import blaming, refuse_unknown, suggest
 from coderuntime.authoring.scope import Scope, underlying
 from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Bound
+from coderuntime.core.binding.coercion import IMMUTABLE
 from coderuntime.core.binding.context import Resource
 from coderuntime.core.binding.schemas import Schema, as_list
 from coderuntime.core.errors import ConfigError, InvalidCall
@@ -121,7 +122,7 @@ def _named_by(argument: str, value: Any) -> tuple[Resource, ...]:
         return ()
     values = as_list(value) if isinstance(value, (list, tuple, set, frozenset)) else [value]
     for each in values:
-        printable = type(each).__name__ in ("str", "int", "float", "bool", "date", "datetime", "Decimal")
+        printable = type(each) in IMMUTABLE - {bytes, type(None)}
         if not printable or (type(each) is int and each.bit_length() > 10_000):
             raise InvalidCall(
                 f"argument {argument!r} names what the call acts on, so it must be text or a number."

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
+from coderuntime.authoring.standard import TIME
 from coderuntime.core.binding.schemas import Schema
 from coderuntime.core.errors import ConfigError
 
@@ -40,9 +42,12 @@ def _limited(schema: Schema, name: str, limit: Any) -> Schema:
     if schema.get("type") == "null":
         return schema
     if name in _NUMERIC:
+        limit = limit.total_seconds() if isinstance(limit, timedelta) else limit
         if type(limit) not in (int, float, Decimal):
             raise ConfigError(f"the limit {name}={limit!r} is not a number. Check it in the handler.")
         return {**schema, _NUMERIC[name]: limit}
+    if schema.get("type") == TIME["type"]:  # Only its text can be held to the limit.
+        schema = {**schema, "type": "string"}
     if name == "pattern":
         try:
             return {**schema, "pattern": re.compile(limit).pattern}

@@ -14,6 +14,7 @@ from coderuntime.authoring.hints import Build, Shape, Shapes
 from coderuntime.authoring.names import blaming
 from coderuntime.authoring.records import ABSENT, Field, model_field
 from coderuntime.authoring.scope import Scope
+from coderuntime.authoring.stubs import ARRIVES
 from coderuntime.core.binding.action import Action, Bound
 from coderuntime.core.binding.arguments import Arguments, Mismatch
 from coderuntime.core.binding.coercion import own_copy
@@ -74,8 +75,10 @@ def function_action(name: str, function: Callable[..., Any], options: Options, *
 
 
 def _refuse_unfit(source: Any, function: Any, parameters: list[Parameter], lenient: bool) -> None:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise ConfigError("a generator can't cross the sandbox. Return a list.")
+    if inspect.isasyncgenfunction(function):
+        raise ConfigError("an async generator can't cross the sandbox. Return a list.")
+    if inspect.isgeneratorfunction(function) and not (lenient or "return" in source.__annotations__):
+        raise ConfigError("it is a generator. Return a list, or say what it yields, as in -> Iterator[str].")
     for each in parameters:
         if each.kind is Parameter.VAR_POSITIONAL and not lenient:
             raise ConfigError(f"rules and the log know arguments by name, so make *{each.name} a list.")
@@ -103,7 +106,10 @@ def _returns(signature: inspect.Signature, scope: Scope, lenient: bool) -> Schem
         return None
     shapes = Shapes(scope, returned=True, lenient=lenient)
     with blaming("its return type"):
-        return {**shapes.of(signature.return_annotation).schema, **shapes.root}
+        schema = {**shapes.of(signature.return_annotation).schema, **shapes.root}
+    if inspect.isgeneratorfunction(scope.function):  # Whatever its hint allows, this one gives a list.
+        schema.pop(ARRIVES, None)
+    return schema
 
 
 def _preparing(builds: dict[str, Build | None], rest: Build | None, sensitive: frozenset[str]) -> Prepare:

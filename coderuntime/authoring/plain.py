@@ -21,7 +21,7 @@ def plain(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     kind = type(value)
-    if kind in IMMUTABLE:
+    if kind in IMMUTABLE and kind not in (time, timedelta):  # Rules see those as text and as seconds.
         return value
     if isinstance(value, Enum):
         return _plain(value.value)

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, NamedTuple
 
 ABSENT: Any = object()
@@ -30,8 +30,6 @@ def is_model(kind: Any) -> bool:
 def record_of(kind: type, hints_of: Callable[[type], dict[str, Any]], returned: bool) -> Record | None:
     """What a caller passes to make a `kind`, or with `returned`, what a snippet gets for one."""
     cls: Any = kind
-    if is_model(kind):
-        return _model(cls, returned)
     if issubclass(kind, dict) and hasattr(kind, "__required_keys__"):
         return Record([_typed_key(cls, key, hint) for key, hint in hints_of(kind).items()], None)
     if dataclasses.is_dataclass(cls):
@@ -87,12 +85,55 @@ def model_field(key: str, hint: Any, info: Any) -> Field:
     return Field(key, Annotated[hint, info], False, default)
 
 
-def _model(cls: Any, returned: bool) -> Record:
+class _Output(NamedTuple):
+    hint: Any
+
+
+def dumped_as(extras: Iterable[Any]) -> Any:
+    """The hint for what one of pydantic's serializers among these makes `model_dump` give, or None."""
+    found = None
+    for extra in extras:
+        if isinstance(extra, _Output):
+            found = extra.hint or found
+        elif type(extra).__name__ == "FieldInfo":
+            found = dumped_as(extra.metadata) or found
+        elif type(extra).__name__ in ("PlainSerializer", "WrapSerializer"):
+            found = _output_of(extra.func, extra).hint or found
+    return found
+
+
+def model_dumped_as(cls: Any) -> Any:
+    """The same, for a serializer of the whole model."""
+    every = cls.__pydantic_decorators__.model_serializers.values()
+    return dumped_as(_output_of(each.func, each.info) for each in every)
+
+
+def _serializers_of(cls: Any, name: str) -> list[_Output]:
+    every = cls.__pydantic_decorators__.field_serializers.values()
+    return [_output_of(each.func, each.info) for each in every if {name, "*"} & set(each.info.fields)]
+
+
+def _output_of(function: Any, info: Any) -> _Output:
+    if info.when_used.startswith("json"):
+        return _Output(None)
+    hint = info.return_type
+    if hint is sys.modules["pydantic_core"].PydanticUndefined:
+        try:
+            hint = (
+                function if isinstance(function, type) else typing.get_type_hints(function).get("return", Any)
+            )
+        except (NameError, TypeError):
+            hint = Any
+    return _Output(hint)
+
+
+def model_record(cls: Any, returned: bool) -> Record:
     fields = []
     for name, info in cls.model_fields.items():
         if returned:
             key = (cls.model_config.get("serialize_by_alias") and info.serialization_alias) or name
-            fields += [] if info.exclude else [Field(key, Annotated[info.annotation, info], True)]
+            hint: Any = Annotated[info.annotation, info, *_serializers_of(cls, name)]
+            fields += [] if info.exclude else [Field(key, hint, not getattr(info, "exclude_if", None))]
         else:
             alias = getattr(info.validation_alias, "choices", [info.validation_alias])[0]
             fields.append(model_field(alias if isinstance(alias, str) else name, info.annotation, info))

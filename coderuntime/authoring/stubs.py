@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from coderuntime.authoring.standard import shown, walk
+from coderuntime.authoring.standard import SPAN, TIME, shown, walk
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.checks import Checker
 from coderuntime.core.binding.coercion import has_default
@@ -11,6 +11,8 @@ from coderuntime.core.binding.schemas import BRANCHES, Schema, as_list, follow, 
 from coderuntime.text import visible
 
 _WORDS = {"boolean": "bool", "integer": "int", "null": "None", "number": "float", "string": "str"}
+ARRIVES = "x-arrives"
+"""In a result's schema, the annotation of an array that is no list, with `{}` for the types of its items."""
 LIMITS = {
     "minimum": ">= {}",
     "exclusiveMinimum": "> {}",
@@ -51,14 +53,23 @@ class Writer:
             if set(parts) != {"Any"}:
                 return (" & " if key == "allOf" else " | ").join(dict.fromkeys(parts))
         names = type_names(schema) or ["object"] * ("properties" in schema)
+        names = names[:1] if names in (TIME["type"], SPAN["type"]) else names
         return " | ".join(self._typed(name, schema, path) for name in names) or "Any"
 
     def default(self, schema: Any) -> str | None:
         """The default that a call would really get."""
-        return literal(schema["default"]) if has_default(self._checker, schema) else None
+        if not has_default(self._checker, schema):
+            return None
+        first, default = schema.get("anyOf", [schema])[0], schema["default"]
+        if type(default) in (int, float) and isinstance(first, dict) and first.get("type") == SPAN["type"]:
+            return f"timedelta(seconds={default!r})"
+        return literal(default)
 
     def _typed(self, name: str, schema: Schema, path: str) -> str:
         if name == "array":
+            if ARRIVES in schema:
+                parts = schema.get("prefixItems", [schema.get("items", True)])
+                return str(schema[ARRIVES]).format(*[self.annotation(each, path) for each in parts])
             if "prefixItems" in schema:
                 return f"tuple[{', '.join(self.annotation(each, path) for each in schema['prefixItems'])}]"
             inner = self.annotation(schema.get("items", True), path)
@@ -100,7 +111,9 @@ class Writer:
             for key, words in LIMITS.items()
             if schema.get(key, False) is not False and "prefixItems" not in schema
         ]
-        if "format" in schema:
+        if facts and schema.get("type") == SPAN["type"]:
+            facts.append("in seconds")
+        if "format" in schema and schema.get("type") != TIME["type"]:
             facts = [f"as {schema['format']}"]
         text = " ".join(str(schema.get("description", "")).split())
         if facts:

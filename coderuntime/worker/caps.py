@@ -13,8 +13,8 @@ import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
-from coderuntime.core.wire.values import dump_json, encode, load_json
-from coderuntime.worker import levels, menu
+from coderuntime.core.wire.values import dump_json, load_json
+from coderuntime.worker import crossing, levels, menu
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.pictures import gallery
 from coderuntime.worker.tape import Tape
@@ -137,16 +137,8 @@ class Calls:
                 self._awaited_bytes += len(request)
 
     def encode(self, args: Iterable[Any], kwargs: dict[str, Any]) -> bytes:
-        most, depth, listed = self.setup.value_bytes, self.setup.depth, []
         try:
-            for each in args:
-                listed.append(encode(each, most, depth))
-            request = b"[[%b],%b]" % (b",".join(listed), encode(kwargs, most, depth + 1) if kwargs else b"{}")
-            if len(request) <= most:
-                return request
-            problem = f"the arguments are over the limit value_bytes ({most:,} bytes). Pass them in parts"
-        except values.Unsupported as error:
-            return frames.REFUSED + encode(str(error))
+            return crossing.request(args, kwargs, self.setup.value_bytes, self.setup.depth)
         except values.TooLarge as error:
             problem = str(error)
         self._channel.over_limit(problem)

@@ -8,6 +8,7 @@ from typing import Literal
 from coderuntime.core.wire import frames
 
 Feature = Literal[
+    "everyday values",
     "growth",
     "libraries",
     "machine",
@@ -21,6 +22,8 @@ Feature = Literal[
     "whole writes",
 ]
 _SINCE: dict[Feature, int] = {
+    # Times, spans, complex and Fraction cross, tuples keep their names, and iterators and the like convert.
+    "everyday values": 3,
     "growth": 2,  # `truncate` can make a file longer.
     # Packages come with their companions, metadata and the machine's fonts. A refusal says why.
     "libraries": 2,

@@ -14,7 +14,7 @@ import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
-from coderuntime.worker import help, levels, loop, menu, modules, output, shapes, tracebacks
+from coderuntime.worker import crossing, help, levels, loop, menu, modules, output, shapes, tracebacks
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
 from coderuntime.worker.interpreter import Interpreter
@@ -42,7 +42,8 @@ class _Finished(BaseException):
 
 
 def _finish(value: Any = None) -> NoReturn:
-    raise _Finished(value)
+    caller = sys._getframe(1).f_code.co_name  # An adapter wraps this in its framework's own function.
+    raise _Finished(value, "__finish__" if caller == "<module>" else caller)
 
 
 class Worker:
@@ -148,14 +149,14 @@ class Worker:
         snippet = interpreter.compile(source, filename)
         if inputs:
             interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))
-        value, last = None, snippet.body[-1:]
+        value, last, answered_by = None, snippet.body[-1:], ""
         self._lookout.begin(snippet.body, filename)
         try:
             value = interpreter.execute(snippet.code)
             if value is None and last and not snippet.code.co_flags & CO_OPTIMIZED:
                 done.shown = shapes.assigned(last[0], interpreter.namespace)
         except _Finished as finished:
-            value, done.finished = finished.args[0], True
+            (value, answered_by), done.finished = finished.args, True
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
@@ -167,7 +168,7 @@ class Worker:
         interpreter.builtins["_result"] = value
         setup = self._calls.setup
         try:
-            encoded = values.encode(value, setup.value_bytes, setup.depth)
+            encoded = crossing.last_value(value, setup.value_bytes, setup.depth, answered_by)
         except values.Unsupported:
             encoded = b"null"
             if gallery.showed_last:  # Its repr would add nothing to the picture.

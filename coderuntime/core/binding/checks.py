@@ -6,6 +6,7 @@ matter, and its patterns can't be stopped. It also needs some 20 us for the simp
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from datetime import time, timedelta
 from functools import partial
 from itertools import count, islice, repeat
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ WITH_PARTS = frozenset(
 APPLIES_TO: dict[str, tuple[type, ...]] = {
     keyword: kinds
     for kinds, keywords in {
-        NUMBERS: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+        (*NUMBERS, timedelta): "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
         (str, bytes): "minLength maxLength",
         (str,): "pattern format",
         (list,): "items prefixItems contains minContains maxContains minItems maxItems uniqueItems "
@@ -53,6 +54,7 @@ APPLIES_TO: dict[str, tuple[type, ...]] = {
     for keyword in keywords.split()
 }
 _TAGS = ("const", "enum")
+_RESPELT = {time, timedelta}  # These may fit as they are, and still be coerced.
 _HERE = object()  # The step to a part that is the value itself, or one of its keys.
 
 
@@ -80,7 +82,7 @@ class Checker:
     def sure_types(self, schema: Any) -> frozenset[type]:
         """The types whose every value fits as it is."""
         if (kinds := self._sure.get(id(schema))) is None:
-            kinds = self._sure[id(schema)] = _exact_types(schema) or frozenset()
+            kinds = self._sure[id(schema)] = (_exact_types(schema) or frozenset()) - _RESPELT
         return kinds
 
     def fits(self, schema: Any, value: Any, effort: Effort) -> bool:

@@ -5,22 +5,39 @@ import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
 from coderuntime.core.binding.checks import Checker
 from coderuntime.core.binding.effort import Effort, Undecided
 from coderuntime.core.binding.scalars import is_type
-from coderuntime.core.binding.schemas import Schema, as_float, as_list, follow, type_names
+from coderuntime.core.binding.schemas import (
+    Schema,
+    as_decimal,
+    as_float,
+    as_list,
+    follow,
+    seconds_in,
+    type_names,
+)
 from coderuntime.core.wire.bounds import batches, spread
+from coderuntime.core.wire.named import base_type, refilled
+from coderuntime.core.wire.texts import iso_text, read_fraction, read_timedelta
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,4})?")
-IMMUTABLE: frozenset[type] = frozenset({str, int, float, bool, type(None), bytes, date, datetime, Decimal})
+IMMUTABLE: frozenset[type] = frozenset(
+    {str, int, float, bool, type(None), bytes, date, datetime, Decimal} | {time, timedelta, complex, Fraction}
+)
+AS_IT_IS = "x-as-it-is"
+"""A keyword that keeps a time or timedelta from becoming text or seconds."""
+_FORMATS: dict[type, str] = {date: "date", datetime: "date-time", time: "time", timedelta: "duration"}
 _ON_FIELDS = frozenset({"additionalProperties", "properties", "propertyNames"})
 _TOO_FINE = re.compile(r"[.,][0-9]{6}0*[1-9]")
 _LONGEST_SCALAR = 10_000  # Longer text is no number, date or truth value.
+_MOST_DIGITS = 400
 _MOST_CELLS = 1 << 22
 _FEW = 1 << 14
 
@@ -38,7 +55,9 @@ class Coercer:
         names = type_names(schema)
         if names and not any(is_type(name, value) for name in names):
             value = _convert(names, value, effort)
-        if type(value) is list:
+        if type(value) in _FORMATS and AS_IT_IS not in schema:
+            value = _respelt(schema, names, value)
+        elif type(value) is list:
             value = self._items(schema, value, effort)
         elif type(value) is dict and not _ON_FIELDS.isdisjoint(schema):
             value = self._fields(schema, value, effort)
@@ -109,8 +128,8 @@ def own_copy(value: Any) -> Any:
     kind = type(value)
     if kind in IMMUTABLE:
         return value
-    if kind is list or kind is tuple:
-        return kind(value if _all_of(IMMUTABLE, value) else map(own_copy, value))
+    if kind is list or base_type(value) is tuple:
+        return refilled(value, value if _all_of(IMMUTABLE, value) else map(own_copy, value))
     if kind is dict:
         return {key: each if type(each) in IMMUTABLE else own_copy(each) for key, each in value.items()}
     return value.copy() if hasattr(kind, "copy") else value
@@ -121,6 +140,17 @@ def _all_of(kinds: frozenset[type], items: Any) -> bool:
     if len(items) <= _FEW:
         return kinds.issuperset(map(type, items))
     return all(_all_of(kinds, batch) for batch in batches(items, _FEW))
+
+
+def _respelt(schema: Schema, names: list[str], value: Any) -> Any:
+    """Seconds or ISO text, where the schema takes that too, so that rules and hooks meet one spelling."""
+    if type(value) is timedelta and "timedelta" in names and "number" in names:
+        seconds = seconds_in(value)
+        exact = int(seconds) if not value.microseconds else as_float(seconds)
+        return value if exact is None else exact
+    if "string" in names and schema.get("format") == _FORMATS[type(value)]:
+        return iso_text(value) or value
+    return value
 
 
 def _convert(names: list[str], value: Any, effort: Effort) -> Any:
@@ -145,7 +175,25 @@ def _decimal(value: Any) -> Decimal | None:
         return Decimal(value) if value.bit_length() < 10_000 else None  # Longer ones take quadratic time.
     if type(value) is float or (type(value) is str and _NUMBER.fullmatch(value)):
         return Decimal(str(value))
+    if type(value) is Fraction:
+        return as_decimal(value)
     return value if type(value) is Decimal else None
+
+
+def _fraction(value: Any) -> Fraction | None:
+    if type(value) is str and "/" in value:
+        return read_fraction(value)
+    number = _decimal(value)
+    if number is None or len(str(number)) > _MOST_DIGITS or abs(number.adjusted()) > _MOST_DIGITS:
+        return None
+    return Fraction(number)
+
+
+def _complex(value: Any) -> complex | None:
+    if type(value) is str or type(value) is float:
+        return complex(value)
+    number = _decimal(value)
+    return None if number is None or (real := as_float(number)) is None else complex(real)
 
 
 def _integer(value: Any) -> int | None:
@@ -164,7 +212,7 @@ def _number(value: Any) -> int | float | None:
     if number is None:
         return None
     nearest = as_float(number)
-    return _integer(number) if nearest is None and type(value) is Decimal else nearest
+    return _integer(number) if nearest is None and type(value) in (Decimal, Fraction) else nearest
 
 
 def _datetime(value: Any) -> datetime | None:
@@ -172,7 +220,7 @@ def _datetime(value: Any) -> datetime | None:
 
 
 def _array(value: Any) -> list[Any] | None:
-    if type(value) in (tuple, set, frozenset):
+    if base_type(value) in (tuple, set, frozenset):
         return as_list(value)
     if is_type("ndarray", value) and value.ndim and value.dtype.kind in "biufU":
         _check_cells(sum(accumulate(value.shape, operator.mul)))  # Each row becomes a list.
@@ -202,7 +250,7 @@ def _table(module: str, name: str, back: Callable[[Any], Any]) -> Callable[[Any]
     """Build from a list, unless the values would change, as they do when [1, "a"] becomes an array."""
 
     def convert(value: Any) -> Any:
-        if type(value) not in (list, tuple):
+        if base_type(value) not in (list, tuple):
             return None
         if name == "DataFrame" and not all(type(x) is dict and x.keys() == value[0].keys() for x in value):
             return None  # pandas would give each row a cell for every other row's keys.
@@ -217,7 +265,7 @@ def _table(module: str, name: str, back: Callable[[Any], Any]) -> Callable[[Any]
 
 def _leaves(value: Any) -> Iterator[Any]:
     for each in value:
-        yield from _leaves(each) if type(each) in (list, tuple) else [each]
+        yield from _leaves(each) if base_type(each) in (list, tuple) else [each]
 
 
 def _check_cells(cells: int) -> None:
@@ -234,12 +282,17 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
         {"true": True, "false": False}.get(value.lower()) if type(value) is str else None
     ),
     "bytes": lambda value: value.encode() if type(value) is str else None,
+    "complex": _complex,
     "date": lambda value: date.fromisoformat(value) if type(value) is str else None,
     "datetime": _datetime,
     "Decimal": _decimal,
+    "Fraction": _fraction,
     "integer": _integer,
     "number": _number,
     "object": lambda value: _parsed(value, dict),
+    "timedelta": lambda value: (
+        read_timedelta(value) if type(value) is str and not _TOO_FINE.search(value) else None
+    ),
     "DataFrame": _table("pandas", "DataFrame", lambda table: table.to_dict("records")),
     "Series": _table("pandas", "Series", lambda table: table.tolist()),
     "ndarray": _table("numpy", "array", lambda table: table.tolist()),

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
-from datetime import date
-from decimal import Decimal
+from datetime import date, time, timedelta
+from decimal import Context, Decimal, Inexact
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
 from coderuntime.core.wire.bounds import in_order
 from coderuntime.core.wire.encoding import encode
+from coderuntime.core.wire.named import base_type
+from coderuntime.core.wire.texts import iso_text
 
 Schema = dict[str, Any]
 
@@ -19,6 +22,7 @@ HOLDS_ONE = frozenset(
     {"additionalProperties", "contains", "else", "if", "items", "not", "propertyNames", "then"}
     | {"unevaluatedItems", "unevaluatedProperties"}
 )
+_MOST_BITS = 1100  # Enough for any float.
 
 
 def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
@@ -59,10 +63,10 @@ def type_names(schema: Schema) -> list[str]:
 
 def as_json(value: Any) -> Any:
     """The value in JSON's types. Raises ValueError, naming the kind of value, if something would be lost."""
-    kind = type(value)
+    kind = base_type(value)
     if kind is str or kind is int or kind is bool or value is None:
         return value
-    if kind is float or kind is Decimal:
+    if kind is float or kind is Decimal or kind is Fraction:
         if (number := as_float(value)) is None:
             raise ValueError("NaN, an infinity or a number too precise for a float")
         return number
@@ -72,16 +76,34 @@ def as_json(value: Any) -> Any:
         return {key: as_json(each) for key, each in value.items()}
     if kind in (list, tuple, set, frozenset):
         return [as_json(each) for each in as_list(value)]
-    if isinstance(value, date):
-        return value.isoformat()
+    if isinstance(value, (date, time, timedelta)) and (text := iso_text(value)):
+        return text
     raise ValueError(f"a value of type {kind.__name__}")
 
 
-def as_float(value: float | Decimal) -> float | None:
+def as_float(value: float | Decimal | Fraction) -> float | None:
     """The finite float that is written with the same digits, if there is one."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return float(value) if value.is_finite() and Decimal(repr(float(value))) == value else None
+    number = value if isinstance(value, Decimal) else as_decimal(value)
+    if number is None or not number.is_finite():
+        return None
+    return float(number) if Decimal(repr(float(number))) == number else None
+
+
+def as_decimal(value: Fraction) -> Decimal | None:
+    """The same number, if its decimals end."""
+    if max(abs(value.numerator), value.denominator).bit_length() > _MOST_BITS:
+        return None
+    try:
+        return Context(2 * _MOST_BITS, traps=[Inexact]).divide(value.numerator, value.denominator)
+    except Inexact:
+        return None
+
+
+def seconds_in(span: timedelta) -> Decimal:
+    """Exactly, which `total_seconds` is not for a long span."""
+    return Decimal(f"{span // timedelta.resolution}e-6")
 
 
 def as_list(items: Any) -> list[Any]:

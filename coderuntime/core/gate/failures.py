@@ -14,7 +14,7 @@ from coderuntime.core.gate.run import Invocation, Outcome, Run
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.scrubber import Scrubber, scrub_message
 from coderuntime.core.wire import frames
-from coderuntime.core.wire.values import dump_json, encode
+from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode
 
 _MESSAGE_CHARS, _CODE_CHARS = 8_000, 100
 _CONTEXT_NODES, _CONTEXT_CHARS, _LONGEST_CREDENTIAL, _LONG_WORD = 2_000, 1 << 19, 1 << 14, 8
@@ -67,7 +67,7 @@ def is_transient(call: Invocation, error: BaseException) -> bool:
     if isinstance(error, (ConnectionError, TimeoutError)):
         return True
     return isinstance(error, Exception) and not isinstance(
-        error, (PermissionDenied, InvalidCall, *call.action.errors)
+        error, (PermissionDenied, InvalidCall, TooLarge, Unsupported, *call.action.errors)
     )
 
 

@@ -116,7 +116,7 @@ class Gate:
         if entry := menu.entries.get(call.name):
             call.action, call.capability = entry
             call.known = True
-        args, kwargs = _parse(call.request, limits.value_bytes)
+        args, kwargs = _parse(call, limits.value_bytes)
         try:
             if not entry:
                 advice = self._session.shared.no_such_action
@@ -201,28 +201,38 @@ class Gate:
         session, limits = self._session, self._session.limits
         try:
             result = handlers.invoke(session, call, receipt)
+        except (values.TooLarge, values.Unsupported) as error:
+            return self._unreturnable(call, error)
         except BaseException as error:
             return failed(session, call, error)
         # The handler has done its work, so the status is `ok` even if the snippet can't have the result.
         try:
             if type(result) in _ITEM_BYTES:  # Early, so that no more of its kind start while it is encoded.
                 self._run.allowance.take(call, len(result) * _ITEM_BYTES[type(result)])
+            if call.action.sensitive_result or (self._hooks and any(each.after for each in self._hooks)):
+                result = values.reusable(result, limits.value_bytes, limits.depth)
             if call.action.sensitive_result:
                 session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
             if self._hooks:
                 result = hooks.after(self._hooks, lambda: self._view(call), result)
-            result = values.encode(result, limits.value_bytes, limits.depth, rich=True)
+            result = values.encode(result, limits.value_bytes, limits.depth, rich=True, consume=True)
             if len(result) > LARGE:
                 self._run.allowance.take(call, len(result))
             return "ok", {"result": result}
         except (values.TooLarge, values.Unsupported) as error:
-            message = f"{call.name} ran, but its result can't be returned: {error}."
-            outcome = call.outcome = failed(session, call, CapabilityError(message), "ok")
-            if isinstance(error, values.TooLarge):
-                self._run.fail("budget", message)
-            return outcome
+            return self._unreturnable(call, error)
         except BaseException as error:
             return failed(session, call, error, "ok")
+
+    def _unreturnable(self, call: Invocation, error: values.TooLarge | values.Unsupported) -> Outcome:
+        why = str(error)
+        if isinstance(error, values.Unsupported) and not call.action.sensitive_result:  # Keys may be secret.
+            why = error.at("result")
+        message = f"{call.name} ran, but its result can't be returned: {why}."
+        outcome = call.outcome = failed(self._session, call, CapabilityError(message), "ok")
+        if isinstance(error, values.TooLarge):
+            self._run.fail("budget", message)
+        return outcome
 
     def _log_outcome(self, call: Invocation, outcome: Outcome) -> bool:
         """False if the run has given up on the call, and logged that."""
@@ -314,10 +324,24 @@ def _need(call: Invocation, resource: Resource) -> Need:
     return (operation, resource.name) if changes else (operation, resource.name, kind)
 
 
-def _parse(request: bytes, max_bytes: int) -> tuple[list[Any], dict[str, Any]]:
-    if request.startswith(frames.REFUSED):
-        raise InvalidCall(f"{str(values.decode(request[1:], max_bytes))[:500]}.")
-    parts = values.decode(request, max_bytes)
+def _why_refused(call: Invocation, why: Any) -> str:
+    """An argument can't cross. We are told its position (None for a keyword), the steps into it, and why."""
+    match why:
+        case [_, _, text] if not call.known or call.action.sensitive_args:  # A secret's keys are part of it.
+            why = text
+        case [int(at), str(steps), str(text)]:
+            names = call.action.parameters
+            why = f"argument {names[at] if 0 <= at < len(names) else '*'}{steps[:500]}: {text}"
+        case [None, str(steps), str(text)]:
+            name, _, steps = steps.removeprefix("['").partition("']")
+            why = f"argument {(name + steps)[:500]}: {text}"
+    return str(why)[:1000]
+
+
+def _parse(call: Invocation, max_bytes: int) -> tuple[list[Any], dict[str, Any]]:
+    if call.request.startswith(frames.REFUSED):
+        raise InvalidCall(f"{_why_refused(call, values.decode(call.request[1:], max_bytes))}.")
+    parts = values.decode(call.request, max_bytes)
     if not (type(parts) is list and len(parts) == 2 and type(parts[0]) is list and type(parts[1]) is dict):
         raise values.Malformed("they are not a list and a dict")
     if parts[1] and not all(type(name) is str for name in parts[1]):

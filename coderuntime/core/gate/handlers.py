@@ -2,8 +2,10 @@
 
 import contextvars
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
+from io import IOBase
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.threads import Threads
+from coderuntime.core.wire.values import as_data
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -176,9 +179,25 @@ def _begin(session: SessionState, call: Invocation) -> Any:
         if call.run.token.reason or call.token.reason:
             call.started = before
             raise Unanswered
-        return call.action.invoke(call.args, call.ctx)
+        result = call.action.invoke(call.args, call.ctx)
+        if hasattr(result, "__next__") and isinstance(result, Iterator) and not isinstance(result, IOBase):
+            # A generator's body is the handler's work, so the timeout, retries and concurrency cover it.
+            with closing(_while_wanted(call, result)) as items:
+                return as_data(items, session.limits.value_bytes, session.limits.depth)
+        return result
     finally:
         call.busy.pop()
+
+
+def _while_wanted(call: Invocation, items: Iterator[Any]) -> Generator[Any, None, None]:
+    try:
+        for each in items:
+            yield each
+            if call.token.reason:
+                raise Unanswered
+    finally:
+        if isinstance(items, Generator):  # Its `with` blocks end now, and on this thread.
+            items.close()
 
 
 def _same(value: Any) -> Any:

@@ -6,13 +6,15 @@ import json
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from datetime import date
+from contextlib import suppress
+from datetime import date, time, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from itertools import islice
 from typing import Any, AnyStr
 from urllib.parse import quote, quote_plus
 
-from coderuntime.core.wire.values import dump_json, load_json
+from coderuntime.core.wire.values import Unsupported, dump_json, load_json, to_json
 
 REDACTED = "[redacted]"
 _DEEPEST = 20
@@ -164,6 +166,9 @@ class _Search:
             raw = self.scrub(base64.b64decode(tree["value"]))
             return tree if self.changes == before else {**tree, "value": base64.b64encode(raw).decode()}
         inner = self.scrub_tree(tree["value"], in_text)
+        if "name" in tree:  # A tuple can do without names that hold a secret.
+            names = [tree["name"], tree.get("fields")]
+            tree = tree if self.scrub_tree(names, in_text) == names else {"$type": kind}
         if self.changes == before or kind in ("tuple", "set", "dict"):
             return {**tree, "value": inner}
         return REDACTED  # Half a date or a table would no longer decode, so those go whole.
@@ -182,8 +187,11 @@ def _texts(value: Any, depth: int) -> Iterator[str]:
         yield from (value.decode("latin-1"), base64.b64encode(value).decode(), repr(value)[2:-1])
     elif isinstance(value, (float, Decimal)) or (type(value) is int and value.bit_length() < 1000):
         yield str(value)
-    elif isinstance(value, date):
+    elif isinstance(value, (date, time)):
         yield from (str(value), value.isoformat(), repr(value))
+    elif isinstance(value, (timedelta, complex, Fraction)):
+        with suppress(Unsupported):  # It is too long to cross, or to print.
+            yield from (to_json(value)["value"], str(value), repr(value))
     elif depth < _DEEPEST and isinstance(value, (Mapping, list, tuple, set, frozenset)):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(each, depth + 1)

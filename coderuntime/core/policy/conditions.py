@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from datetime import time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -13,9 +14,10 @@ from jsonschema import Draft202012Validator, SchemaError
 from coderuntime.core.binding.checks import APPLIES_TO, WITH_PARTS, Checker
 from coderuntime.core.binding.effort import Effort, Undecided
 from coderuntime.core.binding.scalars import CLASSES, NUMBERS
-from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_ONE, Schema, rewrite, type_names
+from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_ONE, Schema, rewrite, seconds_in, type_names
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
+from coderuntime.core.wire.texts import iso_text
 
 _NOTES = ("title", "description", "$comment")
 _KEYWORDS = {*APPLIES_TO, *HOLDS_ONE, *HOLDS_LIST, *_NOTES, "type", "enum", "const"}
@@ -130,7 +132,13 @@ def _as_json(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """The value with dicts and lists as its only containers. NaN and the infinities become None."""
+    """The value with dicts and lists as its only containers. What has no sure place in JSON becomes None."""
+    if isinstance(value, timedelta):
+        return seconds_in(value)
+    if isinstance(value, time):
+        return iso_text(value)
+    if isinstance(value, complex):
+        return None if value.imag else _plain(value.real)
     if isinstance(value, (float, Decimal)):
         return value if (value.is_finite() if isinstance(value, Decimal) else math.isfinite(value)) else None
     if isinstance(value, Mapping):

@@ -66,19 +66,22 @@ class Runner:
     def call_tool(self, name: str, args: Mapping[str, Any]) -> Result:
         session, limits = self._session, self._limits
         action = session.menu.entries.get(name, (None,))[0]
-        shown, start = dict(args), dict[str, Any](tool=name[:300])
-        if action is not None and action.sensitive_args:
-            plain = set(action.parameters) - action.sensitive_args
-            shown = {key: value if key in plain else REDACTED for key, value in args.items()}
+        start = dict[str, Any](tool=name[:300])
+        hidden = action.sensitive_args if action is not None else ()
+        if hidden:
             start["redacted"] = ["args"]
-            session.log.scrubber.add([args.get(key) for key in action.sensitive_args])
+            session.log.scrubber.add([args.get(key) for key in hidden])
         try:
-            request = values.encode([[], dict(args)], limits.value_bytes, limits.depth + 2, rich=True)
-            logged = values.encode(shown, rich=True)
-        except (values.Unsupported, values.TooLarge) as error:
+            logged = values.encode(dict(args), limits.value_bytes, limits.depth + 1, rich=True, consume=True)
+            request = b"[[],%b]" % logged
+            if action is not None and hidden:
+                plain, given = set(action.parameters) - action.sensitive_args, values.decode(logged)
+                logged = values.encode({key: given[key] if key in plain else REDACTED for key in given})
+        except values.Unsupported as error:
+            request, logged = frames.REFUSED + values.encode([None, error.steps, str(error)]), b"null"
+        except values.TooLarge as error:
             request, logged = frames.REFUSED + values.encode(str(error)), b"null"
-            if isinstance(error, values.TooLarge):
-                self._run.fail("budget", f"the arguments of {name} were refused: {error}.")
+            self._run.fail("budget", f"the arguments of {name} were refused: {error}.")
         if error_to_start := self._start(start, {"args": cut_args(session, logged, start)}):
             return self._finish(Result("error", error=error_to_start))
         return self._call(self._gate, name[:300], request)
@@ -117,9 +120,12 @@ class Runner:
         if not inputs:
             return fields
         try:
-            fields["inputs"] = values.encode(dict(inputs), limits.value_bytes, limits.depth + 1, rich=True)
+            fields["inputs"] = values.encode(
+                dict(inputs), limits.value_bytes, limits.depth + 1, rich=True, consume=True
+            )
         except values.Unsupported as error:
-            raise ConfigError(f"The inputs {', '.join(inputs)} can't be passed: {error}.") from None
+            why = error.at("inputs")
+            raise ConfigError(f"The inputs {', '.join(inputs)} can't be passed: {why}.") from None
         except values.TooLarge as error:
             self._run.fail("budget", f"the inputs can't be passed: {error}.")
         return fields

@@ -19,7 +19,17 @@ _LARGEST_SHARING = 1000
 
 
 class Unsupported(TypeError):
-    """The value holds a type that can't cross."""
+    """The value holds a type that can't cross. `steps` lead to it, as in `['rows'][3].when`."""
+
+    steps = ""
+
+    def at(self, name: str) -> str:
+        """The message, with the place in a value of this name."""
+        return f"{name}{self.steps}: {self}"
+
+
+class SingleUse(Unsupported):
+    """The value holds an iterator, which the caller did not want used up."""
 
 
 class TooLarge(ValueError):
@@ -28,6 +38,10 @@ class TooLarge(ValueError):
 
 class Malformed(ValueError):
     """The bytes are not an encoded value."""
+
+
+def cannot_cross(what: str, advice: str) -> Unsupported:
+    return Unsupported(f"{what} can't cross the sandbox. {advice}")
 
 
 def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

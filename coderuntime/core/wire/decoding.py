@@ -3,7 +3,7 @@
 import re
 from binascii import a2b_base64
 from collections.abc import Callable
-from datetime import date, datetime, timedelta
+from datetime import date
 from decimal import Decimal
 from itertools import chain
 from sys import getsizeof
@@ -11,8 +11,10 @@ from typing import Any
 
 import msgspec
 
+from coderuntime.core.wire import texts
 from coderuntime.core.wire.bounds import MAX_BYTES, Malformed, TooLarge, spread
 from coderuntime.core.wire.encoding import encode
+from coderuntime.core.wire.named import NamedTuple, are_names, class_named
 
 _WINDOW = 1 << 16  # The bytes that one step reads.
 _LEAST_MEMORY = 8 << 20
@@ -34,7 +36,6 @@ _CHARACTERS = rb'(?>(?:[^"\\]++|\\[^u]|\\u[dD][89abAB].{8}|\\u(?![dD][89abAB]).{
 _SPACE = rb"[ \t\r\n]{0,65536}"
 _START = rb'(?:[\[{]{1,20}(?:"\w{0,20})?|")?'
 
-_known_zones: set[str] = set()
 load_json = msgspec.json.Decoder().decode
 
 
@@ -64,6 +65,7 @@ class _Decoding:
         self._bounded, self._importing = max_bytes < MAX_BYTES, importing
         self._memory = self._arrays = 0
         self._weighing = self._untagging = False
+        self._classes: dict[tuple[str, tuple[str, ...]], type[NamedTuple]] = {}
 
     def build(self, tree: Any, whole: bool = True) -> Any:
         """A dict that is not yet `whole` keeps its own tag."""
@@ -75,17 +77,20 @@ class _Decoding:
             if type(each) not in _SCALARS:
                 built[key] = self.build(each)
         if kind is dict and whole and "$type" in built:
-            return self._untag(built["$type"], built.get("value"))
+            return self._untag(built)
         return built
 
-    def _untag(self, name: Any, parts: Any) -> Any:
+    def _untag(self, tagged: dict[str, Any]) -> Any:
+        name, parts = tagged["$type"], tagged.get("value")
         try:
             if name in _TABLES:
                 return self._table(name, parts)
             if type(parts) is not (list if name in ("dict", "frozenset", "set", "tuple") else str):
                 raise TypeError
             if name == "tuple":
-                return tuple(parts)
+                return (
+                    self._named(tagged["name"], tagged["fields"], parts) if "name" in tagged else tuple(parts)
+                )
             if isinstance(parts, list):
                 return self._keyed(name, parts)
             if self._bounded and len(parts) > _LONGEST_SCALAR and name not in ("bytes", "str"):
@@ -97,6 +102,14 @@ class _Decoding:
         except Exception as error:
             shown = name[:40] if type(name) is str else None
             raise Malformed(f"bad value of $type {shown!r}: {type(error).__name__}") from None
+
+    def _named(self, name: Any, fields: Any, items: Any) -> NamedTuple:
+        if not are_names(name, fields):
+            raise TypeError
+        if (key := (name, tuple(fields))) not in self._classes:
+            self._spend(20_000 + sum(map(getsizeof, fields)))  # A class is slow to make, and to collect.
+            self._classes[key] = class_named(*key)
+        return self._classes[key]._make(items)
 
     def _keyed(self, name: str, parts: list[Any]) -> Any:
         self._spend(80 * len(parts))
@@ -171,7 +184,7 @@ class _Decoding:
         if not data.startswith(closing, at):
             raise Malformed(f"an array or object does not end, at byte {at}")
         if self._untagging and opening == b"{" and "$type" in whole:
-            return self._untag(whole["$type"], whole.get("value")), at + 1
+            return self._untag(whole), at + 1
         return whole, at + 1
 
     def _built(self, run: Any, text: bytes) -> Any:
@@ -182,11 +195,12 @@ class _Decoding:
         return run
 
     def _weigh(self, level: list[Any]) -> None:
+        kinds = _CONTAINERS.union(self._classes.values())
         while level:
             self._spend(sum(map(getsizeof, level)))
-            if _CONTAINERS.isdisjoint(map(type, level)):
+            if kinds.isdisjoint(map(type, level)):
                 return
-            containers = [each for each in level if type(each) in _CONTAINERS]
+            containers = [each for each in level if type(each) in kinds]
             # A handler gets its own copy of each container, and the collector visits every list in one step.
             self._spend(sum(map(getsizeof, containers)) + 160 * [*map(type, containers)].count(list))
             keys = [*chain.from_iterable([each for each in containers if type(each) is dict])]
@@ -246,31 +260,16 @@ def _bytes(text: str) -> bytes:
     return b"".join([a2b_base64(text[at : at + _WINDOW], strict_mode=True) for at in starts])
 
 
-def _datetime(text: str) -> datetime:
-    text, _, zone = text.partition("[")
-    moment = datetime.fromisoformat(text)
-    if not zone:
-        return moment
-    from zoneinfo import ZoneInfo, available_timezones
-
-    offset = moment.utcoffset() or timedelta()
-    key = zone.removesuffix("]")
-    if _known_zones and key not in _known_zones:
-        return moment
-    try:
-        zoned = moment.replace(tzinfo=ZoneInfo(key))
-    except (KeyError, ValueError, OSError):  # A search that fails is slow, so there is only ever one.
-        _known_zones.update({"UTC"}, available_timezones())
-        return moment
-    return zoned if zoned.utcoffset() == offset else zoned.replace(fold=1)
-
-
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "Decimal": Decimal,
+    "Fraction": texts.read_fraction,
     "bytes": _bytes,
+    "complex": complex,
     "date": date.fromisoformat,
-    "datetime": _datetime,
+    "datetime": texts.read_datetime,
     "float": float,
     "int": lambda text: int(text, 16),
     "str": lambda text: _bytes(text).decode("utf-8", "surrogatepass"),
+    "time": texts.read_time,
+    "timedelta": texts.read_timedelta,
 }

@@ -1,21 +1,31 @@
 """From a value to its JSON, in short steps. Plain data goes to msgspec in batches, the rest item by item."""
 
-import dataclasses
 import gc
 import re
-import sys
 from binascii import b2a_base64
-from collections.abc import Iterable, Mapping
-from datetime import date, datetime
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from enum import Enum
-from itertools import chain
-from pathlib import PurePath
+from fractions import Fraction
+from itertools import chain, islice
+from operator import length_hint
 from typing import Any
 
 import msgspec
 
-from coderuntime.core.wire.bounds import MAX_BYTES, TooLarge, Unsupported, batches, in_order
+from coderuntime.core.wire import texts
+from coderuntime.core.wire.bounds import (
+    MAX_BYTES,
+    SingleUse,
+    TooLarge,
+    Unsupported,
+    batches,
+    cannot_cross,
+    in_order,
+)
+from coderuntime.core.wire.conversions import Fields, Items, converted, unknown
+from coderuntime.core.wire.named import are_names
+from coderuntime.core.wire.texts import LONG
 
 MAX_DEPTH = 200
 _STEP = 3 << 19  # The most characters for one call into C. base64 needs a multiple of three.
@@ -24,9 +34,16 @@ _BATCH = 512
 _FEW = 8  # So few items are quicker to write than to look over first.
 _SHORT = 1000
 _PLAIN_LEVELS = 12
-_LONG = 10**4299  # The decoder reads numbers of up to 4,300 characters, their sign included.
 _RESERVED = frozenset({"$type", "$sha256"})
 _BASES: tuple[tuple[Any, Any], ...] = ((str, str.__str__), (int, int.__int__), (float, float.__float__))
+_AS_TEXT: tuple[tuple[type, Any], ...] = (
+    (time, texts.write_time),
+    (timedelta, texts.write_timedelta),
+    (complex, lambda item: complex.__repr__(item).strip("()")),
+    (Fraction, texts.write_fraction),
+)
+_PLAIN_KEYS = frozenset({str, int, float, date})
+_UNHASHABLE = (dict, list, set, Items)
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
 _encoder = msgspec.json.Encoder()
@@ -34,16 +51,22 @@ dump_json = _encoder.encode
 
 
 def encode(
-    value: Any, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH, *, rich: bool = False
+    value: Any,
+    max_bytes: int = MAX_BYTES,
+    max_depth: int = MAX_DEPTH,
+    *,
+    rich: bool = False,
+    consume: bool = False,
+    using: "type[Encoding] | None" = None,
 ) -> bytes:
-    """Encode a value. `rich` also takes what handlers return: dataclasses, models, enums, UUIDs, paths."""
+    """Encode a value. `rich` also takes what `conversions` lists, and with `consume` it uses up iterators."""
     kind = type(value)
     if value is None or kind is bool or (kind is int and value.bit_length() < 64):
         return dump_json(value)
     try:
         data = dump_json(value) if _is_small(value) else _plain(value, max_depth)[0]
         if not data:
-            encoding = _Encoding(max_bytes, max_depth, rich)
+            encoding = (using or Encoding)(max_bytes, max_depth, rich, consume)
             encoding.write(value, 0)
             data = bytes(encoding.out)
     except MemoryError:
@@ -112,17 +135,20 @@ def _plain(value: Any, levels: int) -> tuple[bytes, int]:
     return b"", 0
 
 
-class _Encoding:
-    def __init__(self, max_bytes: int, max_depth: int, rich: bool) -> None:
+class Encoding:
+    _in_key = False
+
+    def __init__(self, max_bytes: int, max_depth: int, rich: bool, consume: bool) -> None:
         self.out = bytearray()
-        self._max_bytes, self._max_depth, self._rich = max_bytes, max_depth, rich
+        self._max_bytes, self._max_depth, self._rich, self._consume = max_bytes, max_depth, rich, consume
+        self._names: dict[tuple[str, tuple[str, ...]], bytes] = {}
         self._elements_left = _max_elements(max_bytes)
 
     def write(self, item: Any, depth: int) -> None:
         kind = type(item)
         if (
             (kind is str and len(item) <= _SHORT and item.isascii())
-            or (kind is int and abs(item) < _LONG)
+            or (kind is int and abs(item) < LONG)
             or (kind is float and not item - item)
             or kind is bool
             or item is None
@@ -137,22 +163,53 @@ class _Encoding:
         elif isinstance(item, (bytes, bytearray)):
             self._quoted(map(_base64, _slices(item)), b'{"$type":"bytes","value":"', b'"}')
         elif isinstance(item, datetime) and item == item:  # pandas' NaT is a datetime unequal to itself.
-            text, zone = datetime.isoformat(item), getattr(item.tzinfo, "key", None)
-            self._tagged("datetime", f"{text}[{zone}]" if isinstance(zone, str) else text)
+            self._tagged("datetime", texts.write_datetime(item))
         elif isinstance(item, date) and not isinstance(item, datetime):
             self._tagged("date", date.isoformat(item))
         elif isinstance(item, Decimal):
             self._tagged("Decimal", Decimal.__str__(item))
-        elif kind.__module__.partition(".")[0] in ("numpy", "pandas") or kind.__name__ == "UnbuiltTable":
+        else:
+            self.write_other(item, depth)
+
+    def write_other(self, item: Any, depth: int) -> None:
+        for base, as_text in _AS_TEXT:
+            if base in type(item).__mro__:  # Quicker than `isinstance` with Fraction, which is abstract.
+                return self._tagged(base.__name__, as_text(item))
+        if is_tabular(item):
             from coderuntime.core.wire import tables
 
             name, parts = tables.take_apart(item)
             if name is None:
-                self.write(parts, depth)
-            else:
-                self._tagged(name, parts, depth)
-        else:
-            self.write(_simplify(item, self._rich), depth)
+                return self.write(parts, depth)
+            try:
+                return self._tagged(name, parts, depth)
+            except Unsupported as error:
+                error.steps = tables.steps_to(item, error.steps)
+                raise
+        for base, as_base in _BASES:
+            if isinstance(item, base):
+                return self.write(as_base(item), depth)
+        if not self._rich:
+            raise unknown(item)
+        plainer = converted(item)
+        if self._in_key and isinstance(plainer, _UNHASHABLE):
+            what = f"a {type(item).__name__} as a dict's key or in a set"
+            raise cannot_cross(what, "It would arrive as a list or dict, which can't be there. Use a list")
+        if type(plainer) is Items:
+            return self._items(plainer.source, depth + 1)
+        return self.write(plainer, depth)
+
+    def names_of(self, item: tuple[Any, ...]) -> bytes:
+        """What follows the items of a named tuple. A reader that ignores it has a plain tuple."""
+        name, fields = type(item).__name__, getattr(item, "_fields", None)
+        if type(fields) is not tuple or len(fields) != len(item):
+            return b""
+        if (name, fields) not in self._names:
+            known = are_names(name, fields)
+            self._names[name, fields] = (
+                b"," + encode({"name": name, "fields": [*fields]})[1:-1] if known else b""
+            )
+        return self._names[name, fields]
 
     def _tagged(self, name: str, parts: Any, depth: int = 0) -> None:
         self.out += b'{"$type":"%b","value":' % name.encode()
@@ -161,10 +218,7 @@ class _Encoding:
 
     def _container(self, item: Any, depth: int) -> None:
         """Each item is written with a comma after it, and the last comma then gives way to the bracket."""
-        if depth > self._max_depth:
-            raise TooLarge(
-                f"the value contains itself, or is nested deeper than the limit depth ({self._max_depth})"
-            )
+        self._enter(depth)
         out, size = self.out, len(item)
         self._count(size)
         fields = self._fields(item) if isinstance(item, dict) else None
@@ -181,17 +235,21 @@ class _Encoding:
             rest, closing = fields.items(), b"}"
         elif isinstance(item, tuple):
             out += b'{"$type":"tuple","value":['
-            rest, closing = item, b"]}"
+            rest, closing = item, b"]}" if type(item) is tuple else b"]%b}" % self.names_of(item)
         else:
             out += b'{"$type":"dict","value":['
             self._count(-size)  # A pair is no element or level of the value.
             rest, closing, depth = map(list, item.items()), b"]}", depth - 1
+            if self._rich:
+                self._check_keys(item)
+        at = 0
         for batch in batches(rest, _BATCH) if size > _FEW else [rest]:
             if size > _FEW:
                 data, elements = _plain(dict(batch) if fields else batch, self._max_depth - depth + 1)
                 if data:
                     out += data[1:-1] + b","
                     self._count(elements - len(batch))
+                    at += len(batch)
                     continue
             for each in batch:
                 if fields:
@@ -201,10 +259,83 @@ class _Encoding:
                     else:
                         out += dump_json(key)
                     out += b":"
-                self.write(each, depth)
+                try:
+                    self.write(each, depth)
+                except Unsupported as error:
+                    if isinstance(item, dict) and not fields:  # It was written as a pair.
+                        error.steps = error.steps.removeprefix("[1]")
+                    error.steps = _step(item, at) + error.steps
+                    raise
                 out += b","
+                at += 1
             self._count(0)
         out[len(out) - bool(size) :] = closing
+
+    def _items(self, source: Any, depth: int) -> None:
+        """Write each item before the next is asked for, which may change it. Only short scalars can wait."""
+        if isinstance(source, Iterator) and not self._consume:
+            raise SingleUse(f"a {type(source).__name__} can't cross the sandbox here. Pass a list")
+        self._enter(depth)
+        try:
+            if length_hint(source) > self._elements_left:
+                raise _too_big(self._max_bytes)
+        except OverflowError:
+            raise _too_big(self._max_bytes) from None
+        self.out += b"["
+        waiting: list[Any] = []
+        at = -1
+        for at, each in enumerate(source):
+            kind = type(each)
+            if (kind is str and len(each) < 99) or ((kind is int or kind is float) and -1e18 < each < 1e18):
+                waiting.append(each)
+                if not at % _BATCH:
+                    self._flush(waiting)
+                continue
+            if waiting:
+                self._flush(waiting)
+            try:
+                if kind is dict and depth < self._max_depth and _is_small(each):
+                    self.out += dump_json(each)
+                    self._count(len(each))
+                else:
+                    self.write(each, depth)
+            except Unsupported as error:
+                error.steps = f"[{at}]{error.steps}"
+                raise
+            self.out += b","
+            self._count(1)
+        self._flush(waiting)
+        self.out[len(self.out) - (at >= 0) :] = b"]"
+
+    def _flush(self, scalars: list[Any]) -> None:
+        if scalars:
+            try:
+                self.out += _dump(scalars)[1:-1] + b","
+            except UnicodeEncodeError:  # A lone surrogate.
+                self.out += encode(scalars)[1:-1] + b","
+            self._count(len(scalars))
+            scalars.clear()
+
+    def _enter(self, depth: int) -> None:
+        if depth > self._max_depth:
+            raise TooLarge(
+                f"the value contains itself, or is nested deeper than the limit depth ({self._max_depth})"
+            )
+
+    def _key(self, key: Any) -> bytes:
+        inner = type(self)(self._max_bytes, MAX_DEPTH, self._rich, False)
+        inner._in_key = True
+        try:
+            inner.write(key, 0)
+        except Unsupported as error:
+            error.steps = ""
+            raise
+        return bytes(inner.out)
+
+    def _check_keys(self, item: dict[Any, Any]) -> None:
+        for key in item:
+            if not _PLAIN_KEYS.issuperset(map(type, key if type(key) is tuple else [key])):
+                self._key(key)
 
     def _fields(self, item: dict[Any, Any]) -> dict[str, Any] | None:
         """The dict as an object holds it, or None if it has a key that an object can't."""
@@ -213,23 +344,31 @@ class _Encoding:
         fields = {}
         for key, each in item.items():
             if type(key) is not str:  # An enum or a path, say, is written as a string too.
-                data = encode(key, self._max_bytes, rich=self._rich)
+                data = self._key(key)
                 key = msgspec.json.decode(data) if data.startswith(b'"') else None
             if key is None or key in _RESERVED or (not key.isascii() and _has_surrogate(key)):
                 return None
+            if key in fields and self._rich:
+                raise cannot_cross("a dict with two keys that become the same text", "Keep one of them")
             fields[key] = each
         return fields
 
     def _members(self, items: Iterable[Any], depth: int) -> None:
         """Sorted, so that equal sets encode alike in processes with different hash seeds."""
-        out, start, texts = self.out, len(self.out), []
+        out, start, members = self.out, len(self.out), []
+        before, self._in_key = self._in_key, True
         for each in items:
             at = len(out)
-            self.write(each, depth)
-            texts.append(bytes(out[at:]))
+            try:
+                self.write(each, depth)
+            except Unsupported as error:
+                error.steps = ""  # No step leads into a set.
+                raise
+            members.append(bytes(out[at:]))
             self._count(0)
+        self._in_key = before
         del out[start:]
-        for text in in_order(texts):
+        for text in in_order(members):
             out += text + b","
 
     def _text(self, item: str) -> None:
@@ -268,30 +407,22 @@ def _dump(tree: Any) -> bytes:
     return bytes(buffer)
 
 
-def _simplify(item: Any, rich: bool) -> Any:
-    """The plainer value that stands for `item`."""
-    for base, convert in _BASES:
-        if isinstance(item, base):
-            return convert(item)
-    if rich:
-        if isinstance(item, Enum):
-            return item.value
-        if isinstance(item, (PurePath, getattr(sys.modules.get("uuid"), "UUID", PurePath))):
-            return str(item)
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        if isinstance(item, msgspec.Struct):
-            return msgspec.structs.asdict(item)
-        if hasattr(type(item), "__pydantic_serializer__"):
-            return item.model_dump()
-        if isinstance(item, Mapping):
-            return dict(item)
-    if isinstance(item, PurePath):
-        raise Unsupported(f"a {type(item).__name__} can't cross the sandbox. Pass str(path)")
-    raise Unsupported(
-        f"a value of type {type(item).__name__} can't cross the sandbox. Use None, bool, int, float, str, "
-        "bytes, list, tuple, dict, set, date, datetime or Decimal"
-    )
+def is_tabular(item: Any) -> bool:
+    kind = type(item)
+    return str(kind.__module__).partition(".")[0] in ("numpy", "pandas") or kind.__name__ == "UnbuiltTable"
+
+
+def _step(container: Any, at: int) -> str:
+    """How Python reaches the item at this position."""
+    if not isinstance(container, dict):
+        names = getattr(container, "_fields", ())
+        return f".{names[at]!s:.60}" if len(names) == len(container) else f"[{at}]"
+    key = next(islice(container, at, None))
+    if type(container) is Fields:
+        return f".{key!s:.60}"
+    if type(key) is str or (type(key) is int and abs(key) < 1e18):
+        return f"[{key[:60] if type(key) is str else key!r}]"
+    return f"[<{type(key).__name__}>]"  # Its repr might hold an address, which a replay would not repeat.
 
 
 def _max_elements(max_bytes: int) -> int:

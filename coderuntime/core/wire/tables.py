@@ -12,13 +12,14 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from coderuntime.core.wire.bounds import Malformed, TooLarge, Unsupported, spread
+from coderuntime.core.wire.bounds import Malformed, TooLarge, Unsupported, cannot_cross, spread
 
 # Kinds that are just their bytes: no objects, fields, or padded long doubles.
 _RAW = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,8}|[mM]8(\[\d{0,6}[A-Za-z]{1,2}\])?)")
 _MASKED = re.compile(r"boolean|U?Int(8|16|32|64)|Float(32|64)")
 _ZONE = re.compile(r"[\w+-]+(/[\w+-]+)*")
 _FIXED_STEP = re.compile(r"-?\d*(D|h|min|[mun]?s)")
+_FINER = ("ns", "ps", "fs", "as")
 _MOST_CALENDAR_STEPS = 5000
 _MOST_BYTES = 1 << 30
 _MOST_WITHOUT_DATA = 1 << 20
@@ -67,8 +68,12 @@ def take_apart(item: Any) -> tuple[str | None, Any]:
         return "ndarray", _array_parts(np.asarray(item))
     if isinstance(item, np.datetime64):
         return None, (item if np.datetime_data(item.dtype)[0] in "YMWD" else item.astype("M8[us]")).item()
-    if isinstance(item, np.generic) and item.dtype.kind in "biufSU":
-        return None, float(item) if item.dtype.kind == "f" else item.item()
+    if isinstance(item, np.timedelta64):
+        span = (item.astype("m8[us]") if np.datetime_data(item.dtype)[0] in _FINER else item).item()
+        if type(span) is not int:  # Months, years and what a timedelta can't hold come as a bare count.
+            return None, span
+    elif isinstance(item, np.generic) and item.dtype.kind in "biufcSU":
+        return None, {"f": float, "c": complex}.get(item.dtype.kind, np.generic.item)(item)
     if pd is not None:
         if item is pd.NA or item is pd.NaT:
             return None, None
@@ -87,6 +92,16 @@ def take_apart(item: Any) -> tuple[str | None, Any]:
         if isinstance(item, pd.api.extensions.ExtensionArray):
             return None, list(item)
     raise _unsupported(f"a value of type {type(item).__name__}")
+
+
+def steps_to(table: Any, steps: str) -> str:
+    """The steps to a cell of the table, given those to its place among the parts."""
+    found = re.match(r"(?:\['data'\](?:\[(\d+)\])?)?\['items'\]\[(\d+)\]", steps)
+    if found is None:
+        return ""
+    column, row = found.groups()
+    cell = f".iloc[{row}, {column}]" if column else f".{'iloc' if hasattr(table, 'iloc') else 'flat'}[{row}]"
+    return cell + steps[found.end() :]
 
 
 def count_arrays(parts: Any) -> int:
@@ -305,4 +320,4 @@ def _short(text: str) -> str:
 
 
 def _unsupported(what: str) -> Unsupported:
-    return Unsupported(f"{what} can't cross the sandbox. Convert it first, with astype(), tolist() or str()")
+    return cannot_cross(what, "Convert it first, with astype(), tolist() or str()")

@@ -2,7 +2,7 @@ import json
 import re
 import subprocess
 import sys
-from collections import Counter, OrderedDict, namedtuple
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
@@ -69,7 +69,7 @@ def test_awkward_values_survive(value):
 
 
 def test_a_subclass_arrives_as_its_base():
-    sent = [Counter("aa"), OrderedDict(a=1), namedtuple("P", "x")(1), type("S", (str,), {})("s")]
+    sent = [Counter("aa"), OrderedDict(a=1), type("T", (tuple,), {})([1]), type("S", (str,), {})("s")]
     assert repr(decode(encode(sent))) == "[{'a': 2}, {'a': 1}, (1,), 's']"
 
 
@@ -139,7 +139,7 @@ def test_keys_picked_to_collide_are_refused():
         decode(dump_json({"$type": "set", "value": colliding}))
 
 
-tags = st.sampled_from("bytes int float str set dict tuple date datetime Decimal ndarray DataFrame x".split())  # noqa: SIM905
+tags = st.sampled_from([*decoding._FROM_TEXT, "set", "dict", "tuple", "ndarray", "DataFrame", "x"])
 trees = st.recursive(
     st.none() | st.integers() | st.text(),
     lambda inner: st.lists(inner) | st.fixed_dictionaries({"$type": tags | inner, "value": inner}),
