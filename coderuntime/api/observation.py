@@ -3,7 +3,7 @@
 from coderuntime import pictures
 from coderuntime.api.effects import effects, remarks
 from coderuntime.core.journal.history import LoggedRun
-from coderuntime.core.results import Result, RunError
+from coderuntime.core.results import Recovery, Result, RunError
 from coderuntime.core.session.output import cut
 from coderuntime.core.wire.values import encode
 
@@ -17,9 +17,9 @@ def observe(result: Result, shown: str, most: int, *, tool: bool = False) -> str
     """
     remarked = remarks(result.calls, most // 5) if result.calls and not tool else ""
     crowded = result.stdout or result.stderr or result.outputs or remarked
-    if result.status == "ok" and not (crowded or result.state_lost):
+    if result.status == "ok" and not (crowded or result.state_lost or result.recovery):
         return shorten(shown or "(no output)", most)
-    ending = [_STATE_LOST] if result.state_lost else []
+    ending = [_STATE_LOST] if result.state_lost else _losses(result.recovery, most // 8)
     if result.error is not None:
         error = result.error
         summary = f"{error.type}: {error.message}".removesuffix(": ")
@@ -44,6 +44,20 @@ def observe(result: Result, shown: str, most: int, *, tool: bool = False) -> str
         kept = "" if result.state_lost else "; the printed text is in the variable _output"
         stdout = shorten(stdout, room, f" from {stdout.count(chr(10)) + 1:,} lines{kept}")
     return "\n".join(part for part in (stdout, stderr, *ending) if part)[-most:] or "(no output)"[:most]
+
+
+def _losses(recovery: Recovery | None, most: int) -> list[str]:
+    lines = []
+    if recovery and recovery.lost:
+        names = shorten(", ".join(recovery.lost), most)
+        lines.append(f"The session was restored, and these were lost: {names}. Make again what you need.")
+    if recovery and recovery.uncertain:
+        names = shorten(", ".join(recovery.uncertain), most)
+        lines.append(
+            f"The session was restored by running its code again. That depends on {recovery.cause}, "
+            f"so these may have lost their values and have others now: {names}."
+        )
+    return lines
 
 
 def take_pictures(result: Result, shown: str) -> str:

@@ -93,12 +93,29 @@ class Event:
     call: CallRecord | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    """How a session got its variables back: from the `checkpoint` after that run, then `replayed` runs.
+
+    The `lost` variables are undefined now. The `uncertain` ones were made again by code that depends on
+    `cause`, and may differ. `fallback` says why the newest checkpoint was not enough, if it was not.
+    """
+
+    checkpoint: int | None = None
+    replayed: int = 0
+    lost: tuple[str, ...] = ()
+    uncertain: tuple[str, ...] = ()
+    cause: str = ""
+    fallback: str = ""
+    seconds: float = 0
+
+
 @dataclass(slots=True)
 class Result:
     """The outcome of a run. `observation` is the text to give the model.
 
     `finished` is true when the snippet ended itself with `__finish__(value)`. `outputs` are the pictures
-    that it showed, in order.
+    that it showed, in order. `recovery` is set on the first result after some variables did not come back.
     """
 
     status: Status
@@ -113,6 +130,7 @@ class Result:
     session_id: str = ""
     finished: bool = False
     outputs: list[Output] = field(default_factory=list)
+    recovery: Recovery | None = None
 
     @property
     def ok(self) -> bool:

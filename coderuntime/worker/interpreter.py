@@ -4,8 +4,8 @@ import asyncio
 import io
 import linecache
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from inspect import CO_COROUTINE, CO_OPTIMIZED
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -92,6 +92,16 @@ class Interpreter:
         if CodeType in map(type, snippet.code.co_consts):  # Later tracebacks quote its functions.
             self._unneeded = ""
         return snippet
+
+    @contextmanager
+    def between_runs(self) -> Iterator[None]:
+        """For the snippet's code that runs outside any snippet, as when its variables are saved."""
+        settling.begin(not self._finished)
+        self._finished = router.running = True
+        try:
+            yield
+        finally:
+            router.running = False
 
     def execute(self, code: CodeType) -> Any:
         """The value of the last expression, or of a top-level `return`."""

@@ -21,6 +21,8 @@ class LoggedCall:
     answer: Record | None = None
     start: Record | None = None
     end: Record | None = None
+    offer: Record | None = None
+    """The record with the `signatures` under which it was last asked about. `History` sets it."""
     approvals: int = 0
     """How many of its requests have been answered."""
     usage: CountedCall | None = None

@@ -20,7 +20,7 @@ CALL = 5  # `CallHead`, then per call `[args, kwargs]`, or REFUSED and why they 
 OVER = 6  # Text: a value passed a size limit.
 DONE = 7  # `Done`, then the value.
 # Host to worker.
-RUN = 8  # `RunHead`, the code, the inputs, and the menu if it changed.
+RUN = 8  # `RunHead`, the code, the inputs, and the menu if it changed. For a `Job`, then a checkpoint.
 REPLY = 9  # The first answered call's number in the run; then per call a value, or REFUSED and `Failure`.
 # Both ways.
 FILE = 10  # A `FileRequest`. The answer has a descriptor with it, or is an errno.
@@ -30,6 +30,7 @@ PICTURE = 11  # The bytes of its file.
 LEVEL = 3  # Of the language. `worker/levels.py` has the differences.
 LARGE_FILE = 1 << 20  # From this size on, a file crosses by descriptor and is logged by size and digest.
 WHILE_TAPE_LASTS = -2  # As `RunHead.replayed`, where the number of calls may differ.
+CHECKPOINT = -1  # The number of the scratch file by which a large checkpoint crosses.
 REFUSED = b"!"
 HEAD_BYTES = 4 << 20  # The most that a `CallHead` or `Done` may take.
 
@@ -39,6 +40,7 @@ _MAGIC = 0xC0DE
 
 Line = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)] | None
 Tape = list[Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)]]
+Names = Annotated[list[Annotated[str, msgspec.Meta(max_length=100)]], msgspec.Meta(max_length=1000)]
 
 
 class BadFrame(ValueError):
@@ -58,6 +60,26 @@ class Setup(msgspec.Struct, array_like=True):
     timezone: str | None = None
 
 
+class Job(msgspec.Struct, array_like=True):
+    """Work on a checkpoint, in place of a snippet. Its value is a `Report`, and a line later what was saved.
+
+    To `mend` is to correct a replay with a checkpoint that lacks some variables.
+    """
+
+    kind: Literal["save", "load", "mend"]
+    insists: bool = False
+    """Leave out what is too large to save, or fails to load, and keep the rest."""
+    most: int = 0
+    seconds: float = 0
+    again: bool = False
+    """The last attempt ran out of time, so leave out the variable that it had got to."""
+
+
+class Report(msgspec.Struct, array_like=True):
+    size: Annotated[int, msgspec.Meta(ge=0)] = 0
+    lost: Names = msgspec.field(default_factory=list)
+
+
 class RunHead(msgspec.Struct, array_like=True):
     """`setup` comes with a worker's first run. The first `replayed` calls follow `tape`; -1 means all.
 
@@ -70,6 +92,7 @@ class RunHead(msgspec.Struct, array_like=True):
     tape: Tape = []
     level: int = LEVEL
     inline: int = 0
+    job: Job | None = None
 
 
 class FileRequest(msgspec.Struct, array_like=True):
@@ -131,6 +154,11 @@ class Done(msgspec.Struct, array_like=True):
     tape: Tape = []
     peak_kb: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] = 0
     spent: bool = False
+    risk: Literal["", "low", "some"] = ""
+    """That a replay makes other variables. It is empty while there are none."""
+    doubt: Annotated[str, msgspec.Meta(max_length=100)] = ""
+    """What is not on the tape, but went into the `doubted` variables since the last checkpoint."""
+    doubted: Names = msgspec.field(default_factory=list)
 
 
 def unlisted(name: str) -> int:
