@@ -57,6 +57,8 @@ def test_the_readme_links_every_page():
         "docs/architecture.md",
         "docs/data.md",
         "docs/embedding.md",
+        "docs/mistakes.md",
+        "docs/modules.md",
         "docs/native-files.md",
         "docs/pictures.md",
         "docs/policy.md",

@@ -59,29 +59,38 @@ class Scope(NamedTuple):
     """The frames that it has called and that are running now."""
 
 
-class _Exit(Exception):
-    """The run may end here."""
-
-
 class CertainPath:
     """Yields each name that is read, each call and each import, with its scope.
 
-    `places` are the snippet's frames, from the module's on. At each yield, `bound` has the variables that
-    may have been assigned on the way there, and `passed` the code that may have run.
+    `places` are the snippet's frames, from the module's on. At each yield, `passed` has the code that may
+    have run on the way there. Questions about that code are slow, and most snippets raise none.
     """
 
     def __init__(self, body: list[ast.stmt], places: Sequence[Place]) -> None:
-        self.bound: set[str] = set()
         self.passed: list[ast.AST] = []
-        self._ahead = _from_line(body, places[0][1])
         self._body, self._below = body, places[1:]
+        self._ahead = _from_line(body, places[0][1])
         self._entered: set[str] = set()
+        self._finished: list[tuple[ast.AST, Scope]] = []
+        self._bound: set[str] = set()
+        self._unsearched: list[ast.AST] = []  # Finished at the top level, but not yet searched for `_bound`.
 
     def __iter__(self) -> Iterator[tuple[Any, Scope]]:
-        try:
-            yield from self._block(self._ahead, Scope(below=self._below))
-        except _Exit:
-            return
+        return self._block(self._ahead, Scope(below=self._below))
+
+    def may_define(self, name: str) -> bool:
+        """Whether the snippet may have assigned this variable by the time that it gets here."""
+        while name not in self._bound and self._unsearched:
+            self._bound.update(bound_by(own_nodes([self._unsearched.pop()])))
+        return name in self._bound or name in self.doubtful
+
+    def may_have_ended(self) -> bool:
+        """Whether a `raise`, or a `return` from the snippet, comes before this place."""
+        return any(
+            (type(node) is ast.Raise and node.exc) or (type(node) is ast.Return and not scope.callers)
+            for finished, scope in self._finished
+            for node in own_nodes([finished])
+        )
 
     def may_change(self, variable: str, attributes: list[str]) -> bool:
         """Whether a dotted name may stand for something else when it is reached than it does now."""
@@ -93,24 +102,19 @@ class CertainPath:
             if inner := _unconditional_body(statement):
                 for item in getattr(statement, "items", ()):
                     yield from self._visit(item.context_expr, scope)
-                    self._bind(bound_by(own_nodes([item])), scope)
+                    self._finish(item, scope)
                 yield from self._block(inner, scope)
             else:
                 yield from self._visit(statement, scope)
-            if statement is self._body[-1]:  # Most snippets need no more than this.
-                return
-            nodes = list(own_nodes([statement]))
-            returns = ast.Return in map(type, nodes)
-            if any(type(each) is ast.Raise and each.exc for each in nodes) or (returns and not scope.callers):
-                raise _Exit
-            self._bind(bound_by(nodes), scope)
-            self.passed.append(statement)
-            if returns:
+            self._finish(statement, scope)
+            if scope.callers and ast.Return in map(type, own_nodes([statement])):
                 return
 
-    def _bind(self, names: Iterable[str], scope: Scope) -> None:
+    def _finish(self, node: ast.AST, scope: Scope) -> None:
+        self.passed.append(node)
+        self._finished.append((node, scope))
         if not scope.callers:
-            self.bound.update(names)
+            self._unsearched.append(node)
 
     def _visit(self, node: Any, scope: Scope) -> Iterator[tuple[Any, Scope]]:
         kind = type(node)
@@ -131,6 +135,8 @@ class CertainPath:
         elif kind is not ast.Constant:
             for child in _always(node):
                 yield from self._visit(child, scope)
+            if kind is ast.Assign and type(node.targets[0]) is ast.Name and not scope.callers:
+                self._bound.add(node.targets[0].id)
             if (
                 isinstance(node, ast.expr) and kind is not ast.Attribute
             ):  # To name `sys.exit` is not to call it.

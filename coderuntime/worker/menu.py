@@ -32,13 +32,13 @@ def exists(menu: bytes, name: str) -> bool:
 
 @lru_cache(64)
 def untyped_arguments(menu: bytes, name: str) -> Arguments | None:
-    """The host's own binder for an offered action, but one that takes any value."""
+    """The host's own binder for an offered action, but one that takes 0 for every value."""
     capability, _, action = name.partition(".")
     if (given := decode(menu).get(capability, {}).get("parameters", {}).get(action)) is None:
         return None
     spellings, required, positional, open_ended = given
     names = dict(each if type(each) is list else [each, each] for each in spellings)
-    schema = {"properties": {each: {} for each in names}, "required": required}
+    schema = {"properties": {each: {"type": "integer"} for each in names}, "required": required}
     return Arguments(schema, names, positional=positional, open_ended=open_ended, sensitive=frozenset())
 
 

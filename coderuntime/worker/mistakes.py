@@ -24,7 +24,7 @@ from coderuntime.worker.reach import words_in_reach
 
 # Code that uses one of these may end the run well, or define a name that no statement shows.
 _DOUBT = frozenset(
-    {"SystemExit", "TestProgram", "__finish__", "exit", "quit", "unittest"}
+    {"SystemExit", "TestProgram", "__finish__", "exit", "quit"}
     | {"*", "<exec>", "__import__", "__main__", "builtins", "cProfile", "eval", "exec", "globals"}
     | {"import_module", "locals", "setattr", "vars"}
 )
@@ -79,7 +79,8 @@ class Lookout:
             if (error := self._judge(node, scope, path)) is None:
                 continue
             words = words_in_reach(path.passed, namespace)
-            if not _DOUBT.isdisjoint(words) or "__name__" in path.bound:
+            is_doubtful = not _DOUBT.isdisjoint(words) or {"unittest", "main"} <= words
+            if is_doubtful or path.may_have_ended() or path.may_define("__name__"):
                 return None
             if not any(f"global {each.id}" in words for each in ast.walk(node) if type(each) is ast.Name):
                 lines = (*scope.callers, (node.lineno, scope.name))
@@ -108,9 +109,9 @@ class Lookout:
         interpreter = self._interpreter
         if type(node) is ast.Name:
             name = node.id
-            if name in interpreter.namespace or name in interpreter.builtins or name in path.bound:
+            if name in interpreter.namespace or name in interpreter.builtins or path.may_define(name):
                 return None
-            return None if name in path.doubtful else NameError(f"name {name!r} is not defined", name=name)
+            return NameError(f"name {name!r} is not defined", name=name)
         if type(node) is ast.Call:
             return self._judge_call(node, scope, path)
         names = [each.name for each in node.names]
@@ -156,7 +157,7 @@ class Lookout:
     def _mismatch(self, name: str, args: list[Any], keywords: dict[Any, Any]) -> str:
         try:
             if arguments := menu.untyped_arguments(self._calls.menu, name):
-                arguments.bind([None] * len(args), dict.fromkeys(keywords))
+                arguments.bind([0] * len(args), dict.fromkeys(keywords, 0))
         except UnknownArgument as unknown:
             return f"there is no argument {unknown.name!r}"
         except Mismatch as mismatch:

@@ -11,6 +11,7 @@ from coderuntime.worker.refusals import is_own
 
 _DATA_ITEMS = 1000  # A larger container holds data, not a table of functions.
 _MOST_OBJECTS = 100_000
+_PATCH_TARGETS = ("builtins", "__main__.")  # As `mock.patch` names them.
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -65,6 +66,8 @@ def _words(node: ast.AST) -> list[str]:
             return [word]
         case ast.alias(dotted) | ast.ImportFrom(str(dotted)):
             return dotted.split(".")
+        case ast.Constant(str(text)) if text.startswith(_PATCH_TARGETS):
+            return ["builtins"]
     return []
 
 
@@ -78,3 +81,5 @@ def _used_by(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from _used_by(constant)
+        elif type(constant) is str and constant.startswith(_PATCH_TARGETS):
+            yield "builtins"

@@ -141,6 +141,7 @@ def test_a_function_is_followed_from_where_it_has_got_to(runtime):
         "import sys\nsys.exit()\ntypo",
         "from sys import exit as bye\nbye()\ntypo",
         "raise SystemExit\ntypo",
+        "import unittest\nunittest.main(argv=['', '--help'])\ntypo",
         "__finish__(1)\ntypo",
         "def f(): quit()\nf()\ntypo",
         "def f():\n    return\n    typo\nf()",

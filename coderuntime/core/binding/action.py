@@ -118,6 +118,8 @@ class Provider(Protocol):
     """None, or what has `changes`, `commit` and `discard` for the writes that it holds back."""
     root: Path | None
     sources: list[Path]
+    modules: Mapping[str, str]
+    """Source that snippets may import, by the path of its file."""
     start_hooks: list[Callable[..., Any]]
     close_hooks: list[Callable[..., Any]]
     restore_hooks: list[Callable[..., Any]]
