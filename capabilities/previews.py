@@ -25,11 +25,13 @@ def confirm(ctx: Context, subject: str, preview_now: Callable[[], str]) -> bool:
 def change_notice(ctx: Context, facts: object) -> str:
     """For a preview that does not show `facts`: a line, once they differ from those first asked about."""
     now = _digest(facts)
-    first = ctx.state_dir / f"asked-{_digest(ctx.call_id)}"  # The answer may come to another process.
-    if not first.exists():
-        first.parent.mkdir(0o700, parents=True, exist_ok=True)
-        first.write_bytes(now.encode())
-    if first.read_bytes() == now.encode():
+    name = f"asked-{_digest(ctx.call_id)}"  # The answer may come to another host.
+    try:
+        with ctx.storage.open(name) as first:
+            if first.read() == now.encode():
+                return ""
+    except FileNotFoundError:
+        ctx.storage.write(name, [now.encode()])
         return ""
     return f"(the files have changed since this was first asked; their digest is now {now})\n"
 

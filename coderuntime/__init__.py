@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from coderuntime.api.runtime import Runtime
     from coderuntime.api.session import Session
     from coderuntime.authoring import Capability
-    from coderuntime.authoring.context import Context
+    from coderuntime.authoring.context import Context, Storage
     from coderuntime.cluster import RayPool as RayPool
     from coderuntime.core.binding.context import Protected, Resource
     from coderuntime.core.errors import (
@@ -45,7 +45,7 @@ __all__ = [
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
     "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "Output", "PermissionDenied",
     "Policy", "Protected", "Redact", "ReplayError", "Resource", "Result", "RunError", "Runtime", "Session",
-    "SessionBusy", "SessionError",
+    "SessionBusy", "SessionError", "Storage",
 ]  # fmt: skip
 
 # Names load on first use: the fork server imports this package too, and must load no host code.
@@ -56,7 +56,7 @@ _HOMES = {
     "core.results": "Approval ApprovalRequest CallRecord Event FileChange Result RunError",
     "core.pictures": "Output",
     "core.binding.context": "Protected Resource",
-    "authoring.context": "Context",
+    "authoring.context": "Context Storage",
     "authoring": "Capability",
     "core.policy": "Policy",
     "core.gate.hooks": "Ask Call Deny Hook Redact",

@@ -243,13 +243,14 @@ from coderuntime.adapters.clients import answer
 from coderuntime.agent import Agent, ScriptedModel
 from coderuntime.audit.report import render_report
 from coderuntime.cli.outcome import save_pictures
+from coderuntime.config import load_settings
 
 broken = png()[:8] + b"No decoder could read this."
 code = f"display({broken!r})\\nphoto = caps.camera.snap()"
 with Runtime([camera()], policy=Policy(allow=["*"]), audit="logs") as runtime, runtime.session() as session:
     outputs = session.run(code).outputs
     assert [each.data for each in outputs] == [broken, png()]
-    assert len(save_pictures(outputs)) == render_report(session.log).count("<img ") == 2
+    assert len(save_pictures(outputs, load_settings([]))) == render_report(session.log).count("<img ") == 2
     reply = answer(session, {"type": "tool_use", "id": "c", "name": "run_python", "input": {"code": code}})
     assert len(reply["content"]) == 3
     Agent(runtime, model := ScriptedModel([f"```python\\n{code}\\n```", "done"]), fenced=True).run("Go.")

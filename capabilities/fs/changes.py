@@ -107,6 +107,7 @@ class Changer:
 
     def __init__(self, root: Root, tree: Tree, ctx: Context, offload: Offload, *, staged: bool) -> None:
         self._root, self._tree, self._ctx, self._offload, self._staged = root, tree, ctx, offload, staged
+        self._logs_diffs = ctx.keeps_values or ctx.storage.encrypted
         self._rests_on: dict[str, Info | None] = {}
 
     def rest_on(self, found: dict[str, Info | None]) -> None:
@@ -125,7 +126,7 @@ class Changer:
         refuse_forged_journal(self._tree, name, new.tail)
         before, after = old.sha256.hexdigest(), new.sha256.hexdigest()
         record = {"path": name, "before": before, "after": after}
-        if self._ctx.keeps_values and data:
+        if self._logs_diffs and data:
             record["diff"] = self._append_diff(name, old, data, _LOGGED)
         if hard_linked:  # Its other names keep what they have.
             whole = copy_of(self._tree, name, new.size, after, self._ctx, data)
@@ -238,7 +239,7 @@ class Changer:
         before, old = self._before(name)
         after = None if data is None else sha256_of(data)
         record = {"path": name, "before": before, "after": after}
-        if self._ctx.keeps_values and before != after:
+        if self._logs_diffs and before != after:
             record["diff"] = self._diff(name, old, data, _LOGGED)
         return record
 

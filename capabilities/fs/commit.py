@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from coderuntime import CapabilityError, OutcomeUnknown
 from coderuntime.capabilities.fs.disk import Disk, create, rename_to_new, require_own
-from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry, loss, save, sync
+from coderuntime.capabilities.fs.journal import FOLDER, Journal, StagedEntry, loss
 from coderuntime.capabilities.fs.paths import ancestors, join, scratch_name, split
 from coderuntime.capabilities.fs.streams import read_blocks, verified
 
@@ -47,9 +47,9 @@ def commit(disk: Disk, journal: Journal) -> None:
     ]:
         raise _conflict(sorted(changed))
     steps = _plan(disk, journal.entries)
+    journal.ready = False
     try:
-        journal.make_folder()
-        save(journal.folder / _PREPARING, [json.dumps(steps).encode()])
+        journal.storage.write(_PREPARING, [json.dumps(steps).encode()])
         stamps = {step: _prepare(disk, journal, step) for step in steps if not step.aside}
         _advance(disk, journal, steps, _PREPARING, _APPLYING)
         for step in steps:
@@ -67,12 +67,12 @@ def commit(disk: Disk, journal: Journal) -> None:
 
 def recover(disk: Disk, journal: Journal) -> None:
     """Undo a commit that did not reach its last rename, and tidy up after any."""
-    phase = next((phase for phase in _PHASES if (journal.folder / phase).exists()), None)
-    if phase is None:
+    storage = journal.storage
+    if (phase := next(filter(_PHASES.__contains__, storage.names()), None)) is None:
         return
-    plan = journal.folder / phase
     try:
-        steps = [Rename(*fields) for fields in json.loads(plan.read_bytes())]
+        with storage.open(phase) as plan:
+            steps = [Rename(*fields) for fields in json.load(plan)]
     except ValueError:
         if phase != _PREPARING:
             raise CapabilityError(f"The plan of an unfinished commit, {phase}, is damaged.") from None
@@ -86,9 +86,8 @@ def recover(disk: Disk, journal: Journal) -> None:
                 f"A commit failed and could not be undone: {error}. No content is lost. "
                 "Remove the cause, and the next use of this session's files undoes it."
             ) from None
-        plan = plan.rename(
-            journal.folder / _PREPARING
-        )  # Without its scratch files, undoing again would misfire.
+        phase = _PREPARING  # Without its scratch files, undoing again would misfire.
+        storage.rename(_APPLYING, phase)
     failures = []
     if phase == _SETTLED:
         journal.refresh()
@@ -97,7 +96,7 @@ def recover(disk: Disk, journal: Journal) -> None:
     for step in steps:
         with suppress(OSError):
             disk.remove(step.scratch)
-    plan.unlink()
+    storage.remove(phase)
     if failures:
         raise OutcomeUnknown(f"The files were committed, but not every mode and time: {failures[0]}")
 
@@ -182,9 +181,12 @@ def _advance(disk: Disk, journal: Journal, steps: list[Rename], old: str, new: s
     """The plan must not get to the disk ahead of the work that its name vouches for."""
     for folder in {split(name)[0] for step in steps for name in (step.name, step.scratch)}:
         with suppress(OSError):
-            sync(disk.root.path / folder)
-    (journal.folder / old).rename(journal.folder / new)
-    sync(journal.folder)
+            descriptor = os.open(disk.root.path / folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    journal.storage.rename(old, new)
 
 
 def _apply(disk: Disk, step: Rename) -> None:

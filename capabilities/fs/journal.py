@@ -5,15 +5,16 @@ import json
 import os
 import threading
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
-from coderuntime import CapabilityError
+from coderuntime import CapabilityError, Storage
 from coderuntime.capabilities.fs.attributes import Attributes, Times
-from coderuntime.capabilities.fs.disk import LostContent, add_synced
+from coderuntime.capabilities.fs.disk import LostContent
 from coderuntime.capabilities.fs.paths import split
 
 FOLDER = "folder"
+_LINES = "staged.jsonl"
 _IN_MEMORY = "memory-"  # How the name of content that is not on the disk starts.
 _MOST_IN_MEMORY = 256 << 20
 
@@ -47,54 +48,45 @@ def loss(names: list[str]) -> str:
     )
 
 
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def save(path: Path, blocks: Iterable[bytes], *, at: int = 0) -> None:
-    """Write a private file from offset `at`, dropping whatever lay beyond, and sync it."""
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as stream:
-        stream.truncate(at)
-        add_synced(stream.fileno(), blocks)
-
-
 class Journal:
-    """Kept in `folder`, or only in memory when not `durable`. Content with a secret is never on the disk."""
+    """Kept in `storage`, or only in memory when not `durable`. Content with a secret is never in clear."""
 
-    def __init__(self, folder: Path, *, durable: bool, most_bytes: int = 1 << 30) -> None:
+    def __init__(self, storage: Storage, *, durable: bool, most_bytes: int = 1 << 30) -> None:
         self.lock = threading.RLock()
-        self.folder = folder
+        self.storage = storage
+        self.ready = False
+        """Whether it has been read, and no commit is half done."""
         self.entries: dict[str, StagedEntry] = {}
         self.attributes: dict[str, StagedEntry] = {}
         """The names that get a new mode or times. Those whose content stays are not among the `entries`."""
         self.children: dict[str, set[str]] = {}
-        self.path = folder / "staged.jsonl"
         self._durable, self._most_bytes = durable, most_bytes
         self._memory: dict[str, bytearray] = {}
         self._unrecorded: dict[str, int] = {}
         self._bytes = 0
         self._length = 0
-        self._seen: tuple[int, ...] | None = None
 
     def refresh(self) -> None:
-        """Catch up with the folder, which another process may have used while the session was paused."""
-        if not self._durable or (version := self._version()) == self._seen:
+        """Catch up with the store, which another process may have used while the session was paused."""
+        if not self._durable:
             return
+        try:
+            with self.storage.open(_LINES) as file:
+                lines = file.read().split(b"\n")
+        except FileNotFoundError:
+            lines = []
+        except OSError as error:
+            raise CapabilityError(f"The staged changes can't be read: {error.strerror}.") from None
         self._forget()
         # What follows the last newline was torn by a crash, so its call never returned.
-        for number, line in enumerate(self.path.read_bytes().split(b"\n")[:-1] if version else (), 1):
+        for number, line in enumerate(lines[:-1], 1):
             try:
                 self._take({name: StagedEntry(*fields) for name, fields in json.loads(line).items()})
             except (ValueError, TypeError, AttributeError):
                 raise CapabilityError(
-                    f"The staged changes are damaged at line {number} of {self.path.name}. Discard them."
+                    f"The staged changes are damaged at line {number} of {_LINES}. Discard them."
                 ) from None
             self._length += len(line) + 1
-        self._seen = version
 
     def in_memory(self, entry: StagedEntry) -> bool:
         return entry.blob in self._memory
@@ -112,8 +104,6 @@ class Journal:
         try:
             if in_memory:
                 self._memory[blob] = bytearray()
-            else:
-                self.make_folder()
             self._add(blob, 0, blocks)
         except BaseException:
             del self._unrecorded[blob]
@@ -132,20 +122,25 @@ class Journal:
             raise LostContent(loss([name]))
         if self.in_memory(entry):
             return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
-        path = self.folder / f"{entry.blob}.blob"
-        if path.stat().st_size > entry.size:  # An append was cut short.
-            os.truncate(path, entry.size)
-        return path.open("rb")
+        file = self.storage.open(f"{entry.blob}.blob")
+        if file.seek(0, os.SEEK_END) <= entry.size:
+            file.seek(0)
+            return file
+        file.close()  # An append was cut short.
+        self._add(entry.blob, entry.size, [])
+        return self.storage.open(f"{entry.blob}.blob")
 
     def record(self, changed: dict[str, StagedEntry]) -> None:
         """Take several entries at once: after a crash there are all or none."""
         if self._durable:
             line = json.dumps(changed).encode() + b"\n"
-            self.make_folder()
-            save(self.path, [line], at=self._length)
-            sync(self.folder)
+            try:
+                self.storage.write(_LINES, [line], at=self._length)
+            except BaseException:
+                with suppress(Exception):  # The line may be there, although its content is about to go.
+                    self.storage.write(_LINES, [], at=self._length)
+                raise
             self._length += len(line)
-            self._seen = self._version()
         unused = {self.entries[name].blob for name in changed if name in self.entries}
         self._take(changed)
         self._unrecorded.clear()
@@ -157,18 +152,16 @@ class Journal:
             self._drop(self._unrecorded.popitem()[0])
 
     def clear(self) -> None:
-        self.path.unlink(missing_ok=True)
+        self.storage.remove(_LINES)
         self._forget()
         self._memory.clear()
-        for blob in self.folder.glob("*.blob"):
-            blob.unlink(missing_ok=True)
-
-    def make_folder(self) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        for name in self.storage.names():
+            if name.endswith(".blob"):
+                self.storage.remove(name)
 
     def _add(self, blob: str, at: int, blocks: Iterable[bytes]) -> None:
         if blob not in self._memory:
-            return save(self.folder / f"{blob}.blob", blocks, at=at)
+            return self.storage.write(f"{blob}.blob", blocks, at=at)
         del self._memory[blob][at:]
         for block in blocks:
             self._memory[blob] += block
@@ -205,16 +198,8 @@ class Journal:
             )
 
     def _drop(self, blob: str) -> None:
-        self._memory.pop(blob, None)
-        (self.folder / f"{blob}.blob").unlink(missing_ok=True)
+        if self._memory.pop(blob, None) is None:
+            self.storage.remove(f"{blob}.blob")
 
     def _forget(self) -> None:
-        self.entries, self.children, self._length, self._bytes, self._seen = {}, {}, 0, 0, None
-        self.attributes = {}
-
-    def _version(self) -> tuple[int, ...]:
-        try:
-            found = self.path.stat()
-        except FileNotFoundError:
-            return ()
-        return found.st_ino, found.st_size, found.st_mtime_ns
+        self.entries, self.attributes, self.children, self._length, self._bytes = {}, {}, {}, 0, 0

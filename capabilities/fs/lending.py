@@ -20,9 +20,12 @@ def lend(root: Root, tree: Tree, name: str, most: int | None, ctx: Context) -> d
     with tree.open(name) as stream:
         if isinstance(stream, io.BytesIO):  # It is staged in memory.
             return None
-        found = os.fstat(stream.fileno())
-        if not LARGE <= found.st_size <= (most or found.st_size):
+        if not LARGE <= (size := stream.seek(0, os.SEEK_END)) <= (most or size):
             return None
+        try:
+            found = os.fstat(stream.fileno())
+        except io.UnsupportedOperation:  # It is staged in a database, or encrypted.
+            return ctx.lend(stream, tree.digest(name, ctx.cancelled), root.path / name)
 
         def has_changed() -> bool:
             return digests.version(os.fstat(stream.fileno())) != digests.version(found)

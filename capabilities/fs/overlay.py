@@ -173,7 +173,7 @@ class Overlay:
         yield held
 
     def _addition(self, name: str, entry: StagedEntry, data: Content) -> Iterable[bytes]:
-        if self._journal.in_memory(entry):
+        if self._journal.in_memory(entry) or self._ctx.storage.encrypted:
             return blocks_of(data)
         with self.open(name) as stream:
             stream.seek(max(entry.size - _LONGEST_SECRET, 0))

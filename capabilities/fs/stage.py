@@ -23,19 +23,20 @@ class StagedFiles:
         self._disk, self._offload = disk, offload
 
     def overlay(self, ctx: Context) -> Overlay:
-        return Overlay(self._disk, self._journal(ctx), ctx)
+        return Overlay(self._disk, self._ready(ctx), ctx)
 
     def claims(self, ctx: Context, names: Iterable[str]) -> list[str]:
         """For `turns.holding`. A session's children share its staged files."""
         return [f"{ctx.state_dir}/{name}" for name in names]
 
     def restore(self, ctx: Context, calls: Sequence[CallRecord]) -> None:
-        if lost := self._journal(ctx).lost():
+        if lost := self._ready(ctx).lost():
             logging.getLogger("coderuntime").warning("%s", visible(loss(lost), one_line=True))
 
     def changes(self, ctx: Context) -> Sequence[FileChange]:
         journal = self._journal(ctx)
         with journal.lock:
+            journal.refresh()  # A paused session can ask too. It holds no lease, so it must mend nothing.
             found = []
             for name, entry in sorted((journal.attributes | journal.entries).items()):
                 before, after = (None if side == FOLDER else side for side in (entry.before, entry.after))
@@ -53,7 +54,7 @@ class StagedFiles:
             return found
 
     def commit(self, ctx: Context) -> Sequence[FileChange]:
-        journal, root = self._journal(ctx), self._disk.root
+        journal, root = self._ready(ctx), self._disk.root
         with changing(ctx), holding(ctx, self.claims(ctx, ["."])), journal.lock:
             changes = self.changes(ctx)
             names = journal.entries | journal.attributes
@@ -66,18 +67,26 @@ class StagedFiles:
             return changes
 
     def discard(self, ctx: Context) -> None:
-        journal = self._journal(ctx, load=False)
-        with journal.lock:
-            journal.clear()
-
-    def _journal(self, ctx: Context, *, load: bool = True) -> Journal:
-        journal: Journal = ctx.state.get("journal") or ctx.state.setdefault(
-            "journal", Journal(ctx.state_dir, durable=ctx.keeps_values, most_bytes=ctx.limits.disk_mb << 20)
-        )
+        journal = self._journal(ctx)
         with journal.lock:
             recover(self._disk, journal)
-            if load:
+            journal.clear()
+
+    def _journal(self, ctx: Context) -> Journal:
+        durable, most = ctx.keeps_values or ctx.storage.encrypted, ctx.limits.disk_mb << 20
+        journal: Journal = ctx.state.get("journal") or ctx.state.setdefault(
+            "journal", Journal(ctx.storage, durable=durable, most_bytes=most)
+        )
+        return journal
+
+    def _ready(self, ctx: Context) -> Journal:
+        """The store is read only once, since nobody else can change it while the session is open."""
+        journal = self._journal(ctx)
+        with journal.lock:
+            if not journal.ready:
+                recover(self._disk, journal)
                 journal.refresh()
+                journal.ready = True
         return journal
 
     def _attributes(self, name: str, entry: StagedEntry) -> str:

@@ -180,7 +180,9 @@ class Agent:
                 )
                 await stack.enter_async_context(session)
             self._refuse_if_busy(session)
-            transcript = await awaiting.call(restore, session.log, self._budget)
+            # Only the runtime's own store has the secret of an encrypted log.
+            log = session._state.log.log if isinstance(session, Session) else session.log
+            transcript = await awaiting.call(restore, log, self._budget)
             if not transcript.finished:
                 transcript.check_names += [
                     name for name in self._checks if name not in transcript.check_names

@@ -1,7 +1,6 @@
 """Reading a task back from its session's log."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from coderuntime import ReplayError, SessionError
@@ -22,7 +21,7 @@ _ENVELOPE = {"v", "seq", "ts", "session", "prev", "event", "mac", "redacted"}
 
 
 def read_log(log: Where | StoredLog) -> Iterator[Record]:
-    return read(log_at(log), chain=Chain())
+    return map(Record.unredacted, read(log_at(log), chain=Chain()))
 
 
 def is_agent_log(log: Where | StoredLog) -> bool:
@@ -37,7 +36,7 @@ def fields_of(record: Record) -> dict[str, Any]:
     return {name: record.value(name) for name in record.fields if name not in _ENVELOPE}
 
 
-def restore(log: Path, budget: int | None) -> Transcript:
+def restore(log: Where | StoredLog, budget: int | None) -> Transcript:
     """The state of the last task in a log. Resuming the session has already checked the log's key."""
     transcript = None
     calls = CallJoiner()
@@ -51,7 +50,7 @@ def restore(log: Path, budget: int | None) -> Transcript:
                 continue
             if event.startswith(("model.", "agent.")):
                 transcript.apply(event, fields_of(record))
-                redacted |= "redacted" in record.fields
+                redacted |= bool(record.fields.get("redacted"))
             elif event == "run.start" and transcript.pending:
                 if transcript.begun:
                     raise ReplayError(

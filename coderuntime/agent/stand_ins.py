@@ -10,6 +10,7 @@ from coderuntime.agent.restore import fields_of
 from coderuntime.agent.transcript import reply_from
 from coderuntime.core.journal.calls import CallJoiner
 from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.cipher import GivenSecret, Secret
 from coderuntime.core.journal.reader import read
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.stores.opening import log_at
@@ -50,11 +51,11 @@ class ScriptedModel:
 class RecordedModel:
     """Gives the replies in an agent's log again, to the same task. What they ask for really runs.
 
-    It answers sub-agents and `caps.llm.ask` from the record too.
+    It answers sub-agents and `caps.llm.ask` from the record too. An encrypted log needs its `secret`.
     """
 
-    def __init__(self, log: str | os.PathLike[str]) -> None:
-        stored = log_at(log)
+    def __init__(self, log: str | os.PathLike[str] | StoredLog, *, secret: GivenSecret = None) -> None:
+        stored = log_at(log, Secret.read(secret))
         self.name = f"recorded:{stored.session}"
         self._tasks: dict[str, list[Reply]] = {}
         self._answers: dict[str, str] = {}

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, StoreUnavailable
 from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.cipher import WrongSecret
 from coderuntime.core.journal.folder import FolderStore
 from coderuntime.core.journal.history import History
 from coderuntime.core.journal.reader import read
@@ -16,6 +17,7 @@ from coderuntime.stores.sweep import sweep
 def pending(store: Store, key: bytes | None) -> list[ApprovalRequest]:
     """Every unanswered request that has not expired, in sessions that no process holds."""
     found: list[ApprovalRequest] = []
+    locked = None
     unmarked = sweep(store) if isinstance(store, FolderStore) else []
     for log in sorted({*store.waiting(), *unmarked}, key=lambda log: log.name):
         try:
@@ -25,5 +27,8 @@ def pending(store: Store, key: bytes | None) -> list[ApprovalRequest]:
             raise
         except (AuditError, OSError) as error:  # One bad log must not hide the requests in the others.
             logs.logger().warning(f"skipped a log: {error}")
+            locked = error if isinstance(error, WrongSecret) else locked
+    if locked and not found:
+        raise locked
     now = datetime.now(UTC)
     return [request for request in found if request.expires_at > now]

@@ -46,6 +46,7 @@ from coderuntime.core.gate.state import Approver, Shared
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import layers_for
 from coderuntime.core.journal.chain import read_key
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
@@ -71,7 +72,8 @@ class Runtime(RuntimeForms[Session]):
         policy: Policy | None = None,
         audit: StrPath | None = None,
         audit_key: bytes | StrPath | None = None,
-        audit_values: Literal["full", "digests"] = "full",
+        audit_values: Literal["full", "digests", "encrypted"] = "full",
+        audit_secret: bytes | StrPath | None = None,
         limits: Limits | None = None,
         approver: Approver | Literal["pause"] | None = None,
         approval_seconds: float | None = None,
@@ -87,13 +89,17 @@ class Runtime(RuntimeForms[Session]):
         _language: bool = True,
     ) -> None:
         policy, limits = expect(policy, Policy) or Policy(), expect(limits, Limits) or Limits()
-        if audit_values not in ("full", "digests"):
-            raise ConfigError(f'audit_values must be "full" or "digests", not {audit_values!r}.')
+        if audit_values not in ("full", "digests", "encrypted"):
+            raise ConfigError(f'audit_values must be "full", "digests" or "encrypted", not {audit_values!r}.')
+        if (audit_values == "encrypted") != (audit_secret is not None):
+            raise ConfigError(
+                'Give both audit_values="encrypted" and audit_secret= (or --secret-file), or neither.'
+            )
         for name, number in (("max_sessions", max_sessions), ("approval_seconds", approval_seconds)):
             if number is not None and not (type(number) in (int, float) and 0 < number < 1e10):
                 raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
         self._timezone = as_timezone(timezone)
-        self._store = open_store(default_audit_dir() if audit is None else audit)
+        self._store = open_store(default_audit_dir() if audit is None else audit, Secret.read(audit_secret))
         if isinstance(audit_key, str) and os.path.isfile(audit_key):
             warnings.warn(
                 "audit_key is a str, so it is the key itself, but it also names a file. "
@@ -101,7 +107,7 @@ class Runtime(RuntimeForms[Session]):
                 stacklevel=2,
             )
         protected = protected_paths(
-            [*private_paths(self._store), *several(hide)], several(protect), audit_key
+            [*private_paths(self._store), *several(hide)], several(protect), audit_key, audit_secret
         )
         modules, self._threads = tuple(several(imports)), Threads()
         self._skills = None if skills is None else SkillFolder(skills, modules)

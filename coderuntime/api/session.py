@@ -156,7 +156,7 @@ class Session(SessionForms):
 
     def conceal(self, *secrets: Any) -> None:
         """Keep these strings, or the strings in these values, out of the log from now on."""
-        self._state.log.scrubber.add(secrets)
+        self._state.log.scrubber.add(secrets, seen=False)
 
     def close(self) -> None:
         """Cancel what is running and end the session. One with a run to finish stays resumable."""

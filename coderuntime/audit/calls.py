@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from coderuntime.audit.display import as_dict, as_dicts, as_strings, as_text, field, literal
+from coderuntime.audit.display import as_dict, as_dicts, as_strings, as_text, field, literal, small_field
 from coderuntime.audit.sessions import labels_of
 from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.calls import CallJoiner, LoggedCall
@@ -89,7 +89,7 @@ class CallView:
     def streamed(self) -> dict[str, Any]:
         """The `size` and `sha256` of a large file that it read or wrote, whose content the log lacks."""
         if self.end and "file" in self.end.fields:
-            return _size_and_digest(self.end.fields.get("result"))
+            return _size_and_digest(small_field(self.end, "result"))
         return sent_file(self.start)
 
     @property
@@ -97,8 +97,8 @@ class CallView:
         """Its resources, then whatever else it was allowed to reach or did change on the way."""
         names: list[Any] = self.resources
         if not names and refused_by(self.logged) == "capability":  # Go by what it asked for.
-            args = as_dict(None if self.start.is_digest("args") else self.start.fields.get("args"))
-            names = [each for each in args.values() if len(str(each)) < 1000]
+            args = as_dict(small_field(self.start, "args"))
+            names = [each for each in args.values() if len(str(each)) < 1000 and "$type" not in args]
         names += [c.get("resource") for c in self.checks if self.refused or c.get("decision") == "allow"]
         names += [file.get("path") for file in self.files]
         return list(dict.fromkeys(filter(None, map(as_text, names))))
@@ -109,6 +109,8 @@ class CallView:
         if self.answer is None and "approval" not in self.start.fields:
             return {}
         given = self.answer.fields if self.answer else {}
+        if self.answer and self.answer.is_encrypted("reason"):
+            given = given | {"reason": self.answer.text("reason")}
         found = as_dict(self.start.fields.get("approval")) or given
         # They differ if a yes had expired when it was used.
         if found.get("approved") == given.get("approved"):
@@ -144,14 +146,14 @@ class CallView:
             "reason": approval.get("reason") or start.text("reason") or None,
             "error": self.error or None,
             "duration_ms": self.end.number("duration_ms") if self.end else None,
-            "args": start.fields.get("args"),
+            "args": small_field(start, "args"),
             "files": [{key: value for key, value in file.items() if key != "diff"} for file in self.files],
             "native": self.native,
             "streamed": self.streamed or None,
         }
         for name in ("refused_by", "args_cut", "resources_cut"):
             if name in start.fields:
-                row[name] = start.fields[name]
+                row[name] = small_field(start, name)
         return row
 
 
@@ -224,7 +226,7 @@ def _ask(view: CallView, request: Record) -> Record:
 def sent_file(start: Record) -> dict[str, Any]:
     """The `size` and `sha256` that stand for a large write's content, or else nothing."""
     writes = start.text("name") == "fs.write" and start.text("decision") != "invalid"
-    return _size_and_digest(as_dict(start.fields.get("args")).get("content")) if writes else {}
+    return _size_and_digest(as_dict(small_field(start, "args")).get("content")) if writes else {}
 
 
 def _size_and_digest(tree: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ A log's values go first and its lines last, so a copy that was cut short is fini
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from coderuntime.audit.locating import exists, ignore, is_session_log, log_of, start_of
@@ -109,6 +110,7 @@ def _agree(log: StoredLog, copy: StoredLog) -> bool:
 def _extend(log: StoredLog, copy: StoredLog, lease: Lease) -> None:
     before = lease.size
     outdated = _copy_values(log, copy, lease)
+    _copy_state(log, copy, lease)
     with suppress(AuditError):  # A damaged log is evidence, so it is copied all the same.
         for until in set(Waiting(read(log, ignore)).open.values()):
             lease.mark_waiting(until)
@@ -138,3 +140,13 @@ def _copy_values(log: StoredLog, copy: StoredLog, lease: Lease) -> set[str]:
                 data = file.read()
             lease.put_value(digest, data, packed=encrypted and len(data) <= INLINE_BYTES)
     return theirs.difference(ours)
+
+
+def _copy_state(log: StoredLog, copy: StoredLog, lease: Lease) -> None:
+    """What its capabilities keep, such as staged files. These have no digests, so all are copied again."""
+    ours, theirs = log.state_files(), copy.state_files(lease)
+    for name in set(theirs.names()).difference(names := ours.names()):
+        theirs.remove(name)
+    for name in names:
+        with ours.open(name) as file:
+            theirs.write(name, iter(partial(file.read, _BATCH_BYTES), b""))

@@ -8,7 +8,9 @@ from typing import Any
 from coderuntime import pictures
 from coderuntime.audit.masking import mask, mask_json
 from coderuntime.core.errors import AuditError
-from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.cipher import WrongSecret
+from coderuntime.core.journal.reader import Erased, Record
+from coderuntime.core.journal.writer import INLINE_BYTES
 from coderuntime.core.pictures import MOST_BYTES_IN_ALL, Output
 from coderuntime.core.wire import values
 from coderuntime.text import visible
@@ -17,6 +19,8 @@ from coderuntime.text import visible
 LARGEST_FILE = 4 << 20
 # Text is masked before it is cut, with this much beyond the cut, so that a cut key is still recognised.
 _OVERHANG = 4096
+_UNREADABLE = {WrongSecret: "encrypted", Erased: "erased or missing"}
+_DAMAGED = "its value file is missing or altered"
 
 
 def shown(text: str, limit: int = 2000, *, one_line: bool = True) -> str:
@@ -46,12 +50,17 @@ def prose(tree: Any, limit: int = 2000) -> str:
     return literal(tree, limit) if text is None else shown(text.replace("\r\n", "\n"), limit, one_line=False)
 
 
-def field(record: Record, name: str) -> Any:
-    """A field for a view, which goes on without a value file that is damaged or very large."""
+def field(record: Record, name: str, most: int = LARGEST_FILE) -> Any:
+    """A field for a view, which goes on without a value file that is damaged, encrypted or very large."""
     try:
-        return record.json(name, LARGEST_FILE)
-    except AuditError:
-        return {"$type": "unreadable", "value": "its value file is missing or altered"}
+        return record.json(name, most)
+    except AuditError as error:
+        return {"$type": "unreadable", "value": _UNREADABLE.get(type(error), _DAMAGED)}
+
+
+def small_field(record: Record, name: str) -> Any:
+    """A field as a log without encryption has it in the record, where a large one is a reference."""
+    return field(record, name, INLINE_BYTES) if record.is_encrypted(name) else record.fields.get(name)
 
 
 def pictures_of(record: Record) -> list[Output]:

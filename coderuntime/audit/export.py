@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from coderuntime.audit.display import dump
+from coderuntime.audit.display import dump, small_field
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.masking import mask_json
 from coderuntime.core.journal.reader import OnDamage, read
@@ -42,7 +42,9 @@ def select_records(
 ) -> Iterator[dict[str, Any]]:
     """Whole records, by the filter's labels and period. Value files stay references."""
     for log in filter(chosen.may_hold, logs):
-        yield from (record.fields for record in read(log, on_damage) if chosen.spans(record.text("ts")))
+        for record in read(log, on_damage):
+            if chosen.spans(record.text("ts")):
+                yield {name: small_field(record, name) for name in record.fields}
 
 
 def _cell(value: Any) -> str:

@@ -55,6 +55,7 @@ class Filter:
         self._resources = Resources(resources) if resources else None
         self._decisions = set(decisions)
         self._statuses = set(statuses)
+        self.needs_values = bool(resources)
         self.picks_calls = bool(calls or resources or decisions or statuses)
 
     def select(self, logs: Iterable[StoredLog], on_damage: OnDamage | None = None) -> Iterator[CallView]:

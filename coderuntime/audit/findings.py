@@ -79,10 +79,10 @@ class _Watch:
         elif event == "run.end" and (kind := run_outcome(record)) in _STOPPED:
             text = f"Run {record.integer('run')} ended with the error kind {kind}."
             self._add(kind, Finding("stopped", "medium", "Run stopped", text, [line]))
-        elif event == "agent.check" and record.text("outcome") != "passed":
+        elif event == "agent.check" and record.text("outcome") not in ("passed", ""):
             text = f"{shown(record.text('name'), 100)}: {shown(record.text('outcome'), 20)}."
             self._add(text, Finding("check", "medium", "Check not passed", text, [line]))
-        elif event == "agent.end" and record.text("stop_reason") != "finished":
+        elif event == "agent.end" and record.text("stop_reason") not in ("finished", ""):
             text = f"The agent stopped with the reason {shown(record.text('stop_reason'), 40)}."
             self._add(text, Finding("agent", "medium", "Task not finished", text, [line]))
         elif event == "stage.start" and record.text("operation") == "commit":

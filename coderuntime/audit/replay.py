@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from coderuntime.core.errors import ReplayError
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import Sandbox, layers_for
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.history import History
-from coderuntime.core.journal.reader import read
+from coderuntime.core.journal.reader import Record, read
+from coderuntime.core.journal.storage import SessionStorage, open_place
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.limits import Limits
 from coderuntime.core.session.playback import check_held
@@ -34,7 +36,8 @@ def replay(
 
     Extra modules load before confinement, so a log may name only the `data` extra's and those in `imports`.
     """
-    history = History(log, read(log, chain=Chain(key)))
+    history = History(log, map(Record.unredacted, read(log, chain=Chain(key))))
+    storage = partial(SessionStorage, files=log.state_files, cipher=history.start.cipher())
     check_hash_seed(history)
     with history.start.blamed():
         limits, wanted = Limits(**history.start.fields["limits"]), history.start.items("imports", str)
@@ -45,6 +48,7 @@ def replay(
         check_held(run.start, "code")
     threads, pool = Threads(), Pool(wanted, layers_for(isolation))
     sandbox = Sandbox(pool, limits, history.start.text("timezone") or None)
+    sandbox.descriptors.open_stored = partial(open_place, storage_of=storage)
     try:
         for run in runs:
             rerun(run, sandbox, threads, None)

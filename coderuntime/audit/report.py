@@ -19,6 +19,7 @@ from coderuntime.audit.sessions import SessionSummary, summarise
 from coderuntime.audit.steps import LogStep
 from coderuntime.audit.timeline import ECHOED, step_of
 from coderuntime.audit.verify import Verdict, verify_log
+from coderuntime.core.journal.cipher import GivenSecret, Secret
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.pictures import data_url
@@ -78,10 +79,16 @@ class _Session:
     left_out: int = 0
 
 
-def render_report(log: Named | Iterable[Named], key: bytes | None = None) -> str:
-    """The report for a log, or several, with the child sessions that they started. `key` checks the MACs."""
+def render_report(
+    log: Named | Iterable[Named], key: bytes | None = None, *, secret: GivenSecret = None
+) -> str:
+    """The report for a log, or several, with the child sessions that they started.
+
+    `key` checks the MACs, and `secret` opens encrypted values.
+    """
     named = log if isinstance(log, Iterable) and not isinstance(log, (str, os.PathLike)) else [log]
-    logs = list(map(log_at, named))
+    unlocking = Secret.read(secret)
+    logs = [log_at(each, unlocking) for each in named]
     sessions = list(_survey(logs, key))
     room, picture_room = _MOST_STEPS, _PictureRoom()
     ranked = sorted(sessions, key=lambda each: min((f.severity for f in each.findings), default="none"))

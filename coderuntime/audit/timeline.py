@@ -63,7 +63,7 @@ def marks(call: CallView, *more: str) -> str:
 
 
 def _arguments(start: Record, limit: int) -> str:
-    cut = as_dict(start.fields.get("args_cut"))
+    cut = as_dict(display.small_field(start, "args_cut"))
     if type(cut.get("start")) is str and type(cut.get("size")) is int:
         return f"{shown(mask_json(cut).get('start', ''), 2000)[:limit]} … [cut; {cut['size']:,} bytes in all]"
     return literal(display.field(start, "args"), limit)

@@ -1,7 +1,7 @@
 """What a handler is told about its call."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Protocol, TypeVar
 
@@ -14,6 +14,32 @@ class _Closable(Protocol):
 
 
 Kept = TypeVar("Kept", bound=_Closable)
+
+
+class Storage(Protocol):
+    """Files that a capability keeps with a session, wherever its log is. Any host that resumes it has them.
+
+    A name has up to 128 letters, digits, `_`, `-` and `.`, and is never encrypted. Use each file from one
+    thread at a time. A change is on the disk when its method returns.
+    """
+
+    @property
+    def encrypted(self) -> bool:
+        """Whether the content is, in which case it may hold values and secrets."""
+
+    def names(self) -> list[str]: ...
+
+    def open(self, name: str) -> BinaryIO:
+        """For reading and seeking. Raises FileNotFoundError."""
+
+    def write(self, name: str, blocks: Iterable[bytes], *, at: int = 0) -> None:
+        """Keep the file's first `at` bytes, and put these after them. A crash may leave only their start."""
+
+    def rename(self, name: str, new_name: str) -> None:
+        """In one step, replacing whatever has the new name."""
+
+    def remove(self, name: str) -> None:
+        """If it is there."""
 
 
 class Context(Protocol):
@@ -52,8 +78,12 @@ class Context(Protocol):
     def state_dir(self) -> Path:
         """A folder beside the log, for this capability and session, that outlives the process.
 
-        It does not exist until the capability makes it.
+        It does not exist until the capability makes it. It is never encrypted, and where logs are in a
+        database, other machines don't see it. `storage` has neither limit.
         """
+
+    @property
+    def storage(self) -> Storage: ...
 
     @property
     def protected(self) -> Protected: ...
@@ -64,7 +94,7 @@ class Context(Protocol):
 
     @property
     def keeps_values(self) -> bool:
-        """False when the log stores digests only, so content must not be left in `state_dir` either."""
+        """False if the log has only digests, or is encrypted. Content must then not be left in clear."""
 
     def check(self, name: str, resource: str) -> bool:
         """Whether the policy plainly allows operation `name` on `resource`. The check is logged."""
@@ -115,7 +145,8 @@ class Context(Protocol):
     def lend(self, file: BinaryIO, sha256: str, *other_places: str | Path) -> dict[str, Any]:
         """Let this run read an open file. Return what this gives, its size and digest, as the call's result.
 
-        A replay looks for the same content where the file is now, and in the `other_places`.
+        It may be one from `storage`. A replay looks for the same content where the file is now, and in the
+        `other_places`.
         """
 
     def sent_blocks(self) -> Iterator[bytes]:

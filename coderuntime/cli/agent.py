@@ -64,7 +64,7 @@ def _work(
     make_model(settings, model)  # A mistake in its flags should not wait for a sandbox to start.
     approver = terminal.choose_approver()
     withdraw = [approver.stop] if isinstance(approver, terminal.TerminalApprover) else []
-    cancel, progress = threading.Event(), Progress()
+    cancel, progress = threading.Event(), Progress(settings)
     on_event = None if as_json else progress
     with settings.make_runtime(approver=approver) as runtime:
         worker = make_agent(runtime, settings, model)
@@ -119,7 +119,8 @@ def _report(result: "AgentResult", log: Path, as_json: bool, on_screen: str) -> 
 class Progress:
     """Shows the work on stderr. The model's words and the retries show only at a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self.said = ""
         """What the model has said on screen in this step."""
         self._live = sys.stderr.isatty()
@@ -140,7 +141,7 @@ class Progress:
             case "observation":
                 terminal.say(f"Step {event.step} gives:")
                 terminal.quote(_start_of(event.text))
-                for line in outcome.save_pictures(event.outputs):
+                for line in outcome.save_pictures(event.outputs, self._settings):
                     terminal.say(line)
             case "check":
                 verdict, _, detail = event.text.partition("\n")

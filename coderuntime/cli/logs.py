@@ -4,17 +4,41 @@ from typing import Annotated
 
 import typer
 
-from coderuntime.audit.locating import Selection, find_logs
+from coderuntime.audit.display import count
+from coderuntime.audit.locating import Selection, find_logs, start_of
+from coderuntime.cli.terminal import say
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.cipher import WrongSecret
 from coderuntime.core.journal.store import Store, StoredLog
 from coderuntime.stores.opening import log_at, open_store
+from coderuntime.text import visible
 
 Log = Annotated[str, typer.Argument(metavar="LOG", help="The session's log, or its id.")]
 
 
 def logs_of(target: str | None, settings: Settings) -> Selection:
     return find_logs(target and settings.with_password(target), settings.store())
+
+
+def logs_to_view(target: str | None, settings: Settings, *, need_values: bool = False) -> Selection:
+    """A view goes on without the secret, and says so. One that would mislead must `need_values`.
+
+    A wrong secret is an error, unless it fits some of the logs, as after a change of secret.
+    """
+    found = logs_of(target, settings)
+    locked, opened = [], False
+    for start in filter(None, map(start_of, found.logs)):
+        try:
+            opened |= start.cipher() is not None
+        except WrongSecret as error:
+            locked.append(error)
+    if locked and (need_values or (found.store.secret and not opened)):
+        raise locked[0]
+    if locked:
+        more = f" The same goes for {count(len(locked) - 1, 'more log')}." * (len(locked) > 1)
+        say(f"coderuntime: {visible(str(locked[0]))}{more} Without it, views and findings are incomplete.")
+    return found
 
 
 def log_named(target: str, settings: Settings) -> StoredLog:

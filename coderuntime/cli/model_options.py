@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coderuntime.cli.flags import as_argv
+from coderuntime.cli.logs import log_named
 from coderuntime.cli.options import Command, Flag, with_flags
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
@@ -67,6 +68,8 @@ def _settle(given: dict[str, Any], values: dict[str, Any]) -> None:
     argv = (*settings.argv, *as_argv({_FLAGS[key][0]: value for key, value in given.items()}))
     debug = settings.audit_folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.debug"
     if given.get("debug"):
+        if settings.audit_values == "encrypted":
+            raise ConfigError("--debug would save the model's words in clear. Leave it out, or the secret.")
         FolderStore(settings.audit_folder).make()
     verify, recorded = tuple(given.pop("verify", ())), given.pop("recorded", None)
     values["model"] = ModelFlags(verify, debug if given.pop("debug", False) else None, recorded)
@@ -82,7 +85,7 @@ def make_model(settings: Settings, model: ModelFlags) -> "Model":
     from coderuntime.agent import Endpoint, RecordedModel
 
     if model.recorded:
-        return RecordedModel(model.recorded)
+        return RecordedModel(log_named(str(model.recorded), settings))
     options = {key: value for key, value in settings.model.items() if key not in _AGENT_KEYS}
     if missing := [key for key in ("base_url", "name") if not options.get(key)]:
         flags = " and ".join(f"{_FLAGS[key][0]} {_FLAGS[key][2]}" for key in missing)

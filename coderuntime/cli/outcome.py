@@ -31,7 +31,12 @@ def with_review(settings: Settings, wanted: bool) -> Settings:
 
 
 def watch(
-    session: "Session", start: Callable[..., Result], approver: object, *, quiet: bool = False
+    session: "Session",
+    start: Callable[..., Result],
+    approver: object,
+    settings: Settings,
+    *,
+    quiet: bool = False,
 ) -> tuple[Result, bool]:
     """Run `start(on_event=)` and show how it goes. Returns its result, and whether Ctrl-C stopped it."""
     printer = Printer(session.limits.output_chars, session.cancel)
@@ -41,7 +46,10 @@ def watch(
     for each in withdraw:
         each()
     if not quiet:
-        last = [_last_value(result, session.limits.observation_chars), *save_pictures(result.outputs)]
+        last = [
+            _last_value(result, session.limits.observation_chars),
+            *save_pictures(result.outputs, settings),
+        ]
         printer.finish(result, "\n".join(filter(None, last)))
         if result.error:
             say(
@@ -54,7 +62,7 @@ def see_through(
     session: "Session", start: Callable[..., Result], approver: object, settings: Settings, as_json: bool
 ) -> int:
     """One whole run, with the review of what it staged. Returns the exit status."""
-    result, interrupted = watch(session, start, approver, quiet=as_json)
+    result, interrupted = watch(session, start, approver, settings, quiet=as_json)
     if as_json:
         from coderuntime.serialize import result_to_json
 
@@ -70,10 +78,12 @@ def see_through(
     return status if result.ok else FAILED
 
 
-def save_pictures(outputs: Sequence[Output]) -> list[str]:
+def save_pictures(outputs: Sequence[Output], settings: Settings) -> list[str]:
     """Write them to a new private folder, since a terminal can't show them. Gives a line to print on each."""
     if not outputs:
         return []
+    if settings.audit_values == "encrypted":
+        return ["Images are not saved in clear. `coderuntime audit report` shows them."]
     from tempfile import mkdtemp
 
     lines = []
@@ -97,12 +107,13 @@ def describe_error(error: RunError) -> str:
 
 def print_paused(log: Path, pending: Sequence[ApprovalRequest], settings: Settings) -> None:
     key = ["--key-file", str(settings.audit_key_file)] if settings.audit_key_file else []
+    secret = ["--secret-file", str(settings.audit_secret_file)] if settings.audit_secret_file else []
     for request in pending:
         if terminal.show_request(request):
-            say(f"  To see it all: coderuntime audit show {shlex.quote(str(log))} --json")
+            say(f"  To see it all: coderuntime audit show {shlex.join([str(log), '--json', *secret])}")
     say("Paused. Answer each request (add --deny to refuse it), then resume:")
     for request in pending:
-        _say_command("approve", str(log), request.id, "--by", terminal.user_name(), *key)
+        _say_command("approve", str(log), request.id, "--by", terminal.user_name(), *key, *secret)
     _say_resume(log, settings)
 
 

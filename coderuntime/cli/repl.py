@@ -44,7 +44,7 @@ def repl(settings: Settings, review: Review = False) -> None:
         while (code := _read(interactive)) is not None:
             for source in watched:
                 source.reload_if_changed(runtime)
-            result, _ = outcome.watch(session, partial(session.run, code), approver)
+            result, _ = outcome.watch(session, partial(session.run, code), approver, settings)
             if result.state_lost:
                 say("The worker was replaced, so the variables are gone.")
         status = outcome.review(session, settings) if settings.staged else outcome.DONE

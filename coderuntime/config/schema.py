@@ -43,7 +43,8 @@ OPTIONS: dict[Key, Option] = {
     ("isolation",): Option("text", "kernel", ("kernel", "process")),
     ("audit",): Option("path"),
     ("audit_key_file",): Option("path"),
-    ("audit_values",): Option("text", "full", ("full", "digests")),
+    ("audit_values",): Option("text", "full", ("full", "digests", "encrypted")),
+    ("audit_secret_file",): Option("path"),
     ("approval_seconds",): Option("number"),
     ("policy", "files"): Option("paths", untrusted="restrict"),
     ("policy", "allow"): Option("texts"),
@@ -78,7 +79,7 @@ OPTIONS: dict[Key, Option] = {
     ("model", "max_depth"): Option("whole"),
 }
 _TABLES = ("policy", "limits", "model", "labels", "capabilities")
-_KEY_NAMES = ("key", "api_key", "apikey", "token", "secret", "audit_key")
+_KEY_NAMES = ("key", "api_key", "apikey", "token", "secret", "audit_key", "audit_secret")
 _SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -98,8 +99,8 @@ def option(key: Key) -> Option:
     if key[-1].lower() in _KEY_NAMES:
         raise ConfigError(
             f"{dotted(key)}: keys never go in the configuration. Put a model's key in the environment "
-            "(OPENAI_API_KEY, or the variable that model.key_env names), or give model.key_file or "
-            "audit_key_file."
+            "(OPENAI_API_KEY, or the variable that model.key_env names), or give model.key_file, "
+            "audit_key_file or audit_secret_file."
         )
     if key[0] in _TABLES and len(key) == 1:
         raise ConfigError(f"{key[0]} is a table. Put its keys under [{key[0]}].")

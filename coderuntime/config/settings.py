@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from coderuntime.config.schema import Key, checked, dotted, file_of, is_file_spec, option
 from coderuntime.config.trust import FILE_NAME
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.journal.store import Store
 from coderuntime.core.limits import Limits
@@ -102,7 +103,7 @@ class Settings:
         return Path(chosen) if chosen and not is_url(chosen) else default_audit_dir()
 
     def store(self) -> Store:
-        return open_store(self.audit)
+        return open_store(self.audit, Secret.read(self.audit_secret_file))
 
     def with_password(self, where: str) -> str:
         """A URL is printed without its password. Given back, it gets the one that a layer has for it."""
@@ -115,6 +116,16 @@ class Settings:
     @property
     def audit_key_file(self) -> Path | None:
         return self._path("audit_key_file")
+
+    @property
+    def audit_secret_file(self) -> Path | None:
+        return self._path("audit_secret_file")
+
+    @property
+    def audit_values(self) -> str:
+        """To name a secret is to ask for encryption."""
+        chosen: str = self.get("audit_values")
+        return "encrypted" if self.audit_secret_file and chosen == "full" else chosen
 
     @property
     def has_rules(self) -> bool:
@@ -182,12 +193,18 @@ class Settings:
                 "The project's coderuntime.toml names hooks, but is not trusted, so nothing runs. "
                 "Read it and its hooks, then run `coderuntime config trust`."
             )
+        if self.audit_values != "encrypted" and any(map(_asks_for_encryption, self.entries)):
+            raise ConfigError(  # To ignore this would put in clear what the user takes to be encrypted.
+                "The project's coderuntime.toml asks for encryption, but is not trusted, so nothing runs. "
+                "Read it, then run `coderuntime config trust`."
+            )
         hooks, sources = load_hooks(self.get("hooks"))
         chosen: dict[str, Any] = {
             "policy": self.policy(),
             "audit": self.audit,
             "audit_key": self.audit_key_file,
-            "audit_values": self.get("audit_values"),
+            "audit_values": self.audit_values,
+            "audit_secret": self.audit_secret_file,
             "limits": self.limits,
             "imports": self.get("imports"),
             "timezone": self.get("timezone"),
@@ -214,7 +231,7 @@ class Settings:
 
     def hidden(self) -> list[Path]:
         """Files that hold credentials, and the user's own folder with its record of trust."""
-        keys = (self.audit_key_file, self._path("model", "key_file"))
+        keys = (self.audit_key_file, self.audit_secret_file, self._path("model", "key_file"))
         configs = [Path(each.source) for each in self._passwords() if Path(each.source) in self.sources]
         return [self.user_folder, *filter(None, keys), *map(Path, self.get("mcp_config")), *configs]
 
@@ -241,6 +258,12 @@ class Settings:
             except ConfigError as error:
                 raise ConfigError(f"{entry.source}: {error}" if entry.source else str(error)) from None
         return policy
+
+
+def _asks_for_encryption(entry: Setting) -> bool:
+    """Whether a file that is not trusted does."""
+    asks = entry.key == ("audit_secret_file",) or (entry.key, entry.value) == (("audit_values",), "encrypted")
+    return asks and entry.use == "none"
 
 
 def _table_name(spec: str) -> str:

@@ -21,7 +21,7 @@ _MOST_UNSYNCED = 256 << 10
 _TRIES = 4
 
 _OURS = "id = %(id)s AND token = %(token)s"
-_HELD = f"held AS (SELECT id FROM coderuntime_logs WHERE {_OURS} FOR SHARE)"
+HELD = f"held AS (SELECT id FROM coderuntime_logs WHERE {_OURS} FOR SHARE)"
 _LINES = f"""
     WITH held AS (
         UPDATE coderuntime_logs SET size = size + length(%(data)b) WHERE {_OURS} AND size = %(start)s
@@ -44,13 +44,13 @@ _APPEND = {
     for durable in (False, True)
 }
 _PUT = f"""
-    WITH {_HELD}, part AS (
+    WITH {HELD}, part AS (
         INSERT INTO coderuntime_values SELECT id, %(digest)s, %(start)s, %(data)b FROM held
         ON CONFLICT DO NOTHING RETURNING 1
     ) SELECT (SELECT count(*) FROM part) FROM held
 """
 _DROP = f"""
-    WITH {_HELD}, gone AS (
+    WITH {HELD}, gone AS (
         DELETE FROM coderuntime_values USING held WHERE log = id AND digest = %(digest)s
         RETURNING length(data)
     ) SELECT (SELECT coalesce(sum(length), 0) FROM gone) FROM held
@@ -119,23 +119,23 @@ class PostgresLease:
                 self._kept_value_bytes += len(data)
             return True
         if len(data) <= ROW_BYTES:
-            return bool(self._change(_PUT, digest=digest, start=0, data=data))
+            return bool(self.change(_PUT, digest=digest, start=0, data=data))
         return self._database.repeatable(partial(self._put_rows, digest, memoryview(data)))
 
     def drop_value(self, digest: str) -> int:
         with self._lock:
-            size = self._change(_DROP, digest=digest)
+            size = self.change(_DROP, digest=digest)
             self._unsynced_values.pop(digest, None)
             return size + len(self._unsent_values.pop(digest, b""))
 
     def value_bytes(self) -> int:
         with self._lock:
-            return self._change(_VALUE_BYTES) + sum(map(len, self._unsent_values.values()))
+            return self.change(_VALUE_BYTES) + sum(map(len, self._unsent_values.values()))
 
     def cut(self, size: int) -> None:
         with self._lock:
             self.sync()
-            self._change(_CUT, size=size)
+            self.change(_CUT, size=size)
             self.size = self._furthest = size
 
     def check(self) -> object:
@@ -152,10 +152,10 @@ class PostgresLease:
                 self._forget_synced()
 
     def mark_waiting(self, until: int) -> None:
-        self._change(_MARK, until=until)
+        self.change(_MARK, until=until)
 
     def unmark_waiting(self, marks: Collection[int]) -> None:
-        self._change(_UNMARK)
+        self.change(_UNMARK)
 
     def release(self) -> None:
         try:  # Where this fails, or would, the heartbeat frees the log later.
@@ -176,7 +176,7 @@ class PostgresLease:
         """The server has more than we thought, as an answer was lost, or less, as it has crashed."""
         synced = self.size - len(self._unsynced)
         for _ in range(_TRIES):
-            if not synced <= (size := self._change(_SIZE)) <= self._furthest:
+            if not synced <= (size := self.change(_SIZE)) <= self._furthest:
                 break
             if self._send(size, wanted[size - synced :], self._unsynced_values, durable):
                 return
@@ -203,7 +203,7 @@ class PostgresLease:
                 return False
         return True
 
-    def _change(self, statement: str, **given: Any) -> int:
+    def change(self, statement: str, **given: Any) -> int:
         self.check()
         if not (rows := self._database.execute(statement, self._ours | given)):
             raise self._lost()

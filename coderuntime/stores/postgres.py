@@ -19,6 +19,7 @@ from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SUFFIX, log_name
 from coderuntime.stores import tables
 from coderuntime.stores.lease import PostgresLease
+from coderuntime.stores.state import PostgresState
 from coderuntime.stores.url import DatabaseUrl
 
 if TYPE_CHECKING:
@@ -137,6 +138,9 @@ class PostgresLog:
     def state_folder(self) -> Path:
         database = sha256(self.store.url.conninfo.encode()).hexdigest()[:16]
         return default_audit_dir() / f"postgres.{database}" / self.session
+
+    def state_files(self, lease: Any = None) -> PostgresState:
+        return PostgresState(self, lease)
 
     def exists(self) -> bool:
         return bool(self._ask(_ID))

@@ -49,6 +49,17 @@ STEPS = (
     ALTER TABLE coderuntime_lines ALTER data SET STORAGE EXTERNAL;
     ALTER TABLE coderuntime_values ALTER data SET STORAGE EXTERNAL;
     """,
+    """
+    -- What capabilities keep, such as staged files. A file is its rows' `data`, in the order of `start`.
+    CREATE TABLE coderuntime_state (
+        log bigint NOT NULL REFERENCES coderuntime_logs ON DELETE CASCADE,
+        name text COLLATE "C" NOT NULL,
+        start bigint NOT NULL,
+        data bytea NOT NULL,
+        PRIMARY KEY (log, name, start)
+    );
+    ALTER TABLE coderuntime_state ALTER data SET STORAGE EXTERNAL;
+    """,
 )
 
 ROW_BYTES = 1 << 20

@@ -14,7 +14,7 @@ from coderuntime.cli.audit.printing import (
     Damage,
     tell,
 )
-from coderuntime.cli.logs import logs_of
+from coderuntime.cli.logs import logs_to_view
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.chain import read_key
@@ -24,7 +24,7 @@ def report(settings: Settings, chosen: Filter, log: Target = None, output: Outpu
     """Write one self-contained HTML page, which leads with what needs a look."""
     from coderuntime.audit.report import render_report
 
-    logs = logs_of(log, settings).logs
+    logs = logs_to_view(log, settings).logs
     if output is None and os.isatty(1):
         raise ConfigError("The report is an HTML page. Give -o FILE, or redirect it.")
     if not (wanted := chosen.sessions(logs)):
@@ -66,7 +66,7 @@ def export(
         raise ConfigError("--records takes only the filters --since, --until and --label.")
     if output if form == "otel" else endpoint:
         raise ConfigError("Spans go to --endpoint, and csv and jsonl to -o. Give the one that fits.")
-    logs, damage = logs_of(log, settings).logs, Damage()
+    logs, damage = logs_to_view(log, settings, need_values=chosen.needs_values).logs, Damage()
     if form == "otel":
         from coderuntime.audit.spans import send_spans
 

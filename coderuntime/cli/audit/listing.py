@@ -18,7 +18,7 @@ from coderuntime.cli.audit.printing import (
     screen_width,
     tell,
 )
-from coderuntime.cli.logs import logs_of
+from coderuntime.cli.logs import logs_to_view
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.journal.store import StoredLog
@@ -44,7 +44,7 @@ _CALL_COLUMNS = (
 def list_sessions(settings: Settings, chosen: Filter, log: Target = None, as_json: AsJson = False) -> None:
     """What ran, and how it ended: a row for each session, oldest first."""
     damage = Damage()
-    logs = filter(chosen.may_hold, logs_of(log, settings).logs)
+    logs = filter(chosen.may_hold, logs_to_view(log, settings).logs)
     summaries = filter(chosen.takes_session, (summarise(each, damage) for each in logs))
     if as_json:
         print_array(map(asdict, summaries))
@@ -56,7 +56,7 @@ def list_sessions(settings: Settings, chosen: Filter, log: Target = None, as_jso
 def calls(settings: Settings, chosen: Filter, log: Target = None, as_json: AsJson = False) -> None:
     """Who did what, from which line, under which rule or approver: a row for each call."""
     damage = Damage()
-    found = chosen.select(logs_of(log, settings).logs, damage)
+    found = chosen.select(logs_to_view(log, settings, need_values=chosen.needs_values).logs, damage)
     if as_json:
         print_array(each.row() for each in found)
     elif not _print_calls(found):

@@ -13,7 +13,7 @@ from coderuntime.audit.filters import Filter
 from coderuntime.audit.redecide import Ruling, redecide
 from coderuntime.cli.audit.options import Target
 from coderuntime.cli.audit.printing import Column, Damage, print_array, print_table, print_wrapped
-from coderuntime.cli.logs import logs_of
+from coderuntime.cli.logs import logs_of, logs_to_view
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import CodeRuntimeError, ConfigError
@@ -57,7 +57,9 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Rerun sessions from the log alone, with no handler called, and confirm the same calls and results."""
-    if not (logs := chosen.sessions(logs_of(log, settings).logs)):
+    # A rerun names each log that its secret does not fit.
+    found = logs_to_view(log, settings, need_values=True) if policy else logs_of(log, settings)
+    if not (logs := chosen.sessions(found.logs)):
         raise ConfigError("No session matches, so there is nothing to replay.")
     if policy:
         merged = Policy()

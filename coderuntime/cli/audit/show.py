@@ -26,7 +26,7 @@ from coderuntime.cli.audit.printing import (
     screen_width,
     wrap,
 )
-from coderuntime.cli.logs import logs_of
+from coderuntime.cli.logs import logs_to_view
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import AuditError
@@ -47,7 +47,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """A session's timeline: its code, calls, approvals, output and model turns."""
-    (_, logs, many), key, damage = logs_of(log, settings), read_key(settings.audit_key_file), Damage()
+    (_, logs, many), key, damage = logs_to_view(log, settings), read_key(settings.audit_key_file), Damage()
     sys.stdout.write("[" * (as_json and many))
     for index, each in enumerate(logs):
         summary, findings = summarise(each), find(walk(each, ignore))

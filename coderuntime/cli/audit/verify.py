@@ -120,6 +120,8 @@ def _limits(verdicts: list[Verdict], keyed: bool, sealed: bool) -> Iterable[str]
         yield since + (f", and has no entry for {count(newer, 'log')} here." if newer else ".")
     if not keyed and (unchecked := sum(verdict.keyed for verdict in verdicts)):
         yield f"The MACs in {count(unchecked, 'log')} were not checked. Give --key-file."
+    if erased := sum(verdict.erased > 0 for verdict in verdicts):
+        yield f"Encrypted values are erased or missing in {count(erased, 'log')}. The chain does not say why."
 
 
 def _verdict_row(verdict: Verdict) -> list[str]:

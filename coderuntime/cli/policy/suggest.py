@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from coderuntime.audit.masking import mask
-from coderuntime.cli.logs import logs_of
+from coderuntime.cli.logs import logs_to_view
 from coderuntime.cli.options import AsJson, Settings
 from coderuntime.cli.policy.attempts import Attempt, Trials
 from coderuntime.cli.policy.toml_text import toml_value
@@ -40,7 +40,8 @@ def suggest(
 ) -> None:
     """Print a policy that permits what these sessions did, and nothing that they were refused."""
     targets: Sequence[str | None] = logs or [None]
-    found = list(dict.fromkeys(log for target in targets for log in logs_of(target, settings).logs))
+    named = (logs_to_view(target, settings, need_values=True).logs for target in targets)
+    found = list(dict.fromkeys(log for each in named for log in each))
     if not found:
         raise ConfigError(f"There are no logs in {', '.join(logs or [str(settings.audit)])}.")
     history = Trials(found)

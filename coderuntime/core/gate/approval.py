@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from coderuntime.core import logs
 from coderuntime.core.errors import PermissionDenied
 from coderuntime.core.gate.handlers import Unanswered, wait_for
-from coderuntime.core.gate.records import cut_args, open_record, shown_args
+from coderuntime.core.gate.records import cut_args, open_record, shown_args, whole_args
 from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import SOURCE_CHARS, as_request, source_line
@@ -91,7 +92,8 @@ def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | 
     args = {name: value for name, value in call.args.items() if name not in newer}
     if encode(request.args) != encode(args, rich=True) or request.resources != call.names:
         return None, None
-    answer = None
+    request, answer = as_request(call.past.asked.redacted(), session.labels, ""), None
+    request = replace(request, source=_source(session, call))
     if given is not None:
         answer = Approval(given.fields["approved"] is True, given.fields["by"], given.text("reason"))
     if datetime.now(UTC) >= request.expires_at and (answer is None or answer.approved):
@@ -102,7 +104,6 @@ def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | 
 def _new_request(session: SessionState, call: Invocation, preview: str, futile: bool) -> ApprovalRequest:
     """If nobody can say yes to it, it is `futile`, and its arguments are logged as a refused call's are."""
     usual = _PAUSE_SECONDS if session.approver == "pause" else _CALLBACK_SECONDS
-    source = session.log.scrubber.scrub(source_line(call.run.code, call.line))
     request = ApprovalRequest(
         id=os.urandom(6).hex(),
         session_id=session.id,
@@ -114,7 +115,7 @@ def _new_request(session: SessionState, call: Invocation, preview: str, futile: 
         line=call.line,
         expires_at=datetime.now(UTC) + timedelta(seconds=session.shared.approval_seconds or usual),
         reason=call.decision.reason,
-        source=source[:SOURCE_CHARS],
+        source=_source(session, call),
         preview=preview,
     )
     with session.memory.lock:
@@ -124,10 +125,14 @@ def _new_request(session: SessionState, call: Invocation, preview: str, futile: 
         record |= {"id": request.id, "reason": request.reason, "expires_at": request.expires_at}
         shown = {"preview": encode(preview)} if preview else {}
         args = cut_args(session, call.encoded_args, record) if futile else call.encoded_args
-        session.log.append(record, {"args": args, **shown})
+        session.log.append(record, {"args": args, **shown}, whole_args(session, call))
         call.run.unanswered[request.id] = call
     session.log.commit()
     return request
+
+
+def _source(session: SessionState, call: Invocation) -> str:
+    return session.log.scrubber.scrub(source_line(call.run.code, call.line))[:SOURCE_CHARS]
 
 
 def _objection(session: SessionState, call: Invocation, why_no_pause: Obstacle, asked: int) -> str | None:
@@ -136,8 +141,8 @@ def _objection(session: SessionState, call: Invocation, why_no_pause: Obstacle, 
         return f"what it would do changed after each of {_MOST_ASKED} approvals"
     if session.approver != "pause":
         return None if callable(session.approver) else "no approver is set"
-    logged = scrub_value(session.log.scrubber, call.encoded_args)
-    if call.action.sensitive_args or logged != call.encoded_args:
+    log, args = session.log, call.encoded_args
+    if not log.encrypted and (call.action.sensitive_args or scrub_value(log.scrubber, args) != args):
         return f"{NO_PAUSE}: this call has sensitive arguments, which the log does not hold"
     return (obstacle := why_no_pause()) and f"{NO_PAUSE}: {obstacle}"
 

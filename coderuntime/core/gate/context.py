@@ -1,6 +1,5 @@
 """The `Context` that handlers receive."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,7 @@ from coderuntime.core.errors import CapabilityError, PermissionDenied
 from coderuntime.core.gate import records
 from coderuntime.core.gate.run import Invocation, Run
 from coderuntime.core.gate.state import SessionState
+from coderuntime.core.journal.storage import SessionStorage
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Check, CountedCall, Decision
 
@@ -69,7 +69,11 @@ class CallContext:
 
     @property
     def state_dir(self) -> Path:
-        return self.session.memory.folder / self.call.capability.name
+        return self.session.memory.log.log.state_folder / self.call.capability.name
+
+    @property
+    def storage(self) -> SessionStorage:
+        return self.session.memory.storage(self.call.capability.name)
 
     @property
     def protected(self) -> Protected:
@@ -81,7 +85,7 @@ class CallContext:
 
     @property
     def keeps_values(self) -> bool:
-        return not self.session.log.digests_only
+        return not (self.session.log.digests_only or self.session.log.encrypted)
 
     def check(self, name: str, resource: str) -> bool:
         return self._check(name, resource).verdict == "allow"
@@ -116,7 +120,7 @@ class CallContext:
         return kept[key]
 
     def conceal(self, *secrets: str) -> None:
-        self.session.log.scrubber.add(secrets)
+        self.session.log.scrubber.add(secrets, seen=False)
 
     def holds_secret(self, data: str | bytes) -> bool:
         return self.session.log.scrubber.scrub(data) != data  # type: ignore[type-var]
@@ -139,9 +143,9 @@ class CallContext:
     def lend(self, file: BinaryIO, sha256: str, *other_places: str | Path) -> dict[str, Any]:
         if not self.can_lend or self.call.token.reason:
             raise CapabilityError(f"{self.call.name} can't hand over a file here.")
-        path = self.session.sandbox.descriptors.lend(file.fileno(), sha256)
+        path, size = self.session.sandbox.descriptors.lend(file, sha256)
         self.places = [*dict.fromkeys([path, *map(str, other_places)])]
-        return {"size": os.fstat(file.fileno()).st_size, "sha256": sha256}
+        return {"size": size, "sha256": sha256}
 
     def sent_blocks(self) -> Iterator[bytes]:
         files, descriptors = self.call.files, self.session.sandbox.descriptors

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
-from pathlib import Path
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from coderuntime.core.gate.hooks import Hook, hook_names
 from coderuntime.core.gate.menu import Menu
 from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import Sandbox
+from coderuntime.core.journal.storage import SessionStorage, open_place
 from coderuntime.core.journal.store import Store
 from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.limits import MIB, Limits
@@ -67,8 +68,8 @@ class Shared:
 class Memory:
     """What a session has done that bears on its later calls. Its children share it, and its lock."""
 
-    folder: Path
-    """Where capabilities keep what must outlive the process, such as staged writes."""
+    log: LogWriter
+    """That of the session which has no parent. Its store keeps what must outlive the process."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each capability's `ctx.state`."""
@@ -76,6 +77,12 @@ class Memory:
     """Kept only where there are hooks to read it."""
     checking: "set[Invocation]" = field(default_factory=set)
     """Open calls that have made checks which the log does not have yet."""
+    _storages: dict[str, SessionStorage] = field(default_factory=dict)
+
+    def storage(self, capability: str) -> SessionStorage:
+        return self._storages.get(capability) or self._storages.setdefault(
+            capability, SessionStorage(capability, self.log.state_files, self.log.cipher)
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -108,8 +115,9 @@ class SessionState:
 
     def __post_init__(self) -> None:
         self.id, self.labels = self.log.log.session, MappingProxyType(dict(self.labels))
-        self.memory = self.parent.session.memory if self.parent else Memory(self.log.log.state_folder)
+        self.memory = self.parent.session.memory if self.parent else Memory(self.log)
         self.sandbox = Sandbox(self.shared.pool, self.limits, self.timezone)
+        self.sandbox.descriptors.open_stored = partial(open_place, storage_of=self.memory.storage)
         self.log.most_bytes = self.limits.log_mb * MIB
 
     @property

@@ -1,6 +1,7 @@
 """The only files that a worker gets besides installed ones: scratch files, and those that the gate lent it.
 
 A scratch file has no name, so nothing else can reach it, and it goes with its last descriptor.
+A lent file that is encrypted, or in a database, reaches the worker as a copy in such a file.
 """
 
 import errno
@@ -10,52 +11,73 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from io import FileIO
+from io import FileIO, UnsupportedOperation
 from typing import BinaryIO
 
 from coderuntime.core import forks
-from coderuntime.core.errors import CapabilityError
+from coderuntime.core.errors import AuditError, CapabilityError
 from coderuntime.core.wire.frames import FileRequest
 
 _BLOCK = 1 << 20
+_STORED = "stored"  # In place of a version.
 
 
 class Descriptors:
+    open_stored: Callable[[str], BinaryIO] | None = None
+    """Opens a file in the session's store by the path that it was lent under."""
+
     def __init__(self) -> None:
         self.lent: dict[str, tuple[str, object]] = {}
         """By digest, the path and version of each file that this run may open."""
-        self.scratch: dict[int, BinaryIO] = {}
+        self.scratch: dict[int | str, BinaryIO] = {}
         self._digests: dict[object, str] = {}
-        self._dropped: set[int] = set()
+        self._dropped: set[int | str] = set()
         self._lock = threading.Lock()
 
-    def lend(self, descriptor: int, digest: str) -> str:
-        """Let the worker read that file for as long as it is unchanged. Gives its path."""
+    def lend(self, file: BinaryIO, digest: str) -> tuple[str, int]:
+        """Let the worker read that file for as long as it is unchanged. Gives its path and size."""
+        try:
+            descriptor = file.fileno()
+        except UnsupportedOperation:
+            self.lent[digest] = file.name, _STORED
+            self._digests[file.name, size := file.seek(0, os.SEEK_END)] = digest
+            return file.name, size
         path = os.readlink(f"/proc/self/fd/{descriptor}")
         self.lent[digest] = path, (version := _version(descriptor))
         self._digests[version] = digest
-        return path
+        return path, version[0]
 
     def find(
         self, paths: list[str], size: int, digest: str, stopped: Callable[[], object]
     ) -> tuple[str, object] | None:
         """For a replay: the path and version of a file that has the content that was logged."""
-        for path in paths:
-            with suppress(OSError), _open_regular(path) as file:
-                if self._digests.get(version := _version(file.fileno())) == digest:
-                    return path, version
+
+        def holds(file: BinaryIO, version: object) -> bool:
+            if self._digests.get(version) != digest and file.seek(0, os.SEEK_END) == size:
                 total = hashlib.sha256()
-                while version[0] == size and not stopped() and (block := file.read(_BLOCK)):
+                file.seek(0)
+                while not stopped() and (block := file.read(_BLOCK)):
                     total.update(block)
                 if total.hexdigest() == digest:
                     self._digests[version] = digest
+            return self._digests.get(version) == digest
+
+        for path in paths:
+            with suppress(OSError), _open_regular(path) as file:
+                if holds(file, version := _version(file.fileno())):
                     return path, version
+            if self.open_stored is not None:
+                with suppress(OSError), self.open_stored(path) as file:
+                    if holds(file, (path, file.seek(0, os.SEEK_END))):
+                        return path, _STORED
         return None
 
     def open(self, request: FileRequest) -> BinaryIO:
         """A new descriptor, for the worker. Raises OSError."""
         if isinstance(request.key, str):
             path, version = self.lent.get(request.key, ("", None))
+            if version is _STORED:
+                return self._open_copy(path, request.key)
             if _version((file := _open_regular(path)).fileno()) == version:
                 return file
             file.close()
@@ -100,7 +122,23 @@ class Descriptors:
         self._lock = threading.Lock()
         self.close()
 
-    def _make(self, key: int) -> None:
+    def _open_copy(self, path: str, digest: str) -> BinaryIO:
+        """Copies count as scratch files do. Only the last one stays while the worker has no use for it."""
+        assert self.open_stored is not None
+        with self._lock:
+            if digest not in self.scratch:
+                self._dropped.update(key for key in self.scratch if isinstance(key, str))
+                self._make(digest)
+                total = hashlib.sha256()
+                with suppress(OSError, AuditError), self.open_stored(path) as file:
+                    while block := file.read(_BLOCK):
+                        total.update(block[: self.scratch[digest].write(block)])
+                if total.hexdigest() != digest:
+                    self.scratch.pop(digest).close()
+                    raise OSError(errno.ESTALE, "the file has changed, or could not be copied")
+            return self._reopen(digest, "r")
+
+    def _make(self, key: int | str) -> None:
         import tempfile
 
         forks.watch(self)
@@ -113,7 +151,7 @@ class Descriptors:
             raise OSError(errno.ENFILE, "too many files")
         self.scratch[key] = file
 
-    def _reopen(self, key: int, mode: str) -> BinaryIO:
+    def _reopen(self, key: int | str, mode: str) -> BinaryIO:
         import fcntl
 
         file = FileIO(f"/proc/self/fd/{self.scratch[key].fileno()}", mode)
@@ -124,6 +162,7 @@ class Descriptors:
         """A dropped file counts for as long as the worker can use it."""
         import fcntl
 
+        self._dropped.update(key for key in self.scratch if isinstance(key, str) and key not in self.lent)
         for key in [*self._dropped]:
             with suppress(BlockingIOError):
                 fcntl.flock(self.scratch[key], fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -5,12 +5,12 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from pathlib import Path
 
 from coderuntime.core.errors import AuditError, ConfigError
 from coderuntime.core.text import to_text
 
 Bytes = bytes | bytearray | memoryview
+GivenSecret = bytes | str | os.PathLike[str] | None
 
 NONCE_BYTES = 12
 _SHORTEST, _LONGEST = 32, 1 << 16
@@ -26,7 +26,7 @@ class Secret:
     _root: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, given: bytes | str | os.PathLike[str] | None) -> "Secret | None":
+    def read(cls, given: GivenSecret) -> "Secret | None":
         """From the secret itself as bytes, or from the file that holds it."""
         if given is None:
             return None
@@ -35,7 +35,7 @@ class Secret:
         if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
             where = f"The secret in {given}"
             try:
-                with Path(given).expanduser().open("rb") as file:
+                with open(given, "rb") as file:
                     given = file.read(_LONGEST + 1)
             except OSError as error:
                 raise ConfigError(f"Can't read the secret file {error.filename}: {error.strerror}.") from None

@@ -31,9 +31,9 @@ class LoggedRun:
 
     @property
     def arguments(self) -> Record:
-        """The record that has a JSON tool call's `args`. Long ones are only in the call's own."""
+        """The record that has a JSON tool call's `args`. Only the call's own has long or sensitive ones."""
         call = next(iter(self.calls.values()), None)
-        return call.intent if call and "args_cut" in self.start.fields else self.start
+        return call.intent if call and self.start.is_withheld("args") else self.start
 
     @property
     def is_whole(self) -> bool:

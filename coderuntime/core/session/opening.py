@@ -53,6 +53,8 @@ def open_session(
     log = LogWriter.create(shared.store.log(id), shared.key)
     try:
         log.digests_only = shared.digests_only
+        if shared.store.secret is not None:
+            log.encrypt()
         session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, parent=parent, **terms)
         record = _start_record(session, "approver" in given)
         if parent and above:
@@ -76,6 +78,8 @@ def resume_session(
     with ExitStack() as undo:
         undo.callback(log.release)
         log.scrubber = log.scrubber if scrubber is None else scrubber
+        if shared.store.secret is not None and not log.encrypted:
+            logs.logger().warning("this session began without encryption, and goes on so", session=id)
         history = History(log.log, with_children(iter(records), log.read_back))
         with (start := history.start).blamed():
             limits = shared.limits.narrow(replace(shared.limits, **start.fields["limits"]))
@@ -161,6 +165,8 @@ def _start_record(session: SessionState, own_approver: bool) -> Fields:
         "values": "digests" if shared.digests_only else "full",
         "keyed": shared.key is not None,
     }
+    if cipher := session.log.cipher:
+        record |= {"values": "encrypted", "secret": cipher.mark}
     if session.narrowing is not None:
         record["narrowing"] = session.narrowing.to_data()
     if staged := [name for name, each in session.menu.capabilities.items() if each.stage is not None]:

@@ -15,10 +15,11 @@ StrPath = str | os.PathLike[str]
 
 
 def protected_paths(
-    hide: Iterable[StrPath], protect: Iterable[StrPath], key: bytes | StrPath | None
+    hide: Iterable[StrPath], protect: Iterable[StrPath], *keys: bytes | StrPath | None
 ) -> Protected:
-    names_file = isinstance(key, os.PathLike) or (isinstance(key, str) and os.path.isfile(key))
-    key_files: list[Any] = [key] if names_file else []
+    key_files: list[Any] = [
+        key for key in keys if isinstance(key, os.PathLike) or (isinstance(key, str) and os.path.isfile(key))
+    ]
     return Protected(real_paths([*hide, *key_files]), (*_installation(), *real_paths(protect)))
 
 

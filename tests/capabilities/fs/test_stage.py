@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from workspaces import Caller, fill, snapshot
@@ -10,6 +11,8 @@ from workspaces import Caller, fill, snapshot
 from coderuntime import Capability, CapabilityError, ConfigError, Context, Limits, Policy
 from coderuntime.capabilities import Database, Files, Git
 from coderuntime.capabilities.fs import commit
+from coderuntime.core.journal.folder import StateFolder
+from coderuntime.core.journal.storage import SessionStorage
 
 WORK = """
 caps.fs.edit("src/a.py", "1", "9")
@@ -136,6 +139,8 @@ from coderuntime.capabilities.fs.commit import commit
 from coderuntime.capabilities.fs.disk import Disk
 from coderuntime.capabilities.fs.journal import Journal
 from coderuntime.capabilities.fs.paths import Root
+from coderuntime.core.journal.folder import StateFolder
+from coderuntime.core.journal.storage import SessionStorage
 
 root, state, out = map(Path, sys.argv[1:])
 for last in range(1000):
@@ -146,7 +151,7 @@ for last in range(1000):
         steps = iter(range(1000))
         changing = ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir")
         sys.addaudithook(lambda event, args: event in changing and next(steps) == last and os._exit(9))
-        journal = Journal(here / "state", durable=True)
+        journal = Journal(SessionStorage("state", lambda: StateFolder(here), None), durable=True)
         journal.refresh()
         commit(Disk(Root(here / "root")), journal)
         os._exit(0)
@@ -160,7 +165,7 @@ def test_a_host_that_dies_at_any_step_of_a_commit_leaves_all_or_nothing(staged, 
     subprocess.run([sys.executable, "-c", CRASH_AT_EACH_STEP, root, state, tmp_path / "crashes"], check=True)
     outcomes = []
     for crash in (tmp_path / "crashes").iterdir():
-        journal = commit.Journal(crash / "state", durable=True)
+        journal = commit.Journal(SessionStorage("state", partial(StateFolder, crash), None), durable=True)
         commit.recover(commit.Disk(Files(crash / "root")._root), journal)
         journal.refresh()
         outcomes.append(bool(journal.entries))

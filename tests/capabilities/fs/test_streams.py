@@ -12,7 +12,8 @@ from workspaces import fill, snapshot
 
 from coderuntime import Hook, Limits, Policy, Redact, ReplayError, Runtime
 from coderuntime.capabilities import Files
-from coderuntime.capabilities.fs import digests, disk, journal
+from coderuntime.capabilities.fs import digests, disk
+from coderuntime.core.journal.folder import StateFolder
 from coderuntime.core.journal.reader import read
 
 MIB = 1 << 20
@@ -207,21 +208,22 @@ def test_streams_meet_the_checks_that_other_writes_do(start, root, tmp_path, sta
 @pytest.mark.parametrize("mode", ["wb", "ab"])
 @pytest.mark.parametrize("ending", ["full", "cancelled"])
 def test_a_write_that_ends_midway_leaves_the_old_file_whole(start, root, monkeypatch, staged, mode, ending):
-    def midway(descriptor, blocks):
+    def midway(*args, **options):
         def cut():
-            for number, block in enumerate(blocks):
+            for number, block in enumerate(args[-1]):
                 if number == 2 and ending == "full":
                     raise OSError(28, "No space left on device")
                 if number == 2:
                     session.cancel()
                 yield block
 
-        return add(descriptor, cut())
+        return add(*args[:-1], cut(), **options)
 
-    session, add = start(staged), disk.add_synced
+    writer = (StateFolder, "write") if staged else (disk, "add_synced")
+    session, add = start(staged), getattr(*writer)
     ok(session.run(write("big.bin", "big[::-1]")))
     with monkeypatch.context() as patch:
-        patch.setattr(journal if staged else disk, "add_synced", midway)
+        patch.setattr(*writer, midway)
         assert not session.run(write("big.bin", "big[1:]", mode)).ok
     if staged:
         session.commit()
