@@ -49,6 +49,9 @@ ONLY = {
         getenv getpid linesep listdir lstat makedirs mkdir name pardir path pathsep remove removedirs rename
         renames replace rmdir scandir sep stat stat_result strerror terminal_size unlink urandom walk
     """),
+    "subprocess": _words("""
+        CalledProcessError CompletedProcess DEVNULL PIPE STDOUT SubprocessError TimeoutExpired list2cmdline
+    """),
     "sys": _words("""
         api_version argv builtin_module_names byteorder exc_info exception exit flags float_info
         float_repr_style get_int_max_str_digits getdefaultencoding getfilesystemencoding getrecursionlimit
@@ -58,7 +61,13 @@ ONLY = {
     """),
 }
 # What they show besides, from the level that has the feature.
-LATER: dict[str, levels.Feature] = {"os.chmod": "modes", "os.utime": "modes"}
+LATER: dict[str, levels.Feature] = {
+    "os.chmod": "modes",
+    "os.popen": "commands",
+    "os.system": "commands",
+    "os.utime": "modes",
+    "sys.executable": "commands",
+}
 # What `os` shows besides, in a run that can have descriptors.
 ON_DESCRIPTORS = _words("close fdopen fstat fsync ftruncate lseek read write")
 WITH_DESCRIPTORS = ON_DESCRIPTORS | _words("O_APPEND O_CREAT O_EXCL O_RDONLY O_RDWR O_TRUNC O_WRONLY open")
@@ -76,16 +85,20 @@ HIDDEN = {
 }
 
 _NO_SSL = "Leave it out: caps.http makes each request of urllib, requests and httpx, and checks certificates."
+_PROGRAMS = _words("""
+    create_subprocess_exec create_subprocess_shell execl execv execve execvp fork kill posix_spawn pty spawnl
+    spawnv
+""")
 _MENU = "help(caps) lists what this session offers"
 _ADVICE = {
     f"There is no direct network access: use caps, such as caps.http. {_MENU}.": _words("""
         aiohttp ftplib http httpx imaplib open_connection open_unix_connection poplib requests smtplib socket
         socketserver ssl start_server start_unix_server urllib urllib3 webbrowser websockets xmlrpc
     """),
-    f"Programs can't be started directly: use caps, such as caps.shell. {_MENU}.": _words("""
-        create_subprocess_exec create_subprocess_shell execl execv execve execvp fork kill popen posix_spawn
-        pty spawnl spawnv subprocess system
-    """),
+    f"Programs can't be started directly: use caps, such as caps.shell. {_MENU}.": _PROGRAMS
+    | _words(
+        "popen subprocess system"  # Older levels lack these, and a package never has them.
+    ),
     "For concurrent calls use caps.<capability>.<action>.map(items), or asyncio.gather.": _words(
         "_thread concurrent joblib multiprocessing"
     ),
@@ -102,6 +115,8 @@ def is_allowed(name: str, extra: Collection[str]) -> bool:
     root, *rest = name.split(".")
     if root in extra or name in SINGLE or (name in _WITH_LIBRARIES and levels.has("libraries")):
         return True
+    if name == "subprocess":
+        return levels.has("commands")
     if name in _WITH_WEB or (root in WEB and root in grants.web_packages()):
         return levels.has("web")
     return root in STANDARD and name not in _EXCEPTED and not any(part.startswith("_") for part in rest)
@@ -111,6 +126,8 @@ def advice(name: str, extra: Collection[str] = ()) -> str:
     """What to use instead of a module or function."""
     if name == "ssl" and levels.has("web"):
         return _NO_SSL
+    if name.rpartition(".")[2] in _PROGRAMS and levels.has("commands"):
+        return "Use subprocess.run, which calls caps.shell."
     for part in reversed(name.split(".")):
         for text, names in _ADVICE.items():
             if part in names:

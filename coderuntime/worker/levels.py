@@ -8,6 +8,7 @@ from typing import Literal
 from coderuntime.core.wire import frames
 
 Feature = Literal[
+    "commands",
     "everyday values",
     "growth",
     "libraries",
@@ -22,6 +23,7 @@ Feature = Literal[
     "whole writes",
 ]
 _SINCE: dict[Feature, int] = {
+    "commands": 3,  # subprocess, os.system and os.popen call caps.shell, and sys.executable exists.
     # Times, spans, complex and Fraction cross, tuples keep their names, and iterators and the like convert.
     "everyday values": 3,
     "growth": 2,  # `truncate` can make a file longer.

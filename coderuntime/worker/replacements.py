@@ -8,7 +8,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from coderuntime.worker import awaiting, duck, fallback, files, threads, timezones
+from coderuntime.worker import awaiting, commands, duck, fallback, files, levels, threads, timezones
 from coderuntime.worker.refusals import WATCHED, Restricted, internal
 from coderuntime.worker.scratch import scratch
 
@@ -30,18 +30,22 @@ def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
         case "operator":
             return {"attrgetter": attrgetter, "methodcaller": methodcaller}
         case "os":
-            environ: dict[str, str] = {}
+            environ = commands.environ
             return {
                 "path": load("posixpath"),
                 "DirEntry": files.DirEntry,
                 "environ": environ,
                 "getenv": lambda key, default=None: environ.get(key, default),
+                "popen": commands.popen,
+                "system": commands.system,
             }
         case "sqlite3" | "sqlite3.dbapi2":
             return {"connect": connect}
+        case "subprocess" if levels.has("commands"):
+            return commands.SUBPROCESS
         case "sys":
             sys.argv = ["snippet"]
-            return {"argv": sys.argv, "path": []}
+            return {"argv": sys.argv, "path": [], "executable": "python"}
         case "tempfile":
             return {"mkstemp": mkstemp}
         case "threading":

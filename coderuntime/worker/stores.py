@@ -43,15 +43,15 @@ class Workspace:
     """The session's files. Each method is one `caps.fs` call, permitted and logged like any other."""
 
     def __init__(self, calls: Calls, native: bool = False, line: int | None = None) -> None:
-        self._calls, self._native, self._line = calls, native, line
+        self.calls, self._native, self._line = calls, native, line
 
     def for_native(self) -> "Workspace":
         """The same files, for calls that native code makes on behalf of the snippet's present line."""
-        return Workspace(self._calls, True, attempts.current().line)
+        return Workspace(self.calls, True, attempts.current().line)
 
     @property
     def is_offered(self) -> bool:
-        return "fs" in self._calls.offered()
+        return "fs" in self.calls.offered()
 
     def require(self, path: str) -> None:
         if not self.is_offered:
@@ -136,7 +136,7 @@ class Workspace:
     def _call(self, action: str, path: str, *args: Any, files: FileUse | None = None, **options: Any) -> Any:
         self.require(path)
         reads = self._native and f"fs.{action}" in READS
-        calls, files = self._calls, files or (FileUse(self._native, reads) if scratch.inline else None)
+        calls, files = self.calls, files or (FileUse(self._native, reads) if scratch.inline else None)
         try:
             return calls.ask(
                 f"fs.{action}", self._line or calls.line(), calls.encode((path, *args), options), files

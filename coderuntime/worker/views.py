@@ -176,17 +176,17 @@ class Importer:
                     names[key] = value
             elif (only is None or key in only) and key not in hidden and not isinstance(value, ModuleType):
                 names[key] = value
-        names.update(replaced)
+        names.update({key: replaced[key] for key in replaced if f"{name}.{key}" not in allowlist.LATER})
         if only or hidden:
             names["__all__"] = [key for key in names if key[0] != "_"]
         # CPython speeds up `math.sqrt` only on a plain module without __getattr__, so most get none.
         is_extra = self._is_package(name)
         has_submodules = ("__path__" in vars(module) and name != "re") or is_extra
         if only or hidden or has_submodules or "__getattr__" in vars(module):
-            names["__getattr__"] = lambda key: self._missing(name, module, key)
+            names["__getattr__"] = lambda key: self._missing(name, module, key, replaced)
         return view
 
-    def _missing(self, name: str, module: ModuleType, key: str) -> Any:
+    def _missing(self, name: str, module: ModuleType, key: str, replaced: Mapping[str, Any]) -> Any:
         if key[:2] == "__" and key not in _KEPT_DUNDERS:
             raise AttributeError(f"module {name!r} has no attribute {key!r}")
         value, full = getattr(module, key), f"{name}.{key}"
@@ -197,7 +197,7 @@ class Importer:
                 value = vars(self.views[name])[key] = self.load(home)
                 return value
         elif full in allowlist.LATER and levels.has(allowlist.LATER[full]):
-            return value
+            return replaced.get(key, value)
         elif name == "os" and key in allowlist.WITH_DESCRIPTORS:
             if scratch.inline:
                 return for_files(value) if key in allowlist.ON_DESCRIPTORS else value

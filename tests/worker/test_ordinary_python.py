@@ -63,4 +63,4 @@ def test_no_module_hands_on_another_that_it_imports_lazily(runtime):
             "__lazy_modules__ = ['ssl']\nimport ssl\nssl.SSLError",
         ):
             assert runtime.run(code).error.kind == "restricted"
-        assert runtime.run("lazy import os\nos.system").error.kind == "restricted"
+        assert runtime.run("lazy import os\nos.fork").error.kind == "restricted"
