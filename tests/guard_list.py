@@ -130,7 +130,12 @@ CAPABILITIES = {
     "23 address rules": ("capabilities/http", "if is_public(address) or", "if True or", "test_a_private_address_must_be_named"),
     "23 addresses are checked": ("capabilities/http", "if not all(self._settings.private_hosts", "if False and all(self._settings.private_hosts", "test_naming_a_host_in_a_rule_does_not_trust_its_dns"),
     # The second look-up goes to the test's stand-in for DNS, as the first does.
-    "23 one look-up": ("capabilities/http", "host=str(address)", "host=str((await resolve(url.host, url.port))[0])", "test_the_address_checked_is_the_one_connected_to"),
+    "23 one look-up": ("capabilities/http", "host=str(connection.address)", "host=str((await resolve(url.host, url.port))[0])", "test_the_address_checked_is_the_one_connected_to"),
+    "23 a connection for one session": ("capabilities/http", "ctx.keep(Connections)", 'vars(Connections).get("all") or setattr(Connections, "all", Connections()) or Connections.all', "test_a_connection_serves_one_session_and_keeps_no_cookie"),
+    "23 a connection for one origin": ("capabilities/http", "connection.origin == origin and", "", "test_a_connection_is_not_lent_to_another_name"),
+    "23 a connection to a checked address": ("capabilities/http", "and connection.address in addresses", "", "test_a_kept_connection_gets_round_no_check"),
+    "23 no effect is sent again": ("capabilities/http", "> connects or not repeatable:", "> connects:", "test_only_a_read_is_sent_again_when_a_kept_connection_dies"),
+    "23 no effect is retried": ("capabilities/http", "if request.method not in SAFE_METHODS or self._retried", "if self._retried", "test_nothing_else_is_retried"),
     "23 credentials for one origin": ("capabilities/http", "credentials.headers(url.origin,", "credentials.headers(self._first.url.origin,", "test_credentials_reach_their_origin_and_nothing_else[fixed]"),
     "24 no network": ("capabilities/shell", "_finish(plan, _warden)", '_finish({**plan, "network": True}, _warden)', "test_the_hosts_sockets_are_reached_only_when_granted[tcp]"),
     "24 the tree ends with the host": ("capabilities/shell", '(host, plan["channel"], _watch(init))', "(_watch(init),)", "test_a_silent_program_and_its_children_end_with_the_host"),

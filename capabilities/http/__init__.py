@@ -33,11 +33,7 @@ _RESERVED = re.compile(
     "|x-(http-method|method-override|http-method-override|original-.*|rewrite-url|forwarded-.*|host)"
 )
 _LONGEST_QUERY, _LONGEST_FORM = 1 << 16, 16 << 20
-_DESCRIPTION = (
-    "Web requests, which requests, httpx and urllib make too. Each action returns what `get` does, even for "
-    "a 404. `json` is the parsed body, if any. A binary body is in `content`, with no `text`. "
-    "Reads retry 429 and 503. `raw` follows no redirect."
-)
+_DESCRIPTION = "Web requests. A 404 doesn't raise. `json` is parsed; binary is in `content`."
 
 
 class Http(Capability):
@@ -94,7 +90,7 @@ class Http(Capability):
             data: str | bytes | _Fields = None,
             timeout: float | None = None,
             raw: bool = False,
-        ) -> Any:
+        ) -> Response:
             if timeout is not None and not timeout > 0:
                 raise InvalidCall(f"timeout must be a number of seconds above zero, not {timeout}.")
             # Encoding a form is slow, and every session shares the loop.
@@ -115,11 +111,9 @@ class Http(Capability):
             headers: _Headers = None,
             timeout: float | None = None,
             raw: bool = False,
-        ) -> Any:
+        ) -> Response:
             return await send(ctx, url, params, headers, timeout=timeout, raw=raw)
 
-        if method == "get":  # Spelled out seven times, the result would be a third of the prompt.
-            fetch.__annotations__["return"] = Response
         register = partial(self.action, name=method, resource=_resource, added=("timeout", "raw"))
         if method in SAFE_METHODS:
             register(fetch, effect="read")

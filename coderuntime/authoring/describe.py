@@ -1,6 +1,6 @@
 """The text that tells a model how to act, and what it may call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from coderuntime.authoring import skills
 from coderuntime.core.binding.action import Action
@@ -25,6 +25,7 @@ _SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or h
 # nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
 _OVERVIEW_SHARE = 0.23
 _OVERVIEW_LEAST = 1400
+_LONG_RESULT = 120
 
 
 def describe(
@@ -59,7 +60,7 @@ def describe(
         return f"{head}\n\nNo capabilities are available."[:max_chars]
     for lines, foot in ((None, []), (2, [_SEARCH])):
         sections = [
-            "\n".join([_title(name, about), *("\n".join(a.stub.split("\n")[:lines]) for a in actions)])
+            "\n".join([_title(name, about), *_stubs(actions, lines)])
             for name, (about, actions) in offered.items()
         ]
         if len(text := "\n\n".join([head, *sections, *foot])) <= max_chars:
@@ -77,6 +78,17 @@ def _skills(listing: str, room: int) -> str:
     title, *lines = listing.split("\n")
     names = ", ".join(line.partition(":")[0] for line in lines)
     return _cut(f"{title} help(caps) lists all {len(lines)}.\n{names}", room)
+
+
+def _stubs(actions: Sequence[Action], lines: int | None) -> Iterator[str]:
+    """The first `lines` of each. A long result is spelled out only for the first action that has it."""
+    first: dict[str, Action] = {}
+    for action in actions:
+        signature, *rest = action.stub.split("\n")[:lines]
+        call, _, result = signature.rpartition(") -> ")
+        if call and len(result) > _LONG_RESULT and (same := first.setdefault(result, action)) is not action:
+            signature = f"{call}) -> as {same.name}"
+        yield "\n".join([signature, *rest])
 
 
 def _title(name: str, about: str) -> str:

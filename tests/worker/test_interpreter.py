@@ -152,6 +152,7 @@ def test_the_classic_escapes_are_refused_before_anything_runs(runtime, line):
         ("compile('x.f_back', 'f', 'eval')", "traceback"),
         ("import operator; operator.attrgetter('a.__globals__')", "globals()"),
         ("import aiohttp", "caps.http"),
+        ("import ssl", "checks certificates"),
         ("from http import server", "caps.http"),
         ("__import__('pty')", "caps.shell"),
         ("import importlib; importlib.import_module('ctypes')", "standard library"),
