@@ -153,7 +153,8 @@ def run_confined(
     if "errno" in report:
         code = int(report["errno"])
         hint = " A script needs a first line such as #!/bin/sh." if code == errno.ENOEXEC else ""
-        raise OSError(code, f"Can't start {argv[0]!r}: {os.strerror(code)}.{hint}")
+        name = argv[0].removeprefix(f"{root}/")
+        raise OSError(code, f"Can't start {name!r}: {os.strerror(code)}.{hint}")
     if not report and not stopped:
         raise OutcomeUnknown(f"{argv[0]} was ended from outside, perhaps for lack of memory.")
     notes = [f"programs may not make a .git, so it is now {path.relative_to(root)}" for path in renamed]

@@ -34,6 +34,7 @@ _SHELLS_OWN = frozenset(shlex.split("""
 """))  # fmt: skip
 _NEEDED_SHELL = "That line needs a shell. One without pipes, globs, variables or redirections does not."
 _OWN_TMP = "[A program has a /tmp of its own, which starts empty. Keep its files in the workspace.]"
+_NO_GIT = "[A program does not see the repository. Use caps.git.]"
 _MEANINGLESS = frozenset({"close_fds", "pipesize", "process_group", "restore_signals", "start_new_session"})
 _OVER_POPEN = ("call", "check_call", "check_output", "getoutput", "getstatusoutput", "run")
 
@@ -154,6 +155,8 @@ class _Program:
             raise subprocess.TimeoutExpired(self.args, seconds, stdout or None, stderr or None)
         if self.returncode and any(f"{router.temporary_folder}/" in word for word in self._argv):
             print(_OWN_TMP, file=sys.stderr)
+        if self.returncode and "not a git repository" in (done["stdout"] + done["stderr"]).lower():
+            print(_NO_GIT, file=sys.stderr)
 
     def _call(self, timeout: float | None) -> Any:
         given = self._options | {

@@ -40,6 +40,8 @@ shutil.copymode("notes.md", "src/a.py"); os.rename("src/a.py", "moved")
 os.utime("moved", ns=(0, {THEN * 10**9})); pathlib.Path("moved").touch()
 pathlib.Path("src").chmod(0o700); pathlib.Path("key").touch(0o600); open("key", "w").write("k")
 open("/tmp/t", "w").close(); os.chmod("/tmp/t", 0o640); shutil.move("/tmp/t", "t")
+if hasattr(pathlib.Path, "copy"):
+    assert pathlib.Path("notes.md").copy("again", preserve_metadata=True).stat().st_mtime == {THEN}
 assert os.access("copy", os.X_OK) and not os.access("key", os.X_OK)
 names = "notes.md", "copy", "src/deep/notes.md", "moved", "src", "key", "t"
 {{name: (stat.S_IMODE(os.stat(name).st_mode), os.stat(name).st_mtime == {THEN}) for name in names}}""",
@@ -116,6 +118,18 @@ def test_an_approver_and_a_reviewer_see_the_change(open_fs, root):
         fs.session.commit()
     fs.session.discard()
     assert (mode(root / "notes.md"), fs.session.changes()) == (0o644, "")
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_mode_decides_who_may_write_and_can_be_taken_back(open_fs, root, staged):
+    fs = open_fs(staged=staged)
+    fs("chmod", path="notes.md", mode=0)
+    assert fs.attempt("write", path="notes.md", content="first").ok == (os.geteuid() == 0)
+    fs("chmod", path="notes.md", mode=0o640)
+    fs("write", path="notes.md", content="second")
+    if staged:
+        fs.session.commit()
+    assert (mode(root / "notes.md"), (root / "notes.md").read_text()) == (0o640, "second")
 
 
 def test_a_staged_mode_goes_with_its_file(open_fs, root):

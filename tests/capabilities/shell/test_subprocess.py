@@ -80,6 +80,14 @@ def test_probing_by_a_library_makes_no_call(runtime, root):
     assert result.ok and not result.calls
 
 
+def test_a_failure_that_comes_of_the_confinement_is_explained(runtime, root):
+    (root / "script").touch()
+    with runtime.session(capabilities=[Shell(root)]) as session:
+        result = session.run("import os; [*map(os.system, ['cat /tmp/mine', 'git status', './script'])]")
+    for words in ("a /tmp of its own", "Use caps.git", "Can't start 'script': Permission denied"):
+        assert words in result.stderr
+
+
 def test_long_output_is_never_cut_in_silence(runtime, root):
     with runtime.session(capabilities=[Files(root), Shell(root, max_output=100)]) as session:
         assert "kept only 100 bytes" in session.run(START + "x = getoutput('seq 999')").observation
