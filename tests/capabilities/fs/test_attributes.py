@@ -146,6 +146,7 @@ def test_a_commit_that_stopped_before_the_modes_is_finished(open_fs, root, monke
         patch.setattr(commit, "_set_attributes", lambda *_: 1 / 0)
         with pytest.raises(Exception, match=r"ZeroDivisionError|division"):
             fs.session.commit()
+    assert fs("stat", path="notes.md")["mode"] == 0o700
     assert fs.session.changes() == ""
     assert mode(root / "notes.md") == 0o700
 
