@@ -39,6 +39,7 @@ OPTIONS: dict[Key, Option] = {
     ("hooks",): Option("specs"),
     ("mcp_config",): Option("paths"),
     ("imports",): Option("texts"),
+    ("skills",): Option("path"),
     ("timezone",): Option("text", untrusted="set"),
     ("isolation",): Option("text", "kernel", ("kernel", "process")),
     ("audit",): Option("path"),

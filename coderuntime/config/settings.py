@@ -207,6 +207,7 @@ class Settings:
             "audit_secret": self.audit_secret_file,
             "limits": self.limits,
             "imports": self.get("imports"),
+            "skills": self._path("skills"),
             "timezone": self.get("timezone"),
             "isolation": self.get("isolation"),
             "approval_seconds": self.get("approval_seconds"),
