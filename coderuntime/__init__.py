@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         CallRecord,
         Event,
         FileChange,
+        Recovery,
         Result,
         RunError,
     )
@@ -44,8 +45,8 @@ __all__ = [
     "Agent", "Approval", "ApprovalRequest", "Ask", "AuditError", "Call", "CallRecord", "Capability",
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
     "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "Output", "PermissionDenied",
-    "Policy", "Protected", "Redact", "ReplayError", "Resource", "Result", "RunError", "Runtime", "Session",
-    "SessionBusy", "SessionError", "Storage",
+    "Policy", "Protected", "Recovery", "Redact", "ReplayError", "Resource", "Result", "RunError",
+    "Runtime", "Session", "SessionBusy", "SessionError", "Storage",
 ]  # fmt: skip
 
 # Names load on first use: the fork server imports this package too, and must load no host code.
@@ -53,7 +54,7 @@ _HOMES = {
     "core.errors": "AuditError CapabilityError CodeRuntimeError ConfigError ConfinementError InvalidCall "
     "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError",
     "core.limits": "Limits",
-    "core.results": "Approval ApprovalRequest CallRecord Event FileChange Result RunError",
+    "core.results": "Approval ApprovalRequest CallRecord Event FileChange Recovery Result RunError",
     "core.pictures": "Output",
     "core.binding.context": "Protected Resource",
     "authoring.context": "Context Storage",

@@ -19,6 +19,7 @@ def result_to_json(result: Result) -> dict[str, Any]:
         "error": result.error and asdict(result.error),
         "calls": [call_to_json(call) for call in result.calls],
         "state_lost": result.state_lost,
+        "recovery": result.recovery and asdict(result.recovery),
         "pending": [request_to_json(request) for request in result.pending],
         "observation": result.observation,
         "session_id": result.session_id,

@@ -95,14 +95,21 @@ class Conversations:
         self._janitor: threading.Thread | None = None
 
     def block(
-        self, runtime: Any, key: Hashable, *, begun: bool = False, variables: bool | None = None, **terms: Any
+        self,
+        runtime: Any,
+        key: Hashable,
+        *,
+        begun: bool = False,
+        variables: bool | None = None,
+        accept_changes: bool = False,
+        **terms: Any,
     ) -> "Block":
         """`terms` are the keywords of `runtime.session`. Without `id`, the cache remembers the key's session.
 
         A conversation that has `begun` is only ever resumed. `variables` is that of `runtime.resume`, where
         None means whenever they can be had.
         """
-        return Block(self, key, SessionRequest(runtime, terms, self.shared, begun, variables))
+        return Block(self, key, SessionRequest(runtime, terms, self.shared, begun, variables, accept_changes))
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._all or key in self._earlier

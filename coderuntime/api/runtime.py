@@ -223,7 +223,7 @@ class Runtime(RuntimeForms[Session]):
         session, labels = Session(self, self._shared, self._lifecycle), as_labels(labels)
         self._admit(session)
         try:
-            session._state = open_session(self._shared, id or new_id(), labels, *narrower, parent, given)
+            session._begin(open_session(self._shared, id or new_id(), labels, *narrower, parent, given))
         except BaseException:
             self._forget(session)
             raise
@@ -241,6 +241,7 @@ class Runtime(RuntimeForms[Session]):
         approver: Approver | Literal["pause"] | None = SAME,
         timezone: str | None = None,
         variables: bool | None = None,
+        accept_changes: bool = False,
     ) -> Block:
         """For `with` and `async with`: the session of that key, opened or resumed."""
         given = {
@@ -254,7 +255,9 @@ class Runtime(RuntimeForms[Session]):
         }
         if approver is not SAME:
             given["approver"] = as_approver(approver)
-        return self._conversations.block(self, id, variables=variables, **given)
+        return self._conversations.block(
+            self, id, variables=variables, accept_changes=accept_changes, **given
+        )
 
     def run(
         self,
@@ -266,6 +269,7 @@ class Runtime(RuntimeForms[Session]):
     ) -> Result:
         """A session of one run. Other keywords go to `session`. At `max_sessions` it waits for a place."""
         with session_when_free(self, session) as opened:
+            opened._checkpointer.enabled = False
             return opened.run(code, inputs=inputs, on_event=on_event)
 
     def reload(self, capability: Capability) -> None:
@@ -294,13 +298,15 @@ class Runtime(RuntimeForms[Session]):
         capabilities: Iterable[Capability] = (),
         approver: Approver | Literal["pause"] | None = SAME,
         variables: bool = True,
+        accept_changes: bool = False,
     ) -> Session:
         """Rebuild a paused, crashed or closed session from its log. `proceed` then finishes its open run.
 
         With `variables=False` no code is replayed: the policy's state comes back, and an open run fails.
+        With `accept_changes=True` it resumes although actions that it called have changed or gone.
         """
         session = Session(self, self._shared, self._lifecycle)
-        session._resume(session_id, terms(context, capabilities, approver), variables)
+        session._resume(session_id, terms(context, capabilities, approver), variables, accept_changes)
         return session
 
     def close(self, grace: float = 0) -> None:
@@ -337,6 +343,7 @@ class Runtime(RuntimeForms[Session]):
         given_up = threading.Event()
         wait = partial(session_when_free, self, session, given_up)
         async with await offload(self._threads, wait, given_up.set, undo=Session.close) as opened:
+            opened._checkpointer.enabled = False
             return await opened.arun(code, inputs=inputs, on_event=on_event)
 
     async def areload(self, capability: Capability) -> None:

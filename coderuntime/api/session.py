@@ -4,10 +4,12 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from coderuntime.api.changes import Changes
+from coderuntime.api.checkpointing import Checkpointer
 from coderuntime.api.forms import SessionForms
 from coderuntime.api.lifecycle import Lifecycle
 from coderuntime.api.observation import observe, past_result, take_pictures
@@ -24,7 +26,7 @@ from coderuntime.core.gate.state import SessionState, Shared
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.limits import Limits
-from coderuntime.core.results import Result
+from coderuntime.core.results import Recovery, Result
 from coderuntime.core.session import opening, staging
 from coderuntime.core.session.runner import Runner
 from coderuntime.core.wire.values import encode
@@ -46,6 +48,7 @@ class Session(SessionForms):
     """Made by `Runtime.session` and `Runtime.resume`. Runs take turns; any thread may start or cancel one."""
 
     _state: SessionState
+    _checkpointer: Checkpointer
 
     def __init__(self, owner: Owner, shared: Shared, lifecycle: Lifecycle) -> None:
         super().__init__(shared.threads)
@@ -60,6 +63,9 @@ class Session(SessionForms):
         """Its own capabilities of before, held until the new ones are, so that those it keeps stay open."""
         self._history: History | None = None
         self._last: Result | None = None
+        self._recovery: Recovery | None = None
+        self._untold: Recovery | None = None
+        """The last recovery, until a result has named what it lost."""
 
     @property
     def id(self) -> str:
@@ -108,12 +114,19 @@ class Session(SessionForms):
         """Whether it was resumed without its variables. The next result says so too."""
         return self._state.state_lost
 
+    @property
+    def recovery(self) -> Recovery | None:
+        """How it last got its variables back, and which ones it did not. None if it never had to."""
+        return self._recovery
+
     def reset(self) -> None:
         """Forget the variables. What the policy has counted, and staged writes, remain."""
         with self._idle() as state:
             state.log.append({"event": "session.reset"})
             state.sandbox.stop()
             state.log.commit()
+            self._checkpointer.forget()
+            self._untold = None
 
     def changes(self) -> Changes:
         """The staged writes, as a diff."""
@@ -156,7 +169,16 @@ class Session(SessionForms):
 
     def conceal(self, *secrets: Any) -> None:
         """Keep these strings, or the strings in these values, out of the log from now on."""
-        self._state.log.scrubber.add(secrets, seen=False)
+        had_none = not (log := self._state.log).scrubber.was_given_any
+        log.scrubber.add(secrets, seen=False)
+        if had_none and log.scrubber.was_given_any and self._status == "open" and not log.encrypted:
+            log.append({"event": "session.conceal", "sensitive": True})  # So that a resume knows it too.
+
+    def cancel(self) -> None:
+        """Stop the run under way, and those that wait their turn. Returns at once."""
+        super().cancel()
+        if hasattr(self, "_state"):  # Otherwise it is being opened this moment.
+            self._checkpointer.cancel()
 
     def close(self) -> None:
         """Cancel what is running and end the session. One with a run to finish stays resumable."""
@@ -173,7 +195,12 @@ class Session(SessionForms):
             if self._status == "parked":
                 self._let_go("closed")
             elif self._status == "open":
-                self._let_go("paused" if self._unfinished else "closed", opening.last_record(self._history))
+                try:
+                    self._checkpointer.before_leaving()
+                finally:
+                    self._let_go(
+                        "paused" if self._unfinished else "closed", opening.last_record(self._history)
+                    )
 
     def __repr__(self) -> str:
         return f"<Session {self.id}, {self._status}>"
@@ -184,6 +211,10 @@ class Session(SessionForms):
             if self._status == "paused":  # Its `proceed` would take the lease outside any block.
                 self._status = "closed"
             elif self._status == "open":
+                worker = self._state.sandbox.worker
+                self._checkpointer.before_leaving()
+                if self._state.sandbox.worker is not worker:  # Saving ended it, so the next block resumes.
+                    return self._let_go("closed")
                 self._status = "parked"
                 try:
                     self._state.log.park()
@@ -240,7 +271,7 @@ class Session(SessionForms):
                 if self._status == "paused" and job == self._proceed:
                     old = self._state
                     given = {"context": old.context, "own": old.own, "approver": old.approver}
-                    self._resume(old.id, given, True, old.log.scrubber)
+                    self._resume(old.id, given, True, False, old.log.scrubber)
                 self._check_open()
                 held = self._ready(run)
                 self._last = result = job(run, *args)
@@ -305,6 +336,8 @@ class Session(SessionForms):
                 self._let_go("paused")
                 raise
             self._history = None
+            if runner.driver and (done := runner.driver.done) and done.doubted and self._recovery:
+                self._recovered(replace(self._recovery, uncertain=tuple(done.doubted), cause=done.doubt))
             return self._observed(result, runner, tool="tool" in logged.start.fields)
         if self._last is not None:
             return self._last
@@ -314,19 +347,42 @@ class Session(SessionForms):
 
     def _observed(self, result: Result, runner: Runner, *, tool: bool) -> Result:
         shown = take_pictures(result, runner.shown) if tool else runner.shown
+        if runner.driver is not None:
+            if recovery := self._checkpointer.after_run(result, runner.driver, runner.code):
+                self._recovered(recovery)
+            result.state_lost, self._state.state_lost = result.state_lost or self._state.state_lost, False
+            result.recovery, self._untold = self._untold, None
         result.observation = observe(result, shown, self._state.limits.observation_chars, tool=tool)
         return result
 
+    def _recovered(self, recovery: Recovery) -> None:
+        self._recovery, self._untold = recovery, recovery if recovery.lost or recovery.uncertain else None
+        if recovery.fallback:
+            logs.logger().info(recovery.fallback, session=self.id)
+
+    def _begin(self, state: SessionState) -> None:
+        self._checkpointer, self._state = Checkpointer(state), state
+
     def _resume(
-        self, id: str, given: Mapping[str, Any], variables: bool, scrubber: Scrubber | None = None
+        self,
+        id: str,
+        given: Mapping[str, Any],
+        variables: bool,
+        changes: bool,
+        scrubber: Scrubber | None = None,
     ) -> None:
         self._owner._admit(self)
         try:
-            self._state, self._history = opening.resume_session(self._shared, id, given, variables, scrubber)
+            state, history, recovery = opening.resume_session(
+                self._shared, id, given, variables, changes, scrubber
+            )
         except BaseException:
             self._owner._forget(self)
             raise
-        self._status, self._last = "open", None
+        self._begin(state)
+        self._checkpointer.resumed(history, recovery)
+        self._recovered(recovery)
+        self._status, self._history, self._last = "open", history, None
 
     def _let_go(self, status: Literal["paused", "closed"], last: dict[str, Any] | None = None) -> None:
         self._status, self._history = status, None

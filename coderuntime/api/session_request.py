@@ -43,6 +43,7 @@ class SessionRequest:
     shared: bool
     begun: bool
     variables: bool | None
+    accept_changes: bool = False
 
     @property
     def unlogged(self) -> dict[str, Any]:
@@ -96,16 +97,17 @@ class SessionRequest:
         return bool(start)
 
     def _resume(self, id: str) -> Any:
+        options = self.unlogged | ({"accept_changes": True} if self.accept_changes else {})
         try:
             if self.variables is not False:
-                return self.runtime.resume(id, **self.unlogged)
+                return self.runtime.resume(id, **options)
         except StoreUnavailable:  # The variables are not lost, so they must not be given up.
             raise
         except (AuditError, ReplayError) as error:
             # An application can mend a cause such as a changed action. A model in mid-conversation can't.
             if self.variables or (self.shared and not isinstance(error, Unreplayable)):
                 raise
-        return self.runtime.resume(id, **self.unlogged, variables=False)
+        return self.runtime.resume(id, **options, variables=False)
 
     def _require(self, name: str, fits: Callable[[Any], object]) -> None:
         if self.terms.get(name) is not None and not fits(self.terms[name]):

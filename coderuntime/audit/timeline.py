@@ -131,6 +131,8 @@ def _session_start(step: LogStep, get: Get, record: Record) -> None:
     step.add("hooks", ", ".join(as_strings(get("hooks"))))
     step.add("limits", get("limits"), minor=True)
     step.add("versions", get("versions"), minor=True)
+    for name in ("checkpoint", "fallback", "lost", "uncertain", "accept_changes"):
+        step.add(name, get(name), 2000, minor=name == "checkpoint")
     step.add("torn line", get("torn"), 300)
 
 
@@ -228,11 +230,15 @@ def _other(step: LogStep, get: Get, record: Record) -> None:
     step.title = {
         "session.end": "session ended",
         "session.reset": "variables reset",
+        "session.checkpoint": "variables saved",
+        "session.conceal": "a value concealed",
         "agent.resume": "agent resumed",
     }.get(step.event, step.event)
     for name in list(record.fields)[:50]:
         if name not in ("v", "seq", "ts", "session", "prev", "event", "mac"):
-            step.add(shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures"))
+            step.add(
+                shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures", "data", "wall_ms")
+            )
 
 
 _DESCRIBERS: dict[str, Callable[[LogStep, Get, Record], None]] = {

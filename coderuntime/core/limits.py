@@ -29,13 +29,15 @@ class Limits:
     """Those that native code has at one time."""
     disk_mb: int = 4096
     """For temporary files and those being written, and again for staged ones."""
+    checkpoint_mb: int = 256
+    """For one copy of the session's variables. With 0, none is stored."""
 
     def __post_init__(self) -> None:
         for name in _NAMES:
             value = getattr(self, name)
             whole = not name.endswith("_seconds")
             fits = type(value) in ((int,) if whole else (int, float)) and 0 <= value < math.inf
-            if not fits or (value == 0 and name not in ("calls", "threads")):
+            if not fits or (value == 0 and name not in ("calls", "threads", "checkpoint_mb")):
                 wanted = "whole number" if whole else "finite number"
                 raise ConfigError(f"The limit {name} must be a {wanted} above zero, not {value!r}.")
         if self.depth > _DEEPEST:

@@ -14,9 +14,22 @@ import msgspec
 
 from coderuntime.core import errors
 from coderuntime.core.wire import frames, values
-from coderuntime.worker import crossing, help, levels, loop, menu, modules, output, shapes, tracebacks
+from coderuntime.worker import (
+    crossing,
+    help,
+    levels,
+    loop,
+    menu,
+    modules,
+    output,
+    shapes,
+    sqlite_tape,
+    tracebacks,
+)
 from coderuntime.worker.caps import EXCEPTIONS, Calls, Caps
 from coderuntime.worker.channel import Channel, Stopped
+from coderuntime.worker.checkpoints.keeper import Keeper
+from coderuntime.worker.doubts import Doubts
 from coderuntime.worker.interpreter import Interpreter
 from coderuntime.worker.mistakes import Lookout
 from coderuntime.worker.pictures import abridged, gallery
@@ -68,6 +81,8 @@ class Worker:
         gallery.install(self._channel)
         self._interpreter = Interpreter(imports, packages, caps, extras)
         self._lookout = Lookout(self._calls, self._channel, self._interpreter)
+        self._doubts = Doubts(self._interpreter.namespace, self._interpreter.importer.views)
+        sqlite_tape.install()
         self._timezone: str | None = None
         """The session's, until it is in force. No snippet runs before that."""
         self._plain = {"caps": caps}
@@ -88,6 +103,8 @@ class Worker:
                 self._run(frames.Reader().feed(frame)[0][1])
         self._interpreter.builtins.pop("_result", None)
         self._tape.stop()
+        ours = {"caps": self._plain["caps"], "calls": self._calls, "out": self._stdout, "err": self._stderr}
+        self._keeper = Keeper(self._interpreter.importer, self._tape, self._doubts, ours)
 
     def serve(self) -> NoReturn:
         channel = self._channel
@@ -101,7 +118,7 @@ class Worker:
                     channel.die_of_memory()
 
     def _run(self, payload: bytes) -> bytes:
-        head, code, inputs, offered = payload.split(b"\n")
+        head, code, inputs, offered, *checkpoint = payload.split(b"\n", 4)
         run = _decode_run(head)
         levels.current, scratch.inline = run.level, run.inline
         if run.setup is not None:
@@ -117,12 +134,17 @@ class Worker:
         gallery.start(self._interpreter.builtins)
         tape.start(run.tape if run.replayed else None)
         sys.stdout, sys.stderr = stdout, self._stderr
-        stdout.kept, stdout.room = [], self._calls.setup.output_chars
+        stdout.kept, stdout.room = [], 0 if run.job else self._calls.setup.output_chars
         channel.stopped = channel.owes_stop = False
         try:
             try:
                 channel.running = True
-                value = self._evaluate(filename, code, inputs, done)
+                if run.job is None:
+                    value = self._evaluate(filename, code, inputs, done)
+                else:
+                    with self._interpreter.between_runs():
+                        self._timezone = None  # The checkpoint has it.
+                        value = self._keeper.do(run.job, *checkpoint)
             except BaseException as error:
                 self._fail(error, filename, done)
             finally:
@@ -132,6 +154,7 @@ class Worker:
         if (mistake := self._lookout.found) is not None:
             self._lookout.found, done, value = None, frames.Done(), b"null"
             self._fail(mistake.error, filename, done, mistake.frames)
+        self._doubts.report(done)
         if stdout.kept:
             self._interpreter.builtins["_output"] = "".join(stdout.kept)
         done.tape = tape.take()
@@ -150,6 +173,7 @@ class Worker:
         if inputs:
             interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))
         value, last, answered_by = None, snippet.body[-1:], ""
+        self._doubts.code = snippet.code
         self._lookout.begin(snippet.body, filename)
         try:
             value = interpreter.execute(snippet.code)

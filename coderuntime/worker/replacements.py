@@ -11,6 +11,7 @@ from typing import Any
 from coderuntime.worker import awaiting, commands, duck, fallback, files, levels, threads, timezones
 from coderuntime.worker.refusals import WATCHED, Restricted, internal
 from coderuntime.worker.scratch import scratch
+from coderuntime.worker.sqlite_tape import with_taped_random
 
 
 def replacements(name: str, load: Callable[[str], Any]) -> Mapping[str, Any]:
@@ -73,7 +74,7 @@ def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
 def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
     if database not in (":memory:", ""):
         if scratch.inline:
-            return import_module("sqlite3").connect(database, *args, **kwargs)
+            return with_taped_random(import_module("sqlite3").connect(database, *args, **kwargs))
         instead = (
             "Use caps.db for a database file, or load a copy with "
             'connection.deserialize(open(path, "rb").read()).'
@@ -83,7 +84,7 @@ def connect(database: Any, *args: Any, **kwargs: Any) -> Any:
         raise Restricted(f'sqlite3 opens only ":memory:" here. {instead}')
     connection = import_module("sqlite3").connect(":memory:", *args, **kwargs)
     connection.execute("pragma temp_store = memory")  # A large sort would otherwise want a file.
-    return connection
+    return with_taped_random(connection)
 
 
 def mkstemp(*args: Any, **kwargs: Any) -> Any:

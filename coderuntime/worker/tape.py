@@ -12,7 +12,8 @@ import os
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 WALL, MONOTONIC, CPU, DELIVERY, FACT = _SOURCES = range(5)
@@ -61,6 +62,21 @@ class Tape:
         for source in (MONOTONIC, CPU):
             if self._last[source]:
                 self._offsets[source] = self._last[source] - _CLOCKS[source]()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[list[Any]]:
+        """For work that no replay repeats. Gives the tape's position, from which it goes on afterwards."""
+        last, state = self._last[:], random.getstate()
+        position: list[Any] = [self._seed, self._draws, last]
+        self.stop()
+        try:
+            yield position
+        finally:
+            self._seed, self._draws, self._last = position
+            if self._last is last:
+                random.setstate(state)
+            else:  # It is another worker's, whose clocks were others.
+                self.replaying = True
 
     def is_spent(self) -> bool:
         return not any(self._recorded)

@@ -45,6 +45,8 @@ class Importer:
     ) -> None:
         self.own, self._installed = own, frozenset(_installed_names())
         self.views: dict[str, Any] = {}
+        self.originals: dict[str, dict[str, Any]] = {}
+        """What each view held when it was made."""
         self._named, self._companions = named, companions
         self._replacements = replacements
 
@@ -98,6 +100,7 @@ class Importer:
         parent = self.load(package) if package else None
         module = sys.modules.get(name) or import_module(name)
         view = self.views[name] = self.load("posixpath") if name == "os.path" else self._view(name, module)
+        self.originals[name] = dict(vars(view))
         # A package may keep a function under its submodule's name, as unittest does with `main`.
         if parent is not None and last not in vars(parent):
             setattr(parent, last, view)

@@ -37,10 +37,11 @@ def test_todays_logs_and_the_stored_ones_fit_the_schema(fresh):
     for folder in (fresh, FIXTURES):
         records = records_in(folder)
         # Whether a fresh recording has agent.resume turns on a race between a cancellation and a reply.
-        # The first release had no call.check.
-        assert {each.event for each in records} | {
-            "agent.resume" if folder is fresh else "call.check"
-        } == EVENTS
+        # The first release had no call.check and no checkpoints.
+        absent = (
+            {"agent.resume"} if folder is fresh else {"call.check", "session.checkpoint", "session.conceal"}
+        )
+        assert {each.event for each in records} | absent == EVENTS
         for each in records:
             VALIDATOR.validate(each.fields)
             described = SCHEMA["properties"] | SCHEMA["$defs"][each.event]["properties"]

@@ -88,19 +88,31 @@ class Action:
     @cached_property
     def fingerprint(self) -> str:
         """Changes when a recorded call might mean something else. Rewording a docstring does not."""
-        return self._fingerprint(())
+        return self.fingerprint_without((), self.effect)
 
     def accepts(self, fingerprint: str) -> bool:
         """Whether a call that was recorded under `fingerprint` still means the same."""
-        earlier = (self._fingerprint(self.added[at:]) for at in range(len(self.added)))
+        earlier = (self.fingerprint_without(self.added[at:], self.effect) for at in range(len(self.added)))
         return fingerprint == self.fingerprint or fingerprint in earlier
 
-    def _fingerprint(self, absent: Collection[str]) -> str:
+    def fingerprint_without(self, absent: Collection[str], effect: Effect) -> str:
+        """That of an action with this effect, and without those parameters."""
         schema = {**self.schema, "properties": _without(self.schema["properties"], absent)}
+        if absent and "$defs" in schema:
+            schema = _without_unused(schema)
         bare = rewrite(schema, lambda node: _without(node, ["description"]))
         parameters = [name for name in self.parameters if name not in absent]
-        text = json.dumps([self.effect, parameters, bare], sort_keys=True)
+        text = json.dumps([effect, parameters, bare], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _without_unused(schema: Schema) -> Schema:
+    """Without the definitions that nothing refers to."""
+    rest, used = _without(schema, ["$defs"]), dict[str, Any]()
+    for _ in schema["$defs"]:
+        text = json.dumps([rest, used])
+        used = {name: each for name, each in schema["$defs"].items() if f'"#/$defs/{name}"' in text}
+    return {**rest, "$defs": used} if used else rest
 
 
 def _without(fields: Schema, keys: Collection[str]) -> Schema:

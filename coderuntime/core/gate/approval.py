@@ -84,8 +84,10 @@ def refusal(why: str) -> Approval:
 
 
 def _logged(session: SessionState, call: Invocation) -> tuple[ApprovalRequest | None, Approval | None]:
-    """The request in the log and its answer, if that was for exactly these arguments and resources."""
-    if call.past is None or call.past.asked is None:
+    """The request in the log and its answer, if that was for exactly this action, arguments and resources."""
+    if call.past is None or call.past.asked is None or call.past.offer is None:
+        return None, None
+    if not call.action.accepts(call.past.offer.value("signatures").get(call.name)):
         return None, None
     request, given = as_request(call.past.asked, session.labels, call.run.code), call.past.answer
     newer = set(call.action.added) - set(request.args)

@@ -11,7 +11,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from io import FileIO, UnsupportedOperation
+from io import BufferedWriter, FileIO, UnsupportedOperation
 from typing import BinaryIO
 
 from coderuntime.core import forks
@@ -29,6 +29,8 @@ class Descriptors:
     def __init__(self) -> None:
         self.lent: dict[str, tuple[str, object]] = {}
         """By digest, the path and version of each file that this run may open."""
+        self.has_lent = False
+        """Whether it has lent or found a file since someone last cleared this."""
         self.scratch: dict[int | str, BinaryIO] = {}
         self._digests: dict[object, str] = {}
         self._dropped: set[int | str] = set()
@@ -36,6 +38,7 @@ class Descriptors:
 
     def lend(self, file: BinaryIO, digest: str) -> tuple[str, int]:
         """Let the worker read that file for as long as it is unchanged. Gives its path and size."""
+        self.has_lent = True
         try:
             descriptor = file.fileno()
         except UnsupportedOperation:
@@ -62,6 +65,7 @@ class Descriptors:
                     self._digests[version] = digest
             return self._digests.get(version) == digest
 
+        self.has_lent = True
         for path in paths:
             with suppress(OSError), _open_regular(path) as file:
                 if holds(file, version := _version(file.fileno())):
@@ -85,7 +89,19 @@ class Descriptors:
         with self._lock:
             if request.key not in self.scratch:
                 self._make(request.key)
+            self._dropped.discard(request.key)
             return self._reopen(request.key, request.mode)
+
+    def read(self, key: int, size: int) -> bytes:
+        """The start of a scratch file, or nothing if there is none."""
+        with self._lock:
+            return os.pread(self.scratch[key].fileno(), size, 0) if key in self.scratch else b""
+
+    def write(self, key: int, data: bytes) -> None:
+        """Fill a scratch file, for the worker to open. Raises OSError."""
+        with BufferedWriter(self.open(FileRequest(key, "r+"))) as file:
+            file.truncate(0)
+            file.write(data)
 
     def drop(self, key: int | str) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """A session's log, read back as the runs and calls that a resume needs."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,6 +22,8 @@ class LoggedRun:
     """The record whose `menu` is what `help` showed at the time."""
     calls: dict[int, LoggedCall] = field(default_factory=dict)
     tapes: list[Record] = field(default_factory=list)
+    resumed: Record | None = None
+    """The `session.resume` that made the variables which it began with, if it was the first to use them."""
     paused: bool = False
     end: Record | None = None
 
@@ -38,6 +41,17 @@ class LoggedRun:
     @property
     def is_whole(self) -> bool:
         return self.end is not None and not self.end.fields.get("interrupted")
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    record: Record
+    runs: int
+    """How many runs of the `lifetime` came before it."""
+
+    @property
+    def unsaved(self) -> list[str]:
+        return self.record.items("unsaved", str)
 
 
 class History:
@@ -61,8 +75,14 @@ class History:
         self.lifetime: list[LoggedRun] = []
         """The runs that made the variables which the last worker held."""
         self.interrupted: LoggedRun | None = None
-        """One of those that was cut short, at a point that no replay can find again."""
+        """One of those that was cut short, at a point that no replay can find, with no checkpoint since."""
+        self.checkpoints: list[Checkpoint] = []
+        """Those taken of these variables. Most have been removed from the store since."""
+        self.checkpoint_records: deque[Record] = deque(maxlen=3)
+        """The last few, whichever variables they were of."""
+        self.has_secrets = False
         self._joiner = CallJoiner()
+        self._resumed: Record | None = None
         records = iter(records)
         if (start := next(records, None)) is None or start.event != "session.start":
             raise AuditError(f"{log} does not begin with session.start, so it is no session's log.")
@@ -75,6 +95,12 @@ class History:
     def open_run(self) -> LoggedRun | None:
         return self.runs[-1] if self.runs and self.runs[-1].end is None else None
 
+    @property
+    def since_checkpoint(self) -> list[LoggedRun]:
+        """The runs that a resume has to replay in any case."""
+        runs = self.lifetime[self.checkpoints[-1].runs if self.checkpoints else 0 :]
+        return runs if self.open_run in (None, *runs[-1:]) else [*runs, *filter(None, [self.open_run])]
+
     def pending(self) -> list[ApprovalRequest]:
         """The open run's requests that have no answer yet, expired ones too."""
         run = self.open_run
@@ -86,7 +112,10 @@ class History:
 
     def take(self, record: Record) -> None:
         own = record.log is self.log
+        self.has_secrets |= "redacted" in record.fields or "sensitive" in record.fields
         if (call := self._joiner.take(record)) is not None:
+            if call.asked is record:
+                call.offer = self.offer
             if call.first is record:
                 self.calls.append(call)
                 if own:
@@ -106,17 +135,23 @@ class History:
         if "menu" in record.fields:
             self.offer = record
         if record.event == "session.resume":
-            self.opened = record
+            self.opened = self._resumed = record
+            if self.open_run is not None:
+                self.open_run.resumed, self._resumed = record, None
         if record.event == "session.reload":
             self.reloaded[record.fields["capability"]] = len(self.calls)
         elif record.event == "session.reset" or record.fields.get("state_lost"):
-            self.lifetime, self.interrupted = [], None
+            self.lifetime, self.checkpoints, self.interrupted = [], [], None
+        elif record.event == "session.checkpoint" and "data" in record.fields:
+            self.checkpoints.append(Checkpoint(record, len(self.lifetime)))
+            self.checkpoint_records.append(record)
+            self.interrupted = None
 
     def _take_run(self, record: Record) -> None:
         if record.event == "run.start":
             self.runs.append(LoggedRun(record, self.offer))
             if "seed" in record.fields:
-                self.lifetime, self.interrupted = [], None
+                self.lifetime, self.checkpoints, self.interrupted = [], [], None
         run = self.runs[-1]
         if record.event == "run.pause":
             run.paused = True
@@ -128,6 +163,7 @@ class History:
                 self.interrupted = run
         elif run.has_code:
             self.lifetime.append(run)
+            run.resumed, self._resumed = self._resumed, None
 
 
 def as_request(record: Record, labels: Mapping[str, str], code: str) -> ApprovalRequest:

@@ -38,6 +38,8 @@ class Scrubber:
         """Whether it knows any secret."""
         self.seen: list[str] = []
         """The secrets that a snippet may hold, of which a resumed session must know too."""
+        self.was_given_any = False
+        """Also one that is too short to look for, or is no text."""
         self._shortest = shortest
         self._adding = threading.Lock()  # Searching needs no lock, since the lists only grow.
         self._known: dict[str, str] = {}  # The secret behind each spelling.
@@ -55,6 +57,9 @@ class Scrubber:
 
         The host's own credentials are not `seen` until one turns up in a value.
         """
+        self.was_given_any |= (
+            any(each is not None for each in value) if type(value) in (list, tuple) else True
+        )
         with self._adding:
             for secret in _texts(value, 0):
                 if self._is_full():

@@ -19,7 +19,9 @@ from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.journal.writer import Fields, LogWriter
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Policy
+from coderuntime.core.results import Recovery
 from coderuntime.core.session.resume import restore
+from coderuntime.core.wire.values import dump_json
 
 _LIMITS = [each.name for each in fields(Limits)]
 
@@ -72,8 +74,13 @@ def open_session(
 
 
 def resume_session(
-    shared: Shared, id: str, given: Mapping[str, Any], variables: bool, scrubber: Scrubber | None = None
-) -> tuple[SessionState, History]:
+    shared: Shared,
+    id: str,
+    given: Mapping[str, Any],
+    variables: bool,
+    changes: bool,
+    scrubber: Scrubber | None,
+) -> tuple[SessionState, History, Recovery]:
     log, records, torn = LogWriter.reopen(shared.store.log(id), shared.key)
     with ExitStack() as undo:
         undo.callback(log.release)
@@ -93,13 +100,19 @@ def resume_session(
         ledger, menu = _policy(shared, narrowing).ledger(), menu_for(shared, given["own"], narrowing)
         session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, **terms)
         undo.callback(session.sandbox.stop)
-        closing = restore(session, history, variables)
+        log.scrubber.was_given_any |= history.has_secrets
+        recovery, closing = restore(session, history, variables, changes)
         record = {"event": "session.resume", "state_lost": session.state_lost, **shared.facts, **_offer(menu)}
-        for each in (record | ({"torn": torn.decode(errors="replace")} if torn else {}), *closing):
+        record |= {"torn": torn.decode(errors="replace")} if torn else {}
+        record |= {"checkpoint": recovery.checkpoint} if recovery.checkpoint else {}
+        record |= {"accept_changes": True} if changes else {}
+        said = {name: getattr(recovery, name) for name in ("lost", "uncertain", "fallback")}
+        log.append(record, {name: dump_json(value) for name, value in said.items() if value})
+        for each in closing:
             log.append(each)
         log.commit(durable=True)
         undo.pop_all()
-    return session, history
+    return session, history, recovery
 
 
 def usual_approver(shared: Shared, start: Record) -> Approver | str | None:

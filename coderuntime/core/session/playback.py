@@ -2,9 +2,10 @@
 
 import errno
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
+from coderuntime.core.errors import AuditError, ReplayError, StoreUnavailable, Unreplayable
 from coderuntime.core.gate.gate import Gate
 from coderuntime.core.gate.records import request_digest
 from coderuntime.core.gate.run import Invocation
@@ -26,7 +27,8 @@ class Playback:
         self._logged, self._sandbox, self._gate, self._live = logged, sandbox, gate, gate if live else None
         self._unmatched = {id: past for id, past in logged.calls.items() if not is_optional(past)}
         self.order = Reordering(logged.calls) if any(map(is_native, logged.calls.values())) else None
-        self._fault: ReplayError | None = None
+        self._fault: Callable[[frames.Done | None], Exception] | None = None
+        """Makes the error, once the worker has said what it suspects."""
         self.overran = False
         """Whether the snippet went on past the record, where there is no live gate."""
 
@@ -38,17 +40,21 @@ class Playback:
                 call.reply = _NOT_RECORDED  # If that was more than reading ahead, the run will differ.
                 return
             if id is None:
-                self._fault = diverged(self._logged.start, f"native code made a further call of {call.name}")
-                return call.run.fail("crashed", str(self._fault))
+                return self._diverge(
+                    call, self._logged.start, f"native code made a further call of {call.name}"
+                )
             call.moved, call.id = id - call.id, id
         call.past = past = self._logged.calls.get(call.id)
         try:
             if past is not None:
-                self._match(call, past)
+                if what := self._mismatch(call, past):
+                    return self._diverge(call, past.first, what)
+                self._unmatched.pop(call.id, None)
                 if past.end is not None:
                     return self._serve(call, past, past.end)
         except (ReplayError, AuditError) as error:
-            self._fault = Unreplayable(str(error))
+            fault = error if isinstance(error, StoreUnavailable) else Unreplayable(str(error))
+            self._fault = lambda _: fault
             return call.run.fail("crashed", str(error))
         # What is left open is a read, which is safe to repeat, or a call that has yet to start.
         if self._live is not None:
@@ -66,22 +72,26 @@ class Playback:
         if self._live is not None:
             self._live.abandon()
 
-    def check_complete(self, stopped: bool = False) -> None:
+    def check_complete(self, done: frames.Done | None, stopped: bool = False) -> None:
         """Raise unless the snippet made every recorded call, or was `stopped` before it could."""
         if self._fault is not None:
-            raise self._fault
+            raise self._fault(done)
         if self._unmatched and not stopped:
             missed = self._unmatched[min(self._unmatched)]
-            raise diverged(missed.first, f"the snippet ended without calling {missed.name}")
+            raise diverged(missed.first, f"the snippet ended without calling {missed.name}", done)
 
-    def _match(self, call: Invocation, past: LoggedCall) -> None:
+    def _diverge(self, call: Invocation, record: Record, what: str) -> None:
+        self._fault = partial(diverged, record, what)
+        call.run.fail("crashed", f"The replay diverged at {record}: {what}.")
+
+    def _mismatch(self, call: Invocation, past: LoggedCall) -> str | None:
         if call.name != past.name:
-            raise diverged(past.first, f"line {call.line} called {call.name}, not {past.name}")
+            return f"line {call.line} called {call.name}, not {past.name}"
         # A JSON tool call's arguments come from the log, so they are the same.
         digest = past.first.text("request") if self._logged.has_code else ""
         if digest and digest != request_digest(call):
-            raise diverged(past.first, f"line {call.line} called {call.name} with other arguments")
-        self._unmatched.pop(call.id, None)
+            return f"line {call.line} called {call.name} with other arguments"
+        return None
 
     def _serve(self, call: Invocation, past: LoggedCall, end: Record) -> None:
         if self._gate is not None:
@@ -128,9 +138,9 @@ def needed(record: Record, name: str) -> bytes:
     return record.encoded(name) if name in record.fields else b""
 
 
-def diverged(record: Record, what: str) -> ReplayError:
+def diverged(record: Record, what: str, done: frames.Done | None = None) -> ReplayError:
     then = str(next(read(record.log)).value("versions", {}).get("python"))
-    cause = "Code that depends on object addresses can't be replayed"
+    cause = f"Code that depends on {(done and done.doubt) or 'object addresses'} can't be replayed"
     if not then.startswith(f"{sys.version_info.major}.{sys.version_info.minor}."):
         cause += f", and the session began under Python {then}, which may act otherwise. Try that version"
     return Unreplayable(f"The replay diverged at {record}: {what}. {cause}.")

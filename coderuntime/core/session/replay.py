@@ -13,6 +13,7 @@ from coderuntime.core.isolation.launch import HASH_SEED
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.reader import Record
+from coderuntime.core.limits import Limits
 from coderuntime.core.session.driver import Driver
 from coderuntime.core.session.playback import Playback, diverged, needed
 from coderuntime.core.threads import Threads
@@ -44,32 +45,32 @@ def prepare(logged: LoggedRun, sandbox: Sandbox, run: Run, replayed: int) -> byt
     return sandbox.frame(head, code, inputs, logged.offer.encoded("menu"))
 
 
-def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, gate: Gate | None) -> None:
+def with_slack(limits: Limits) -> Limits:
+    return replace(limits, cpu_seconds=limits.cpu_seconds * _SLACK, wall_seconds=limits.wall_seconds * _SLACK)
+
+
+def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, gate: Gate | None) -> frames.Done | None:
     """Replay one run. For a resume, which gives its `gate`, addresses in its output and value may differ."""
-    end, limits = logged.end, sandbox.limits
-    if logged.is_whole:
-        limits = replace(
-            limits, cpu_seconds=limits.cpu_seconds * _SLACK, wall_seconds=limits.wall_seconds * _SLACK
-        )
+    end, limits = logged.end, with_slack(sandbox.limits) if logged.is_whole else sandbox.limits
     run, playback = Run(), Playback(logged, sandbox, gate, live=False)
     run.first_call = min(logged.calls, default=0)
     run.begin(limits.wall_seconds, limits.calls)
     with logged.start.blamed():
         payload = prepare(logged, sandbox, run, -1)
         if end is None and not logged.calls:
-            return
+            return None
         if end is not None and not logged.is_whole:
             run.begin(end.fields["wall_ms"] / 1000 + 0.5, limits.calls)
     driver = Driver(playback, run, limits, threads, threading.RLock())
     driver.drive(sandbox, payload)
-    playback.check_complete()
+    playback.check_complete(driver.done)
     if end is not None and logged.is_whole:
         if (stopped := run.token.reason) and stopped is not ENDED:
-            raise diverged(
-                end, "the snippet made a further call" if playback.overran else stopped.message.rstrip(".")
-            )
+            what = "the snippet made a further call" if playback.overran else stopped.message.rstrip(".")
+            raise diverged(end, what, driver.done)
         with end.blamed():
             _compare(end, driver, limits.value_bytes, exact=gate is None, native=playback.order is not None)
+    return driver.done
 
 
 def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, native: bool) -> None:
@@ -77,9 +78,10 @@ def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, nativ
     was, error, status = end.value("error", {}).get("type"), driver.done.error, end.text("status")
     if (error is not None) != (status == "error") or (error and was and error.type != was):
         now = f"raised {error.type}: {error.message[:200]}" if error else "succeeded"
-        raise diverged(end, f"the run {now}, but the record has {was or status}")
+        raise diverged(end, f"the run {now}, but the record has {was or status}", driver.done)
     found = {"value": decode(driver.value, most_bytes), "stdout": driver.stdout.text()}
-    if not native:  # What is said there about native files depends on how far the threads had got.
+    # What is said there depends on how far native threads had got, and on which warnings came before.
+    if exact and not native:
         found["stderr"] = driver.stderr.text()
     if exact:  # A resume needs the variables, not the same pixels from a newer library.
         found["outputs"] = driver.outputs or None
@@ -92,4 +94,4 @@ def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, nativ
         if ours != theirs:
             at = max(next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0) - 20, 0)
             what = f"its {name} has {ours[at : at + 80]} where the record has {theirs[at : at + 80]}"
-            raise diverged(end, what)
+            raise diverged(end, what, driver.done)

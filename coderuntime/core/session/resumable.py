@@ -1,5 +1,6 @@
 """Whether a session can be brought back from its log. Resuming asks, and so does a run before it pauses."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -9,28 +10,42 @@ from coderuntime.core.errors import AuditError, ReplayError, Unreplayable
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.reader import Record, with_children
+from coderuntime.core.session.deploys import difference
 from coderuntime.core.session.playback import check_held, lent_file
 from coderuntime.core.session.replay import check_hash_seed
 
 _BULK = ("args", "checks", "code", "details", "inputs", "result", "stdout", "stderr", "tape", "value")
 
 
-def check_resumable(session: SessionState, history: History, *, variables: bool) -> None:
-    """Raise ReplayError, with the cause and the fix, unless `session` can go on from `history`."""
+def check_resumable(
+    session: SessionState, history: History, *, variables: bool, changes: bool = False
+) -> None:
+    """Raise ReplayError, with the cause and the fix, unless `session` can go on from `history`.
+
+    With `changes`, the actions that it called may differ now.
+    """
     _check_guards(session, history)
     check_hash_seed(history)
     _check_calls(session, history)
     runs = [*(history.lifetime if variables else ()), *filter(None, [history.open_run])]
-    _check_signatures(session, history, runs)
-    if not variables:
-        return
-    if history.interrupted:
-        number = history.interrupted.start.integer("run")
-        raise Unreplayable(f"Run {number} was interrupted; session.reset() starts afresh.")
+    if not changes:
+        _check_signatures(session, history, runs)
+    if variables:
+        check_replayable([*filter(None, [history.interrupted]), *history.since_checkpoint])
+
+
+def check_replayable(runs: Iterable[LoggedRun]) -> None:
     for run in runs:
+        if run.end is not None and not run.is_whole:
+            number = run.start.integer("run")
+            raise Unreplayable(f"Run {number} was interrupted, at a point that no replay can find again.")
         check_held(run.start, "code", "inputs")
         for end in filter(None, (call.end for call in run.calls.values())):
             check_held(end, "result", "error")
+
+
+def mentions(code: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if re.search(rf"(?<![\w.]){re.escape(name)}\b", code)]
 
 
 def check_own(start: Record, own: Iterable[Provider]) -> None:
@@ -39,8 +54,11 @@ def check_own(start: Record, own: Iterable[Provider]) -> None:
         raise ReplayError(f"The session had its own {', '.join(missing)}. Pass capabilities= to resume it.")
 
 
-def why_no_pause(session: SessionState) -> str | None:
-    """What would keep the live session from resuming, going by what its log holds now."""
+def why_no_pause(session: SessionState, code: str) -> str | None:
+    """What would keep the live session from resuming, going by what its log holds now.
+
+    `code` is that of the run under way.
+    """
     if session.parent is not None:
         return "it is the child of another session"
     if (log := session.log).digests_only:
@@ -48,11 +66,16 @@ def why_no_pause(session: SessionState) -> str | None:
     try:
         log.commit()
         history = History(log.log, map(_without_values, with_children(log.read_back(log.log), log.read_back)))
-        check_resumable(session, history, variables=True)
-        _check_lent(session, history)
+        # A tool call needs no variables, and the result that lost them has said so.
+        check_resumable(
+            session, history, variables=bool(code or session.sandbox.worker or not history.interrupted)
+        )
+        _check_lent(session, history.since_checkpoint)
+        _check_unsaved(session, history, code)
     except (ReplayError, AuditError) as error:
         why = str(error).removeprefix("The session can't").partition(": ")[2] or str(error)
-        return why.replace(f" of {log.log}", "").rstrip(".")  # The model reads this.
+        why = why.replace(f" of {log.log}", "").rstrip(".")  # The model reads this.
+        return f"{why}; session.reset() starts afresh" if isinstance(error, Unreplayable) else why
     return None
 
 
@@ -64,17 +87,29 @@ def _without_values(record: Record) -> Record:
     return record
 
 
-def _check_lent(session: SessionState, history: History) -> None:
+def _check_unsaved(session: SessionState, history: History, code: str) -> None:
+    """Only a replay brings back what the checkpoint lacks, and this run can't do without it."""
+    if history.checkpoints and (used := mentions(code, history.checkpoints[-1].unsaved)):
+        runs = history.lifetime[
+            max((each.runs for each in history.checkpoints if not each.unsaved), default=0) :
+        ]
+        try:
+            check_replayable(runs)
+            _check_lent(session, runs)
+        except Unreplayable as error:
+            cause = str(error).removeprefix("The session can't be replayed: ")
+            raise Unreplayable(f"this run uses {used[0]}, which no checkpoint can hold. {cause}") from None
+
+
+def _check_lent(session: SessionState, runs: list[LoggedRun]) -> None:
     """A resume finds this out as it replays. A run that is about to pause must know it beforehand."""
     find, until = session.sandbox.descriptors.find, time.monotonic() + session.limits.wall_seconds
-    for run in filter(None, [*history.lifetime, history.open_run]):
+    for run in runs:
         for call in run.calls.values():
             if (end := call.end) and "file" in end.fields and "error" not in end.fields:
                 name, size, digest = lent_file(call, end)
                 if not find(end.items("file", str), size, digest, lambda: time.monotonic() > until):
-                    raise Unreplayable(
-                        f"{name} has changed since it was read; session.reset() starts afresh."
-                    )
+                    raise Unreplayable(f"{name} has changed since it was read.")
 
 
 def _check_guards(session: SessionState, history: History) -> None:
@@ -125,9 +160,17 @@ def _check_signatures(session: SessionState, history: History, runs: list[Logged
     signatures, entries = history.offer.value("signatures"), session.menu.entries
     earliest = {call.name: call for run in runs[::-1] for call in [*run.calls.values()][::-1]}
     for name, call in earliest.items():
-        if name in signatures and not (name in entries and entries[name][0].accepts(signatures[name])):
-            change = "has another signature now" if name in entries else "is not among the capabilities given"
+        if name not in signatures or (name in entries and entries[name][0].accepts(signatures[name])):
+            continue
+        capability, _, action = name.partition(".")
+        change: str | None = "is not among the capabilities given"
+        if name in entries:
+            with history.offer.blamed():
+                stub = history.offer.value("menu").get(capability, {}).get("actions", {}).get(action, "")
+            change = difference(entries[name][0], signatures[name], stub)
+        if change is not None:
             raise ReplayError(
                 f"The session can't resume: {name}, called in {call.first}, {change}. "
-                "Resume with the capabilities that the session had."
+                "Resume with the capabilities that the session had. Or keep its variables and go on with "
+                "these, by giving accept_changes=True or --accept-changes."
             )

@@ -6,42 +6,47 @@ from dataclasses import asdict
 from msgspec import to_builtins
 
 from coderuntime.core.cancel import failure
+from coderuntime.core.errors import Unreplayable
 from coderuntime.core.gate.context import standalone_context
-from coderuntime.core.gate.gate import Gate
-from coderuntime.core.gate.run import Run
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.writer import Fields
-from coderuntime.core.session.replay import rerun
+from coderuntime.core.results import Recovery
 from coderuntime.core.session.resumable import check_resumable
+from coderuntime.core.session.variables import bring_back
 from coderuntime.core.wire import frames
 
 _UNKNOWN = "{} had started when the host stopped, and may have taken effect. Check before retrying."
 
 
-def restore(session: SessionState, history: History, variables: bool) -> list[Fields]:
-    """Gives the records that close what a crash left open. It writes none, in case the resume fails."""
+def restore(
+    session: SessionState, history: History, variables: bool, changes: bool
+) -> tuple[Recovery, list[Fields]]:
+    """Also gives the records that close what a crash left open. It writes none, in case it fails."""
     variables = variables and history.interrupted is None
-    check_resumable(session, history, variables=variables)
-    closing = list(_loose_ends(history.open_run, variables)) if history.open_run else []
+    check_resumable(session, history, variables=variables, changes=changes)
+    closing = list(_loose_ends(session, history.open_run, variables)) if history.open_run else []
     for fields in closing:
         history.take(Record(history.log, 0, {**fields, "session": session.id}))
     session.next_call, session.runs, session.state_lost = history.next_call, len(history.runs), not variables
     _restore_counts(session, history)
     _restore_states(session, history)
-    gate = Gate(session, Run(), lambda: None)
-    for run in history.lifetime if variables else ():
-        if run.end is not None:
-            rerun(run, session.sandbox, session.shared.threads, gate)
-    return closing
+    try:
+        return bring_back(session, history) if variables else Recovery(), closing
+    except Unreplayable as error:
+        if history.open_run or all(run.is_whole for run in history.lifetime):
+            raise
+        session.state_lost = True  # As after any interrupted run that has no checkpoint.
+        return Recovery(fallback=str(error)), closing
 
 
-def _loose_ends(run: LoggedRun, variables: bool) -> Iterator[Fields]:
+def _loose_ends(session: SessionState, run: LoggedRun, variables: bool) -> Iterator[Fields]:
     """What can't go on: calls with effects, and a run that can't be replayed."""
     # A tool call that has had its say needs no arguments to be finished.
     settled = any(call.end or call.intent.text("effect") not in ("", "read") for call in run.calls.values())
     lost = not variables if run.has_code else not settled and run.arguments.is_withheld("args")
+    entries = session.menu.entries
     for id, call in run.calls.items():
         if call.start is None or call.end is not None:
             continue
@@ -52,7 +57,7 @@ def _loose_ends(run: LoggedRun, variables: bool) -> Iterator[Fields]:
             error = frames.Failure(kind, call.start.text("reason"))
         elif call.start.text("effect") != "read":
             status, error = "unknown", frames.Failure("OutcomeUnknown", _UNKNOWN.format(call.name))
-        elif lost:
+        elif lost or (call.name in entries and entries[call.name][0].effect != "read"):  # Logged as a read.
             status, error = "error", frames.Failure("CapabilityError", "the host stopped first.", True)
         else:
             continue

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -36,11 +35,16 @@ class Runner:
     """Use one of `run_code`, `call_tool` and `proceed`, once. `shown` is then the last value, as text."""
 
     shown = ""
+    driver: Driver | None = None
 
     def __init__(self, session: SessionState, run: Run) -> None:
         self._session, self._run, self._limits = session, run, session.limits
-        self._gate = Gate(session, run, partial(why_no_pause, session))
+        self._gate = Gate(session, run, lambda: why_no_pause(session, run.code))
         run.begin(session.limits.wall_seconds, session.limits.calls)
+
+    @property
+    def code(self) -> str:
+        return self._run.code
 
     def run_code(self, code: str, inputs: Mapping[str, Any]) -> Result:
         session, sandbox, run = self._session, self._session.sandbox, self._run
@@ -146,14 +150,14 @@ class Runner:
 
     def _drive(self, server: CallServer, payload: bytes) -> Result:
         session, run = self._session, self._run
-        driver = Driver(server, run, self._limits, session.shared.threads, session.memory.lock)
+        driver = self.driver = Driver(server, run, self._limits, session.shared.threads, session.memory.lock)
         try:
             driver.drive(session.sandbox, payload)
         except BaseException:
             session.state_lost = self._conclude(driver).state_lost  # The caller never sees that result.
             raise
         if isinstance(server, Playback):
-            server.check_complete(stopped=run.token.reason is not ENDED)
+            server.check_complete(driver.done, stopped=run.token.reason is not ENDED)
         return self._conclude(driver)
 
     def _conclude(self, driver: Driver) -> Result:
@@ -209,7 +213,9 @@ class Runner:
 
     def _pause(self, result: Result) -> Result:
         log, run = self._session.log, self._run
-        if obstacle := why_no_pause(self._session):  # It arose from a call made beside the one that asks.
+        if obstacle := why_no_pause(
+            self._session, run.code
+        ):  # It arose from a call beside the one that asks.
             self._gate.refuse_unanswered(why := f"{NO_PAUSE}: {obstacle}")
             message = f"{run.pending[0].name} needs approval, but {why}."
             result.error = RunError("denied", "PermissionDenied", message, run.pending[0].line)

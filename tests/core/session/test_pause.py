@@ -205,8 +205,8 @@ def test_resume_brings_back_variables_narrowing_and_policy_state(runtime):
     assert EFFECTS == ["a"]
 
 
-def test_an_interrupted_run_denies_instead_of_pausing_and_resumes_with_state_lost(runtime):
-    with runtime.session(limits=Limits(cpu_seconds=0.1)) as session:
+def test_an_interrupted_run_with_no_checkpoint_denies_instead_of_pausing_and_resumes_with_state_lost(runtime):
+    with runtime.session(limits=Limits(cpu_seconds=0.1, checkpoint_mb=0)) as session:
         session.run("x = 1\nwhile True: pass")
         assert "was interrupted" in session.run("caps.kit.act('risky')").error.message
     with runtime.resume(session.id) as resumed:
