@@ -15,9 +15,8 @@ from coderuntime.audit.seal import verify_entry
 from coderuntime.audit.sessions import summarise
 from coderuntime.core.errors import AuditError, NoSuchSession, SessionBusy, StoreUnavailable
 from coderuntime.core.journal.reader import read
-from coderuntime.core.journal.store import Lease, Store, StoredLog
+from coderuntime.core.journal.store import INLINE_BYTES, Lease, Store, StoredLog
 from coderuntime.core.journal.waiting import Waiting
-from coderuntime.core.journal.writer import INLINE_BYTES
 
 Action = Literal["copied", "unchanged", "spared", "failed"]
 _BATCH_BYTES = 1 << 20

@@ -10,7 +10,7 @@ from coderuntime.audit.masking import mask, mask_json
 from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.cipher import WrongSecret
 from coderuntime.core.journal.reader import Erased, Record
-from coderuntime.core.journal.writer import INLINE_BYTES
+from coderuntime.core.journal.store import INLINE_BYTES
 from coderuntime.core.pictures import MOST_BYTES_IN_ALL, Output
 from coderuntime.core.wire import values
 from coderuntime.text import visible

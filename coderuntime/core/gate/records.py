@@ -11,7 +11,8 @@ from coderuntime.core.errors import AuditError
 from coderuntime.core.gate.run import Invocation, Outcome
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.scrubber import REDACTED, scrub_value
-from coderuntime.core.journal.writer import INLINE_BYTES, NO_VALUES, Fields, Values, digest_of, mark_redacted
+from coderuntime.core.journal.store import INLINE_BYTES
+from coderuntime.core.journal.writer import NO_VALUES, Fields, Values, digest_of, mark_redacted
 from coderuntime.core.results import CallRecord, Event
 from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encode, load_json
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 from coderuntime.core.binding.context import usual_effect
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.scrubber import REDACTED
-from coderuntime.core.journal.writer import INLINE_BYTES
+from coderuntime.core.journal.store import INLINE_BYTES
 from coderuntime.core.policy import UNSTARTED, Check, CountedCall, Need
 from coderuntime.core.results import CallRecord
 

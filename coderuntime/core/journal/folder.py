@@ -134,11 +134,11 @@ class LogFile:
     def open_value(self, digest: str) -> BinaryIO:
         if not DIGEST.fullmatch(digest):
             raise OSError(0, "its name is no digest")
-        folder = self.path.with_suffix("")
+        folder = os.path.splitext(self.path)[0]  # Joining Paths would take as long as the reading.
         try:
-            return _open_regular(folder / digest)
+            return _open_regular(f"{folder}/{digest}")
         except FileNotFoundError:
-            with _open_regular(folder / pack.NAME) as file:
+            with _open_regular(f"{folder}/{pack.NAME}", 4096) as file:
                 return io.BytesIO(pack.find(file, digest))
 
     def values(self) -> list[str]:
@@ -372,9 +372,9 @@ class StateFolder:
 _NEVER_BLOCK, _NO_LINK, _BINARY = (getattr(os, name, 0) for name in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 
 
-def _open_regular(path: Path) -> BinaryIO:
+def _open_regular(path: Path | str, buffer: int = 1 << 16) -> BinaryIO:
     """Open a file, refusing a pipe or a device, which could be read for ever."""
-    file = open(path, "rb", 1 << 16, opener=lambda name, flags: os.open(name, flags | _NEVER_BLOCK))  # noqa: SIM115
+    file = open(path, "rb", buffer, opener=lambda name, flags: os.open(name, flags | _NEVER_BLOCK))  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise OSError(0, "not a regular file")

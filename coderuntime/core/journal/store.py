@@ -11,6 +11,8 @@ from coderuntime.core.journal.cipher import Secret
 
 SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,127}")
 DIGEST = re.compile(r"[0-9a-f]{64}")
+INLINE_BYTES = 16 * 1024
+"""A value that is longer is stored apart."""
 MAX_LINE = 32 << 20
 """Large values are stored apart, so a line this long is garbage, and is read in pieces."""
 SUFFIX, PRUNE_LOG = ".jsonl", "prune.log"

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from types import MappingProxyType
 from typing import Any
@@ -13,16 +13,15 @@ from msgspec import Raw, Struct
 
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError, LogFull, NoSuchSession, SessionBusy, SessionExists
+from coderuntime.core.journal import private
 from coderuntime.core.journal.chain import VERSION, Chain, sign
 from coderuntime.core.journal.cipher import NONCE_BYTES, Bytes, Cipher, session_cipher
-from coderuntime.core.journal.private import EMPTY, is_private
-from coderuntime.core.journal.reader import Erased, Record, blob_digest, could_be_torn, read
-from coderuntime.core.journal.scrubber import REDACTED, Scrubber, scrub_value
-from coderuntime.core.journal.store import Lease, StateFiles, StoredLog
+from coderuntime.core.journal.reader import Record, blob_digest, could_be_torn, read
+from coderuntime.core.journal.scrubber import Scrubber, scrub_value
+from coderuntime.core.journal.store import INLINE_BYTES, Lease, StateFiles, StoredLog
 from coderuntime.core.journal.waiting import REQUEST, Waiting
-from coderuntime.core.wire.values import MAX_BYTES, dump_json, encode
+from coderuntime.core.wire.values import MAX_BYTES, dump_json
 
-INLINE_BYTES = 16 * 1024
 _LONG_FIELDS = (
     "resources",
     "operations",
@@ -35,8 +34,6 @@ _LONG_FIELDS = (
     "menu",
 )
 _SCRUBBED = ("reason", "resources", "checks")
-_SECRETS = "secrets_seen"
-_DIGEST_START = b'{"$type":"digest"'
 
 Fields = dict[str, Any]
 Values = Mapping[str, bytes]
@@ -69,7 +66,7 @@ class LogWriter:
         self._second, self._head = 0, b""
         self._queue = bytearray()
         self._receipts = [Receipt(0, False), Receipt(0, True)]
-        self._secrets_logged, self._secrets_before = 0, frozenset[str]()
+        self._secrets_logged, self._secrets_recalled = 0, frozenset[str]()
         self._waiting = Waiting()
         self._parked_at: object = None
         self._forward = logs.audit_logger()
@@ -109,7 +106,8 @@ class LogWriter:
             writer = cls(log, lease, chain)
             if cipher := start.cipher():
                 writer.cipher, records = cipher, [each.unredacted() for each in records]
-                writer._recall_secrets(records)
+                private.recall_secrets(records, writer.scrubber)
+                writer._secrets_recalled = frozenset(writer.scrubber.seen)
             if chain.torn:
                 lease.cut(chain.size)
             writer.digests_only = start.text("values") == "digests"
@@ -272,7 +270,7 @@ class LogWriter:
 
     def _encrypt(self, cipher: Cipher, record: Fields, values: Values, whole: dict[str, bytes]) -> int:
         """Move all that is private out of the record. Gives how many of the secrets the log then has."""
-        shown, secrets = dict(values), self._secrets_logged
+        shown, logged = dict(values), self._secrets_logged
         if self.scrubber.active:
             before = {name: record[name] for name in _SCRUBBED if name in record}
             self._scrub_fields(record)
@@ -280,41 +278,23 @@ class LogWriter:
             for name, data in values.items():
                 if (clean := self._scrub(record, name, data)) != data:
                     shown[name], whole[name] = clean, whole.get(name, data)
-            seen = self.scrubber.seen[secrets:] if values and _SECRETS not in values else []
-            secrets += len(seen)
-            if new := [each for each in seen if each not in self._secrets_before]:
-                shown[_SECRETS], whole[_SECRETS] = dump_json(REDACTED), encode(new)
-                record.setdefault("redacted", []).append(_SECRETS)
-        shown |= {name: _dump(each) for name, each in record.items() if is_private(name, each)}
+            logged += len(seen := self.scrubber.seen[logged:] if values else [])
+            if new := [each for each in seen if each not in self._secrets_recalled]:
+                private.note_secrets(new, record, shown, whole)
+        shown |= {name: _dump(each) for name, each in record.items() if private.is_private(name, each)}
         if values:  # Or each record that is refused for lack of room would leave its values behind.
             self._require_room(record, sum(min(len(each), INLINE_BYTES) for each in shown.values()))
+        put = partial(self._put_encrypted, record)
         for name, data in shown.items():
-            if data in EMPTY:
-                record[name] = Raw(data)
-            elif data.startswith(_DIGEST_START):
-                record[name] = {"$type": "digest", "value": cipher.digest(data)}
-            else:
-                record[name] = {"$sha256": self._put_encrypted(cipher, record, data), "encrypted": True}
-                if name in whole:
-                    record[name]["whole"] = self._put_encrypted(cipher, record, whole[name])
-        return secrets
+            record[name] = private.encrypted_field(cipher, data, whole.get(name), put)
+        return logged
 
-    def _put_encrypted(self, cipher: Cipher, record: Fields, data: bytes) -> str:
-        """The name is the digest of the ciphertext: it depends on the secret, yet anyone can check it."""
+    def _put_encrypted(self, record: Fields, data: bytes) -> str:
         if len(data) > INLINE_BYTES:
-            return self._spill(record, cipher.encrypt(data, repeatable=True))["$sha256"]
-        digest = sha256(data := cipher.encrypt(data)).hexdigest()
-        self._lease.put_value(digest, data, packed=True)
+            return self._spill(record, data)["$sha256"]
+        self._lease.put_value(digest := sha256(data).hexdigest(), data, packed=True)
         self._used += len(data) * 4 // 3 + 68  # As a folder packs it.
         return digest
-
-    def _recall_secrets(self, records: list[Record]) -> None:
-        """So that views of what is logged from now on hide them too."""
-        for record in records:
-            if _SECRETS in record.fields:
-                with suppress(Erased):
-                    self.scrubber.add(record.value(_SECRETS))
-        self._secrets_before = frozenset(self.scrubber.seen)
 
     def _scrub(self, record: Fields, name: str, data: bytes) -> bytes:
         clean = scrub_value(self.scrubber, data)
