@@ -75,6 +75,14 @@ HEAVY = {
     "decoding Decimals": Heavy(
         CALL, "caps.app.take(v)", "from decimal import Decimal\nv = [Decimal(n) for n in range(500_000)]"
     ),
+    "decoding long Fractions": Heavy(
+        CALL, "caps.app.take(v)", "from fractions import Fraction\nv = [Fraction(3**9000, 7**5000)] * 2000"
+    ),
+    "decoding named tuples": Heavy(
+        CALL,
+        "caps.app.take(v)",
+        "import collections\nv = [collections.namedtuple('P', 'x y')(1, 2)] * 300_000",
+    ),
     "decoding a large set": Heavy(CALL, "caps.app.take(v)", "v = {(n, n) for n in range(300_000)}"),
     "decoding 100,000 rows": Heavy(CALL, "caps.app.take(v)", f"v = {ROWS.format(100_000)}"),
     "decoding 60 MB of text": Heavy(CALL, "caps.app.take(v)", "v = 'я' * 30_000_000"),

@@ -206,6 +206,15 @@ def test_a_secret_is_kept_out_of_the_log_even_as_the_name_of_a_field(runtime):
     assert "swordfish99" not in session.log.read_text() and "PT12345S" not in session.log.read_text()
 
 
+def test_an_input_for_a_sensitive_parameter_is_a_secret_in_whatever_form_it_comes(runtime):
+    with runtime.session() as session:
+        assert (
+            session.run("len(caps.desk.vault(keys)['keys'])", inputs={"keys": iter(["opensesame"])}).value
+            == 1
+        )
+    assert "opensesame" not in session.log.read_text()
+
+
 def test_a_hook_can_read_a_generator_without_emptying_it(make_runtime):
     seen, lazy = [], Capability("lazy")
     lazy.action(lambda: {"rows": iter([1, 2])}, name="rows")

@@ -116,22 +116,23 @@ class Runner:
                 size = f"the code is {len(raw):,} bytes, over the limit code_bytes ({limits.code_bytes:,})"
                 self._run.fail("budget", f"{size}. Send it in parts, and pass data as inputs.")
                 return {"code": values.encode(f"# Not run: {size}. SHA-256 {sha256(raw).hexdigest()}")}
+        fields = {"code": values.encode(code)}
+        if inputs:
+            try:
+                most, depth = limits.value_bytes, limits.depth + 1
+                fields["inputs"] = values.encode(dict(inputs), most, depth, rich=True, consume=True)
+            except values.Unsupported as error:
+                why = error.at("inputs")
+                raise ConfigError(f"The inputs {', '.join(inputs)} can't be passed: {why}.") from None
+            except values.TooLarge as error:
+                self._run.fail("budget", f"the inputs can't be passed: {error}.")
         if session.menu.sensitive:
             from coderuntime.core.session.literals import sensitive_values
 
-            session.log.scrubber.add(list(sensitive_values(code, inputs, [*session.menu.sensitive.values()])))
-        fields = {"code": values.encode(code)}
-        if not inputs:
-            return fields
-        try:
-            fields["inputs"] = values.encode(
-                dict(inputs), limits.value_bytes, limits.depth + 1, rich=True, consume=True
-            )
-        except values.Unsupported as error:
-            why = error.at("inputs")
-            raise ConfigError(f"The inputs {', '.join(inputs)} can't be passed: {why}.") from None
-        except values.TooLarge as error:
-            self._run.fail("budget", f"the inputs can't be passed: {error}.")
+            logged = (
+                values.decode(fields["inputs"]) if "inputs" in fields else inputs
+            )  # Generators are spent.
+            session.log.scrubber.add(list(sensitive_values(code, logged, [*session.menu.sensitive.values()])))
         return fields
 
     def _start(self, record: Fields, fields: dict[str, bytes]) -> RunError | None:
