@@ -10,6 +10,7 @@ from typing import Any
 from coderuntime.config import Settings, load_settings
 from coderuntime.config.schema import Key, from_text, is_file_spec
 from coderuntime.core.errors import ConfigError
+from coderuntime.stores.opening import open_store
 from coderuntime.text import visible
 
 _RIGHTS, _LOG, _LIMITS, _CONFIG = "Capabilities and policy", "Log", "Sandbox", "Configuration"
@@ -26,7 +27,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--allow-env": (_ALLOW_ENV, _MANY, "NAME", _RIGHTS, "Let caps.shell.run set this variable."),
     "--policy": (("policy", "files"), list[Path] | None, "FILE", _RIGHTS, "Add the rules of a policy file."),
     "--hook": (("hooks",), _MANY, "FILE.py:NAME", _RIGHTS, "Let this function, Hook or list vet each call."),
-    "--audit": (("audit",), Path | None, "DIR", _LOG, "The folder of the logs."),
+    "--audit": (("audit",), str | None, "DIR_OR_URL", _LOG, "The folder or database of the logs."),
     "--label": ((), _MANY, "NAME=VALUE", _LOG, "Label the session, to find it later."),
     "--key-file": (("audit_key_file",), Path | None, "FILE", _LOG, "The key that signs the log."),
     "--digests-only": ((), bool, None, _LOG, "Log digests instead of values. Such a run can't pause."),
@@ -76,6 +77,10 @@ def as_argv(given: dict[str, Any]) -> Iterator[str]:
         for value in values if isinstance(values, (list, tuple)) else [values]:
             if isinstance(value, bool):
                 yield from filter(None, [flag if value else opposite])
+            elif flag == "--set" and value.startswith("audit="):
+                yield from as_argv({"--audit": value.removeprefix("audit=")})
+            elif flag == "--audit":  # A URL goes without its password.
+                yield from (flag, str(open_store(value)))
             elif isinstance(value, Path) or (flag in ("--capability", "--hook") and is_file_spec(value)):
                 yield from (flag, os.path.abspath(os.path.expanduser(value)))
             else:

@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Collection
 from functools import partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from coderuntime.core.errors import AuditError, LeaseLost, NoSuchSession, SessionBusy
@@ -22,26 +23,24 @@ _TRIES = 4
 
 _OURS = "id = %(id)s AND token = %(token)s"
 HELD = f"held AS (SELECT id FROM coderuntime_logs WHERE {_OURS} FOR SHARE)"
-_LINES = f"""
+_LINES = """
     WITH held AS (
-        UPDATE coderuntime_logs SET size = size + length(%(data)b) WHERE {_OURS} AND size = %(start)s
-        RETURNING id
-    ), lines AS (INSERT INTO coderuntime_lines SELECT id, %(start)s, %(data)b FROM held WHERE %(data)b <> '')
+        UPDATE coderuntime_logs SET size = size + length($4::bytea)
+        WHERE id = $1 AND token = $2 AND size = $3 RETURNING id
+    ), lines AS (INSERT INTO coderuntime_lines SELECT id, $3, $4 FROM held WHERE $4 <> '')
 """
+# $5 has the values end to end, and $6 says "digest start length" of each.
 _SMALL_VALUES = """, small AS (
-        INSERT INTO coderuntime_values SELECT id, digest, 0, data
-        FROM held, unnest(%(digests)b::text[], %(values)b::bytea[]) AS given (digest, data)
+        INSERT INTO coderuntime_values SELECT id, part[1], 0, substr($5::bytea, part[2]::int, part[3]::int)
+        FROM held, unnest(string_to_array($6::text, ',')) AS entry, string_to_array(entry, ' ') AS part
         ON CONFLICT DO NOTHING
     )
 """
 _NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
 _APPEND = {
-    (
-        values,
-        durable,
-    ): f"{_LINES}{_SMALL_VALUES * values} SELECT {1 if durable else _NO_WAIT_FOR_DISK} FROM held"
+    (values, durable): f"{_LINES}{_SMALL_VALUES * values} SELECT {result} FROM held".encode()
     for values in (False, True)
-    for durable in (False, True)
+    for durable, result in ((False, _NO_WAIT_FOR_DISK), (True, "1"))
 }
 _PUT = f"""
     WITH {HELD}, part AS (
@@ -186,10 +185,12 @@ class PostgresLease:
         )
 
     def _send(self, start: int, data: bytes, values: dict[str, bytes], durable: bool) -> bool:
-        given: dict[str, Any] = {**self._ours, "start": start, "data": data}
+        given = [self._id.to_bytes(8), self._token.to_bytes(8), start.to_bytes(8), data]
         if values:
-            given |= {"digests": list(values), "values": list(values.values())}
-        return bool(self._database.execute(_APPEND[bool(values), durable], given))
+            starts = accumulate(map(len, values.values()), initial=1)
+            entries = (f"{name} {at} {len(values[name])}" for name, at in zip(values, starts, strict=False))
+            given += [b"".join(values.values()), ",".join(entries).encode()]
+        return bool(self._database.count(_APPEND[bool(values), durable], given))
 
     def _forget_synced(self) -> None:
         self._unsynced, self._unsynced_values, self._kept_value_bytes = bytearray(), {}, 0

@@ -19,6 +19,7 @@ from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.ledger import triggers
 from coderuntime.core.policy.rules import EFFECTS, Rule, some
 from coderuntime.core.spelling import unknown
+from coderuntime.stores.opening import private_paths
 from coderuntime.text import visible
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def _protection(needs: Sequence[Need], settings: Settings) -> str | None:
         if parts[:1] in (("..",), ("/",)):
             return f"{resource} is outside the root, which no rule can allow."
         guarded = [
-            settings.audit,
+            *private_paths(settings.store()),
             *settings.hidden(),
             *(settings.protected() if operation != "fs.read" else ()),
         ]
