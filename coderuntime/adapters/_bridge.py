@@ -3,14 +3,16 @@
 import atexit
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from coderuntime import Capability, ConfigError, Limits, Output, Policy, Result, RunError, Runtime, Session
 from coderuntime.adapters import _tools
+from coderuntime.adapters._calling import Awaiting, Blocking, Calling
+from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import text_only
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.conversations import Block, Conversations
@@ -26,25 +28,11 @@ _SESSIONS, _MOST_MENUS = 64, 32
 _running: ContextVar[tuple[Hashable, ...]] = ContextVar("coderuntime_conversations", default=())
 
 
-@dataclass(frozen=True)
-class Step:
-    """One snippet. `prelude` runs first, with `variables`, in a worker that has not yet run it.
-
-    `key` names the conversation. With None, the snippet has a session to itself.
-    """
-
-    key: Hashable
-    code: str
-    tools: Sequence[Tool] = ()
-    prelude: str = ""
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    inputs: Mapping[str, Any] = field(default_factory=dict)
-    labels: Mapping[str, str] = field(default_factory=dict)
-    context: Any = None
-
-
 class Bridge:
     """Takes `Runtime`'s arguments and makes one, or borrows `runtime`, which `policy` and `limits` narrow."""
+
+    lasting = False
+    """Whether its conversations outlast the process, so that they can pause."""
 
     def __init__(
         self,
@@ -65,10 +53,12 @@ class Bridge:
     ) -> None:
         capabilities = several(capabilities)
         _check(policy, limits, runtime, options, capabilities)
+        if options.get("approver") == "pause" and not self.lasting:
+            raise ConfigError(f'{adapter} can\'t wait for approver="pause". Pass a function as the approver.')
         if max_sessions is None:
             max_sessions = (runtime and runtime.max_sessions) or _SESSIONS
         positive(max_sessions=max_sessions, idle_seconds=idle_seconds or 0)
-        self.conversations = Conversations(most=max_sessions, idle_seconds=idle_seconds)
+        self.conversations = Conversations(most=max_sessions, idle_seconds=idle_seconds, shared=self.lasting)
         self.images = images
         """False for a model that reads only text."""
         self.tool_options = dict(tool_options or {})
@@ -142,53 +132,56 @@ class Bridge:
         return describe(menu.offered, imports=runtime.imports, native=runtime.native, timezone=zone) + note
 
     def run(self, step: Step) -> Result:
-        try:
-            with self._turn(step) as block, block as session:
-                ready = Result("ok")
-                if self._needs_prelude(session, step):
-                    ready = session.run(step.prelude, inputs=step.variables)
-                result = session.run(step.code, inputs=step.inputs) if ready.ok else ready
-                return self._conclude(session, step, ready, result)
-        except (NoRoom, Unresumable) as error:
-            return _refusal(error)
+        return Blocking.finish(self._perform(Blocking(), step))
 
     async def arun(self, step: Step) -> Result:
+        return await self._perform(Awaiting(), step)
+
+    async def _perform(self, calling: Calling, step: Step) -> Result:
+        runtime, tools = self.runtime, self._capability(step.tools)
+        terms = {
+            "labels": {**step.labels, **self._labels},
+            "context": step.context if self._context is None else self._context,
+            "capabilities": [tools] if tools else [],
+            "approver": None if runtime.approver == "pause" else runtime.approver,
+            "timezone": self._timezone,
+            **self._narrowing,
+        }
+        block = self._block(object() if step.key is None else step.key, step, terms)
+        block.keep = step.key is not None
+        if (self, block.key) in _running.get():
+            return _refusal(
+                NoRoom("this conversation's code is waiting for the tool that sent this snippet.")
+            )
         try:
-            with self._turn(step) as block:
-                async with block as session:
-                    ready = Result("ok")
-                    if self._needs_prelude(session, step):
-                        ready = await session.arun(step.prelude, inputs=step.variables)
-                    result = await session.arun(step.code, inputs=step.inputs) if ready.ok else ready
-                    return self._conclude(session, step, ready, result)
+            async with AsyncExitStack() as stack:
+                stack.callback(_running.reset, _running.set((*_running.get(), (self, block.key))))
+                stack.enter_context(_tools.offering(step.tools))
+                return await self._take(calling, await self._open(calling, stack, block, step), step)
         except (NoRoom, Unresumable) as error:
             return _refusal(error)
-
-    @contextmanager
-    def _turn(self, step: Step) -> Iterator[Block]:
-        runtime, tools = self.runtime, self._capability(step.tools)
-        key = object() if step.key is None else step.key
-        if (self, key) in _running.get():
-            raise NoRoom("this conversation's code is waiting for the tool that sent this snippet.")
-        block = self.conversations.block(
-            runtime,
-            key,
-            labels={**step.labels, **self._labels},
-            context=step.context if self._context is None else self._context,
-            capabilities=[tools] if tools else [],
-            approver=None if runtime.approver == "pause" else runtime.approver,
-            timezone=self._timezone,
-            **self._narrowing,
-        )
-        block.keep = step.key is not None
-        token = _running.set((*_running.get(), (self, key)))
-        try:
-            with _tools.offering(step.tools):
-                yield block
         finally:
-            _running.reset(token)
             if step.key is None:
-                self.conversations.end(key)
+                self.conversations.end(block.key)
+
+    def _block(self, key: Hashable, step: Step, terms: dict[str, Any]) -> Block:
+        return self.conversations.block(self.runtime, key, **terms)
+
+    async def _open(self, calling: Calling, stack: AsyncExitStack, block: Block, step: Step) -> Session:
+        return await calling.enter(stack, block)
+
+    async def _take(self, calling: Calling, session: Session, step: Step) -> Result:
+        ready = Result("ok")
+        if self._needs_prelude(session, step):
+            ready = await self._run_prelude(calling, session, step)
+        result = await self._run_code(calling, session, step) if ready.ok else ready
+        return self._conclude(session, step, ready, result)
+
+    async def _run_prelude(self, calling: Calling, session: Session, step: Step) -> Result:
+        return await calling.method(session, "run", step.prelude, inputs=step.variables)  # type: ignore[no-any-return]
+
+    async def _run_code(self, calling: Calling, session: Session, step: Step) -> Result:
+        return await calling.method(session, "run", step.code, inputs=step.inputs)  # type: ignore[no-any-return]
 
     def _capability(self, tools: Sequence[Tool]) -> Capability | None:
         if not tools:
@@ -249,8 +242,6 @@ def _check(
             'or name single tools, as in "tools.search". Policy() allows computing only. '
             "Policy comes from `from coderuntime import Policy`."
         )
-    if options.get("approver") == "pause":
-        raise ConfigError('A framework can\'t wait for approver="pause". Pass a function as the approver.')
     for value, kind in ((policy, Policy), (limits, Limits), (runtime, Runtime)):
         expect(value, kind)
     if runtime is None:

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from coderuntime import Capability, CodeRuntimeError, Result, pictures
 from coderuntime.adapters import _dspy_guest
-from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._bridge import Bridge, Closing
 from coderuntime.adapters._extras import needs
+from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import UNSEEN, ending, last_value, text_only
 from coderuntime.adapters._tools import OMITTED, Tool, function_tool, parameter, read_parameters
 from coderuntime.authoring.action import Options

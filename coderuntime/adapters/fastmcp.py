@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from coderuntime import Capability, CapabilityError, ConfigError, Result, pictures
-from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._bridge import Bridge, Closing
 from coderuntime.adapters._extras import needs
+from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import text_only
 from coderuntime.adapters._tools import Tool, from_base64, function_tool
-from coderuntime.api.observation import observe
+from coderuntime.api.awaiting import clean_up
+from coderuntime.api.effects import effects
+from coderuntime.api.observation import observe, shorten
 
 with needs("fastmcp"):
     from fastmcp.exceptions import NotFoundError, ToolError
@@ -22,9 +26,17 @@ __all__ = ["SandboxProvider"]
 
 # Not `async def`, so that the log gets the line that made the call.
 _CALL_TOOL = """\
+_unawaited = {{}}
 def call_tool(tool_name, params=None):
-    return getattr(caps.tools, {renamed!r}.get(tool_name, tool_name)).aio(**(params or {{}}))
+    call = getattr(caps.tools, {renamed!r}.get(tool_name, tool_name)).aio(**(params or {{}}))
+    async def call_tool():
+        del _unawaited[call]
+        return await call
+    _unawaited[call] = str(tool_name)
+    return call_tool()
 """
+_MAY_LACK_AWAIT = re.compile(r"(?<!await )\bcall_tool\b")
+_LACKS_AWAIT = "These calls were never made, because they lack `await`: {}. Write `await call_tool(...)`."
 # CodeMode hands over a tool's result as text, with a line like this for each image.
 _IMAGE = re.compile(r"^type='image' data='([A-Za-z0-9+/=]+)' mime_type=.*$", re.MULTILINE)
 
@@ -54,9 +66,17 @@ class SandboxProvider(Closing):
             tools += await self._catalog(call_tool)
             renamed = {name: action for name, action in self._bridge.names(tools).items() if name != action}
             prelude += _CALL_TOOL.format(renamed=renamed)
-        result = await self._bridge.arun(Step(None, code, tools, prelude, inputs=inputs or {}))
+        step = Step(object(), code, tools, prelude, inputs=inputs or {})
+        try:
+            result = await self._bridge.arun(step)
+            advice = await self._check_awaits(step, result) if call_tool else ""
+        finally:
+            await clean_up(None, partial(self._bridge.conversations.end, step.key))
         if not result.ok:
-            raise ToolError(text_only(result))
+            raise ToolError(f"{text_only(result)}\n{advice}".rstrip())
+        if advice:
+            done = effects(result.calls, self._bridge.limits.observation_chars // 2)
+            raise ToolError(f"{advice}\n{done}".rstrip())
         if result.outputs:
             text, outputs = self._bridge.for_model(result)
             images = [Image(data=each.data, format=each.mime.removeprefix("image/")) for each in outputs]
@@ -64,6 +84,14 @@ class SandboxProvider(Closing):
         if result.value is None and result.observation != observe(Result("ok"), "", len(result.observation)):
             return result.observation
         return result.value
+
+    async def _check_awaits(self, step: Step, result: Result) -> str:
+        """`call_tool` can't block instead: code may collect its coroutines, to gather them later."""
+        if result.state_lost or not result.session_id or not _MAY_LACK_AWAIT.search(step.code):
+            return ""
+        left = await self._bridge.arun(replace(step, code="[*_unawaited.values()]", inputs={}))
+        names = ", ".join(dict.fromkeys(map(str, left.value))) if type(left.value) is list else ""
+        return names and _LACKS_AWAIT.format(shorten(names, 300))
 
     async def _catalog(self, call_tool: Callable[..., Any]) -> list[Tool]:
         """The tools that this client may see. Rules on `call_tool` itself could not tell them apart."""

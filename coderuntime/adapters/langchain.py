@@ -4,9 +4,11 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
-from coderuntime import CapabilityError, ConfigError, InvalidCall, Output, PermissionDenied, Result, pictures
-from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime import CapabilityError, ConfigError, InvalidCall, Output, PermissionDenied, pictures
+from coderuntime.adapters._bridge import Closing
 from coderuntime.adapters._extras import needs
+from coderuntime.adapters._lasting import LastingBridge
+from coderuntime.adapters._steps import Step, StepResult
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, text_only
 from coderuntime.adapters._tools import Tool, crossing, from_base64
 
@@ -20,6 +22,8 @@ with needs("langchain"):
     from langgraph.prebuilt import ToolNode
     from langgraph.types import Command
     from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+    from coderuntime.adapters._langgraph import Visit, number_call
 
 __all__ = ["CodeTool"]
 
@@ -36,9 +40,10 @@ class CodeTool(Closing, BaseTool):
 
     `conversation(config)` names the conversation whose variables a call uses. By default that is the
     config's `user_id` and `thread_id`. Without a name, variables last for one invocation of the agent.
+    With `approver="pause"`, a call that needs approval interrupts the graph.
     """
 
-    _bridge: Bridge = PrivateAttr()
+    _bridge: LastingBridge = PrivateAttr()
     _node: Any = PrivateAttr()
     _listed: Any = PrivateAttr()
     _conversation: Any = PrivateAttr()
@@ -72,37 +77,64 @@ class CodeTool(Closing, BaseTool):
             (_raising(tool), convert_to_openai_tool(tool)["function"])
             for tool in self._node.tools_by_name.values()
         ]
-        self._bridge = Bridge("langchain", **options)
+        self._bridge = LastingBridge("langchain", **options)
         self._bridge.close_with(self._node)  # Copies of this tool share it.
         tools_now = self._gated(_call, None)
         self._bridge.check_tools(tools_now)
         self.description = self._bridge.describe(tools_now)
 
-    def _run(self, code: str, runtime: Any = None) -> Any:
-        step = self._step(code, runtime, _call)
-        return _answer(self._bridge, self._bridge.run(step))
+    def _run(self, code: str, runtime: Any = None, tool_call_id: str | None = None) -> Any:
+        visit = Visit(runtime, tool_call_id)
+        if self._bridge.pauses and visit.needs_number:
+            visit.call = number_call().result()
+        return self._answer(visit, self._bridge.run(self._step(code, visit, _call)))
 
-    async def _arun(self, code: str, runtime: Any = None) -> Any:
-        step = self._step(code, runtime, _acall)
-        return _answer(self._bridge, await self._bridge.arun(step))
+    async def _arun(self, code: str, runtime: Any = None, tool_call_id: str | None = None) -> Any:
+        visit = Visit(runtime, tool_call_id)
+        if self._bridge.pauses and visit.needs_number:
+            visit.call = await number_call()
+        return self._answer(visit, await self._bridge.arun(self._step(code, visit, _acall)))
 
-    def _step(self, code: str, runtime: Any, call: Callable[..., Any]) -> Step:
-        config = ensure_config()
-        settings = config.get("configurable", {})
-        name = self._conversation(config) if self._conversation else settings.get("thread_id")
+    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> Any:
+        """`InjectedToolCallId` would refuse a call that has no id, such as `tool.invoke("1 + 1")`."""
+        args, named = super()._to_args_and_kwargs(tool_input, tool_call_id)
+        return args, {**named, "tool_call_id": tool_call_id}
+
+    def _answer(self, visit: Visit, result: StepResult) -> Any:
+        if result.status == "paused":
+            visit.ask(result)
+        visit.use_up_answers(result)
+        if not result.ok:  # Anthropic's API refuses an image in a result that is an error.
+            raise ToolException(text_only(result))
+        text, outputs = self._bridge.for_model(result)
+        images = [
+            {"type": "image", "base64": pictures.base64(each), "mime_type": each.mime} for each in outputs
+        ]
+        return [{"type": "text", "text": text}, *images] if images else text
+
+    def _step(self, code: str, visit: Visit, call: Callable[..., Any]) -> Step:
+        settings, runtime = visit.config.get("configurable", {}), visit.runtime
+        name = self._conversation(visit.config) if self._conversation else visit.thread
         named = {"conversation": name, "user": settings.get("user_id")}
-        labels = {label: str(value) for label, value in named.items() if value is not None}
-        key = self._invocation(runtime) if name is None else (named["user"], name)
-        tools, context = self._gated(call, runtime), runtime and runtime.context
-        return Step(key, code, tools, self._bridge.bare_names(tools), labels=labels, context=context)
-
-    def _invocation(self, runtime: Any) -> Hashable | None:
-        """LangGraph gives an invocation no id, but it does make a stream writer for each."""
-        writer, place = getattr(runtime, "stream_writer", None), getattr(runtime, "execution_info", None)
-        if place is None or "<locals>" not in getattr(writer, "__qualname__", ""):
-            return None
-        # Subgraphs have their parent's writer.
-        return self._bridge.conversations.key_for(writer, place.checkpoint_ns.rpartition("|")[0])
+        tools, owner = self._gated(call, runtime), visit.invocation if name is None else None
+        key = name if owner is None else self._bridge.conversations.key_for(owner)
+        # Subgraphs have their parent's thread, and their parent's invocation.
+        place = visit.namespace if name is None else visit.nodes
+        turn, call_name = (None, "") if name is None else visit.names()
+        return Step(
+            None if key is None else (named["user"], key, place, self.name),
+            code,
+            tools,
+            self._bridge.bare_names(tools),
+            labels={label: str(value) for label, value in named.items() if value is not None},
+            context=runtime and runtime.context,
+            agent=visit.config.get("metadata", {}).get("lc_agent_name"),
+            traits=[tool.name for tool in tools],
+            owner=owner,
+            turn=turn,
+            call=call_name,
+            answers=visit.answers if turn and self._bridge.pauses else {},
+        )
 
     def _gated(self, call: Callable[..., Any], runtime: Any) -> list[Tool]:
         inject = partial(_injected, self._node, runtime)
@@ -110,14 +142,6 @@ class CodeTool(Closing, BaseTool):
             Tool(tool.name, tool.description, listed.get("parameters", {}), partial(call, tool, inject))
             for tool, listed in self._listed
         ]
-
-
-def _answer(bridge: Bridge, result: Result) -> Any:
-    if not result.ok:  # Anthropic's API refuses an image in a result that is an error.
-        raise ToolException(text_only(result))
-    text, outputs = bridge.for_model(result)
-    images = [{"type": "image", "base64": pictures.base64(each), "mime_type": each.mime} for each in outputs]
-    return [{"type": "text", "text": text}, *images] if images else text
 
 
 def _raising(tool: BaseTool) -> BaseTool:

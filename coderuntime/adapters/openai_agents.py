@@ -3,13 +3,16 @@
 import copy
 import json
 import uuid
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from coderuntime import CapabilityError, ConfigError, Output, PermissionDenied, pictures
-from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._bridge import Closing
 from coderuntime.adapters._extras import needs
+from coderuntime.adapters._lasting import LastingBridge
+from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
 from coderuntime.adapters._tools import Tool, crossing, from_base64
 from coderuntime.api.awaiting import settled
@@ -21,6 +24,8 @@ with needs("openai-agents"):
         set_function_tool_failure_error_function,
     )
     from agents.tool_context import ToolContext
+
+    from coderuntime.adapters._openai_agents_relay import Relay, SdkRun
 
 __all__ = ["CodeTool"]
 
@@ -37,7 +42,8 @@ class CodeTool(Closing, FunctionTool):
     """One tool that runs Python, from which `tools` are called. Takes `Runtime`'s keywords, or `runtime=`.
 
     `conversation(ctx)` names the conversation whose variables a call uses. The SDK does not tell a tool
-    its session, so without it variables last for one `Runner.run`.
+    its session, so without it variables last for one `Runner.run`, and for the runs that resume it.
+    With `approver="pause"`, a call that needs approval is one of the run's interruptions.
     """
 
     def __init__(
@@ -48,13 +54,14 @@ class CodeTool(Closing, FunctionTool):
         name: str = NAME,
         **options: Any,
     ) -> None:
-        answerer = _Answerer([_adopted(tool) for tool in tools], conversation, options)
+        answerer = _Answerer([_adopted(tool) for tool in tools], conversation, name, options)
         self._bridge = answerer.bridge
         super().__init__(
             name=name,
             description=self._bridge.describe(answerer.gated(None)),
             params_json_schema=code_schema(),
             on_invoke_tool=answerer.answer,
+            **answerer.relay.tool_fields if answerer.relay else {},
         )
 
 
@@ -62,12 +69,18 @@ class _Answerer:
     """Apart from the tool, which the SDK copies."""
 
     def __init__(
-        self, tools: list[FunctionTool], conversation: Callable[[Any], Hashable] | None, options: Any
+        self,
+        tools: list[FunctionTool],
+        conversation: Callable[[Any], Hashable] | None,
+        name: str,
+        options: Any,
     ) -> None:
-        self._tools, self._conversation = tools, conversation
-        self.bridge = Bridge("openai-agents", **options)
+        self._tools, self._conversation, self._name = tools, conversation, name
+        self._runs: dict[int, SdkRun] = {}
+        self.bridge = LastingBridge("openai-agents", **options)
         self.bridge.close_with(self)
         self.bridge.check_tools(self.gated(None))
+        self.relay = Relay(name, self._actions()) if self.bridge.pauses else None
 
     def gated(self, ctx: Any) -> list[Tool]:
         return [
@@ -86,13 +99,38 @@ class _Answerer:
         code, bridge = code_from(arguments), self.bridge
         if code is None:
             return BAD_ARGUMENTS
-        name = self._conversation(ctx) if self._conversation else None
-        key = bridge.conversations.key_for(ctx.usage) if name is None else name  # A run has one Usage.
-        tools, labels = self.gated(ctx), {} if name is None else {"conversation": str(name)}
-        step = Step(key, code, tools, bridge.bare_names(tools), labels=labels, context=ctx.context)
-        text, outputs = bridge.for_model(await bridge.arun(step))
+        run, step = self._run_of(ctx), partial(self._step, ctx, code)
+        result = await (self.relay.perform(bridge, ctx, run, step) if self.relay else bridge.arun(step(run)))
+        if result is None:
+            return None  # The SDK has its interruptions, and will call again.
+        text, outputs = bridge.for_model(result)
         images = [ToolOutputImage(image_url=pictures.data_url(each)) for each in outputs]
         return [ToolOutputText(text=text), *images] if images else text
+
+    def _step(self, ctx: ToolContext[Any], code: str, run: SdkRun) -> Step:
+        name, tools = self._conversation(ctx) if self._conversation else None, self.gated(ctx)
+        return Step(
+            (self._name, name, run.conversation if name is None else None),
+            code,
+            tools,
+            self.bridge.bare_names(tools),
+            labels={} if name is None else {"conversation": str(name)},
+            context=ctx.context,
+            agent=ctx.agent.name if ctx.agent else None,
+            traits=[tool.name for tool in tools],
+            owner=ctx.usage if name is None else None,
+        )
+
+    def _run_of(self, ctx: ToolContext[Any]) -> SdkRun:
+        """A run has one `Usage`, and nothing else that a tool can see."""
+        if (address := id(ctx.usage)) not in self._runs:
+            self._runs[address] = SdkRun()
+            weakref.finalize(ctx.usage, self._runs.pop, address).atexit = False
+        return self._runs[address]
+
+    def _actions(self) -> list[str]:
+        own = [action.name for each in self.bridge.runtime.capabilities for action in each.actions.values()]
+        return [*own, *(f"tools.{name}" for name in self.bridge.names(self.gated(None)).values())]
 
 
 def _adopted(tool: object) -> FunctionTool:

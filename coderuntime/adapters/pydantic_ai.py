@@ -8,10 +8,12 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from coderuntime import Capability, CapabilityError, ConfigError, InvalidCall, PermissionDenied
-from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime import Capability, CapabilityError, ConfigError, InvalidCall, PermissionDenied, Result
+from coderuntime.adapters._bridge import Closing
 from coderuntime.adapters._extras import needs
-from coderuntime.adapters._texts import NAME, code_schema
+from coderuntime.adapters._lasting import LastingBridge
+from coderuntime.adapters._steps import Step
+from coderuntime.adapters._texts import NAME, code_schema, text_only
 from coderuntime.adapters._tools import Tool, crossing
 
 with needs("pydantic-ai"):
@@ -25,6 +27,8 @@ with needs("pydantic-ai"):
     from pydantic_core import to_jsonable_python
     from typing_extensions import TypedDict
 
+    from coderuntime.adapters._pydantic_ai_calls import ModelCall, denied
+
 __all__ = ["CodeMode"]
 
 
@@ -32,8 +36,10 @@ class CodeMode(Closing, AbstractCapability[Any]):
     """Turns all of an agent's tools into one code tool. Takes `Runtime`'s arguments, or `runtime=`.
 
     `conversation(ctx)` names the conversation whose variables a run uses. By default that is the run's
-    `user_id` and `conversation_id`.
+    `user_id` and `conversation_id`. With `approver="pause"`, a call that needs approval is deferred.
     """
+
+    _bridge: LastingBridge
 
     def __init__(
         self,
@@ -43,7 +49,7 @@ class CodeMode(Closing, AbstractCapability[Any]):
         **options: Any,
     ) -> None:
         super().__init__()
-        self._bridge = Bridge("pydantic-ai", capabilities, **options)
+        self._bridge = LastingBridge("pydantic-ai", capabilities, **options)
         self._bridge.close_with(self)
         self._conversation = conversation
 
@@ -58,14 +64,22 @@ class CodeMode(Closing, AbstractCapability[Any]):
     def get_serialization_name(cls) -> None:
         """It holds processes, so it has no place in an agent's spec."""
 
-    def _key(self, ctx: RunContext[Any]) -> tuple[Hashable, dict[str, str]]:
-        if self._conversation is None:
-            name: Hashable = ctx.conversation_id
-        else:
-            name = self._conversation(ctx)
-        named = {"conversation": name, "user": ctx.user_id}
-        labels = {label: str(value) for label, value in named.items() if value is not None}
-        return (ctx.user_id, self._bridge.conversations.key_for(ctx.usage) if name is None else name), labels
+    def _step(self, ctx: RunContext[Any], code: str, tools: list[Tool], **delivery: Any) -> Step:
+        name = self._conversation(ctx) if self._conversation else ctx.conversation_id
+        named, owner = {"conversation": name, "user": ctx.user_id}, ctx.usage if name is None else None
+        toolsets = ctx.agent.toolsets if ctx.agent else ()
+        return Step(
+            (ctx.user_id, name if owner is None else self._bridge.conversations.key_for(owner)),
+            code,
+            tools,
+            self._bridge.bare_names(tools),
+            labels={label: str(value) for label, value in named.items() if value is not None},
+            context=ctx.deps,
+            agent=ctx.agent.name if ctx.agent else None,
+            traits=[name for toolset in toolsets for name in getattr(toolset, "tools", ())],
+            owner=owner,
+            **(delivery if owner is None else {}),
+        )
 
 
 class _Code(TypedDict):
@@ -89,6 +103,8 @@ class _CodeToolset(WrapperToolset[Any]):
         # External tools run in the caller's client, after the agent's run has ended.
         inner = {name: tool for name, tool in tools.items() if tool.tool_def.kind != "external"}
         beside = {name: tool for name, tool in tools.items() if name not in inner}
+        if self.mode._bridge.pauses:
+            await self._end_denied(ctx, inner)
         if NAME in beside:
             raise ConfigError(f"An external tool is named {NAME}, as the code tool is. Rename it.")
         definition = ToolDefinition(
@@ -108,14 +124,28 @@ class _CodeToolset(WrapperToolset[Any]):
         if not isinstance(tool, _CodeTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         bridge, content = self.mode._bridge, list[Any]()
-        tools, (key, labels) = self._gated(tool.inner, ctx, content), self.mode._key(ctx)
-        step = Step(key, tool_args["code"], tools, bridge.bare_names(tools), labels=labels, context=ctx.deps)
+        tools = self._gated(tool.inner, ctx, content)
+        call = ModelCall(ctx.messages, str(ctx.tool_call_id), ctx.tool_call_metadata)
+        if call.code and call.code != tool_args["code"]:
+            raise ConfigError("This snippet has begun, so override_args can't change it. Approve or deny it.")
+        answers = call.answers(ctx) if bridge.pauses else {}
+        step = self.mode._step(ctx, tool_args["code"], tools, turn=call.turn, call=call.id, answers=answers)
         result = await bridge.arun(step)
+        if result.status == "paused":
+            raise ApprovalRequired(call.ask(step, result))
         # An error is a result too: a few ModelRetry in a row would end the agent's run.
-        facts = {"session_id": result.session_id, "status": result.status}
         text, outputs = bridge.for_model(result)
         content += [BinaryContent(each.data, media_type=each.mime) for each in outputs]
-        return ToolReturn(text, content=content or None, metadata=facts)
+        return ToolReturn(text, content=content or None, metadata=_facts(result))
+
+    async def _end_denied(self, ctx: RunContext[Any], inner: dict[str, ToolsetTool[Any]]) -> None:
+        """pydantic-ai answers a denied call without its tool. The model must hear what the snippet did."""
+        bridge = self.mode._bridge
+        for call, part in denied(ctx.messages):
+            delivery = {"turn": call.turn, "call": call.id, "answers": call.refusals(part)}
+            step = self.mode._step(ctx, call.code, self._gated(inner, ctx), may_ask=False, **delivery)
+            result = await bridge.arun(step)
+            part.content, part.metadata = f"{part.content}\n{text_only(result)}", _facts(result)
 
     def _gated(
         self, tools: dict[str, ToolsetTool[Any]], ctx: RunContext[Any], content: list[Any] | None = None
@@ -134,6 +164,10 @@ class _CodeToolset(WrapperToolset[Any]):
             )
             for name, tool in tools.items()
         ]
+
+
+def _facts(result: Result) -> dict[str, str]:
+    return {"session_id": result.session_id, "status": result.status}
 
 
 async def _invoke(

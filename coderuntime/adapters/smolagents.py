@@ -11,10 +11,11 @@ from inspect import Parameter
 from typing import Any
 
 from coderuntime import Capability, CapabilityError, ConfigError, Result, pictures
-from coderuntime.adapters._bridge import Bridge, Closing, Step
+from coderuntime.adapters._bridge import Bridge, Closing
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._smolagents_code import erased, uncatchable
+from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import UNSEEN, ending, last_value
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
 from coderuntime.api.observation import shorten

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-pytest.register_assert_rewrite("adapters.contract")
+pytest.register_assert_rewrite("adapters.contract", "adapters.pausing")
 
 # The frameworks read these when they are imported.
 os.environ.update(

@@ -57,7 +57,10 @@ def last_events(folder):
 
 def documented(heading, language="python"):
     """The first code block under a heading of the manual."""
-    section = (ROOT / "docs/integrations.md").read_text().partition(f"\n## {heading}\n")[2]
+    manual = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("integrations.md", "framework-approvals.md")
+    )
+    section = manual.partition(f"\n## {heading}\n")[2]
     return re.search(rf"```{language}\n(.*?)```", section, re.DOTALL)[1]
 
 

@@ -13,8 +13,9 @@ from adapters.contract import ANYTHING, documented, last_events, shop
 from sessions import eventually, is_gone, records, server_pid
 
 from coderuntime import Capability, ConfigError, Context, Policy
-from coderuntime.adapters._bridge import Bridge, Step
+from coderuntime.adapters._bridge import Bridge
 from coderuntime.adapters._handles import Handles
+from coderuntime.adapters._steps import Step
 from coderuntime.adapters._tools import Tool, function_tool
 
 

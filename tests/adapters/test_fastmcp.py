@@ -158,3 +158,17 @@ def test_a_tools_image_is_shown_and_its_base64_is_not(provider):
 
     text, image = asyncio.run(main()).content
     assert (text.text, image.data) == ("[Showed 1 image.]\n'A photo:\\n<image/png, 67 bytes>'", encoded(1))
+
+
+def test_a_call_without_await_fails_with_advice_and_names_what_did_happen(provider):
+    functions, done = shop()
+    returned, dropped, indexed, gathered = execute(
+        server(provider, functions),
+        "return call_tool('refund', {'amount': 1})",
+        "await call_tool('refund', {'amount': 2})\ncall_tool('refund', {'amount': 3})\nreturn 'all done'",
+        "return call_tool('price', {'item': 'tea'})['result']",
+        "import asyncio\nlater = [call_tool('refund', {'amount': 4})]\nreturn await asyncio.gather(*later)",
+    )
+    assert all("Write `await call_tool(...)`" in each for each in (returned, dropped, indexed))
+    assert "all done" not in dropped and "tools.refund, 1 call: amount=2" in dropped
+    assert "refunded 4" in gathered and done == [2, 4]

@@ -1,10 +1,12 @@
 import asyncio
 import gc
+import importlib.util
 import itertools
 from typing import Annotated
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
+from adapters.pausing import Pausing
 from drawn import encoded, showing
 from sessions import eventually
 
@@ -54,6 +56,14 @@ class TestContract(Contract):
 class TestContractUnderAsyncio(TestContract):
     def converse(self, code_tool, snippets):
         return converse(code_tool, snippets, awaited=True)
+
+
+class TestPausing(Pausing):
+    application, channel = "on_langgraph.py", "langgraph"
+    pytestmark = pytest.mark.skipif(
+        not importlib.util.find_spec("langgraph.checkpoint.sqlite"),
+        reason="needs langgraph-checkpoint-sqlite",
+    )
 
 
 @pytest.fixture

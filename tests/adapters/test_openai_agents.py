@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
+from adapters.pausing import Pausing
 from drawn import encoded
 from sessions import eventually
 
-from coderuntime import ConfigError
+from coderuntime import ConfigError, Policy
 
 agents = pytest.importorskip("agents", reason="needs the extra openai-agents")
 
@@ -43,6 +44,23 @@ class TestContract(Contract):
 
     def adapter(self, functions, **options):
         return CodeTool([function_tool(each) for each in functions], **options)
+
+
+class TestPausing(Pausing):
+    application, channel = "on_openai_agents.py", "openai-agents"
+    by = None  # The SDK does not say.
+
+    def test_a_conversation_without_a_name_keeps_its_variables_through_a_resume_only(self):
+        asked = self.say("n = 41", "refund(1)", "n + 1", unnamed=True)
+        assert self.answer(asked, True, unnamed=True)["seen"][1:] == ["'refund 1'", "42"]
+        assert "NameError" in self.say("n", unnamed=True)["seen"][0]
+
+
+class TestContractWhereItMayPause(TestContract):
+    """The snippet then runs inside an agent of the adapter's."""
+
+    def make(self, functions=(), **options):
+        return super().make(functions, **{"approver": "pause", **options})
 
 
 @pytest.fixture
@@ -111,7 +129,9 @@ def test_tools_whose_checks_code_would_skip_are_refused(options):
             CodeTool([given], **options)
 
 
-def test_an_agent_as_a_tool_is_callable(options):
+@pytest.mark.parametrize("approver", [None, "pause"])
+def test_an_agent_as_a_tool_is_callable(options, approver):
+    options["approver"] = approver
     helper = Agent(name="helper", model=scripted_model(answer="forty-two"))
     with CodeTool([helper.as_tool("ask", "Ask the helper.")], **options) as tool:
         assert converse(tool, ["print(ask('What?'))"]) == ["forty-two"]
@@ -129,7 +149,9 @@ def test_the_documented_block_runs(capsys):
     assert scope["result"].new_items[1].output == "12"
 
 
-def test_pictures_reach_the_model_as_images(options):
+@pytest.mark.parametrize("approver", [None, "pause"])
+def test_pictures_reach_the_model_as_images(options, approver):
+    options["approver"] = approver
     url = f"data:image/png;base64,{encoded(1)}"
 
     @function_tool
@@ -142,3 +164,44 @@ def test_pictures_reach_the_model_as_images(options):
         )
     [(text, image)] = [each["output"] for each in result.to_input_list() if "output" in each]
     assert image == {"type": "input_image", "image_url": url} and encoded(1) not in text["text"]
+
+
+def test_a_streamed_run_with_a_session_pauses_and_its_history_has_only_the_models_call(options):
+    (_, refund), done = shop()
+    options |= {"policy": Policy(ask=["tools.*"]), "approver": "pause"}
+
+    async def main(agent, given, session):
+        while True:
+            result = Runner.run_streamed(agent, given, session=session)
+            [event async for event in result.stream_events()]
+            if not result.interruptions:
+                return result, await session.get_items()
+            given = result.to_state()
+            given.approve(result.interruptions[0])
+
+    with CodeTool([function_tool(refund)], **options) as tool:
+        agent = Agent(name="test", model=scripted_model("refund(1), refund(2)"), tools=[tool])
+        result, history = asyncio.run(main(agent, "Go.", agents.SQLiteSession("chat")))
+    assert (result.final_output, done) == ("done", [1, 2])
+    assert [each["name"] for each in history if each.get("type") == "function_call"] == ["run_python"]
+
+
+def test_a_snippet_that_waits_its_turn_can_be_rejected(options):
+    (_, refund), done = shop()
+    options |= {"policy": Policy(ask=["tools.*"]), "approver": "pause"}
+    both = [function_call("run_python", {"code": f"refund({n})"}, call_id=f"c{n}") for n in (1, 2)]
+    with CodeTool([function_tool(refund)], **options) as tool:
+        agent = Agent(name="test", model=ScriptedModel([both, [assistant_message("done")]]), tools=[tool])
+        state = asyncio.run(Runner.run(agent, "Go.")).to_state()
+        first, second = state.get_interruptions()
+        assert (first.name, second.name) == ("tools.refund", "run_python")
+        state.approve(first)
+        state.reject(second)
+        assert (asyncio.run(Runner.run(agent, state)).final_output, done) == ("done", [1])
+
+
+def test_the_documented_approval_runs(capsys):
+    run_documented(
+        "With the OpenAI Agents SDK", model=scripted_model("refund(40), refund(60)", answer="Done.")
+    )
+    assert capsys.readouterr().out == "tools.refund {'amount': 40}\ntools.refund {'amount': 60}\nDone.\n"

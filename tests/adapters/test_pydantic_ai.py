@@ -3,15 +3,27 @@ import datetime
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, run_documented, shop
+from adapters.pausing import Pausing
 from drawn import png, showing
 
-from coderuntime import Policy
+from coderuntime import ConfigError, Policy
 
 pytest.importorskip("pydantic_ai", reason="needs the extra pydantic-ai")
 
 from pydantic import BaseModel
-from pydantic_ai import Agent, BinaryContent, FunctionToolset, ModelRetry, RunContext, Tool, ToolReturn
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolApproved,
+    ToolReturn,
+)
+from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
 
@@ -49,6 +61,10 @@ class TestContract(Contract):
 
     def converse(self, mode, snippets):
         return shown(run(Agent(tools=self.tools, capabilities=[mode]), *snippets).all_messages())
+
+
+class TestPausing(Pausing):
+    application, channel = "on_pydantic_ai.py", "pydantic-ai"
 
 
 @pytest.fixture
@@ -200,3 +216,67 @@ def test_pictures_reach_the_model_as_images(mode):
     text, images = (part.content for part in result.all_messages()[2].parts)
     assert text == "[Showed 2 images.]\n'image/png'"
     assert [(each.media_type, each.data) for each in images] == [("image/png", png(n)) for n in (1, 2)]
+
+
+class TestApprovals:
+    @pytest.fixture(autouse=True)
+    def _agent(self, tmp_path):
+        self.tools, self.done = shop()
+        with CodeMode(policy=Policy(ask=["tools.refund"]), audit=tmp_path, approver="pause") as self.mode:
+            self.agent = self.agent_with(tools=self.tools, capabilities=[self.mode])
+            yield
+
+    def agent_with(self, **options):
+        return Agent(name="shop", output_type=[str, DeferredToolRequests], **options)
+
+    def resume(self, messages, results):
+        options = {"message_history": messages, "deferred_tool_results": results}
+        return asyncio.run(self.agent.run(model=scripted_model(), **options))
+
+    def test_results_that_name_their_requests_are_safe_with_newer_messages_too(self):
+        first = run(self.agent, "refund(1), refund(2)")
+        yes = first.output.build_results(approve_all=True, metadata=first.output.metadata)
+        second = self.resume(first.all_messages(), yes)
+        assert self.resume(second.all_messages(), yes).output.metadata == second.output.metadata
+        assert self.done == [1]
+
+    def test_messages_in_memory_can_be_resumed_twice(self):
+        first = run(self.agent, "refund(1), refund(2)")
+        for _ in range(2):
+            self.resume(first.all_messages(), first.output.build_results(approve_all=True))
+        assert self.done == [1]
+
+    def test_messages_that_a_client_has_rebuilt_need_the_metadata(self):
+        first = run(self.agent, "refund(1)")
+        prompt, response = first.all_messages()
+        rebuilt = [prompt, ModelResponse(response.parts, conversation_id=response.conversation_id)]
+        again = self.resume(rebuilt, first.output.build_results(approve_all=True))
+        assert isinstance(again.output, DeferredToolRequests) and self.done == []
+        for _ in range(2):
+            rebuilt[1] = ModelResponse(response.parts, conversation_id=response.conversation_id)
+            yes = first.output.build_results(approve_all=True, metadata=first.output.metadata)
+            assert (self.resume(rebuilt, yes).output, self.done) == ("'refunded 1'", [1])
+
+    def test_a_snippet_that_has_begun_cannot_be_edited(self):
+        first = run(self.agent, "refund(1)")
+        edited = {first.output.approvals[0].tool_call_id: ToolApproved(override_args={"code": "refund(9)"})}
+        with pytest.raises(ConfigError, match="override_args"):
+            self.resume(first.all_messages(), DeferredToolResults(approvals=edited))
+        assert self.done == []
+
+    def test_a_denied_snippet_cannot_ask_again(self):
+        self.agent = self.agent_with(toolsets=[self.mode.wrap(FunctionToolset(self.tools))])
+        first = run(self.agent, "try:\n    refund(1)\nexcept PermissionError:\n    refund(2)")
+        no = first.output.build_results(approvals={first.output.approvals[0].tool_call_id: False})
+        assert "cancelled" in self.resume(first.all_messages(), no).output
+        assert (self.done, self.mode.runtime.pending()) == ([], [])
+
+    def test_a_handler_can_answer_within_the_run(self):
+        handler = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+        agent = self.agent_with(tools=self.tools, capabilities=[self.mode, handler])
+        assert (run(agent, "refund(1)").output, self.done) == ("'refunded 1'", [1])
+
+
+def test_the_documented_approval_runs(capsys):
+    run_documented("With pydantic-ai", model=scripted_model("len([refund(40), refund(60)])"))
+    assert capsys.readouterr().out == "tools.refund {'amount': 40}\ntools.refund {'amount': 60}\n2\n"

@@ -1,0 +1,162 @@
+"""The bridge for frameworks that store their own conversations: any process can take the next step.
+
+A step may pause for an approval, and may be delivered more than once. The log says how far it has got.
+"""
+
+import json
+import weakref
+from collections.abc import Hashable, Iterable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from coderuntime import (
+    Approval,
+    AuditError,
+    Capability,
+    ReplayError,
+    Result,
+    Session,
+    SessionBusy,
+    SessionError,
+)
+from coderuntime.adapters._bridge import Bridge
+from coderuntime.adapters._calling import Calling
+from coderuntime.adapters._keys import Keys
+from coderuntime.adapters._steps import Step, StepLog, StepResult, logged_result, waiting
+from coderuntime.api.conversations import Block
+from coderuntime.api.session_request import NoRoom, Unresumable
+from coderuntime.core import logs
+
+_POLL_SECONDS = 0.02
+_NO_TOOLS = Capability("tools")
+_CANNOT_PAUSE = Approval(False, None, "this run can't pause, since nothing stores its state", "runtime")
+_CANCELLED = "[An earlier snippet had not finished, and was cancelled to make way for this one.\n{}]\n"
+_UNUSABLE = "this conversation's log can't be used. Tell the user: the application's own log has the cause."
+_STRAY = (
+    "These answers are for a snippet that this conversation's log does not have, so nothing was run. Resume "
+    "with the audit store, conversation, user, labels and agent's name that it paused with. An agent without "
+    "a name is known by its tools and policy, so name an agent that must outlast a change to those."
+)
+
+
+class LastingBridge(Bridge):
+    lasting = True
+
+    def __init__(self, adapter: str, capabilities: Iterable[Capability] = (), **options: Any) -> None:
+        super().__init__(adapter, capabilities, **options)
+        self._keys = Keys()
+        self._logs: weakref.WeakKeyDictionary[Session, StepLog] = weakref.WeakKeyDictionary()
+
+    @property
+    def pauses(self) -> bool:
+        return self.runtime.approver == "pause"
+
+    def run(self, step: Step) -> StepResult:
+        return StepResult.of(super().run(step))
+
+    async def arun(self, step: Step) -> StepResult:
+        return StepResult.of(await super().arun(step))
+
+    def _block(self, key: Hashable, step: Step, terms: dict[str, Any]) -> Block:
+        runtime = self.runtime
+        if self.pauses:
+            terms["approver"] = (lambda _: _CANNOT_PAUSE) if step.turn is None else "pause"
+        if not step.tools and all(each.name != "tools" for each in runtime.capabilities):
+            terms["capabilities"] = [_NO_TOOLS]  # A conversation that once had tools must be given some.
+        block = runtime.conversation(self._key(key, step, terms), **terms)
+        if step.owner is not None:
+            self.conversations.after_collection(step.owner, lambda: self.conversations.end(block.key))
+        # The same conversation, kept warm within this adapter's own bounds.
+        return self.conversations.block(runtime, block.key, **block.request.terms)
+
+    def _key(self, key: Hashable, step: Step, terms: dict[str, Any]) -> str:
+        """It holds all that tells two agents apart, and all that a session can't change once it is open."""
+        runtime, policy, limits = self.runtime, terms.get("policy"), terms.get("limits")
+        nameless = [sorted(each.name for each in runtime.capabilities), runtime.policy.to_data()]
+        lowered = limits and {
+            name: value for name, value in asdict(limits).items() if value != getattr(type(limits)(), name)
+        }
+        fixed = [terms["labels"], policy and policy.to_data(), lowered, terms["timezone"]]
+        agent = step.agent or [sorted(step.traits), nameless]
+        return json.dumps([self._keys.as_json(key), agent, fixed], sort_keys=True, default=str)
+
+    async def _open(self, calling: Calling, stack: AsyncExitStack, block: Block, step: Step) -> Session:
+        for id, answer in step.answers.items():
+            await self._decide(calling, str(block.key), id, answer)
+        try:
+            try:
+                return await calling.enter(stack, block)
+            except ReplayError as error:
+                if step.approves:
+                    raise
+                logs.logger().warning(f"a conversation goes on without its variables: {error}")
+                block.request = replace(block.request, variables=False)
+                return await calling.enter(stack, block)
+        except (AuditError, ReplayError) as error:
+            if step.approves:  # The application is resuming. It can mend the cause, and resume again.
+                raise
+            # The cause names the host's files, so it is for the operator and not for a model.
+            logs.logger().error(f"the session {block.key} can't be resumed, so a step was refused: {error}")
+            raise Unresumable(_UNUSABLE) from error
+        except NoRoom as error:
+            if step.approves:
+                raise SessionBusy(f"Nothing ran: {error}") from None
+            raise
+
+    async def _decide(self, calling: Calling, session_id: str, id: str, answer: Approval) -> None:
+        """An answer to a request that is not waiting, such as one delivered before, changes nothing."""
+        with suppress(SessionError):
+            while True:
+                try:
+                    return await calling.method(self.runtime, "decide", session_id, id, answer)  # type: ignore[no-any-return]
+                except SessionBusy:
+                    await calling.sleep(_POLL_SECONDS)
+
+    async def _take(self, calling: Calling, session: Session, step: Step) -> Result:
+        if (log := self._logs.get(session)) is None:
+            log = self._logs[session] = await calling.function(StepLog, session)
+        if log.is_stray(step):
+            if step.approves:
+                raise SessionError(_STRAY)
+            raise Unresumable("the snippet was refused, and this conversation's log no longer has it.")
+        if session.open_run and not (log.run(step) or log.is_in_turn(session.runs, step)):
+            await calling.function(log.take_over, session, step)
+        own, last, notice = log.run(step), session.runs, ""
+        if own and not (own == last and session.open_run):
+            return StepResult.of(await calling.function(logged_result, session, own), asked=log.asked(step))
+        if session.open_run and log.is_in_turn(last, step):
+            result = await self._proceed(calling, session)
+            if result.status == "paused" and not step.may_ask:
+                result = await self._abandon(calling, session)
+            if own or result.status == "paused":
+                return StepResult.of(result, queued=not own, asked=log.asked(step))
+        elif session.open_run:  # The conversation has moved on without it.
+            notice = _CANCELLED.format((await self._abandon(calling, session)).observation)
+        result = await super()._take(calling, session, step)
+        result.observation = notice + result.observation
+        return StepResult.of(result, asked=log.asked(step))
+
+    async def _proceed(self, calling: Calling, session: Session) -> Result:
+        if pending := await calling.function(waiting, session):
+            return Result("paused", pending=pending, session_id=session.id)
+        return await calling.method(session, "proceed")  # type: ignore[no-any-return]
+
+    async def _abandon(self, calling: Calling, session: Session) -> Result:
+        """The log's account of the run has the calls that it made before it paused."""
+        await calling.method(session, "abandon")
+        await calling.method(session, "reset")  # Or it could not pause again.
+        return await calling.function(logged_result, session, session.runs)
+
+    async def _run_prelude(self, calling: Calling, session: Session, step: Step) -> Result:
+        await calling.function(self._logs[session].mark, session, None)
+        return await super()._run_prelude(calling, session, step)
+
+    async def _run_code(self, calling: Calling, session: Session, step: Step) -> Result:
+        log, before = self._logs[session], session.runs
+        await calling.function(log.mark, session, step)
+        try:
+            return await super()._run_code(calling, session, step)
+        finally:
+            if session.runs > before:
+                log.began(session.runs, step)
