@@ -324,6 +324,19 @@ async def test_a_large_menu_is_searched(tmp_path):
             )
 
 
+@pytest.mark.parametrize("count", [1, 25, 300])
+async def test_the_start_of_the_description_has_every_action_or_the_way_to_it(tmp_path, count):
+    tools = [{"name": f"tool_{n}", "description": "🙂" * 30, "parameters": {}} for n in range(count)]
+    with serving(tmp_path, more=[Capability.from_tools("many", tools, lambda name, args: name)]) as server:
+        async with connect(server) as user:
+            run, *search = (await user.client.list_tools()).tools
+    shown = run.description.encode("utf-16-le")[: 2 * 2048].decode("utf-16-le", "ignore")
+    if count == 1:
+        assert (shown, search) == (run.description, [])
+    else:
+        assert all(text in shown for text in (search[0].name, "help(caps", "shop, many"))
+
+
 @both
 async def test_pictures_reach_the_client_once_each_also_across_an_approval(server, mode):
     async with connect(server, mode, says("accept")) as user:

@@ -1,6 +1,7 @@
 """The tools that a client sees, and the search that stands in for a menu too large to show."""
 
 import re
+import textwrap
 from typing import Any
 
 from mcp import types
@@ -10,18 +11,20 @@ from coderuntime.authoring import Action
 
 RUN, SEARCH = "run_python", "search_actions"
 _SHOWN = 10
+_CLIENTS_SHOW = 2048
+"""Claude Code cuts a tool's description here. It counts as JavaScript does, in UTF-16 units."""
 _CODE = {"type": "string", "description": "The Python to run."}
 _SESSION = {"type": "string", "description": "The session named in an earlier result, to keep its variables."}
 _QUERY = {"type": "string", "description": "A few words, or an action's name."}
 
 
 def tools(runtime: Runtime, *, handles: bool) -> list[types.Tool]:
-    description = runtime.describe()
-    complete = all(action.stub in description for action in _offered(runtime))
-    more = "" if complete else f" The tool {SEARCH} does the same."
+    description, offered = runtime.describe(), _offered(runtime)
+    uncut = len(description.encode("utf-16-le", "surrogatepass")) // 2 <= _CLIENTS_SHOW
+    complete = uncut and all(action.stub in description for action in offered)
     run = types.Tool(
         name=RUN,
-        description=description + more,
+        description=description if complete else f"{_directions(offered)}\n\n{description}",
         input_schema=_schema("code", code=_CODE, **({"session": _SESSION} if handles else {})),
     )
     search = types.Tool(
@@ -31,6 +34,15 @@ def tools(runtime: Runtime, *, handles: bool) -> list[types.Tool]:
         annotations=types.ToolAnnotations(read_only_hint=True),
     )
     return [run] if complete else [run, search]
+
+
+def _directions(offered: list[Action]) -> str:
+    """They come first, where no client cuts them off."""
+    names = ", ".join(dict.fromkeys(action.name.partition(".")[0] for action in offered))
+    return (
+        f"Run Python that calls the actions of: {textwrap.shorten(names, 400, placeholder=' and more')}. "
+        f'To find an action that you don\'t see below, call the tool {SEARCH}, or run help(caps, "words").'
+    )
 
 
 def search(runtime: Runtime, query: str) -> str:
