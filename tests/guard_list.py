@@ -165,6 +165,9 @@ SERVERS = {
     "29 a resumed agent": ("agent", "transcript.begun = not transcript.stopped", "pass", "test_a_crash_after_any_record_repeats_no_effect"),
     "29 the key in the log": ("agent", "request.conceal(key)", "pass", "test_neither_the_key_nor_a_sensitive_argument_reaches_the_log"),
     "29 the key in debug files": ("agent", "Scrubber(key, shortest=_SHORTEST_SECRET).scrub(text)", "text", "test_debug_saves_the_exchange_and_nothing_shows_the_key"),
+    "29a a tool call delivered again": ("adapters", "if own and not (own == last and session.open_run):", "if False:", "test_a_step_that_is_delivered_again_gets_its_result_and_leaves_a_later_one_waiting"),
+    "29a answers without their snippet": ("adapters", "if log.is_stray(step):", "if False:", "test_answers_for_a_snippet_that_the_log_lacks_run_nothing"),
+    "29a the agent in the key": ("adapters", "agent = step.agent or [sorted(step.traits), nameless]", "agent = None", "test_only_the_same_user_and_agent_get_a_conversation"),
     "30 Ray's repeats": ("cluster", "        if life != self._life:\n            return None\n        job =", "        job =", "test_a_request_that_ray_sends_again_is_refused"),
 }  # fmt: skip
 

@@ -156,7 +156,7 @@ class Bridge:
         try:
             async with AsyncExitStack() as stack:
                 stack.callback(_running.reset, _running.set((*_running.get(), (self, block.key))))
-                stack.enter_context(_tools.offering(step.tools))
+                stack.enter_context(_tools.offering(step.tools, self.limits))
                 return await self._take(calling, await self._open(calling, stack, block, step), step)
         except (NoRoom, Unresumable) as error:
             return _refusal(error)

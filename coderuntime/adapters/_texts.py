@@ -7,6 +7,7 @@ from typing import Any
 
 from coderuntime import Result, pictures
 from coderuntime.api.observation import observe
+from coderuntime.worker.shapes import ASSIGNED
 
 NAME = "run_python"
 BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'
@@ -48,4 +49,5 @@ def last_value(result: Result, most: int) -> Any:
     printed = observe(result, "", most)
     if result.value is not None or result.observation == printed:
         return pictures.labelled(result.value) if result.outputs else result.value
-    return result.observation.removeprefix(f"{printed}\n")
+    shown = result.observation.removeprefix(f"{printed}\n")
+    return None if shown.startswith(ASSIGNED) else shown

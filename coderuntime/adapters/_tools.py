@@ -3,18 +3,20 @@
 import inspect
 from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from coderuntime import Capability, ConfigError, InvalidCall, Output, pictures
+from coderuntime import Capability, ConfigError, InvalidCall, Limits, Output
+from coderuntime.adapters._results import Convert, delivered
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.foreign import adopt
 from coderuntime.authoring.names import python_name, suggest
+from coderuntime.authoring.tools import Returned
 from coderuntime.core.pictures import picture
-from coderuntime.core.wire import values
 
 Invoke = Callable[[dict[str, Any]], Any]
 """Calls one tool with its arguments by name. It may return an awaitable."""
@@ -37,7 +39,11 @@ class Tool:
     parameters: Mapping[str, Any] | list[Parameter]
     invoke: Invoke = field(repr=False)
     options: Options = field(default_factory=Options)
-    returns: Mapping[str, Any] | None = None
+    returns: Mapping[str, Any] | Returned | None = None
+    convert: Convert | None = field(default=None, repr=False)
+
+    def call(self, limits: Limits, args: dict[str, Any]) -> Any:
+        return delivered(self.invoke(args), self.convert, limits)
 
 
 def build(tools: Sequence[Tool], options: Mapping[str, Options]) -> Capability:
@@ -45,7 +51,7 @@ def build(tools: Sequence[Tool], options: Mapping[str, Options]) -> Capability:
     for tool in tools:
         chosen: Options = {**tool.options, **options.get(tool.name, {})}
         if isinstance(tool.parameters, Mapping):
-            listed = {
+            listed: dict[str, Any] = {
                 "name": tool.name,
                 "description": tool.description,
                 "parameters": _readable(tool.parameters),
@@ -65,8 +71,8 @@ def check_options(tools: Sequence[Tool], options: Mapping[str, Options]) -> None
 
 
 @contextmanager
-def offering(tools: Sequence[Tool]) -> Iterator[None]:
-    token = _offered.set({tool.name: tool.invoke for tool in tools})
+def offering(tools: Sequence[Tool], limits: Limits) -> Iterator[None]:
+    token = _offered.set({tool.name: partial(tool.call, limits) for tool in tools})
     try:
         yield
     finally:
@@ -100,20 +106,6 @@ def read_parameters(function: Callable[..., Any]) -> list[Parameter]:
             kind = max(each.kind, Parameter.POSITIONAL_OR_KEYWORD)
             found.append(parameter(each.name, each.annotation, each.default).replace(kind=kind))
     return found
-
-
-def crossing(result: Any, as_json: Callable[[Any], Any], as_picture: Callable[[Any], Any]) -> Any:
-    """A tool's result as it is if it can enter the sandbox, or else as its framework would show it.
-
-    `as_picture` knows the framework's own type for an image.
-    """
-    with suppress(RecursionError):  # The gate refuses such a value in its own words.
-        result = pictures.replaced(result, as_picture)
-    try:
-        values.encode(result, rich=True)
-    except values.Unsupported:
-        return as_json(result)
-    return result
 
 
 def from_base64(text: object) -> Output | None:

@@ -10,7 +10,7 @@ from coderuntime import Capability, CapabilityError, ConfigError, Result, pictur
 from coderuntime.adapters._bridge import Bridge, Closing
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._steps import Step
-from coderuntime.adapters._texts import text_only
+from coderuntime.adapters._texts import last_value, text_only
 from coderuntime.adapters._tools import Tool, from_base64, function_tool
 from coderuntime.api.awaiting import clean_up
 from coderuntime.api.effects import effects
@@ -26,14 +26,20 @@ __all__ = ["SandboxProvider"]
 
 # Not `async def`, so that the log gets the line that made the call.
 _CALL_TOOL = """\
-_unawaited = {{}}
+_calls = []
 def call_tool(tool_name, params=None):
     call = getattr(caps.tools, {renamed!r}.get(tool_name, tool_name)).aio(**(params or {{}}))
-    async def call_tool():
-        del _unawaited[call]
-        return await call
-    _unawaited[call] = str(tool_name)
-    return call_tool()
+    _calls.append((tool_name, call))
+    return call
+"""
+_UNAWAITED = """\
+import inspect
+[name for name, call in _calls if inspect.getcoroutinestate(call) == inspect.CORO_CREATED]
+"""
+_FETCH = """\
+def execute():
+    __finish__(getattr(__import__("builtins"), "_result", None))
+execute()
 """
 _MAY_LACK_AWAIT = re.compile(r"(?<!await )\bcall_tool\b")
 _LACKS_AWAIT = "These calls were never made, because they lack `await`: {}. Write `await call_tool(...)`."
@@ -70,6 +76,8 @@ class SandboxProvider(Closing):
         try:
             result = await self._bridge.arun(step)
             advice = await self._check_awaits(step, result) if call_tool else ""
+            if result.ok and result.value is None and not (advice or result.outputs):
+                result, advice = await self._fetch_value(step, result)
         finally:
             await clean_up(None, partial(self._bridge.conversations.end, step.key))
         if not result.ok:
@@ -89,9 +97,18 @@ class SandboxProvider(Closing):
         """`call_tool` can't block instead: code may collect its coroutines, to gather them later."""
         if result.state_lost or not result.session_id or not _MAY_LACK_AWAIT.search(step.code):
             return ""
-        left = await self._bridge.arun(replace(step, code="[*_unawaited.values()]", inputs={}))
+        left = await self._bridge.arun(replace(step, code=_UNAWAITED, inputs={}))
         names = ", ".join(dict.fromkeys(map(str, left.value))) if type(left.value) is list else ""
         return names and _LACKS_AWAIT.format(shorten(names, 300))
+
+    async def _fetch_value(self, step: Step, result: Result) -> tuple[Result, str]:
+        """A last value that is not plain is only shown. An answer must cross, or be an error."""
+        if last_value(result, self._bridge.limits.observation_chars) is None:
+            return result, ""
+        fetched = await self._bridge.arun(replace(step, code=_FETCH, inputs={}))
+        if fetched.error:
+            return result, f"{fetched.error.type}: {fetched.error.message}"
+        return replace(result, value=fetched.value), ""
 
     async def _catalog(self, call_tool: Callable[..., Any]) -> list[Tool]:
         """The tools that this client may see. Rules on `call_tool` itself could not tell them apart."""

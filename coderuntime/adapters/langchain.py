@@ -10,7 +10,7 @@ from coderuntime.adapters._extras import needs
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._steps import Step, StepResult
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, text_only
-from coderuntime.adapters._tools import Tool, crossing, from_base64
+from coderuntime.adapters._tools import Tool, from_base64
 
 with needs("langchain"):
     from langchain.tools import ToolRuntime
@@ -139,7 +139,13 @@ class CodeTool(Closing, BaseTool):
     def _gated(self, call: Callable[..., Any], runtime: Any) -> list[Tool]:
         inject = partial(_injected, self._node, runtime)
         return [
-            Tool(tool.name, tool.description, listed.get("parameters", {}), partial(call, tool, inject))
+            Tool(
+                tool.name,
+                tool.description,
+                listed.get("parameters", {}),
+                partial(call, tool, inject),
+                convert=_picture,
+            )
             for tool, listed in self._listed
         ]
 
@@ -197,7 +203,7 @@ def _value(tool: BaseTool, result: Any) -> Any:
         raise CapabilityError(
             f"{tool.name} ran, but its Command was not applied: code can't steer the graph."
         )
-    return crossing(result.content if isinstance(result, ToolMessage) else result, str, _picture)
+    return result.content if isinstance(result, ToolMessage) else result
 
 
 def _picture(part: Any) -> Output | None:

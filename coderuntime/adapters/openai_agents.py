@@ -14,8 +14,9 @@ from coderuntime.adapters._extras import needs
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
-from coderuntime.adapters._tools import Tool, crossing, from_base64
+from coderuntime.adapters._tools import Tool, from_base64
 from coderuntime.api.awaiting import settled
+from coderuntime.authoring.tools import Returned
 
 with needs("openai-agents"):
     from agents import FunctionTool, ToolOutputImage, ToolOutputText
@@ -90,7 +91,8 @@ class _Answerer:
                 _relaxed(tool.params_json_schema) if tool.strict_json_schema else tool.params_json_schema,
                 partial(_invoke, tool, ctx),
                 {"timeout": tool.timeout_seconds},
-                tool.output_json_schema,
+                _returned_by(tool),
+                _picture,
             )
             for tool in self._tools
         ]
@@ -164,7 +166,13 @@ async def _invoke(tool: FunctionTool, outer: ToolContext[Any], args: dict[str, A
     ctx = ToolContext.from_agent_context(
         outer, f"code_{uuid.uuid4().hex}", tool_name=tool.name, tool_arguments=arguments
     )
-    return crossing(await tool.on_invoke_tool(ctx, arguments), str, _picture)
+    return await tool.on_invoke_tool(ctx, arguments)
+
+
+def _returned_by(tool: FunctionTool) -> Mapping[str, Any] | Returned | None:
+    """With `output_type`, the result arrives with its Python types, where the schema describes its JSON."""
+    adapter = tool._output_type_adapter
+    return Returned(adapter._type) if adapter else tool.output_json_schema
 
 
 def _picture(part: Any) -> Output | None:

@@ -14,7 +14,7 @@ from coderuntime.adapters._extras import needs
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import NAME, code_schema, text_only
-from coderuntime.adapters._tools import Tool, crossing
+from coderuntime.adapters._tools import Tool
 
 with needs("pydantic-ai"):
     from pydantic import TypeAdapter, ValidationError
@@ -24,12 +24,14 @@ with needs("pydantic-ai"):
     from pydantic_ai.messages import ToolCallPart
     from pydantic_ai.tool_manager import ToolManager
     from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, ToolsetTool, WrapperToolset
-    from pydantic_core import to_jsonable_python
     from typing_extensions import TypedDict
 
     from coderuntime.adapters._pydantic_ai_calls import ModelCall, denied
+    from coderuntime.adapters._pydantic_ai_tools import is_for_code, returned_by, without_search
 
 __all__ = ["CodeMode"]
+
+_MORE = ' There are more tools than these. Run help(caps, "words") to find one, and then call it.'
 
 
 class CodeMode(Closing, AbstractCapability[Any]):
@@ -100,16 +102,17 @@ class _CodeToolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
-        # External tools run in the caller's client, after the agent's run has ended.
-        inner = {name: tool for name, tool in tools.items() if tool.tool_def.kind != "external"}
-        beside = {name: tool for name, tool in tools.items() if name not in inner}
+        beside = {name: tool for name, tool in tools.items() if not is_for_code(tool)}
+        inner = without_search({name: tool for name, tool in tools.items() if name not in beside}, ctx)
+        shown = {name: tool for name, tool in inner.items() if ctx.is_tool_available(tools[name].tool_def)}
         if self.mode._bridge.pauses:
             await self._end_denied(ctx, inner)
         if NAME in beside:
             raise ConfigError(f"An external tool is named {NAME}, as the code tool is. Rename it.")
         definition = ToolDefinition(
             name=NAME,
-            description=self.mode._bridge.describe(self._gated(inner, ctx)),
+            description=self.mode._bridge.describe(self._gated(shown, ctx))
+            + _MORE * (len(shown) < len(inner)),
             parameters_json_schema=code_schema(),
             sequential=True,
         )
@@ -160,7 +163,8 @@ class _CodeToolset(WrapperToolset[Any]):
                 tool.tool_def.description or "",
                 tool.tool_def.parameters_json_schema,
                 partial(_invoke, manager, turn, [] if content is None else content, name),
-                returns=tool.tool_def.return_schema,
+                returns=returned_by(tool),
+                convert=_picture,
             )
             for name, tool in tools.items()
         ]
@@ -189,8 +193,8 @@ async def _invoke(
         raise PermissionDenied(result.message)
     if isinstance(result, ToolReturn):
         content += [result.content] if isinstance(result.content, str) else result.content or ()
-        result = result.return_value
-    return crossing(result, partial(to_jsonable_python, bytes_mode="base64"), _picture)
+        return result.return_value
+    return result
 
 
 def _picture(part: Any) -> dict[str, Any] | None:

@@ -6,11 +6,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from coderuntime import Capability, CapabilityError, ConfigError, Result, pictures
+from coderuntime import Capability, CapabilityError, ConfigError, InvalidCall, Result, pictures
 from coderuntime.adapters._bridge import Bridge, Closing
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._handles import Handles
@@ -42,16 +43,11 @@ exec(
     vars(__import__("builtins")),
 )
 """
-# The list tells an answer of None from one that could not leave the sandbox.
-_FINAL = "def final_answer(answer):\n    __finish__([__pictures__(answer)])\n"
+_FINAL = "def final_answer(answer):\n    __finish__(__pictures__(answer))\n"
 _OWN_FINAL = """\
 def final_answer(*args, **kwargs):
-    __finish__([caps.tools.final_answer(*__pictures__(args), **__pictures__(kwargs))])
+    __finish__(caps.tools.final_answer(*__pictures__(args), **__pictures__(kwargs)))
 """
-_NOT_PLAIN = (
-    "final_answer takes plain data: None, numbers, str, bytes, dates, images, and lists, tuples, sets and "
-    "dicts of them. Convert the answer, for example with str(), and call it again."
-)
 
 
 class Executor(Closing, PythonExecutor):
@@ -86,7 +82,7 @@ class Executor(Closing, PythonExecutor):
         for name, value in usable.items():
             if package := _package_lacking(self._imports, value):
                 raise ConfigError(f'To use the variable {name}, add imports=["{package}"] to the Executor.')
-        self._variables |= self._handles.send(usable)
+        self._variables |= pictures.replaced(usable, self._handles.for_variable)
         self._unsent |= usable.keys()
 
     def send_tools(self, tools: Mapping[str, Any]) -> None:
@@ -118,12 +114,13 @@ class Executor(Closing, PythonExecutor):
             raise InterpreterError(ending(result, most))
         if not result.finished:
             logs += ending(result, most) if result.state_lost else ""
-            return CodeOutput(self._handles.receive(last_value(result, most)), logs, False)
-        if type(result.value) is not list or len(result.value) != 1:
-            raise InterpreterError(_NOT_PLAIN)
+            value = last_value(result, most)
+            with suppress(InvalidCall):  # It is only shown, so a handle that is no longer kept will do.
+                value = self._handles.receive(value)
+            return CodeOutput(value, logs, False)
         try:
-            return CodeOutput(with_images(self._handles.receive(result.value[0])), logs, True)
-        except ValueError as error:
+            return CodeOutput(with_images(self._handles.receive(result.value)), logs, True)
+        except (InvalidCall, ValueError) as error:
             raise InterpreterError(f"final_answer can't take this. {error}") from None
 
     def close(self) -> None:
@@ -177,6 +174,7 @@ class Executor(Closing, PythonExecutor):
                 _parameters(tool),
                 partial(_invoke, tool, self._handles, team),
                 {"errors": Exception},
+                convert=self._handles.for_result,
             )
             for name, tool in self._tools.items()
         ]
@@ -217,7 +215,7 @@ def _invoke(tool: Any, handles: Handles, team: _Team, args: dict[str, Any]) -> A
     args = handles.receive(args)
     if getattr(tool, "name", None) == "final_answer":
         args = with_images(args)
-    return handles.send(team.ask(tool, args) if isinstance(tool, MultiStepAgent) else tool(**args))
+    return team.ask(tool, args) if isinstance(tool, MultiStepAgent) else tool(**args)
 
 
 def _parameters(tool: Any) -> list[Parameter] | dict[str, Any]:

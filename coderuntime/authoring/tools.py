@@ -3,13 +3,16 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from coderuntime.authoring.action import Options, checked_options, make_action
 from coderuntime.authoring.callbacks import awaiting, callbacks, is_async, parameters_of
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.foreign import adopt
+from coderuntime.authoring.hints import Shapes
 from coderuntime.authoring.names import python_name
+from coderuntime.authoring.scope import Scope
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.coercion import own_copy
@@ -19,6 +22,13 @@ from coderuntime.core.text import read_text
 
 ToolList = Iterable[Any] | Mapping[str, Any] | str | os.PathLike[str]
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+
+
+@dataclass(frozen=True)
+class Returned:
+    """In place of a tool's `output_schema`, where its result arrives as Python values and not as JSON."""
+
+    hint: Any
 
 
 def read_tools(tools: ToolList) -> dict[str, Mapping[str, Any]]:
@@ -155,6 +165,9 @@ def _spellings(names: list[str]) -> dict[str, str]:
 def _returns(tool: Mapping[str, Any]) -> Schema | None:
     given = tool.get("outputSchema") or tool.get("output_schema")
     try:
+        if isinstance(given, Returned):
+            shapes = Shapes(Scope(Returned), returned=True, lenient=True)
+            return {**shapes.of(given.hint).schema, **shapes.root}
         return adopt(given) if given else None
     except ConfigError:
         return None  # It only informs the stub, so it is no reason to refuse the tool.

@@ -1,12 +1,19 @@
 """What every adapter must do. Each framework's tests run it through that framework's own loop."""
 
+import asyncio
 import re
 import runpy
 import tempfile
+import threading
 import time
+from datetime import date, timedelta
+from decimal import Decimal
 from pathlib import Path
+from typing import ClassVar
 
+import pydantic
 import pytest
+from drawn import png
 from sessions import eventually, is_gone, records, server_pid
 from stored_logs import read_records
 
@@ -41,6 +48,60 @@ def shop():
     return [price, refund], done
 
 
+def awkward(picture):
+    """Tools of the kinds that go wrong in adapters. `picture` makes the framework's own type for an image."""
+
+    class Bill(pydantic.BaseModel):
+        total: Decimal
+        due: date
+
+    async def later() -> int:
+        """Waits."""
+        await asyncio.sleep(0)
+        return 417
+
+    def rows() -> object:
+        """Yields."""
+        yield from ({"n": n} for n in range(3))
+
+    async def stream() -> object:
+        """Waits and yields."""
+        for n in range(3):
+            yield {"n": n}
+
+    def raw() -> bytes:
+        """Gives bytes."""
+        return b"raw"
+
+    def when() -> object:
+        """Gives dates."""
+        return {"day": date(2030, 1, 2), "stay": timedelta(days=2)}
+
+    def bill() -> object:
+        """Gives a model."""
+        return Bill(total="4.50", due="2030-01-02")
+
+    def snap():
+        """Gives an image."""
+        return picture(png(1))
+
+    def stuck() -> object:
+        """Gives what can't cross."""
+        return {"rows": [1, threading.Lock()]}
+
+    def breaks() -> object:
+        """Fails part-way."""
+        yield 1
+        raise KeyError("half way")
+
+    def odd() -> str:
+        """Has a name that is no Python name."""
+        return "odd"
+
+    odd.__name__ = "get-it"
+    return [later, rows, stream, raw, when, bill, snap, stuck, breaks, odd]
+
+
 def calls(folder):
     """Each logged call as (name, arguments, status), from logs whose chain holds."""
     found = []
@@ -73,7 +134,7 @@ def run_documented(heading, **given):
 
 @pytest.mark.usefixtures("offline")
 class Contract:
-    """A subclass gives `adapter(functions, **options)` and `converse(adapter, snippets)`.
+    """A subclass gives `adapter(functions, **options)`, `converse(adapter, snippets)` and `picture(png)`.
 
     `converse` has a scripted model send the snippets in one conversation, and returns what it was shown.
     """
@@ -158,6 +219,29 @@ class Contract:
         with self.make(shop()[0]) as adapter:
             self.converse(adapter, [self.call("price", item="no such thing")])
         assert [status for _, _, status in calls(self.logs)] == ["error"]
+
+    awkward_results: ClassVar = {
+        "later": "417",
+        "rows": "[{'n': 0}, {'n': 1}, {'n': 2}]",
+        "stream": "[{'n': 0}, {'n': 1}, {'n': 2}]",
+        "raw": "b'raw'",
+        "when": "{'day': datetime.date(2030, 1, 2), 'stay': datetime.timedelta(days=2)}",
+        "bill": "{'total': Decimal('4.50'), 'due': datetime.date(2030, 1, 2)}",
+        "snap": "[Showed 1 image.]",
+        "stuck": "result['rows'][1]: a value of type lock can't cross",
+        "breaks": "Error",
+        "get_it": "'odd'",
+    }
+    """What a snippet that prints each tool's result shows. A subclass changes what its framework does."""
+
+    def test_awkward_tools_give_their_real_results_or_an_error_and_never_placeholder_text(self):
+        snippets = [f"it = {self.call(name)}\nprint(repr(it)[:200])" for name in self.awkward_results]
+        with self.make(awkward(self.picture)) as adapter:
+            seen = dict(zip(self.awkward_results, map(str, self.converse(adapter, snippets)), strict=True))
+        assert {
+            name: seen[name] for name, text in self.awkward_results.items() if text not in seen[name]
+        } == {}
+        assert [text for text in seen.values() if " at 0x" in text] == []
 
     def test_two_conversations_share_no_variables(self):
         with self.make() as adapter:

@@ -12,7 +12,7 @@ import pytest
 from adapters.contract import ANYTHING, documented, last_events, shop
 from sessions import eventually, is_gone, records, server_pid
 
-from coderuntime import Capability, ConfigError, Context, Policy
+from coderuntime import Capability, ConfigError, Context, Limits, Policy
 from coderuntime.adapters._bridge import Bridge
 from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._steps import Step
@@ -204,13 +204,38 @@ def test_a_schema_that_the_gate_cannot_read_is_left_to_the_tool(make_bridge):
     assert bridge.run(Step("a", "caps.tools.say(other=1)", tools)).error.kind == "invalid_call"
 
 
-def test_handles_stand_in_for_what_cannot_cross():
-    handles, thing = Handles(lambda value: False), object()
-    sent = handles.send({"a": [thing, (thing, b"x", None)]})
-    name = sent["a"][0]
-    assert sent == {"a": [name, (name, b"x", None)]} and name.startswith("<object #1")
-    assert handles.receive(sent) == {"a": [thing, (thing, b"x", None)]}
-    assert Handles(lambda value: False).receive(name) == name
+def test_a_handle_can_be_passed_on_and_is_no_text(make_bridge):
+    handles, thing, bridge = Handles(lambda value: False), object(), make_bridge()
+    tools = [
+        Tool("make", "", [], lambda args: {"a": [thing, (thing, b"x")]}, convert=handles.for_result),
+        function_tool("is_it", lambda value: handles.receive(value) == [thing]),
+    ]
+
+    def run(code):
+        return bridge.run(Step("a", code, tools, bridge.bare_names(tools)))
+
+    assert run("it, (same, data) = make()['a']\nit == same, data, is_it([it])").value == (True, b"x", True)
+    for use in ("len(it)", "list(it)", "it[:3]", "'#' in it"):
+        assert run(use).error.type == "TypeError"
+    assert "object #1 can't cross" in run("len(it)").observation
+    assert run("it.upper()").error.type == "AttributeError"
+    for _ in range(1000):
+        handles.for_result(object())
+    assert "no longer kept" in run("is_it(it)").observation
+
+
+def test_an_endless_async_generator_is_stopped_and_closed(make_bridge):
+    closed = []
+
+    async def endless():
+        try:
+            while True:
+                yield "x" * 100
+        finally:
+            closed.append(True)
+
+    result = step(make_bridge(limits=Limits(value_bytes=100_000)), "a", "endless()", endless)
+    assert (result.error.kind, closed) == ("budget", [True]) and "value_bytes" in result.observation
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 import asyncio
 import copy
 import logging
+import sys
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented
 from drawn import showing
 
-from coderuntime import Policy
+from coderuntime import Output, Policy
 
 dspy = pytest.importorskip("dspy", reason="needs the extra dspy")
 
@@ -27,8 +28,16 @@ def outputs(prediction):
 
 
 class TestContract(Contract):
+    if sys.version_info < (3, 12):  # `dspy.Tool` takes a generator for a coroutine, as asyncio does there.
+        awkward_results = Contract.awkward_results | {"rows": "ValueError"}
+
+    def picture(self, data):
+        return Output("image/png", data)
+
     def adapter(self, functions, **options):
         self.tools = functions
+        for each in functions:  # DSPy refuses a name that is no Python name.
+            each.__name__ = each.__name__.replace("-", "_")
         return InterpreterFactory(**options)
 
     def converse(self, factory, snippets):

@@ -9,6 +9,7 @@ from coderuntime import Policy
 pytest.importorskip("fastmcp", reason="needs the extra fastmcp")
 
 from fastmcp import Client, Context, FastMCP
+from fastmcp.exceptions import ToolError
 from fastmcp.experimental.transforms.code_mode import CodeMode
 from fastmcp.utilities.types import Image
 
@@ -29,12 +30,22 @@ def execute(mcp, *snippets, pause=0):
         async with Client(mcp) as client:
             results = [await client.call_tool("execute", {"code": s}, raise_on_error=False) for s in snippets]
             await asyncio.sleep(pause)
-        return ["".join(block.text for block in each.content) for each in results]
+        return ["".join(getattr(block, "text", "") for block in each.content) for each in results]
 
     return asyncio.run(main())
 
 
 class TestContract(Contract):
+    awkward_results = Contract.awkward_results | {  # A server's tools give JSON.
+        "raw": "'raw'",
+        "when": "{'day': '2030-01-02', 'stay': 'P2D'}",
+        "bill": "{'total': '4.50', 'due': '2030-01-02'}",
+        "stuck": "Could not serialize",
+    }
+
+    def picture(self, data):
+        return Image(data=data, format="png")
+
     def call(self, name, **args):
         return f"await call_tool({name!r}, {args!r})"
 
@@ -128,7 +139,10 @@ def test_run_takes_inputs_and_other_functions(provider):
 
     assert run("return await double(n)") == 8
     assert run("print(n)") == "4"
-    assert run("return range(n)") == "range(0, 4)"
+    assert run("return range(n)") == [0, 1, 2, 3]
+    assert run("m = n") == "Assigned m: int"
+    with pytest.raises(ToolError, match=r"answer\['it'\]: a value of type object can't cross"):
+        run("return {'it': object()}")
     assert run("return None") is None
 
 

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import importlib.util
 import itertools
+from base64 import b64encode
 from typing import Annotated
 
 import pytest
@@ -47,6 +48,9 @@ def converse(code_tool, snippets, **options):
 
 
 class TestContract(Contract):
+    def picture(self, data):
+        return {"type": "image", "base64": b64encode(data).decode(), "mime_type": "image/png"}
+
     converse = staticmethod(converse)
 
     def adapter(self, functions, **options):

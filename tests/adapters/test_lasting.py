@@ -1,13 +1,15 @@
 """Conversations that outlast their adapter, and steps that are delivered again. No framework is needed."""
 
 import asyncio
+import json
 import threading
 import time
 from dataclasses import replace
 
+import jsonschema
 import pytest
-from adapters.contract import last_events, shop
-from sessions import eventually
+from adapters.contract import ROOT, last_events, shop
+from sessions import eventually, records
 
 from coderuntime import Approval, Limits, Policy, ReplayError, Runtime, SessionError
 from coderuntime.adapters._lasting import LastingBridge
@@ -163,6 +165,27 @@ def test_its_own_bounds_hold(make_runtime):
     assert eventually(lambda: last_events(runtime.audit) == ["session.end"] * 2)
     assert bridge.run(Step("a", "n")).value == "a"
     bridge.close()
+
+
+def test_the_same_code_in_a_later_turn_takes_over_the_paused_run(chat):
+    first, again = (chat.step("price('tea'), refund(1)", turn=turn) for turn in ("t", "next"))
+    paused = chat.run(first)
+    assert chat.run(again).pending == paused.pending
+    assert chat.run(approving(again, paused)).ok and chat.run(first).ok and chat.done == [1]
+    log = chat.runtime.audit / f"{paused.session_id}.jsonl"
+    assert len(records(log, "call.start")) == 2
+    marks, schema = records(log, "agent.snippet"), (ROOT / "coderuntime/audit/log.schema.json").read_text()
+    assert ["takes_over" in each for each in marks] == [False, False, True]
+    for each in marks:
+        jsonschema.validate(each, json.loads(schema))
+
+
+def test_it_works_on_either_store_and_with_encrypted_values(make_runtime, either_store):
+    secret = {"audit_values": "encrypted", "audit_secret": b"k" * 32}
+    chat = Chat(make_runtime(policy=POLICY, approver="pause", audit=either_store, **secret), "a")
+    step = chat.step("refund(1)", turn="t")
+    yes = approving(step, chat.run(step))
+    assert ([chat.run(yes).value for _ in range(2)], chat.done) == (["refunded 1"] * 2, [1])
 
 
 def test_only_a_real_yes_or_no_is_an_answer():

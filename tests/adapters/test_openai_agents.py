@@ -1,11 +1,14 @@
 import asyncio
 import gc
 import itertools
+from base64 import b64encode
+from datetime import date
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, last_events, run_documented, shop
 from adapters.pausing import Pausing
 from drawn import encoded
+from pydantic import BaseModel
 from sessions import eventually
 
 from coderuntime import ConfigError, Policy
@@ -30,7 +33,7 @@ def scripted_model(*snippets, answer="done"):
 
 async def aconverse(tool, snippets, context=None):
     agent = Agent(name="test", model=scripted_model(*snippets), tools=[tool])
-    result = await Runner.run(agent, "Go.", context=context)
+    result = await Runner.run(agent, "Go.", context=context, max_turns=20)
     assert result.final_output == "done"
     return [item.output for item in result.new_items if item.type == "tool_call_output_item"]
 
@@ -40,6 +43,9 @@ def converse(tool, snippets, context=None):
 
 
 class TestContract(Contract):
+    def picture(self, data):
+        return agents.ToolOutputImage(image_url=f"data:image/png;base64,{b64encode(data).decode()}")
+
     converse = staticmethod(converse)
 
     def adapter(self, functions, **options):
@@ -136,6 +142,19 @@ def test_an_agent_as_a_tool_is_callable(options, approver):
     with CodeTool([helper.as_tool("ask", "Ask the helper.")], **options) as tool:
         assert converse(tool, ["print(ask('What?'))"]) == ["forty-two"]
     assert calls(options["audit"]) == [("tools.ask", {"input": "What?"}, "ok")]
+
+
+def test_a_result_has_the_types_of_its_stub(options):
+    class Bill(BaseModel):
+        due: date
+
+    @function_tool(output_type=Bill)
+    def bill() -> dict:
+        return {"due": "2030-01-02"}
+
+    with CodeTool([bill], **options) as tool:
+        assert 'bill() -> {"due": date}' in tool.description
+        assert converse(tool, ["bill()['due'].year"]) == ["2030"]
 
 
 def test_bad_arguments_get_an_answer(options):

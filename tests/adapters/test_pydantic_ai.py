@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+from decimal import Decimal
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, run_documented, shop
@@ -23,7 +24,7 @@ from pydantic_ai import (
     ToolApproved,
     ToolReturn,
 )
-from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls
+from pydantic_ai.capabilities import AbstractCapability, Capability, HandleDeferredToolCalls, ToolSearch
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
 
@@ -55,6 +56,9 @@ def run(agent, *snippets, **options):
 
 
 class TestContract(Contract):
+    def picture(self, data):
+        return BinaryContent(data, media_type="image/png")
+
     def adapter(self, functions, **options):
         self.tools = functions
         return CodeMode(**options)
@@ -123,7 +127,49 @@ def test_arguments_become_the_tools_own_types_and_results_plain(mode):
 
     code = "import datetime\nprint(book({'day': datetime.date(2030, 1, 2)}, 'P1D'))"
     seen = run(Agent(tools=[book], capabilities=[mode]), code).output
-    assert seen == "{'visit': {'day': '2030-01-02', 'guests': 1}, 'stay': 'P2D'}"
+    assert (
+        seen
+        == "{'visit': {'day': datetime.date(2030, 1, 2), 'guests': 1}, 'stay': datetime.timedelta(days=2)}"
+    )
+
+
+def test_a_result_has_the_types_of_its_stub_and_can_be_passed_on(mode):
+    class Bill(BaseModel):
+        total: Decimal
+        due: datetime.datetime
+        codes: set[int]
+
+    def bill() -> ToolReturn[Bill] | None:
+        return ToolReturn(Bill(total="4.50", due="2030-01-02T03:04", codes=[1]))
+
+    def pay(bill: Bill) -> tuple[bytes, ...]:
+        return (f"{bill.total} {bill.due}".encode(),)
+
+    offered, toolset = [], FunctionToolset([bill, pay]).prefixed("a")
+    code = "it = a_bill()\n[type(each).__name__ for each in it.values()], a_pay(**it)"
+    agent = Agent(scripted_model(code, offered=offered), toolsets=[toolset], capabilities=[mode])
+    assert agent.run_sync("Go.").output == "(['Decimal', 'datetime', 'set'], (b'4.5 2030-01-02 03:04:00',))"
+    assert '-> {"total": Decimal, "due": datetime, "codes": set[int]} | None' in offered[0].description
+    assert "-> tuple[bytes, ...]" in offered[0].description
+
+
+def test_a_tool_whose_loading_is_deferred_is_not_listed_but_is_found_and_called(mode):
+    (price, refund), done = shop()
+    offered, tools = [], [price, Tool(refund, defer_loading=True)]
+    model = scripted_model("help(caps, 'money back')", "refund(1)", offered=offered)
+    result = Agent(model, tools=tools, capabilities=[ToolSearch(), mode]).run_sync("Go.")
+    assert "refund" not in offered[0].description and "help(caps" in offered[0].description
+    assert "caps.tools.refund(amount: int)" in shown(result.all_messages())[0] and done == [1]
+
+
+def test_the_tools_of_a_deferred_capability_can_be_called_once_it_is_loaded(mode):
+    (_, refund), done = shop()
+    snippet = ToolCallPart("run_python", {"code": "caps.tools.refund(1)"})
+    replies = [snippet, ToolCallPart("load_capability", {"id": "money"}), snippet, TextPart("done")]
+    money = Capability(id="money", description="Refunds.", tools=[refund], defer_loading=True)
+    model = FunctionModel(lambda *_: ModelResponse([replies.pop(0)]))
+    seen = shown(Agent(model, capabilities=[money, mode]).run_sync("Go.").all_messages())
+    assert "InvalidCall" in seen[0] and (seen[-1], done) == ("'refunded 1'", [1])
 
 
 def test_errors_in_a_row_do_not_end_the_run_and_only_meant_text_is_shown(mode):

@@ -1,3 +1,4 @@
+import inspect
 import io
 import json
 import subprocess
@@ -33,9 +34,27 @@ class ScriptedModel(smolagents.Model):
         return smolagents.ChatMessage(role="assistant", content=f"<code>{self.snippets.pop(0)}</code>")
 
 
+def as_tool(function):
+    """`tool` refuses async functions and odd names, which a class may have."""
+    if inspect.signature(function).parameters:
+        return tool(function)
+    about = {"name": "placeholder", "description": function.__doc__, "inputs": {}, "output_type": "any"}
+    made = type("Made", (smolagents.Tool,), {**about, "forward": lambda self: function()})()
+    made.name = function.__name__
+    return made
+
+
 class TestContract(Contract):
+    awkward_results = Contract.awkward_results | {  # These stay in the host, and can be passed on.
+        "snap": "<PngImageFile #1: pass it to a tool",
+        "stuck": "[1, <lock #2: pass it to a tool",
+    }
+
+    def picture(self, data):
+        return Image.open(io.BytesIO(data))
+
     def adapter(self, functions, **options):
-        self.tools = [tool(each) for each in functions]
+        self.tools = [as_tool(each) for each in functions]
         self.served = False
         return Executor(**options)
 

@@ -14,6 +14,7 @@ import msgspec
 from coderuntime.core.wire import texts
 from coderuntime.core.wire.bounds import MAX_BYTES, Malformed, TooLarge, spread
 from coderuntime.core.wire.encoding import encode
+from coderuntime.core.wire.handle import Handle
 from coderuntime.core.wire.named import NamedTuple, are_names, class_named
 
 _WINDOW = 1 << 16  # The bytes that one step reads.
@@ -263,6 +264,7 @@ def _bytes(text: str) -> bytes:
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "Decimal": Decimal,
     "Fraction": texts.read_fraction,
+    "Handle": Handle,
     "bytes": _bytes,
     "complex": complex,
     "date": date.fromisoformat,

@@ -24,6 +24,7 @@ from coderuntime.core.wire.bounds import (
     in_order,
 )
 from coderuntime.core.wire.conversions import Fields, Items, converted, unknown
+from coderuntime.core.wire.handle import Handle
 from coderuntime.core.wire.named import are_names
 from coderuntime.core.wire.texts import LONG
 
@@ -41,6 +42,7 @@ _AS_TEXT: tuple[tuple[type, Any], ...] = (
     (timedelta, texts.write_timedelta),
     (complex, lambda item: complex.__repr__(item).strip("()")),
     (Fraction, texts.write_fraction),
+    (Handle, lambda item: str(item.name)),
 )
 _PLAIN_KEYS = frozenset({str, int, float, date})
 _UNHASHABLE = (dict, list, set, Items)
