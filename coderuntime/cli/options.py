@@ -38,8 +38,8 @@ def runtime_flags(command: Command, flags: Iterable[str] = FLAGS) -> Command:
 
 
 def log_flags(command: Command) -> Command:
-    """As `runtime_flags`, with only those that say where the logs and their key are."""
-    return runtime_flags(command, ["--audit", "--key-file", "--config", "--profile"])
+    """As `runtime_flags`, with only those that say where the logs, their key and their secret are."""
+    return runtime_flags(command, ["--audit", "--key-file", "--secret-file", "--config", "--profile"])
 
 
 def with_flags(
