@@ -23,6 +23,8 @@ WORKER = {
     "7 deadline for a worker": ("core/gate/run.py", "self.token.reason is not None or self.overdue()", "False", "test_the_deadline_and_a_cancel_cover_the_wait_for_a_worker"),
     "8 frame length": ("core/wire", "if size > self.max_bytes:", "if False:", "test_a_forged_frame_is_a_crash[1]"),
     "8 decoded size": ("core/wire", "if self._memory > self._most_memory:", "if False:", "test_a_value_that_would_swell_is_over_budget"),
+    "8 values: digits of a fraction": ("core/wire", "/([0-9]{1,4299})", "/([0-9]+)", "test_a_forged_value_is_refused"),
+    "8 values: classes of named tuples": ("core/wire", "self._spend(20_000 + sum(map(getsizeof, fields)))", "pass", "test_a_value_cannot_make_the_host_build_classes_without_end"),
     "9 death signal": ("core/isolation", "kernel.die_with_parent()", "pass", "test_a_busy_worker_ends_although_its_host_and_its_fork_server_were_killed_together"),
     "10 no start without seccomp": ("core/isolation", "if not kernel.has_seccomp():", "if False:", "test_without_seccomp_there_is_no_start_and_without_landlock_there_is"),
     "41 the limits on pictures": ("core/session", " and pictures.fit([*self.outputs, shown])", "", "test_the_host_holds_a_worker_to_the_limits_on_pictures"),
@@ -67,7 +69,7 @@ GATE = {
     "13 approval's preview": ("core/gate", "request.preview != preview", "False", "test_a_file_that_changed_during_a_pause_is_asked_about_again[write]"),
     "13 approval in a map": ("core/gate", "call.approval is not None and call.action.preview is not None", "False", "test_any_preview_is_checked_again_after_the_later_items_of_a_map_were_asked_about"),
     "14 log intent": ("core/gate", 'session.log.append(record, {"args": args})', "pass", "test_the_intent_is_in_the_log_before_the_handler_runs"),
-    "14 write before executing": ("core/journal", "self._lease.append(self._queue)\n            self._receipt", "pass\n            self._receipt", "test_the_intent_is_in_the_log_before_the_handler_runs"),
+    "14 write before executing": ("core/journal", "self._lease.append(self._queue, durable)\n            self._receipt", "pass\n            self._receipt", "test_the_intent_is_in_the_log_before_the_handler_runs"),
     "14 sync before executing": ("core/journal", "_sync(self._fd)", "pass", "test_a_failed_sync_stops_the_effect"),
     "14 receipt covers the intent": ("core/gate", "receipt.records < call.logged", "False", "test_no_handler_runs_on_a_receipt_that_does_not_cover_it"),
     "14 receipt is durable": ("core/gate", "receipt.durable or", "True or", "test_no_handler_runs_on_a_receipt_that_does_not_cover_it"),
@@ -91,6 +93,9 @@ GATE = {
 
 LOG = {
     "18 redaction": ("core/journal/writer.py", "scrub_value(self.scrubber, data)", "data", "test_sensitive_values_reach_neither_the_log_nor_its_files"),
+    "18 values: names of fields": ("core/journal", 'if "name" in tree:', "if False:", "test_a_secret_is_kept_out_of_the_log_even_as_the_name_of_a_field"),
+    "18 values: keys of a secret result": ("core/gate", "Unsupported) and not call.action.sensitive_result:", "Unsupported):", "test_a_refusal_gives_no_part_of_a_secret_away"),
+    "18 values: keys of a secret argument": ("core/gate", "if not call.known or call.action.sensitive_args:", "if not call.known:", "test_a_refusal_gives_no_part_of_a_secret_away"),
     "18 redaction of bytes": ("core/journal", 'self.scrub(base64.b64decode(tree["value"]))', 'base64.b64decode(tree["value"])', "test_a_secret_in_bytes_stays_out_at_any_offset"),
     "18 redaction of wide text": ("core/journal", '("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")', "()", "test_a_secret_in_a_file_stays_out_however_the_file_is_read"),
     "18 redaction of cut text": ("core/journal", "_CUT.finditer(text)", "()", "test_a_secret_in_a_refused_call_stays_out_even_where_the_text_is_cut"),
