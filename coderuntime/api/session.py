@@ -19,7 +19,14 @@ from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list, tool_names
 from coderuntime.core import logs
 from coderuntime.core.binding.action import Action, Provider
-from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy, SessionError
+from coderuntime.core.errors import (
+    AuditError,
+    ConfigError,
+    NoSuchSession,
+    SessionBusy,
+    SessionError,
+    StoreUnavailable,
+)
 from coderuntime.core.gate.menu import Menu
 from coderuntime.core.gate.run import Run
 from coderuntime.core.gate.state import SessionState, Shared
@@ -30,6 +37,7 @@ from coderuntime.core.results import Recovery, Result
 from coderuntime.core.session import opening, staging
 from coderuntime.core.session.runner import Runner
 from coderuntime.core.wire.values import encode
+from coderuntime.stores.opening import for_users
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -73,7 +81,7 @@ class Session(SessionForms):
 
     @property
     def log(self) -> Path:
-        return Path(str(self._state.log.log))
+        return for_users(self._state.log.log)
 
     @property
     def labels(self) -> Mapping[str, str]:
@@ -190,7 +198,7 @@ class Session(SessionForms):
             return
         with self._turn:
             if self._status == "parked":
-                with contextlib.suppress(SessionBusy):  # Whoever has it now will end it.
+                with contextlib.suppress(SessionBusy, StoreUnavailable):  # Whoever has it next will end it.
                     self._take_lease()
             if self._status == "parked":
                 self._let_go("closed")
@@ -229,10 +237,14 @@ class Session(SessionForms):
             return self._status == "open"
 
     def _take_lease(self) -> None:
-        with contextlib.suppress(NoSuchSession, AuditError):
+        try:
             if self._state.log.unpark():
                 self._status = "open"
                 return
+        except StoreUnavailable:  # It stays warm, for when the database is back.
+            raise
+        except (NoSuchSession, AuditError):
+            pass
         self._let_go("closed")
 
     def _renew(self, *, context: Any, capabilities: Iterable[Capability], approver: Any = SAME) -> None:
