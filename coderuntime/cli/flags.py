@@ -33,6 +33,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--secret-file": (("audit_secret_file",), Path | None, "FILE", _LOG, "The secret that encrypts values."),
     "--digests-only": ((), bool, None, _LOG, "Log digests instead of values. Such a run can't pause."),
     "--import": (("imports",), _MANY, "MODULE", _LIMITS, "Let snippets import this too, as in pandas."),
+    "--skills": (("skills",), Path | None, "DIR", _LIMITS, "Let snippets import this folder's modules."),
     "--timezone": (("timezone",), str | None, "ZONE", _LIMITS, "The snippet's local time, as in Asia/Tokyo."),
     "--cpu-seconds": (("limits", "cpu_seconds"), float | None, "N", _LIMITS, "CPU time for a run."),
     "--wall-seconds": (("limits", "wall_seconds"), float | None, "N", _LIMITS, "Clock time for a run."),
