@@ -92,6 +92,14 @@ GATE = {
 }  # fmt: skip
 
 LOG = {
+    "42 private fields": ("core/journal/private.py", "if name in _READABLE or", "if True or", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
+    "42 stored files": ("core/gate/state.py", "self.log.state_files, self.log.cipher", "self.log.state_files, None", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
+    "42 blobs": ("core/journal/writer.py", 'data = self.cipher.encrypt_with(salt, data, b"blob")', "pass", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
+    "42 keyed digests": ("core/journal/private.py", "cipher.digest(shown)", "shown[27:91].decode()", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
+    "43 a key for each session": ("core/journal/cipher.py", 'f"session {session}"', '"session"', "test_a_value_is_bound_to_its_session"),
+    "43 the secret's file": ("api/runtime.py", "audit_key, audit_secret", "audit_key", "test_the_secret_file_is_protected"),
+    "45 secrets after a resume": ("core/journal/writer.py", "private.recall_secrets(records, writer.scrubber)", "pass", "test_views_hide_sensitive_values_before_and_after_a_resume[1]"),
+    "45 requests are redacted": ("core/gate/approval.py", "call.past.asked.redacted()", "call.past.asked", "test_views_hide_sensitive_values_before_and_after_a_resume[0]"),
     "18 redaction": ("core/journal/writer.py", "scrub_value(self.scrubber, data)", "data", "test_sensitive_values_reach_neither_the_log_nor_its_files"),
     "18 values: names of fields": ("core/journal", 'if "name" in tree:', "if False:", "test_a_secret_is_kept_out_of_the_log_even_as_the_name_of_a_field"),
     "18 values: keys of a secret result": ("core/gate", "Unsupported) and not call.action.sensitive_result:", "Unsupported):", "test_a_refusal_gives_no_part_of_a_secret_away"),

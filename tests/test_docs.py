@@ -57,6 +57,7 @@ def test_the_readme_links_every_page():
         "docs/architecture.md",
         "docs/data.md",
         "docs/embedding.md",
+        "docs/encryption.md",
         "docs/mistakes.md",
         "docs/modules.md",
         "docs/native-files.md",
