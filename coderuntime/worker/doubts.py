@@ -20,6 +20,9 @@ _SETS = frozenset({"frozenset", "hash", "set"})
 _IDENTITIES = frozenset({"get_ident", "getpid", "getrefcount"})
 _NUMPY = frozenset({"array", "astype", "busday_count", "busday_offset", "datetime64"})
 _POLARS = frozenset({"group_by", "join", "sample", "shuffle", "unique", "value_counts"})
+_WORDS = _SETS | _IDENTITIES | _NUMPY | {"id"}
+_QUERIED = ("duckdb", "polars", "sqlite3")
+_PLAIN = frozenset({type(None), bool, bytes, dict, float, int, list, str})
 _NOW = re.compile("now|today", re.IGNORECASE)
 _SQL = re.compile(
     r"\b(?:(?:random|now|today|uuid\w*|gen_random_uuid|get_current_\w+|transaction_timestamp) *\("
@@ -52,8 +55,19 @@ class Doubts:
     def report(self, done: frames.Done) -> None:
         """Look at the run that has ended."""
         code, self.code = self.code, None
-        if code is None or (len(self._variables) == self._empty and not code.co_names):
+        if code is None:
             return
+        done.risk = "low" if len(self._variables) > self._empty else ""
+        if self._cause or not self._is_plain(code):
+            self._examine(code, done)
+
+    def _is_plain(self, code: CodeType) -> bool:
+        """A quick look, which is all that a trivial run pays for."""
+        kinds = map(type, (*code.co_consts, *map(self._variables.get, code.co_names)))
+        has_words = not _WORDS.isdisjoint(code.co_names) or not self._views.keys().isdisjoint(_QUERIED)
+        return _PLAIN.issuperset(kinds) and not has_words and _BUILD_SET not in code.co_code[::2]
+
+    def _examine(self, code: CodeType, done: frames.Done) -> None:
         reach = _Reach(self._variables, code)
         cause = self._cause_in(reach)
         if cause or not self._doubted.isdisjoint(reach.names):
@@ -62,10 +76,8 @@ class Doubts:
             self._ever |= self._doubted
         if self._cause:
             done.doubt, done.doubted = self._cause, sorted(self._doubted)[:_MOST_NAMED]
-        native = "duckdb" in self._views or "polars" in self._views  # Their threads decide the order of rows.
-        done.risk = (
-            "some" if reach.has_sets or native else "low" if len(self._variables) > self._empty else ""
-        )
+        if reach.has_sets or "duckdb" in self._views or "polars" in self._views:  # Their threads order rows.
+            done.risk = "some"
 
     def _holds_data(self, name: str) -> bool:
         is_plain = name in self._variables and not name.startswith("__") and len(name) <= _NAME_CHARS

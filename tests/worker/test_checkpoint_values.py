@@ -3,6 +3,7 @@
 Each case is code that makes something, and a later snippet that looks at it.
 """
 
+import collections
 import importlib.util
 import sys
 import textwrap
@@ -10,7 +11,7 @@ import textwrap
 import pytest
 from sessions import EVERYTHING, kit
 
-from coderuntime import Runtime
+from coderuntime import Capability, Runtime
 from coderuntime.audit.replay import replay
 from coderuntime.capabilities import Files
 
@@ -280,6 +281,15 @@ PLAIN = {
         "import shop.tax as again\nshop.tax.RATE = 3\n"
         "(gross(bill), isinstance(bill, again.Bill), again is shop.tax)",
     ),
+    "named tuples from a call": (
+        "row = caps.rows.first()",
+        "(row.name, type(row) is type(caps.rows.first()))",
+    ),
+    "skills": ("import tariff\nduty = tariff.duty", "import tariff as again\nagain.RATE = 3\nduty(2)"),
+    "HTTP clients": (
+        "import httpx\nclient = httpx.Client(headers={'a': 'b'})\nreply = httpx.Response(200, json=[1])",
+        "(client.headers['a'], reply.json(), client.build_request('GET', 'http://a.test/').url.host)",
+    ),
     "tracebacks quote old lines": ("def fail(n):\n    return 1 / n  # the old line", "fail(0)"),
     "async functions": ("async def twice(n): return await caps.kit.echo(n) * 2", "await twice(2)"),
 }
@@ -331,8 +341,12 @@ DATA = {
 
 def open_runtime(folder, imports=()):
     (folder / "work").mkdir()
-    capabilities = [kit(), Files(folder / "work")]
-    return Runtime(capabilities, policy=EVERYTHING, audit=folder / "logs", imports=imports)
+    (skills := folder / "skills").mkdir()
+    (skills / "tariff.py").write_text("RATE = 2\ndef duty(n): return n * RATE")
+    rows = Capability("rows", "Rows.")
+    rows.action(name="first")(lambda: collections.namedtuple("Row", "name")("a"))
+    capabilities = [kit(), rows, Files(folder / "work")]
+    return Runtime(capabilities, policy=EVERYTHING, audit=folder / "logs", imports=imports, skills=skills)
 
 
 @pytest.fixture(scope="module")

@@ -82,6 +82,9 @@ class Gate:
             with contextlib.suppress(InvalidCall, ValueError):
                 self._validate(call)
 
+    def scrub(self, text: str) -> str:
+        return self._session.log.scrubber.scrub(text)
+
     def place_of(self, name: str, resource: str) -> list[str]:
         """Where a file that an action lent would be under its capability's present root."""
         entry = self._session.menu.entries.get(name)

@@ -81,6 +81,8 @@ class History:
         self.checkpoint_records: deque[Record] = deque(maxlen=3)
         """The last few, whichever variables they were of."""
         self.has_secrets = False
+        self.before_reset = 0
+        """How many calls came before the last `session.reset`."""
         self._joiner = CallJoiner()
         self._resumed: Record | None = None
         records = iter(records)
@@ -138,6 +140,8 @@ class History:
             self.opened = self._resumed = record
             if self.open_run is not None:
                 self.open_run.resumed, self._resumed = record, None
+        if record.event == "session.reset":
+            self.before_reset = len(self.calls)
         if record.event == "session.reload":
             self.reloaded[record.fields["capability"]] = len(self.calls)
         elif record.event == "session.reset" or record.fields.get("state_lost"):

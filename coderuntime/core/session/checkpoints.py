@@ -96,7 +96,7 @@ def _ask(session: SessionState, run: Run, job: frames.Job, data: bytes) -> tuple
     if (stopped := run.token.reason) is not ENDED and stopped is not None:
         raise CheckpointFailed(stopped.message.replace("the run", "it").rstrip("."))
     if driver.done is not None and (error := driver.done.error):
-        raise CheckpointFailed(f"{error.type[:100]}: {error.message[:300]}")
+        raise CheckpointFailed(session.log.scrubber.scrub(f"{error.type}: {error.message}")[:400])
     line, _, data = driver.value.partition(b"\n")
     try:
         return msgspec.json.decode(line[: frames.HEAD_BYTES], type=frames.Report), data

@@ -35,7 +35,7 @@ def prepare(logged: LoggedRun, sandbox: Sandbox, run: Run, replayed: int) -> byt
     code, inputs = needed(start, "code"), needed(start, "inputs")
     tape = [mark for record in logged.tapes for mark in record.json("tape")]
     if "seed" in start.fields:
-        sandbox.start(bytes.fromhex(start.text("seed")), run.is_over)
+        sandbox.start(bytes.fromhex(start.json("seed")), run.is_over)
     elif sandbox.worker is None:
         raise diverged(start, "the worker that it ran in could not be brought back")
     run.code = decode(code)
@@ -69,15 +69,16 @@ def rerun(logged: LoggedRun, sandbox: Sandbox, threads: Threads, gate: Gate | No
             what = "the snippet made a further call" if playback.overran else stopped.message.rstrip(".")
             raise diverged(end, what, driver.done)
         with end.blamed():
-            _compare(end, driver, limits.value_bytes, exact=gate is None, native=playback.order is not None)
+            _compare(end, driver, limits.value_bytes, gate, native=playback.order is not None)
     return driver.done
 
 
-def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, native: bool) -> None:
+def _compare(end: Record, driver: Driver, most_bytes: int, gate: Gate | None, *, native: bool) -> None:
     assert driver.done is not None
+    exact, scrub = gate is None, str if gate is None else gate.scrub
     was, error, status = end.value("error", {}).get("type"), driver.done.error, end.text("status")
     if (error is not None) != (status == "error") or (error and was and error.type != was):
-        now = f"raised {error.type}: {error.message[:200]}" if error else "succeeded"
+        now = f"raised {error.type}: {scrub(error.message)[:200]}" if error else "succeeded"
         raise diverged(end, f"the run {now}, but the record has {was or status}", driver.done)
     found = {"value": decode(driver.value, most_bytes), "stdout": driver.stdout.text()}
     # What is said there depends on how far native threads had got, and on which warnings came before.
@@ -92,6 +93,9 @@ def _compare(end: Record, driver: Driver, most_bytes: int, *, exact: bool, nativ
         if not exact:
             ours, theirs = _ADDRESS.sub("0x", ours), _ADDRESS.sub("0x", theirs)
         if ours != theirs:
+            if end.redacted().is_withheld(name):
+                raise diverged(end, f"its {name}, which holds a secret, differs", driver.done)
+            ours = scrub(ours)
             at = max(next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0) - 20, 0)
             what = f"its {name} has {ours[at : at + 80]} where the record has {theirs[at : at + 80]}"
             raise diverged(end, what, driver.done)

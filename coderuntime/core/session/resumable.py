@@ -27,11 +27,16 @@ def check_resumable(
     _check_guards(session, history)
     check_hash_seed(history)
     _check_calls(session, history)
-    runs = [*(history.lifetime if variables else ()), *filter(None, [history.open_run])]
-    if not changes:
-        _check_signatures(session, history, runs)
     if variables:
-        check_replayable([*filter(None, [history.interrupted]), *history.since_checkpoint])
+        _check_variables(session, history, changes)
+    elif history.open_run and not changes:
+        _check_signatures(session, history, [history.open_run])
+
+
+def _check_variables(session: SessionState, history: History, changes: bool) -> None:
+    if not changes:
+        _check_signatures(session, history, [*history.lifetime, *filter(None, [history.open_run])])
+    check_replayable([*filter(None, [history.interrupted]), *history.since_checkpoint])
 
 
 def check_replayable(runs: Iterable[LoggedRun]) -> None:
@@ -63,19 +68,20 @@ def why_no_pause(session: SessionState, code: str) -> str | None:
         return "it is the child of another session"
     if (log := session.log).digests_only:
         return "its log stores digests only"
+    advice = ""
     try:
         log.commit()
         history = History(log.log, map(_without_values, with_children(log.read_back(log.log), log.read_back)))
+        check_resumable(session, history, variables=False)
+        advice = "; session.reset() starts afresh"
         # A tool call needs no variables, and the result that lost them has said so.
-        check_resumable(
-            session, history, variables=bool(code or session.sandbox.worker or not history.interrupted)
-        )
-        _check_lent(session, history.since_checkpoint)
-        _check_unsaved(session, history, code)
+        if code or session.sandbox.worker or not history.interrupted:
+            _check_variables(session, history, changes=False)
+            _check_lent(session, history.since_checkpoint)
+            _check_unsaved(session, history, code)
     except (ReplayError, AuditError) as error:
         why = str(error).removeprefix("The session can't").partition(": ")[2] or str(error)
-        why = why.replace(f" of {log.log}", "").rstrip(".")  # The model reads this.
-        return f"{why}; session.reset() starts afresh" if isinstance(error, Unreplayable) else why
+        return why.replace(f" of {log.log}", "").rstrip(".") + advice  # The model reads this.
     return None
 
 
@@ -143,11 +149,14 @@ def _hooks_in_force(history: History) -> list[str]:
 def _check_calls(session: SessionState, history: History) -> None:
     """The policy's counts and the capabilities' state must come back, even if the variables need not."""
     for at, call in enumerate(history.calls):
-        if call.went_ahead:  # The policy's counts rest on these.
-            check_held(call.intent, "resources")
-            check_held(call.end or call.intent, "checks")
         name = call.name.partition(".")[0]
         capability = session.menu.capabilities.get(name)
+        matters = (
+            session.ledger.remembers or session.shared.hooks or (capability and capability.restore_hooks)
+        )
+        if call.went_ahead and (matters or at >= history.before_reset):
+            check_held(call.intent, "resources")
+            check_held(call.end or call.intent, "checks")
         stateful = call.end and call.end.fields.get("stateful") and at >= history.reloaded.get(name, 0)
         if stateful and capability is not None and not capability.restore_hooks:
             raise ReplayError(

@@ -4,7 +4,6 @@ Each entry has a function that reads it, and one that puts back what was read. A
 there is nothing to save. One that raises counts as a variable that can't be saved.
 """
 
-import calendar
 import copyreg
 import csv
 import decimal
@@ -72,8 +71,9 @@ def all_settings(importer: Importer) -> dict[str, Setting]:
     def value(module: str, read: Callable[[], Any], write: Callable[[Any], object]) -> Setting:
         return Setting(module, lambda: read() if module in views else None, write)
 
-    def attribute(owner: Callable[[], Any], name: str) -> Setting:
-        return Setting("sys", lambda: getattr(owner(), name), lambda saved: setattr(owner(), name, saved))
+    def attribute(module: str, name: str, owner: Callable[[], Any] | None = None) -> Setting:
+        find = owner or (lambda: modules[module])
+        return Setting(module, lambda: getattr(find(), name), lambda saved: setattr(find(), name, saved))
 
     def items(listed: list[Any]) -> Setting:
         return Setting("sys", listed.copy, lambda saved: listed.__setitem__(slice(None), saved))
@@ -88,15 +88,15 @@ def all_settings(importer: Importer) -> dict[str, Setting]:
     return {
         "the state of random": Setting("random", random.getstate, random.setstate),
         "the decimal context": Setting("decimal", _read_context, _write_context),
-        "the working folder": attribute(lambda: router, "cwd"),
+        "the working folder": attribute("os", "cwd", lambda: router),
         "the files in /tmp": Setting("sys", _read_temporary, _write_temporary),
         "the imported files": table("sys", lambda: importer.own.loaded),
-        "the seed of native code": attribute(lambda: scratch.setup, "seed"),
+        "the seed of native code": attribute("os", "seed", lambda: scratch.setup),
         "the libraries' environment": Setting(
             "os", table("os", lambda: vars(os.environ)["_data"]).read, _write_environment
         ),
         "os.environ": table("os", lambda: importer.originals["os"]["environ"]),
-        "sys.stdin": attribute(lambda: sys, "stdin"),
+        "sys.stdin": attribute("sys", "stdin"),
         "sys.argv": items(views["sys"].argv),
         "sys.path": items(views["sys"].path),
         "the recursion limit": Setting("sys", sys.getrecursionlimit, sys.setrecursionlimit),
@@ -109,7 +109,11 @@ def all_settings(importer: Importer) -> dict[str, Setting]:
             "sys", lambda: _read_views(importer), lambda it: _write_views(importer, it)
         ),
         "the changes to classes": Setting("sys", lambda: [*_added_methods(importer)] or None, _add_methods),
-        "the first day of the week": value("calendar", calendar.firstweekday, calendar.setfirstweekday),
+        "the first day of the week": value(
+            "calendar",
+            lambda: views["calendar"].firstweekday(),
+            lambda day: views["calendar"].setfirstweekday(day),
+        ),
         "the csv dialects": table("csv", lambda: modules["_csv"]._dialects),
         "the csv field limit": Setting("csv", csv.field_size_limit, csv.field_size_limit),
         "the functions in copyreg": value(
@@ -117,6 +121,7 @@ def all_settings(importer: Importer) -> dict[str, Setting]:
         ),
         "the warning filters": value("warnings", lambda: warnings.filters[:], _write_filters),
         "the logging setup": value("logging", _read_logging, _write_logging),
+        "the opener of urllib": attribute("urllib.request", "_opener"),
         "the SQLite adapters": table("_sqlite3", lambda: modules["_sqlite3"].adapters),
         "the SQLite converters": table("_sqlite3", lambda: modules["_sqlite3"].converters),
         "the state of numpy.random": Setting(

@@ -261,6 +261,47 @@ def test_none_is_taken_once_the_session_has_seen_a_secret(runtime, secret):
     assert not records(session.log, "session.checkpoint")
 
 
+def test_an_encrypted_session_takes_them_after_a_secret_too(make_runtime, either_store):
+    options = {"audit": either_store, "audit_values": "encrypted", "audit_secret": b"k" * 32}
+    runtime = make_runtime([kit(effects), vault], policy=POLICY, approver="pause", **options)
+    code = "pin = caps.vault.pin()\nword = 'plain' + 'sight'\nbig = bytes(2 << 20)\nmark = id(pin)"
+    session, paused = closed_after(runtime, code, "caps.kit.act('a')\n(pin + 1, word, len(big))")
+    with approved(runtime, paused) as resumed:
+        assert (resumed.recovery.checkpoint, resumed.proceed().value) == (1, (43, "plainsight", 2 << 20))
+    if not isinstance(either_store, str):
+        assert blobs(session) and not any(b"plainsight" in path.read_bytes() for path in blobs(session))
+
+
+def test_where_no_descriptor_can_cross_a_large_one_goes_in_a_frame(make_runtime):
+    runtime = make_runtime(isolation="process")
+    session, _ = closed_after(runtime, "big = b'\\n' * (3 << 20)\nmark = id(big)")
+    with runtime.resume(session.id) as resumed:
+        assert (resumed.recovery.checkpoint, resumed.run("big.count(10)").value) == (1, 3 << 20)
+
+
+def test_the_variables_outlive_a_paused_run_that_is_abandoned(runtime):
+    session, _ = closed_after(runtime, "x = 1", "caps.kit.act('a')")
+    with runtime.resume(session.id) as resumed:
+        assert resumed.abandon().error.kind == "cancelled"
+    with runtime.resume(session.id) as resumed:
+        assert (resumed.run("x").value, effects) == (1, [])
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_after_a_reset_only_the_policys_counts_can_keep_it_from_pausing(runtime, counts):
+    rules = [{"decision": "allow", "calls": ["*"], "max_calls": 9}]
+    with runtime.session(policy=Policy(rules=rules) if counts else None) as session:
+        session.conceal("card-4242")
+        session.run("caps.kit.echo(0), open('card-' + '4242', 'w').close()")
+        session.reset()
+        result = session.run("caps.kit.act('a')")
+    if counts:
+        assert "resources" in result.error.message and "reset" not in result.error.message
+    else:
+        with approved(runtime, result) as resumed:
+            assert resumed.proceed().ok
+
+
 def test_none_is_taken_where_the_log_keeps_digests_only(make_runtime):
     session, _ = closed_after(make_runtime(audit_values="digests"), BY_ADDRESS)
     assert not records(session.log, "session.checkpoint")
