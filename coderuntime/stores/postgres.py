@@ -3,7 +3,6 @@
 import errno
 import io
 import math
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from weakref import WeakValueDictionary
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import default_audit_dir
+from coderuntime.core.journal.storage import PieceReader
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SUFFIX, log_name
 from coderuntime.stores import tables
 from coderuntime.stores.lease import PostgresLease
@@ -46,11 +46,13 @@ _PAGE = f"""
         )
     ) AS page (start, data) ON true
 """
-_PARTS = f"""
-    SELECT log, start, length(data), CASE WHEN length(data) < {tables.ROW_BYTES} THEN data END
-    FROM coderuntime_values WHERE log = ({_ID}) AND digest = %(digest)s ORDER BY start
+_VALUE = f"FROM coderuntime_values WHERE log = ({_ID}) AND digest = %(digest)s"
+# Its size, and all of it if it is small.
+_VALUE_END = f"""
+    SELECT start + length(data), CASE WHEN start = 0 AND length(data) < %(small)s THEN data END
+    {_VALUE} ORDER BY start DESC LIMIT 1
 """
-_PART = "SELECT data FROM coderuntime_values WHERE log = %s AND digest = %s AND start = %s"
+_VALUE_ROW = f"SELECT start, data {_VALUE} AND start <= %(start)s ORDER BY start DESC LIMIT 1"
 _LEASED = """
     SELECT 1 FROM coderuntime_logs JOIN coderuntime_live_hosts AS live ON live.id = host WHERE name = %(name)s
 """
@@ -167,11 +169,11 @@ class PostgresLog:
     def open_value(self, digest: str) -> BinaryIO:
         if not DIGEST.fullmatch(digest):
             raise OSError(0, "its name is no digest")
-        if not (parts := self._ask(_PARTS, digest=digest)):
-            raise _missing()
-        if len(parts) == 1 and parts[0][3] is not None:
-            return io.BytesIO(parts[0][3])
-        return io.BufferedReader(_LargeValue(self.store.database, digest, parts))
+        size, data = self._row(_VALUE_END, digest=digest, small=tables.ROW_BYTES)
+        if data is not None:
+            return io.BytesIO(data)
+        rows = PieceReader(digest, size, lambda start: self._row(_VALUE_ROW, digest=digest, start=start))
+        return io.BufferedReader(rows)
 
     def is_leased(self) -> bool:
         return bool(self._ask(_LEASED))
@@ -198,12 +200,16 @@ class PostgresLog:
     def _pages(self, start: int) -> Iterator[bytes]:
         size, first_id = _FIRST_PAGE, None
         while start is not None:
-            page = self._ask(_PAGE, start=start, bytes=size)
-            if not page or page[0][0] != (first_id := first_id or page[0][0]):
+            id, begins, data, following = self._row(_PAGE, start=start, bytes=size)
+            if id != (first_id := first_id or id):  # It was pruned, and a new session has its name.
                 raise _missing()
-            _, begins, data, following = page[0]
             yield data[max(start - begins, 0) :] if data else b""
             start, size = following, min(size * 16, _LARGEST_PAGE)
+
+    def _row(self, statement: str, **given: Any) -> tuple[Any, ...]:
+        if not (rows := self._ask(statement, **given)):
+            raise _missing()
+        return rows[0]
 
     def _ask(self, statement: str, **given: Any) -> "Rows":
         return self.store.database.execute(statement, {"name": self.name, **given})
@@ -226,42 +232,6 @@ class _Stream(io.RawIOBase):
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
         return count
-
-
-class _LargeValue(_Stream):
-    """It fetches a row at a time, as that is read."""
-
-    def __init__(self, database: "Database", digest: str, parts: "Rows") -> None:
-        self._database, self._digest, self._parts = database, digest, parts
-        self.seek(0)
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence == os.SEEK_CUR and not offset:
-            return self._position
-        base = sum(part[2] for part in self._parts) if whence == os.SEEK_END else 0
-        self._position: int = offset + (self._position if whence == os.SEEK_CUR else base)
-        super().__init__(self._from(self._position))
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._position += (count := super().readinto(buffer))
-        return count
-
-    def readall(self) -> bytes:
-        data = b"".join(self._from(self._position))
-        self.seek(0, os.SEEK_END)
-        return data
-
-    def _from(self, skip: int) -> Iterator[bytes]:
-        for log, start, length, _ in self._parts:
-            if skip < length:
-                if not (found := self._database.execute(_PART, [log, self._digest, start])):
-                    raise _missing()
-                yield found[0][0][skip:]
-            skip = max(skip - length, 0)
 
 
 def _missing() -> FileNotFoundError:
