@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         ReplayError,
         SessionBusy,
         SessionError,
+        StoreUnavailable,
     )
     from coderuntime.core.gate.hooks import Ask, Call, Deny, Hook, Redact
     from coderuntime.core.limits import Limits
@@ -46,13 +47,13 @@ __all__ = [
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
     "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "Output", "PermissionDenied",
     "Policy", "Protected", "Recovery", "Redact", "ReplayError", "Resource", "Result", "RunError",
-    "Runtime", "Session", "SessionBusy", "SessionError", "Storage",
+    "Runtime", "Session", "SessionBusy", "SessionError", "Storage", "StoreUnavailable",
 ]  # fmt: skip
 
 # Names load on first use: the fork server imports this package too, and must load no host code.
 _HOMES = {
     "core.errors": "AuditError CapabilityError CodeRuntimeError ConfigError ConfinementError InvalidCall "
-    "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError",
+    "OutcomeUnknown PermissionDenied ReplayError SessionBusy SessionError StoreUnavailable",
     "core.limits": "Limits",
     "core.results": "Approval ApprovalRequest CallRecord Event FileChange Recovery Result RunError",
     "core.pictures": "Output",

@@ -92,6 +92,11 @@ GATE = {
 }  # fmt: skip
 
 LOG = {
+    "50 token of an append": ("stores/lease.py", "AND token = $2 AND", "AND $2::bigint > 0 AND", "test_a_lease_that_was_taken_over_changes_nothing_even_where_the_size_is_the_same"),
+    "50 token of other writes": ("stores/lease.py", "id = %(id)s AND token = %(token)s", "id = %(id)s", "test_a_lease_that_was_taken_over_changes_nothing_even_where_the_size_is_the_same"),
+    "51 no gap in a database": ("stores/lease.py", "AND size = $3 RETURNING", "RETURNING", "test_lines_and_values_that_a_crash_of_the_server_lost_are_sent_again"),
+    "51 a commit waits for the disk": ("stores/connection.py", "'off', 'on')", "'off', 'off')", "test_an_intent_is_on_the_servers_disk_before_its_effect"),
+    "52 the configuration's password": ("config/settings.py", ", *configs]", "]", "test_the_password_shows_nowhere[0]"),
     "42 private fields": ("core/journal/private.py", "if name in _READABLE or", "if True or", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
     "42 stored files": ("core/gate/state.py", "self.log.state_files, self.log.cipher", "self.log.state_files, None", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
     "42 blobs": ("core/journal/writer.py", 'data = self.cipher.encrypt_with(salt, data, b"blob")', "pass", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),

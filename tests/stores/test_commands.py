@@ -20,6 +20,7 @@ from paying_host import make_runtime, paid
 from postgres_server import PASSWORD
 
 from coderuntime import AuditError, ConfigError, Policy, Runtime
+from coderuntime.agent import Agent, RecordedModel, ScriptedModel, is_agent_log
 from coderuntime.cli import main
 from coderuntime.config import load_settings
 from coderuntime.stores.opening import log_at, open_store
@@ -58,6 +59,14 @@ def contents(where):
 def value(log, digest):
     with log.open_value(digest) as file:
         return file.read()
+
+
+def test_the_manuals_example_runs(postgres, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", postgres)
+    page = (Path(__file__).parents[2] / "docs" / "postgres.md").read_text()
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", page)
+    assert "assert " in code
+    exec(code, {})
 
 
 def test_each_view_says_the_same_of_a_database_as_of_a_folder(postgres):
@@ -104,12 +113,8 @@ def test_the_commands_that_a_pause_prints_finish_the_run(postgres, monkeypatch):
 def test_an_agents_task_resumes_from_the_database(postgres):
     shutil.copytree(RELEASED / "agent", "scene")
     ok("audit", "copy", "scene/logs", postgres)
-    from coderuntime.agent import Agent, RecordedModel, is_agent_log
-
     log = next(log for log in open_store(postgres).logs() if is_agent_log(log))
     assert RecordedModel(f"{postgres}/{log.name}").name == f"recorded:{log.session}"
-
-    from coderuntime.agent import ScriptedModel
 
     with make_runtime(postgres, "book", **ASKING) as runtime:
         with runtime.session() as session:

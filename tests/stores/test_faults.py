@@ -14,9 +14,8 @@ import paying_host
 import pytest
 from paying_host import ITEMS, PAY_ALL, make_runtime, paid
 
-from coderuntime import AuditError, Policy, SessionBusy
+from coderuntime import AuditError, Policy, SessionBusy, StoreUnavailable
 from coderuntime.audit.verify import verify_log
-from coderuntime.core.errors import StoreUnavailable
 from coderuntime.stores.opening import log_at
 
 # Around the commit of run.start, then six for each call: around its two commits, and around its effect.
