@@ -8,6 +8,7 @@ from inline_command import command
 
 from coderuntime import AuditError, Capability, Context, Policy
 from coderuntime.capabilities import Files
+from coderuntime.capabilities.fs import commit
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.storage import PIECE_BYTES, SessionStorage
 from coderuntime.stores.opening import open_store
@@ -97,7 +98,9 @@ def test_a_process_that_has_lost_its_lease_changes_nothing(postgres):
 
 
 @pytest.mark.parametrize("options", [{}, ENCRYPTED], ids=["clear", "encrypted"])
-def test_another_replica_resumes_reviews_and_commits_staged_files(make_runtime, postgres, tmp_path, options):
+def test_another_replica_resumes_reviews_and_commits_staged_files(
+    make_runtime, postgres, tmp_path, monkeypatch, options
+):
     def replica(audit):
         return make_runtime([Files(root, staged=True)], policy=EVERYTHING, audit=audit, **options)
 
@@ -112,7 +115,15 @@ def test_another_replica_resumes_reviews_and_commits_staged_files(make_runtime, 
     assert command("audit", "copy", tmp_path / "copy", postgres).status == 0
     (tmp_path / "secret").write_bytes(SECRET)
     assert command("audit", "replay", postgres, "--secret-file", tmp_path / "secret").status == 0
+    with replica(postgres).resume("s") as session, monkeypatch.context() as patch:
+        # It stops as a killed host would: after the first rename, with no chance to undo that.
+        patch.setattr(commit, "_apply", lambda *step, apply=commit._apply: apply(*step) or 1 / 0)
+        patch.setattr(commit, "recover", lambda *_: None)
+        with pytest.raises(ZeroDivisionError):
+            session.commit()
+    assert (root / "large.bin").exists()
     with replica(postgres).resume("s") as session:
+        assert list(root.iterdir()) == []
         assert session.run("total").value == 9000 * sum(range(256))
         assert session.changes() == changes and "+one two" in changes
         session.commit()
