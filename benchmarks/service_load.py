@@ -48,11 +48,12 @@ class Server:
         self._local = threading.local()
         self.accepted: list[str] = []
 
-    def ask(self, path: str, body: object = None) -> Any:
+    def ask(self, path: str, body: object = None, key: str | None = None) -> Any:
         if not hasattr(self._local, "connection"):
             self._local.connection = HTTPConnection("127.0.0.1", self._port, timeout=90)
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        self._local.connection.request(method, path, data, {"Authorization": f"Bearer {self._token}"})
+        headers = {"Authorization": f"Bearer {self._token}"} | ({"Idempotency-Key": key} if key else {})
+        self._local.connection.request(method, path, data, headers)
         response = self._local.connection.getresponse()
         answer = json.load(response)
         if response.status > 201:
@@ -85,12 +86,12 @@ class Server:
 
 
 @contextmanager
-def serving(folder: Path) -> Iterator[Server]:
-    token, output = secrets.token_hex(24), folder / "output.txt"
-    flags = ["--port", "0", "--root", "workspace", "--allow", "fs.read", "--audit", "served"]
+def serving(folder: Path, *flags: str) -> Iterator[Server]:
+    token = secrets.token_hex(24)
+    output = folder / f"output-{time.monotonic_ns()}.txt"
     with output.open("w") as file:
         process = subprocess.Popen(
-            [sys.executable, "-m", "coderuntime", "serve", *flags, "--workers", str(WORKERS)],
+            [sys.executable, "-m", "coderuntime", "serve", *flags, "--port", "0", "--workers", str(WORKERS)],
             cwd=folder,
             env=os.environ | {"CODERUNTIME_TOKEN": token, "XDG_CONFIG_HOME": str(folder / "config")},
             stderr=file,
@@ -134,7 +135,8 @@ def benchmark(folder: Path, tasks: int, clients: int, rounds: int) -> str:
     (root / "base.txt").write_text(str(BASE))
     load, cores = os.getloadavg()[0], len(os.sched_getaffinity(0))
     runtime = Runtime([Files(root)], policy=Policy(allow=["fs.read"]), audit=folder / "direct")
-    with runtime, serving(folder) as server:
+    flags = ["--root", "workspace", "--allow", "fs.read", "--audit", "served"]
+    with runtime, serving(folder, *flags) as server:
         sides = (server.run, lambda code: runtime.run(code).value)
         for run in sides:
             measure(run, tasks // 2, clients)  # Threads, caches and pools reach their size.
@@ -187,6 +189,15 @@ def benchmark(folder: Path, tasks: int, clients: int, rounds: int) -> str:
     )
 
 
+def replace_table(page: Path, name: str, table: str) -> None:
+    start, end = f"<!-- {name} -->\n", f"\n<!-- /{name} -->"
+    head, opened, rest = page.read_text().partition(start)
+    _, closed, tail = rest.partition(end)
+    if not (opened and closed):
+        sys.exit(f"{page} has no table between {start.strip()} and {end.strip()}.")
+    page.write_text(head + start + table + end + tail)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tasks", type=int, default=1000)
@@ -199,12 +210,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print(table := benchmark(Path(folder), options.tasks, options.clients, options.rounds))
     if options.update:
-        start, end = "<!-- service_load -->\n", "\n<!-- /service_load -->"
-        head, opened, rest = options.update.read_text().partition(start)
-        _, closed, tail = rest.partition(end)
-        if not (opened and closed):
-            sys.exit(f"{options.update} has no table between {start.strip()} and {end.strip()}.")
-        options.update.write_text(head + start + table + end + tail)
+        replace_table(options.update, "service_load", table)
 
 
 if __name__ == "__main__":

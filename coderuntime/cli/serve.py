@@ -85,6 +85,7 @@ def serve(
         idle_sessions=idle_sessions,
         labels=settings.labels,
         key=read_key(settings.audit_key_file),
+        secret=settings.store().secret,
         root=settings.root,
     )
     with contextlib.ExitStack() as stack:
@@ -100,7 +101,7 @@ def serve(
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, signal.SIG_DFL)
         if left := service.close(grace):
-            say(f"Still running: {left}. They go on from their logs at the next start.")
+            say(f"Still running: {left}. They go on from their logs, on the next server to take them.")
             os._exit(0)  # Closing the runtime would cancel them for good.
 
 
@@ -119,7 +120,8 @@ def _start(
         from coderuntime.cluster import RayPool
         from coderuntime.cluster.serving import RemoteAgent, checking_audit
 
-        audit, hide = settings.audit.absolute(), [path.absolute() for path in hide]
+        audit = settings.audit.absolute() if isinstance(settings.audit, Path) else settings.audit
+        hide = [path.absolute() for path in hide]
         make = checking_audit(audit, partial(settings.make_runtime, approver="pause", hide=hide, audit=audit))
         agents = partial(make_agent, settings=settings, model=model) if has_model(settings, model) else None
         pool = stack.enter_context(RayPool(make, ray, actors=ray_actors, _make_agent=agents))
@@ -143,9 +145,11 @@ def _site(host: str, names: list[str], tokens: Tokens) -> "Site":
     return Site(host, tuple(name.lower() for name in names))
 
 
-def _announce(url: str, audit: Path, tokens: Tokens, generated: dict[str, str]) -> None:
+def _announce(url: str, audit: Path | str, tokens: Tokens, generated: dict[str, str]) -> None:
     for holder, token in generated.items():
         say(f"{holder} token: {token}")
+    if generated and not isinstance(audit, Path):
+        say("A generated token works only here. Give all servers the same, in their environment.")
     if not tokens.approvers:
         say("No approver is set, so only `coderuntime approve` can answer requests. See --approver.")
     say(f"Logs and tasks are in {audit}")

@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from coderuntime import CapabilityError, CodeRuntimeError, ConfigError, ReplayError, SessionBusy, SessionError
+from coderuntime import (
+    CapabilityError,
+    CodeRuntimeError,
+    ConfigError,
+    ReplayError,
+    Result,
+    SessionBusy,
+    SessionError,
+)
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.core import logs
@@ -25,6 +33,7 @@ from coderuntime.service.store import TaskStore
 from coderuntime.service.turns import Turn, Turns
 
 MOST_CRASHES = 5
+_PASSING = (SessionBusy, StoreUnavailable, LeaseLost)
 
 
 @dataclass(slots=True)
@@ -94,7 +103,7 @@ class Attempts:
                 outcome = {"status": _status(result), **result_columns(result)}
                 if job.session is not None and outcome["status"] != "paused":
                     changes = _staged(job.session)
-            except (SessionBusy, StoreUnavailable, LeaseLost):
+            except _PASSING:
                 raise
             except Exception as error:
                 outcome = {"status": "cancelled" if task.cancelled_by else "failed", **result_columns(None)}
@@ -129,7 +138,7 @@ class Attempts:
         _, ended = task_log.progress(log, task.log_start, task.kind)
         if task.crashes >= MOST_CRASHES and not ended:
             raise ReplayError(
-                f"The server stopped {task.crashes} times during this task, so it was given up."
+                f"A server stopped or lost its store {task.crashes} times during this task. It was given up."
             )
         try:
             block = self.conversation(row)
@@ -157,8 +166,8 @@ class Attempts:
             if cancelled.is_set():
                 return result_to_json(session.abandon()) if begun else None
             if begun:
-                return result_to_json(session.proceed(on_event=hear))
-            return result_to_json(session.run(task.text, inputs=inputs, on_event=hear))
+                return self._logged(session.proceed(on_event=hear))
+            return self._logged(session.run(task.text, inputs=inputs, on_event=hear))
         if cancelled.is_set() and session.open_run:
             session.abandon()
         if self.agent is None:
@@ -168,6 +177,12 @@ class Attempts:
         return self.agent.run(
             task.text, session=session, inputs=inputs, on_event=hear, cancel=cancelled
         ).to_data()
+
+    def _logged(self, result: Result) -> dict[str, Any]:
+        """A run that lost its database or its lease has not failed. Its log says how it goes on."""
+        if self.store.database.shared and result.error and result.error.kind == "audit":
+            raise StoreUnavailable(result.error.message)
+        return result_to_json(result)
 
     def _begin(self, job: RunningTask, task: TaskRow, row: SessionRow, log_start: int | None) -> Feed:
         attempt = task.attempts + 1
@@ -232,6 +247,8 @@ def _staged(session: SessionForms) -> dict[str, Any]:
     """The task's result stands even if its changes can't be listed."""
     try:
         return staged(session)
+    except _PASSING:
+        raise
     except (CodeRuntimeError, CapabilityError, OSError) as error:
         logs.logger().error(f"the staged changes could not be read: {error}", session=session.id)
         return {}

@@ -69,6 +69,10 @@ class Database(Protocol):
         """Whether other servers may be using it too."""
 
     @property
+    def lease_seconds(self) -> float:
+        """How long they wait for one that has fallen silent."""
+
+    @property
     def clock(self) -> str:
         """SQL for the database's own time in seconds, on which all servers agree."""
 

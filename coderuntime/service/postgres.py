@@ -27,6 +27,7 @@ class PostgresDatabase:
 
     def __init__(self, pool: Database) -> None:
         self._pool, self._thread = pool, _Thread()
+        self.lease_seconds = pool.url.lease_seconds
         for part, steps in (("tasks", MIGRATIONS), ("turns", [SCRATCH])):
             pool.migrate(part, [_translated(step.format(**_WORDS)) for step in steps])
 

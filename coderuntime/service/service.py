@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from coderuntime import Approval, CapabilityError, PermissionDenied, Runtime
 from coderuntime.api.conversations import Conversations
@@ -14,9 +14,11 @@ from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.api.options import new_id
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import FolderStore
+from coderuntime.core.journal.store import Store
 from coderuntime.service import terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.chores import Chore
+from coderuntime.service.database import Database
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.models import Decision, NewSession, NewTask, RequestBody
 from coderuntime.service.protocols import AgentLike
@@ -29,6 +31,10 @@ from coderuntime.service.staging import digest, staged
 from coderuntime.service.store import TaskStore
 from coderuntime.service.turns import Turn, Turns
 from coderuntime.service.upkeep import Upkeep
+from coderuntime.stores.opening import open_store
+
+if TYPE_CHECKING:
+    from coderuntime.stores.postgres import PostgresStore
 
 _SUMMARY_CHARS = 200
 _RELAY_SECONDS = 0.1
@@ -47,8 +53,6 @@ class ServiceOptions:
     """If given, the task store is encrypted."""
     root: Path | None = None
     upkeep_seconds: float = 2
-    turn_seconds: float = 20
-    """How long other servers wait for this one, once it has fallen silent."""
 
 
 class Service:
@@ -56,10 +60,10 @@ class Service:
 
     def __init__(self, runtime: RuntimeForms[Any], agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
-        self.logs, self.feeds = FolderStore(runtime.audit), Feeds()
-        database = SqliteDatabase(runtime.audit)
+        self.logs, self.feeds = open_store(runtime.audit, options.secret), Feeds()
+        database = _database(self.logs)
         self.store = TaskStore(database, options.secret.cipher("tasks") if options.secret else None)
-        self._turns = Turns(database, options.turn_seconds)
+        self._turns = Turns(database, database.lease_seconds)
         self._conversations = _conversations(runtime, options.idle_sessions, database.shared)
         self._attempts = Attempts(
             runtime, agent, self.store, self._turns, self.logs, self._conversations, self.feeds, options.key
@@ -69,7 +73,7 @@ class Service:
         self._upkeep = Upkeep(self._attempts, self._scheduler)
         self._scheduler.mend()
         self._chores = [
-            Chore("heartbeat", options.upkeep_seconds, self._scheduler.mend),
+            Chore("heartbeat", min(options.upkeep_seconds, database.lease_seconds / 5), self._scheduler.mend),
             Chore("upkeep", options.upkeep_seconds, self._upkeep.do),
             *([Chore("relay", _RELAY_SECONDS, self._relay.exchange)] if database.shared else []),
         ]
@@ -239,6 +243,16 @@ class Service:
                 block.keep &= bool(row.staged or (row.lasting and not row.closed))
                 if whereabouts := self._attempts.whereabouts(warm=block.keep):
                     self.store.update_session(row.id, **whereabouts)
+
+
+def _database(logs: Store) -> Database:
+    """Tasks are kept beside the logs."""
+    logs.make()
+    if isinstance(logs, FolderStore):
+        return SqliteDatabase(logs.folder)
+    from coderuntime.service.postgres import PostgresDatabase
+
+    return PostgresDatabase(cast("PostgresStore", logs).database)
 
 
 def _conversations(runtime: RuntimeForms[Any], most_idle: int, shared: bool) -> Conversations:

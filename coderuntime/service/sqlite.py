@@ -26,7 +26,7 @@ _PRAGMAS = (
 class SqliteDatabase:
     """Reads have their own connection, so that none waits for a sync."""
 
-    shared = False
+    shared, lease_seconds = False, 60
     clock = "(julianday('now') * 86400)"
 
     def __init__(self, folder: Path) -> None:

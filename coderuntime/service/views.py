@@ -76,7 +76,7 @@ def report(service: Service, task: TaskRow) -> Document:
     from coderuntime.audit.report import content_security_policy, render_report
 
     require_log(service, task)
-    html = render_report(str(service.logs.log(task.session_id)), service.options.key)
+    html = render_report(service.logs.log(task.session_id), service.options.key)
     return Document(html, f"sandbox allow-scripts; {content_security_policy()}")
 
 

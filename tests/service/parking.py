@@ -1,11 +1,12 @@
-"""The `coderuntime` command with a scripted model, and with threads that stop for good at chosen points.
+"""The `coderuntime` command with a scripted model, and with threads that stop at chosen points.
 
 While the folder `parked` exists, a task whose first line is `# POINT NAME` stops at POINT and leaves a file
-NAME there. One kill then finds a task at every point.
+NAME there. One kill or freeze then finds a task at every point.
 """
 
 import sys
 import threading
+import time
 from pathlib import Path
 
 from coderuntime import Capability
@@ -17,7 +18,8 @@ current = threading.local()
 def park(name):
     if Path("parked").is_dir():
         Path("parked", name).touch()
-        threading.Event().wait()
+        while Path("parked").is_dir():
+            time.sleep(0.5)
 
 
 def count(name):

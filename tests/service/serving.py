@@ -1,5 +1,6 @@
 """Real servers on loopback: one on a thread of the test's process, or the command in its own."""
 
+import itertools
 import json
 import os
 import re
@@ -22,6 +23,7 @@ from coderuntime.service.guard import Site
 from coderuntime.service.server import WebServer, listen, url_of
 from coderuntime.service.service import Service, ServiceOptions
 from coderuntime.service.tokens import Tokens
+from coderuntime.stores.opening import open_store
 
 CLIENT, ALICE = "client-0123456789abcdef", "alice-0123456789abcdef"
 POLICY = Policy(
@@ -56,12 +58,19 @@ class EchoModel:
 
 
 class Api:
-    def __init__(self, url, token=CLIENT):
-        self.url = url
+    """Given `others`, it stands for a load balancer, and sends each request to the next server."""
+
+    def __init__(self, url, token=CLIENT, others=()):
+        self.url, ports = url, itertools.cycle([httpx.URL(each).port for each in (url, *others)])
+
+        def balance(request):
+            request.url = request.url.copy_with(port=next(ports))
+
         self.client, self.alice = (
             httpx.Client(
                 base_url=url,
                 headers={"Authorization": f"Bearer {each}"},
+                event_hooks={"request": [balance] if others else []},
                 timeout=70,
                 trust_env=False,
                 verify=False,  # There is no TLS, and loading the certificates takes a while.
@@ -110,29 +119,44 @@ class Api:
         self.alice.close()
 
 
-class Served(Api):
-    """`effects` lists what caps.shop did. `caps.shop.wait(name)` blocks until `gate(name)` is set."""
-
-    def __init__(self, folder, *, staged=False, model=True, runtime=(), **options):
-        self.effects, self._gates = [], {}
-        self.root, self.logs = folder / "workspace", folder / "logs"
-        self.root.mkdir(exist_ok=True)
-        capabilities = [self._shop(), Files(self.root, staged)]
-        self.runtime = Runtime(
-            capabilities, policy=POLICY, audit=self.logs, approver="pause", **dict(runtime)
-        )
-        agent = Agent(self.runtime, EchoModel()) if model else None
-        options = ServiceOptions(root=self.root, upkeep_seconds=0.05, **options)
-        self.service = Service(self.runtime, agent, options)
+class Replica:
+    def __init__(self, runtime, agent, options):
+        self.runtime, self.service = runtime, Service(runtime, agent, options)
         listener = listen("127.0.0.1", 0)
         app = make_app(self.service, Tokens(CLIENT, [("alice", ALICE)]), Site())
-        self._server = WebServer(app, self.service.feeds)
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
-        super().__init__(url_of(listener))
+        self.url, self.server = url_of(listener), WebServer(app, self.service.feeds)
+        self._thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self._thread.start()
 
+    def close(self):
+        self._thread.join()
+        self.service.close(10)
+        self.runtime.close()
+
+
+class Served(Api):
+    """`effects` lists what caps.shop did. `caps.shop.wait(name)` blocks until `gate(name)` is set.
+
+    On a `database` there are two servers, unless `replicas` says otherwise.
+    """
+
+    def __init__(self, folder, database=None, *, replicas=2, staged=False, model=True, runtime=(), **options):
+        self.effects, self.gates, self.replicas = [], {}, []
+        self.root, self.logs = folder / "workspace", folder / "logs"
+        self.root.mkdir(exist_ok=True)
+        options = ServiceOptions(root=self.root, upkeep_seconds=0.05, **options)
+        for _ in range(replicas if database else 1):
+            capabilities = [self._shop(), Files(self.root, staged)]
+            self.runtime = Runtime(
+                capabilities, policy=POLICY, audit=database or self.logs, approver="pause", **dict(runtime)
+            )
+            agent = Agent(self.runtime, EchoModel()) if model else None
+            self.replicas.append(Replica(self.runtime, agent, options))
+        self.service = self.replicas[0].service
+        super().__init__(self.replicas[0].url, others=[each.url for each in self.replicas[1:]])
+
     def gate(self, name):
-        return self._gates.setdefault(name, threading.Event())
+        return self.gates.setdefault(name, threading.Event())
 
     def block(self, name, **body):
         """A task that is running, and stays so until `gate(name)` is set."""
@@ -140,8 +164,11 @@ class Served(Api):
         until(lambda: self.get(task_id)["status"] == "running")
         return task_id
 
+    def log(self, session_id):
+        return open_store(self.runtime.audit).log(session_id)
+
     def records(self, task, event):
-        lines = (self.logs / f"{task['session_id']}.jsonl").read_text().splitlines()
+        lines = self.log(task["session_id"]).lines()
         return [record for record in map(json.loads, lines) if record["event"] == event]
 
     def _shop(self):
@@ -174,25 +201,25 @@ class Served(Api):
         return self
 
     def __exit__(self, *_):
-        for gate in list(self._gates.values()):
+        for gate in list(self.gates.values()):
             gate.set()
         self.close()
-        self._server.should_exit = True
-        self._thread.join()
-        self.service.close(10)
-        self.runtime.close()
+        for each in self.replicas:
+            each.server.should_exit = True
+        for each in self.replicas:
+            each.close()
 
 
 class Process(Api):
     """`coderuntime serve`. `said` is what it printed on the way up."""
 
-    def __init__(self, folder, *flags, env=None, entry=("-m", "coderuntime")):
+    def __init__(self, folder, *flags, audit="logs", env=None, entry=("-m", "coderuntime")):
         homes = {"XDG_CONFIG_HOME": str(folder / "config"), "XDG_STATE_HOME": str(folder / "state")}
         tokens = {"CODERUNTIME_TOKEN": CLIENT, "CODERUNTIME_APPROVERS": f"alice={ALICE}"}
         self.output = folder / f"output-{time.monotonic_ns()}.txt"
         with self.output.open("w") as file:
             self.process = subprocess.Popen(
-                [sys.executable, *entry, "serve", "--port", "0", "--audit", "logs", *flags],
+                [sys.executable, *entry, "serve", "--port", "0", "--audit", audit, *flags],
                 cwd=folder,
                 env=os.environ | homes | (tokens if env is None else env),
                 stdout=file,

@@ -3,7 +3,6 @@ from service.serving import Served, until
 
 from coderuntime import Approval
 from coderuntime.audit.verify import verify_log
-from coderuntime.core.journal.folder import LogFile
 
 CATCHES = """# Refund, whatever happens.
 caps.shop.order('{0} before')
@@ -72,7 +71,7 @@ def test_a_paused_task_that_is_cancelled_makes_no_further_call(served, kind):
     assert served.run("1 + 1", session_id=session_id)["result"]["value"] == 2
     assert effects(served, item) == [f"order {item} before"]
     assert served.records(task, "run.end")[1]["error"]["kind"] == "cancelled"
-    assert verify_log(LogFile(served.logs / f"{session_id}.jsonl"), None).ok
+    assert verify_log(served.log(session_id), None).ok
 
 
 def test_an_answer_given_outside_the_service_is_taken_up(served):
@@ -82,8 +81,8 @@ def test_an_answer_given_outside_the_service_is_taken_up(served):
     assert effects(served, "outside") == ["refund outside"]
 
 
-def test_a_request_that_expires_is_refused_and_frees_its_task(tmp_path):
-    with Served(tmp_path, runtime={"approval_seconds": 0.2}) as server:
+def test_a_request_that_expires_is_refused_and_frees_its_task(tmp_path, new_database):
+    with Served(tmp_path, new_database(), runtime={"approval_seconds": 0.2}) as server:
         task_id = server.submit("caps.shop.refund('late')")
         until(lambda: server.get(task_id)["status"] == "failed")
         assert "expired" in server.get(task_id)["result"]["error"]["message"] and not server.effects

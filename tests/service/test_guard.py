@@ -7,6 +7,11 @@ from service.serving import CLIENT
 from coderuntime.service.guard import Site
 
 
+@pytest.fixture(scope="module")
+def new_database():
+    return lambda: None
+
+
 @pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer", f"Basic {CLIENT}", CLIENT])
 def test_every_api_route_needs_a_token(served, header):
     with httpx.Client(base_url=served.url, trust_env=False, verify=False) as stranger:

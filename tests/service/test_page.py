@@ -24,6 +24,11 @@ print("saved")"""
 
 
 @pytest.fixture(scope="module")
+def new_database():
+    return lambda: None
+
+
+@pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on PATH")

@@ -1,6 +1,7 @@
-"""`kill -9` of a real server that has a task at every point of its life, and a restart."""
+"""A real server that has a task at every point of its life is killed or frozen, and another goes on."""
 
 import contextlib
+import os
 import shutil
 import signal
 from collections import Counter
@@ -12,7 +13,7 @@ import pytest
 from service.serving import Process, until
 
 from coderuntime.audit.verify import verify_log
-from coderuntime.core.journal.folder import LogFile
+from coderuntime.stores.opening import open_store
 
 PARKING = str(Path(__file__).with_name("parking.py"))
 FLAGS = ["--capability", f"{PARKING}:shop", "--allow", "shop.*", "--ask", "shop.refund", "--workers", "64"]
@@ -26,8 +27,9 @@ CASES = [
 ]
 
 
-def start(folder, *flags):
-    return Process(folder, *FLAGS, *flags, "--model", "scripted", "--grace", "0.1", entry=[PARKING])
+def start(folder, *flags, audit="logs", grace="0.1"):
+    flags = [*FLAGS, *flags, "--model", "scripted", "--grace", grace]
+    return Process(folder, *flags, audit=audit, entry=[PARKING])
 
 
 def snippet(point, name):
@@ -40,12 +42,17 @@ def snippet(point, name):
     return f"{head}\ncaps.shop.order('{name} 1')\n{middle}\nlast = caps.shop.order('{name} 3')\nlast"
 
 
-@pytest.fixture(scope="module")
-def after(tmp_path_factory):
-    folder, ids = tmp_path_factory.mktemp("crash"), {}
+@pytest.fixture(scope="module", params=["killed on sqlite", "killed on postgres", "frozen on postgres"])
+def after(request, tmp_path_factory):
+    folder, ids, frozen = tmp_path_factory.mktemp("crash"), {}, "frozen" in request.param
+    audit = str(folder / "logs")
+    if "postgres" in request.param:
+        (database := request.getfixturevalue("postgres_server")).start()
+        audit = f"{database.new_database()}?lease_seconds=3"
     (folder / "parked").mkdir()
     keyed = {"json": {"code": "caps.shop.order('keyed')"}, "headers": {"Idempotency-Key": "k"}}
-    with start(folder) as server:
+    with contextlib.ExitStack() as stack:
+        first = server = stack.enter_context(start(folder, audit=audit, grace="60"))
         for case in CASES:
             point, kind, lasting = case
             name, session_id = "-".join(map(str, case)), server.session() if lasting else None
@@ -63,11 +70,18 @@ def after(tmp_path_factory):
         parked = sum(case[0] not in ("finished", "paused") for case in CASES)
         until(lambda: len(list((folder / "parked").iterdir())) == parked)
         server.wait(keyed_id)
-        server.process.send_signal(signal.SIGKILL)
-    shutil.rmtree(folder / "parked")
-    with start(folder) as server:
+        first.process.send_signal(signal.SIGSTOP if frozen else signal.SIGKILL)
+        os.waitid(os.P_PID, first.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        shutil.rmtree(folder / "parked")
+        server = stack.enter_context(start(folder, audit=audit))
+        if frozen:  # It wakes when its tasks have gone on elsewhere, and does all that it still can.
+            for id in ids.values():
+                server.wait(id)
+            first.process.send_signal(signal.SIGCONT)
+            first.process.terminate()
+            assert first.process.wait(90) == 0 and "Still running" not in first.said
         assert server.client.post("/api/tasks", **keyed).json() == {"task_id": keyed_id}
-        yield SimpleNamespace(server=server, folder=folder, ids=ids, before=before)
+        yield SimpleNamespace(server=server, folder=folder, ids=ids, before=before, logs=open_store(audit))
 
 
 def effects(folder, name):
@@ -95,7 +109,7 @@ def test_after_a_kill_the_task_finishes_with_each_effect_done_once(after, case):
         later = server.run("first, last", session_id=task["session_id"])
         assert later["result"]["observation"] == f"('{name} 0', '{name} 3')"
     assert effects(after.folder, name) == {f"{name} {n}": 1 for n in range(0 if lasting else 1, 4)}
-    assert verify_log(LogFile(after.folder / "logs" / f"{task['session_id']}.jsonl"), None).ok
+    assert verify_log(after.logs.log(task["session_id"]), None).ok
 
 
 def test_after_a_shutdown_tasks_go_on_or_say_why_they_cannot(tmp_path):

@@ -1,4 +1,4 @@
-from service.serving import Served
+from service.serving import Served, until
 
 
 def changes(server, task):
@@ -34,13 +34,13 @@ def test_a_closed_session_and_that_of_a_single_task_take_no_more(served):
     session_id = served.session()
     task = served.run("1", session_id=session_id)
     assert served.client.post(f"/api/sessions/{session_id}/close").json()["open"] is False
-    assert served.records(task, "session.end")
+    until(lambda: served.records(task, "session.end"))
     for closed in (session_id, served.run("1")["session_id"]):
         assert served.client.post("/api/tasks", json={"code": "1", "session_id": closed}).status_code == 409
 
 
-def test_an_idle_session_gives_up_its_worker_and_comes_back_from_its_log(tmp_path):
-    with Served(tmp_path, idle_sessions=0) as server:
+def test_an_idle_session_gives_up_its_worker_and_comes_back_from_its_log(tmp_path, new_database):
+    with Served(tmp_path, new_database(), idle_sessions=0) as server:
         session_id, secretive, lost = (server.session() for _ in range(3))
         first = server.run("n = caps.shop.order('idle')", session_id=session_id)
         assert server.records(first, "session.end")
@@ -52,7 +52,7 @@ def test_an_idle_session_gives_up_its_worker_and_comes_back_from_its_log(tmp_pat
         assert task["status"] == "failed" and "can't be replayed" in task["error"]
 
         server.run("1", session_id=lost)
-        (server.logs / f"{lost}.jsonl").unlink()
+        server.log(lost).remove()
         task = server.run("caps.shop.order('afresh')", session_id=lost)
         assert "is gone" in task["error"] and server.effects == ["order idle"]
 

@@ -7,6 +7,7 @@ import pytest
 from service.serving import Served
 
 from coderuntime import ConfigError
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.service.attempts import MOST_CRASHES
 from coderuntime.service.sqlite import SqliteDatabase
 
@@ -35,6 +36,18 @@ def test_a_store_of_format_1_opens_with_its_results_events_keys_and_queue(tmp_pa
         assert again.json() == {"task_id": done}
         assert server.wait(queued)["result"]["error"]["kind"] == "denied"
         assert server.effects == ["order tea"]
+        assert server.client.get("/api/tasks").json()["tasks"][1]["summary"] == task["text"]
+
+
+def test_an_encrypted_store_of_format_2_opens_with_its_results_events_and_keys(tmp_path, old):
+    shutil.copyfile(FIXTURE.parents[1] / "v2/tasks-encrypted.sqlite", old)
+    with Served(tmp_path, secret=Secret.read(b"the-secret-of-the-fixture-of-format-2")) as server:
+        (listed,) = server.client.get("/api/tasks").json()["tasks"]
+        body = {"code": listed["summary"], "labels": {"customer": "c42"}}
+        again = server.client.post("/api/tasks", json=body, headers={"Idempotency-Key": "first"})
+        assert again.json() == {"task_id": listed["task_id"]}
+        assert server.get(listed["task_id"])["result"]["value"] == 42
+        assert next(server.events(listed["task_id"]))[2] == {"text": "hello\n"}
 
 
 def test_a_task_that_the_server_keeps_dying_in_is_given_up(tmp_path, old):

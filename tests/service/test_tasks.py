@@ -7,8 +7,8 @@ from service.serving import Served, until
 from coderuntime.audit.prune import prune
 from coderuntime.audit.verify import verify_log
 from coderuntime.core.errors import StoreUnavailable
-from coderuntime.core.journal.folder import LogFile
 from coderuntime.serialize import result_to_json
+from coderuntime.service.store import TaskStore
 
 
 def test_a_snippet_is_accepted_at_once_and_gives_the_result_of_run(served):
@@ -23,9 +23,7 @@ def test_a_snippet_is_accepted_at_once_and_gives_the_result_of_run(served):
     for result in (task["result"], direct):
         result["session_id"] = result["calls"][0]["duration_ms"] = None
     assert (task["status"], task["result"]) == ("done", direct)
-    assert verify_log(LogFile(served.logs / f"{task_id}.jsonl"), None).ok and served.records(
-        task, "session.end"
-    )
+    assert verify_log(served.log(task_id), None).ok and served.records(task, "session.end")
 
 
 def test_a_task_goes_to_the_model(served):
@@ -127,8 +125,8 @@ def test_posts_with_one_idempotency_key_make_one_task(served):
     assert post("caps.shop.order('other')").status_code == 409
 
 
-def test_a_full_queue_gets_429_yet_retries_and_cancellations_pass(tmp_path):
-    with Served(tmp_path, workers=1, max_queue=1, model=False) as server:
+def test_a_full_queue_gets_429_yet_retries_and_cancellations_pass(tmp_path, new_database):
+    with Served(tmp_path, new_database(), replicas=1, workers=1, max_queue=1, model=False) as server:
         assert server.client.post("/api/tasks", json={"task": "x"}).json()["detail"][0]["loc"][1] == "task"
         paused = server.run("caps.shop.refund('x')")
         running, keyed = server.block("busy"), {"json": {"code": "1"}, "headers": {"Idempotency-Key": "k"}}
@@ -140,7 +138,7 @@ def test_a_full_queue_gets_429_yet_retries_and_cancellations_pass(tmp_path):
         assert [health[name] for name in ("status", "queued", "running", "paused")] == ["ok", 1, 1, 1]
         for task_id in (paused["task_id"], queued["task_id"], running):
             assert server.cancel(task_id).json()["status"] == "cancelled"
-        assert not (server.logs / f"{queued['task_id']}.jsonl").exists()
+        assert not server.log(queued["task_id"]).size()
         assert server.run("3")["result"]["value"] == 3
 
 
@@ -183,35 +181,31 @@ def test_the_list_pages_from_the_newest_and_is_not_shifted_by_new_tasks(served):
 
 
 def test_a_result_that_the_store_could_not_take_is_recovered_from_the_log(served, monkeypatch):
-    store, failures = served.service.store, [StoreUnavailable("database or disk is full")]
-    update = store.update_task
+    update, failures = TaskStore.update_task, [StoreUnavailable("database or disk is full")]
 
-    def failing(id, **values):
+    def failing(store, id, **values):
         if values.get("status") == "done" and failures:
             raise failures.pop()
-        return update(id, **values)
+        return update(store, id, **values)
 
-    monkeypatch.setattr(store, "update_task", failing)
+    monkeypatch.setattr(TaskStore, "update_task", failing)
     task = served.run("caps.shop.order('full disk')")
     assert (task["result"]["value"], failures, served.effects.count("order full disk")) == (1, [], 1)
 
 
 def test_a_task_that_the_store_could_not_take_gets_503(served, monkeypatch):
-    def failing(row):
+    def failing(store, row):
         raise StoreUnavailable("database or disk is full")
 
-    monkeypatch.setattr(served.service.store, "add", failing)
+    monkeypatch.setattr(TaskStore, "add", failing)
     response = served.client.post("/api/tasks", json={"code": "1"})
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
 
 
 def test_pruning_a_log_erases_its_task(served):
     kept, task = served.run("'kept'"), served.run("'erase-me'", labels={"customer": "gone"})
-    log = served.logs / f"{task['task_id']}.jsonl"
-    assert [
-        each.action for each in prune(LogFile(log).store, [LogFile(log)], labels={"customer": "gone"})
-    ] == ["removed"]
+    log = served.log(task["task_id"])
+    assert [each.action for each in prune(log.store, [log], labels={"customer": "gone"})] == ["removed"]
     until(lambda: served.client.get(f"/api/tasks/{task['task_id']}").status_code == 404)
-    database, journal = served.logs / "tasks.sqlite", served.logs / "tasks.sqlite-wal"
-    until(lambda: b"erase-me" not in database.read_bytes() + journal.read_bytes())
+    until(lambda: not any(b"erase-me" in each.read_bytes() for each in served.logs.glob("tasks.sqlite*")))
     assert served.get(kept["task_id"]) == kept

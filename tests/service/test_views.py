@@ -11,7 +11,7 @@ def view(server, task, path):
 
 
 @pytest.mark.parametrize("fixture", ["served", "staging"])
-def test_a_preview_shows_the_file_as_its_task_left_it(request, fixture):
+def test_a_preview_shows_the_file_as_its_task_left_it(request, new_database, fixture):
     server = request.getfixturevalue(fixture)
     task = server.run(
         "caps.fs.write('draft.html', '<p>one'); caps.fs.write('draft.html', ' twö', append=True)\n"
