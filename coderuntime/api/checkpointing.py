@@ -20,9 +20,8 @@ from coderuntime.core.wire.frames import Job
 
 _LEAST_SECONDS = 0.1  # Of replay, before saving it is worth a thought.
 _WORTH = 5  # A checkpoint that only saves time must save this many times what it costs.
-_BYTES_A_SECOND = 20 * MIB  # What it may hold for each second of replay that it saves.
+_BYTES_A_SECOND = 200 * MIB  # How fast the bytes of a table are saved, hashed and stored.
 _CALL_SECONDS = 100e-6  # To replay a call, or a run that does nothing.
-_PATIENCE_SECONDS = 5
 _INTERRUPTIONS = ("timeout", "memory", "budget", "cancelled", "crashed", "audit")
 
 
@@ -68,7 +67,7 @@ class Checkpointer:
             self._needed |= changed or session.approver == "pause"
         worthwhile = self._debt > _WORTH * self._cost and self._debt > _LEAST_SECONDS and self._has_news
         if self._needed or worthwhile or (done.risk == "some" and self._cost < _LEAST_SECONDS):
-            self._take()
+            self._take(self._debt / _WORTH)
             if session.sandbox.worker is None:
                 return self._recover()
         return None
@@ -78,7 +77,7 @@ class Checkpointer:
         if self._has_news:
             self._needed |= self._session.sandbox.descriptors.has_lent or self._had_gap
             if self._needed or self._cost < max(self._debt, _LEAST_SECONDS):
-                self._take()
+                self._take(self._debt)
 
     def forget(self) -> None:
         """The variables are gone, and the log says so."""
@@ -91,13 +90,14 @@ class Checkpointer:
         if (run := self._saving) is not None:
             run.token.cancel(failure("cancelled", "it was cancelled."))
 
-    def _take(self) -> None:
+    def _take(self, seconds: float) -> None:
+        """One that is not needed is given up if it is large, and would take longer than `seconds`."""
         session, began = self._session, time.monotonic()
         if not (self.enabled and session.sandbox.worker and checkpoints.may_take(session)):
             return
-        most = 1 << 60 if self._needed else max(MIB, int(self._debt * _BYTES_A_SECOND))
+        most = 1 << 60 if self._needed else max(MIB, int(seconds * _BYTES_A_SECOND))
         try:
-            taken = self._save(Job("save", self._needed, most, _PATIENCE_SECONDS + self._debt))
+            taken = self._save(Job("save", self._needed, most, seconds))
             if taken is not None:
                 blob, self._unsaved = taken
                 self._blobs.append(blob)

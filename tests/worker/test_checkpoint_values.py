@@ -222,7 +222,7 @@ PLAIN = {
     ),
     "what everyday code leaves behind": (
         """
-        import contextlib, csv, functools, io, re, sqlite3, struct, threading
+        import collections, contextlib, csv, functools, io, re, sqlite3, struct, tempfile, threading
         with open('rows.csv', 'w', newline='') as out:
             writer = csv.DictWriter(out, ['a'])
             writer.writeheader()
@@ -239,6 +239,9 @@ PLAIN = {
         cursor = db.execute('select 1 as one')
         row = cursor.fetchone()
         db.close()
+        with tempfile.NamedTemporaryFile() as temporary: pass
+        ordered = collections.OrderedDict(a=1)
+        names = ordered.keys()
         @contextlib.contextmanager
         def quiet(): yield 5
         @functools.singledispatch
@@ -246,9 +249,9 @@ PLAIN = {
         show.register(int, lambda value: 'int')
         """,
         """
-        with quiet() as five, lock: pass
+        with quiet() as five, lock: ordered['b'] = 2
         (out.closed, reader.line_num, next(going), going.line_num, found.span(1), [*squares], layout.size,
-         row['one'], five, show(1), show(''))
+         row['one'], five, show(1), show(''), [*names], temporary.closed)
         """,
     ),
     "caches": (

@@ -23,6 +23,7 @@ from coderuntime.core.session.replay import with_slack
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import dump_json, encode
 
+_PATIENCE_SECONDS = 5
 _REFUSED = frames.REFUSED + dump_json(
     frames.Failure("PermissionDenied", "caps can't be used while variables are being saved or loaded.")
 )
@@ -88,7 +89,7 @@ def load(session: SessionState, record: Record, job: frames.Job) -> list[str]:
 def _ask(session: SessionState, run: Run, job: frames.Job, data: bytes) -> tuple[frames.Report, bytes]:
     sandbox, limits = session.sandbox, with_slack(session.limits)
     if job.kind == "save" and not job.insists:  # One that only saves time must not cost much of it.
-        limits = replace(limits, wall_seconds=min(limits.wall_seconds, job.seconds))
+        limits = replace(limits, wall_seconds=min(limits.wall_seconds, job.seconds + _PATIENCE_SECONDS))
     run.begin(limits.wall_seconds, limits.calls)
     head = frames.RunHead(session.runs, inline=session.inline, job=job)
     driver = Driver(NoCalls(), run, limits, session.shared.threads, threading.RLock())

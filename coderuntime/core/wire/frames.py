@@ -71,6 +71,7 @@ class Job(msgspec.Struct, array_like=True):
     """Leave out what is too large to save, or fails to load, and keep the rest."""
     most: int = 0
     seconds: float = 0
+    """Unless it insists, it gives up at these many bytes, or after this long."""
     again: bool = False
     """The last attempt ran out of time, so leave out the variable that it had got to."""
 

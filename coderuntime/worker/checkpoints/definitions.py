@@ -118,7 +118,8 @@ def reduce_class(cls: type) -> Reduced:
 
 
 def _comes_with(cls: type, value: Any) -> bool:
-    return type(value) in (MemberDescriptorType, GetSetDescriptorType) and value.__objclass__ is cls
+    """From Python 3.15, all classes share the descriptors of `__dict__` and `__weakref__`."""
+    return type(value) in (MemberDescriptorType, GetSetDescriptorType) and value.__objclass__ in (cls, object)
 
 
 def _class(meta: type, name: str, bases: tuple[type, ...], attributes: dict[str, Any]) -> type:
@@ -166,6 +167,15 @@ def has_plain_state(cls: type) -> bool:
     return base in (dict, list, *_VALUES) or (
         issubclass(base, BaseException) and base.__init__ is not OSError.__init__
     )
+
+
+def fails_to_load(cls: type) -> bool:
+    """Pickle calls `__new__` with no arguments, and looks for `__setstate__` on an object that is empty."""
+    if issubclass(cls, Enum) or _native_base(cls) is not object:
+        return False
+    new: Any = cls.__new__
+    wants_more = type(new) is FunctionType and new.__code__.co_argcount - len(new.__defaults__ or ()) > 1
+    return wants_more or any("__getattr__" in vars(each) for each in cls.__mro__)
 
 
 def _native_base(cls: type) -> Any:

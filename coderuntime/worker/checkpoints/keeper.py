@@ -6,8 +6,10 @@ separate pickles with one memo, so that shared references survive and a failure 
 
 import io
 import linecache
+import math
 import pickle
 import sys
+import time
 from collections.abc import Collection
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO, NamedTuple
@@ -31,6 +33,7 @@ Key = tuple[str, str]
 _FORMAT = 1
 _VARIABLE, _BUILTIN, _SETTING = "__main__", "builtins", ""
 _FIRST = (ModuleType, FunctionType, type, int, float, str, type(None))
+_DATA = ("builtins", "numpy", "pandas")
 _UNREADABLE = memoryview(b"")  # No fingerprint can see into it.
 _MOST_NAMED, _NAME_CHARS = 1000, 100
 
@@ -54,14 +57,15 @@ class _TooLarge(BaseException):
 class _Output:
     """In memory while it is small, and then in a scratch file."""
 
-    def __init__(self, most: int, *, keeps: bool = True) -> None:
-        self.size, self._most, self._keeps = 0, most, keeps
+    def __init__(self, most: int, until: float, *, keeps: bool = True) -> None:
+        """Only a large one has to be written by the time `until`."""
+        self.size, self._most, self._until, self._keeps = 0, most, until, keeps
         self._file: BinaryIO = io.BytesIO()
 
     def write(self, data: Any) -> None:
         data = data.raw() if type(data) is pickle.PickleBuffer else data
         self.size += len(data)
-        if self.size > self._most:
+        if self.size > self._most or (self.size > frames.LARGE_FILE and time.monotonic() > self._until):
             raise _TooLarge
         if self._keeps:
             if self.size >= frames.LARGE_FILE and scratch.inline and isinstance(self._file, io.BytesIO):
@@ -72,7 +76,7 @@ class _Output:
 
     def rehearsal(self, size: int) -> "_Output":
         """One that only counts, from that size on."""
-        output = _Output(self._most, keeps=False)
+        output = _Output(self._most, self._until, keeps=False)
         output.size = size
         return output
 
@@ -112,8 +116,9 @@ class Keeper:
         if job.again and self._at:
             self._stuck.add(self._at)
         found, unsaved = self._gather()
+        until = math.inf if job.insists else time.monotonic() + job.seconds
         while True:
-            output, saved = _Output(job.most), {key: found[key] for key in found if key not in unsaved}
+            output, saved = _Output(job.most, until), {key: found[key] for key in found if key not in unsaved}
             try:
                 failed = self._write(
                     output, self._header(position, found, saved, unsaved), saved, job.insists
@@ -248,11 +253,13 @@ def _rank(key: Key, value: Any) -> int:
     """Code that runs while a value is loaded may need the first. The last may run such code, and fail."""
     if key[0] == _SETTING:
         return 1
-    return 0 if issubclass(type(value), _FIRST) else 2 + is_own(sys.modules.get(type(value).__module__))
+    if issubclass(kind := type(value), _FIRST):
+        return 0
+    return 2 if kind.__module__ in _DATA else 3 + is_own(sys.modules.get(kind.__module__))
 
 
 def _names(keys: list[Key]) -> list[str]:
-    return [str(name) for _, name in keys]
+    return sorted(str(name) for _, name in keys)
 
 
 def _sources(files: set[str]) -> dict[str, Any]:

@@ -14,18 +14,23 @@ import sys
 import threading
 import typing
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from importlib import import_module
 from itertools import chain, islice, repeat
 from operator import methodcaller
 from pickle import PicklingError
-from types import GeneratorType, MappingProxyType
+from types import GeneratorType, GetSetDescriptorType, MappingProxyType
 from typing import Any
 
 from coderuntime.worker.checkpoints.definitions import Call, Reduced, then
 from coderuntime.worker.refusals import is_own
 
 _DIALECT = ("delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting")
+_DICT_VIEWS = [
+    type(getattr(kind(), name)()) for kind in (dict, OrderedDict) for name in ("keys", "values", "items")
+]
+_TYPE_OPTIONS = ("bound", "contravariant", "covariant", "default", "infer_variance", "type_params")
 _SEARCHES = ("search", "match", "fullmatch")
 
 
@@ -153,6 +158,11 @@ def _dict_view(view: Any) -> Reduced:
     return methodcaller(type(view).__name__.partition("_")[2]), (gc.get_referents(view)[-1],)
 
 
+def _descriptor(owner: type, name: str) -> Any:
+    """From Python 3.15, those of `__dict__` and `__weakref__` claim to be `object`'s, which lacks them."""
+    return vars(owner if name in vars(owner) else Call)[name]
+
+
 def _weak_reference(reference: Any) -> Reduced:
     if reference.__callback__ or reference() is None:
         return _refuse(reference)
@@ -160,16 +170,15 @@ def _weak_reference(reference: Any) -> Reduced:
 
 
 def _named(value: Any) -> Any:
-    """These pickle as their name in `__main__`, which is not there yet when they are loaded."""
-    kind: Any = type(value)
-    if kind.__name__ == "TypeAliasType":
-        return functools.partial(kind, type_params=value.__type_params__), (
-            value.__name__,
-            value.__value__,
-        )
-    if "__name__" in getattr(value, "__dict__", ()):
-        return object.__new__, (type(value),), vars(value)
-    return type(value), (value.__name__,)
+    """These pickle as their name, which in `__main__` is not there yet when they are loaded."""
+    kind, name, module = type(value), value.__name__, sys.modules.get(value.__module__)
+    if getattr(module, name, None) is value and not is_own(module):
+        return NotImplemented
+    if "__name__" in getattr(value, "__dict__", ()):  # It is written in Python.
+        return object.__new__, (kind,), vars(value)
+    options = {each: found for each in _TYPE_OPTIONS if (found := getattr(value, f"__{each}__", None))}
+    args = [value.__value__] if hasattr(value, "__value__") else getattr(value, "__constraints__", ())
+    return functools.partial(kind, **options), (name, *args)
 
 
 def _sqlite_connection(connection: Any) -> Reduced:
@@ -240,8 +249,8 @@ def _fill_frame(value: Any, state: tuple[Any, dict[int, Any], Any]) -> None:
 REDUCERS: dict[Any, Callable[[Any], Any]] = {
     **dict.fromkeys((io.BytesIO, io.StringIO), _buffer),
     **dict.fromkeys((type(threading.Lock()), type(threading.RLock())), _lock),
-    **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), _dict_view),
-    **dict.fromkeys((typing.NewType, typing.ParamSpec, typing.TypeVarTuple), _named),
+    **dict.fromkeys(_DICT_VIEWS, _dict_view),
+    **dict.fromkeys((typing.NewType, typing.ParamSpec, typing.TypeVar, typing.TypeVarTuple), _named),
     **dict.fromkeys(
         (weakref.WeakKeyDictionary, weakref.WeakValueDictionary), lambda d: (type(d), (dict(d),))
     ),
@@ -250,6 +259,7 @@ REDUCERS: dict[Any, Callable[[Any], Any]] = {
     _csv.Reader: _csv_reader,
     _csv.Writer: _csv_writer,
     GeneratorType: _generator,
+    GetSetDescriptorType: lambda slot: (_descriptor, (slot.__objclass__, slot.__name__)),
     MappingProxyType: lambda proxy: (MappingProxyType, (gc.get_referents(proxy)[0],)),
     memoryview: _refuse,
     re.Match: _match,

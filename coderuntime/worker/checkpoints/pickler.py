@@ -21,6 +21,8 @@ from coderuntime.worker.refusals import is_own
 
 Reducer = Callable[[Any], Any]
 
+_SCALARS = frozenset({type(None), bool, float, int, str})
+
 
 class Sink(Protocol):
     def write(self, data: Any, /) -> object: ...
@@ -42,7 +44,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         sets, name_of = self.sets, names.get
 
         def persistent_id(value: Any) -> Any:  # This runs for each number and string, so it does no more.
-            if isinstance(value, (set, frozenset)):
+            if (kind := type(value)) in _SCALARS:
+                return None
+            if issubclass(kind, (set, frozenset)):
                 sets[id(value)] = value
             return name_of(id(value))
 
@@ -79,7 +83,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return lambda array: NotImplemented if self._frames_open else objects.array(array)
         if name in ("pandas.DataFrame", "pandas.Series"):
             return self._frame
-        if not self._place_of(kind) and definitions.has_plain_state(kind):
+        if (not self._place_of(kind) or definitions.fails_to_load(kind)) and definitions.has_plain_state(
+            kind
+        ):
             return definitions.reduce_instance
         if issubclass(kind, io.IOBase) and not is_own(sys.modules.get(kind.__module__)):
             return objects.file

@@ -353,7 +353,7 @@ def test_sqlite_is_on_the_tape(runtime, sql):
     ("library", "code"),
     [
         ("numpy", "import numpy as np\nv = np.datetime64('now')"),
-        ("DuckDB", "import duckdb\nv = duckdb.sql('select random()').fetchall()"),
+        ("DuckDB", "import duckdb\nv = duckdb.sql('select epoch_us(now())').fetchall()"),
     ],
 )
 def test_a_library_that_cannot_be_recorded_is_named(make_runtime, library, code):
