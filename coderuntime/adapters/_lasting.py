@@ -145,7 +145,6 @@ class LastingBridge(Bridge):
     async def _abandon(self, calling: Calling, session: Session) -> Result:
         """The log's account of the run has the calls that it made before it paused."""
         await calling.method(session, "abandon")
-        await calling.method(session, "reset")  # Or it could not pause again.
         return await calling.function(logged_result, session, session.runs)
 
     async def _run_prelude(self, calling: Calling, session: Session, step: Step) -> Result:

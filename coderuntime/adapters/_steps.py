@@ -13,10 +13,10 @@ from typing import Any, Self
 
 from coderuntime import Approval, ApprovalRequest, Result, Session
 from coderuntime.adapters._tools import Tool
-from coderuntime.agent.restore import read_log
 from coderuntime.api.observation import past_result
+from coderuntime.api.stored import stored_log
 from coderuntime.core.journal.history import History
-from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.journal.writer import digest_of
 from coderuntime.core.wire.values import encode
 
@@ -80,7 +80,7 @@ class StepLog:
         self._turns: set[tuple[int, str]] = set()
         self._requests: dict[str, int] = {}
         mark, run = None, 0
-        for record in read_log(session.log) if session.runs else ():
+        for record in read(stored_log(session)) if session.runs else ():
             if record.event == _MARK and "takes_over" in record.fields:
                 self._add(run, _logged(record, "turn"), _logged(record, "snippet"))
             elif record.event == _MARK:
@@ -133,7 +133,8 @@ class StepLog:
 
 def waiting(session: Session) -> list[ApprovalRequest]:
     """The requests of its open run that can still be answered."""
-    return [each for each in _history(session).pending() if each.expires_at > datetime.now(UTC)]
+    log = stored_log(session)
+    return [each for each in History(log, read(log)).pending() if each.expires_at > datetime.now(UTC)]
 
 
 def logged_result(session: Session, run: int) -> Result:
@@ -144,8 +145,9 @@ def logged_result(session: Session, run: int) -> Result:
 
 
 def _history(session: Session) -> History:
-    records = list(read_log(session.log))
-    return History(records[0].log, records)
+    """As the model wrote and saw it, where an encrypted log keeps that."""
+    log = stored_log(session)
+    return History(log, map(Record.unredacted, read(log)))
 
 
 def _snippet(step: Step) -> str:

@@ -101,9 +101,9 @@ class Pausing:
         assert sorted(self.effects) == ["mail a", "mail b", "mail c", "refund 1", "refund 2"]
 
     def test_a_new_message_cancels_the_snippet_and_a_late_yes_does_nothing(self):
-        asked = self.say(TWO_IN_A_ROW)
-        instead = self.say("mail('c')", "refund(3)", state=asked["state"])
-        assert all(text in instead["seen"][0] for text in ("was cancelled", "tools.mail, 1 call", "'mail c'"))
+        asked = self.say("n = 3", TWO_IN_A_ROW)
+        instead = self.say("mail('c')", "refund(n)", state=asked["state"])
+        assert all(text in instead["seen"][-1] for text in ("was cancelled", "tools.mail, 1 call", "'mail c'"))
         assert "raised" not in self.answer(asked, True)
         assert self.effects == ["mail a", "mail c"]
         assert self.answer(instead, True)["seen"][-1] == "'refund 3'"
