@@ -13,10 +13,9 @@ from coderuntime import Capability, ConfigError, Limits, Output, Policy, Result,
 from coderuntime.adapters import _tools
 from coderuntime.adapters._calling import Awaiting, Blocking, Calling
 from coderuntime.adapters._steps import Step
-from coderuntime.adapters._texts import text_only
+from coderuntime.adapters._texts import losses, text_only
 from coderuntime.adapters._tools import Tool
 from coderuntime.api.conversations import Block, Conversations
-from coderuntime.api.observation import observe
 from coderuntime.api.options import as_timezone, expect, positive, several
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
@@ -174,13 +173,13 @@ class Bridge:
         ready = Result("ok")
         if self._needs_prelude(session, step):
             ready = await self._run_prelude(calling, session, step)
-        result = await self._run_code(calling, session, step) if ready.ok else ready
+        result = await self._run_code(calling, session, step, ready) if ready.ok else ready
         return self._conclude(session, step, ready, result)
 
     async def _run_prelude(self, calling: Calling, session: Session, step: Step) -> Result:
         return await calling.method(session, "run", step.prelude, inputs=step.variables)  # type: ignore[no-any-return]
 
-    async def _run_code(self, calling: Calling, session: Session, step: Step) -> Result:
+    async def _run_code(self, calling: Calling, session: Session, step: Step, ready: Result) -> Result:
         return await calling.method(session, "run", step.code, inputs=step.inputs)  # type: ignore[no-any-return]
 
     def _capability(self, tools: Sequence[Tool]) -> Capability | None:
@@ -206,9 +205,10 @@ class Bridge:
     def _conclude(self, session: Session, step: Step, ready: Result, result: Result) -> Result:
         if ready.ok and not result.state_lost:
             self._preludes[session] = step.prelude
-        if ready.state_lost and not result.state_lost:  # The model never sees the prelude's result.
-            notice = observe(Result("ok", state_lost=True), "", self.limits.observation_chars)
-            result = replace(result, state_lost=True, observation=f"{result.observation}\n{notice}")
+        # The model never sees the prelude's result.
+        if ready.ok and not result.state_lost and (notice := losses(ready, self.limits.observation_chars)):
+            told = f"{result.observation}\n{notice}"
+            result = replace(result, state_lost=ready.state_lost, recovery=ready.recovery, observation=told)
         return result
 
 

@@ -24,11 +24,14 @@ from coderuntime.adapters._bridge import Bridge
 from coderuntime.adapters._calling import Calling
 from coderuntime.adapters._keys import Keys
 from coderuntime.adapters._steps import Step, StepLog, StepResult, logged_result, waiting
+from coderuntime.adapters._texts import ending, losses
 from coderuntime.api.conversations import Block
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.core import logs
+from coderuntime.core.errors import StoreUnavailable
 
 _POLL_SECONDS = 0.02
+_CONCESSIONS: list[dict[str, Any]] = [{"accept_changes": True}, {"variables": False}]
 _NO_TOOLS = Capability("tools")
 _CANNOT_PAUSE = Approval(False, None, "this run can't pause, since nothing stores its state", "runtime")
 _CANCELLED = "[An earlier snippet had not finished, and was cancelled to make way for this one.\n{}]\n"
@@ -85,16 +88,16 @@ class LastingBridge(Bridge):
         for id, answer in step.answers.items():
             await self._decide(calling, str(block.key), id, answer)
         try:
-            try:
-                return await calling.enter(stack, block)
-            except ReplayError as error:
-                if step.approves:
-                    raise
-                logs.logger().warning(f"a conversation goes on without its variables: {error}")
-                block.request = replace(block.request, variables=False)
-                return await calling.enter(stack, block)
+            # A model in mid-conversation can't mend a changed tool. An application that resumes can.
+            for concession in () if step.approves else _CONCESSIONS:
+                try:
+                    return await calling.enter(stack, block)
+                except ReplayError as error:
+                    logs.logger().warning(f"a conversation goes on with {concession}: {error}")
+                    block.request = replace(block.request, **concession)
+            return await calling.enter(stack, block)
         except (AuditError, ReplayError) as error:
-            if step.approves:  # The application is resuming. It can mend the cause, and resume again.
+            if step.approves or isinstance(error, StoreUnavailable):  # The application can try again.
                 raise
             # The cause names the host's files, so it is for the operator and not for a model.
             logs.logger().error(f"the session {block.key} can't be resumed, so a step was refused: {error}")
@@ -124,18 +127,17 @@ class LastingBridge(Bridge):
             await calling.function(log.take_over, session, step)
         own, last, notice = log.run(step), session.runs, ""
         if own and not (own == last and session.open_run):
-            return StepResult.of(await calling.function(logged_result, session, own), asked=log.asked(step))
+            return log.delivered(step, await calling.function(logged_result, session, own))
         if session.open_run and log.is_in_turn(last, step):
             result = await self._proceed(calling, session)
             if result.status == "paused" and not step.may_ask:
                 result = await self._abandon(calling, session)
             if own or result.status == "paused":
-                return StepResult.of(result, queued=not own, asked=log.asked(step))
+                return log.delivered(step, result, queued=not own)
         elif session.open_run:  # The conversation has moved on without it.
             notice = _CANCELLED.format((await self._abandon(calling, session)).observation)
-        result = await super()._take(calling, session, step)
-        result.observation = notice + result.observation
-        return StepResult.of(result, asked=log.asked(step))
+        result = await super()._take(calling, session, replace(step, notice=notice))
+        return StepResult.of(result, observation=notice + result.observation, asked=log.asked(step))
 
     async def _proceed(self, calling: Calling, session: Session) -> Result:
         if pending := await calling.function(waiting, session):
@@ -144,18 +146,23 @@ class LastingBridge(Bridge):
 
     async def _abandon(self, calling: Calling, session: Session) -> Result:
         """The log's account of the run has the calls that it made before it paused."""
-        await calling.method(session, "abandon")
-        return await calling.function(logged_result, session, session.runs)
+        result = await calling.method(session, "abandon")
+        result.calls = (await calling.function(logged_result, session, session.runs)).calls
+        result.observation = ending(result, self.limits.observation_chars)
+        return result  # type: ignore[no-any-return]
 
     async def _run_prelude(self, calling: Calling, session: Session, step: Step) -> Result:
         await calling.function(self._logs[session].mark, session, None)
         return await super()._run_prelude(calling, session, step)
 
-    async def _run_code(self, calling: Calling, session: Session, step: Step) -> Result:
+    async def _run_code(self, calling: Calling, session: Session, step: Step, ready: Result) -> Result:
         log, before = self._logs[session], session.runs
+        # If it pauses, its result comes from another process, which has only the log to go by.
+        if lost := losses(ready, self.limits.observation_chars):
+            step = replace(step, notice=f"{step.notice}{lost}\n")
         await calling.function(log.mark, session, step)
         try:
-            return await super()._run_code(calling, session, step)
+            return await super()._run_code(calling, session, step, ready)
         finally:
             if session.runs > before:
                 log.began(session.runs, step)

@@ -54,6 +54,8 @@ class Step:
     """By the id of the request that each is for."""
     may_ask: bool = True
     """False where nobody can be asked any more. A snippet that would go on waiting is then cancelled."""
+    notice: str = ""
+    """What the model must be told with this step's result."""
 
     @property
     def approves(self) -> bool:
@@ -79,6 +81,7 @@ class StepLog:
         self._runs: dict[str, int] = {}
         self._turns: set[tuple[int, str]] = set()
         self._requests: dict[str, int] = {}
+        self._notices: dict[int, str] = {}
         mark, run = None, 0
         for record in read(stored_log(session)) if session.runs else ():
             if record.event == _MARK and "takes_over" in record.fields:
@@ -91,6 +94,8 @@ class StepLog:
                 run += 1
                 if mark is not None:
                     self._add(run, _logged(mark, "turn"), _logged(mark, "snippet"))
+                    if "notice" in mark.fields and not mark.is_digest("notice"):
+                        self._notices[run] = str(mark.value("notice"))
                 mark = None
             elif record.event == "approval.request":
                 self._requests[record.text("id")] = run
@@ -115,7 +120,13 @@ class StepLog:
 
     def mark(self, session: Session, step: Step | None) -> None:
         """Say whose the next run is. Every run has a mark, or it might get that of one that never began."""
-        session.record(_MARK, turn=step and step.turn, snippet=step and _snippet(step))
+        notice = {"notice": step.notice} if step and step.notice else {}
+        session.record(_MARK, turn=step and step.turn, snippet=step and _snippet(step), **notice)
+
+    def delivered(self, step: Step, result: Result, *, queued: bool = False) -> StepResult:
+        """The result of a run that an earlier delivery of the step began."""
+        told = self._notices.get(self.run(step) or 0, "") + result.observation
+        return StepResult.of(result, observation=told, queued=queued, asked=self.asked(step))
 
     def began(self, run: int, step: Step) -> None:
         self._add(run, _digest(step.turn), _digest(_snippet(step)))

@@ -39,6 +39,12 @@ def text_only(result: Result) -> str:
     return f"{result.observation}\n{UNSEEN}" if result.outputs else result.observation
 
 
+def losses(result: Result, most: int) -> str:
+    """What the model is told of variables that are gone, or that may differ."""
+    lost = Result("ok", state_lost=result.state_lost, recovery=result.recovery)
+    return observe(lost, "", most) if lost.state_lost or lost.recovery else ""
+
+
 def ending(result: Result, most: int) -> str:
     """The error and any loss of variables, without what was printed."""
     return observe(replace(result, stdout="", stderr="", outputs=[]), "", most)

@@ -11,7 +11,7 @@ from coderuntime.adapters import _dspy_guest
 from coderuntime.adapters._bridge import Bridge, Closing
 from coderuntime.adapters._extras import needs
 from coderuntime.adapters._steps import Step
-from coderuntime.adapters._texts import UNSEEN, ending, last_value, text_only
+from coderuntime.adapters._texts import UNSEEN, last_value, losses, text_only
 from coderuntime.adapters._tools import OMITTED, Tool, function_tool, parameter, read_parameters
 from coderuntime.authoring.action import Options
 
@@ -167,4 +167,4 @@ def _outcome(result: Result, most: int) -> Any:
     parts = [result.stdout, result.stderr, "" if value is None else str(value)]
     if result.outputs:  # RLM's history holds only text.
         parts.append(f"\n{pictures.summary(result.outputs)}\n{UNSEEN}")
-    return "".join([*parts, f"\n{ending(result, most)}" if result.state_lost else ""]) or None
+    return "".join([*parts, f"\n{lost}" if (lost := losses(result, most)) else ""]) or None

@@ -17,7 +17,7 @@ from coderuntime.adapters._extras import needs
 from coderuntime.adapters._handles import Handles
 from coderuntime.adapters._smolagents_code import erased, uncatchable
 from coderuntime.adapters._steps import Step
-from coderuntime.adapters._texts import UNSEEN, ending, last_value
+from coderuntime.adapters._texts import UNSEEN, ending, last_value, losses
 from coderuntime.adapters._tools import OMITTED, Tool, check_options, parameter, read_parameters
 from coderuntime.api.observation import shorten
 
@@ -107,13 +107,14 @@ class Executor(Closing, PythonExecutor):
             result = self._bridge.run(Step(self._key, uncatchable(code_action), tools, prelude, variables))
         finally:
             team.dismiss()
-        self._unsent = set(self._variables) if result.state_lost else set()
+        lost = self._variables if result.state_lost else result.recovery.lost if result.recovery else ()
+        self._unsent = self._variables.keys() & lost
         printed = shorten(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
         logs = self.state["_print_outputs"] = printed + self._keep_images(result)
         if not result.ok:
             raise InterpreterError(ending(result, most))
         if not result.finished:
-            logs += ending(result, most) if result.state_lost else ""
+            logs += losses(result, most)
             value = last_value(result, most)
             with suppress(InvalidCall):  # It is only shown, so a handle that is no longer kept will do.
                 value = self._handles.receive(value)

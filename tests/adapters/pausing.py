@@ -103,7 +103,9 @@ class Pausing:
     def test_a_new_message_cancels_the_snippet_and_a_late_yes_does_nothing(self):
         asked = self.say("n = 3", TWO_IN_A_ROW)
         instead = self.say("mail('c')", "refund(n)", state=asked["state"])
-        assert all(text in instead["seen"][-1] for text in ("was cancelled", "tools.mail, 1 call", "'mail c'"))
+        assert all(
+            text in instead["seen"][-1] for text in ("was cancelled", "tools.mail, 1 call", "'mail c'")
+        )
         assert "raised" not in self.answer(asked, True)
         assert self.effects == ["mail a", "mail c"]
         assert self.answer(instead, True)["seen"][-1] == "'refund 3'"

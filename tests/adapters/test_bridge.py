@@ -96,6 +96,16 @@ def test_a_conversation_is_refused_for_as_long_as_its_log_is_missing(make_bridge
     assert step(bridge, "a", "n", refund).value == 1
 
 
+def test_the_model_is_told_of_a_variable_that_did_not_come_back(make_bridge):
+    (price, _), _ = shop()
+    bridge = make_bridge(max_sessions=1, limits=Limits(cpu_seconds=0.3))
+    step(bridge, "a", "n = 1\nrows = (each for each in 'abc')", price)
+    step(bridge, "a", "while True: pass", price)
+    step(bridge, "b", "1")
+    back = step(bridge, "a", "n", price)
+    assert back.value == 1 and "were lost: rows" in back.observation
+
+
 def test_a_running_conversation_is_never_closed_to_make_room(make_bridge):
     bridge, began, go_on, results = make_bridge(max_sessions=1), threading.Event(), threading.Event(), []
 

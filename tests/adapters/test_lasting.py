@@ -118,8 +118,18 @@ def test_a_changed_tool_stops_a_resume_but_not_the_conversation(chat):
     with pytest.raises(ReplayError, match=r"tools\.price"):
         chat.run(replace(yes, tools=fewer))
     assert chat.run(yes).ok and chat.done == [1]
+    chat.run(chat.step("n = price('tea')", agent="shop"))
     for tools in (fewer, []):
-        assert chat.run(chat.step("2", turn=f"with {tools}", agent="shop", tools=tools)).value == 2
+        assert chat.run(chat.step("n", agent="shop", tools=tools)).value == 4
+
+
+def test_a_snippet_that_pauses_still_tells_of_the_one_that_it_cancelled(chat):
+    first = chat.step("n = 3\nrefund(1), refund(2)", turn="t")
+    chat.run(approving(first, chat.run(first)))
+    instead = chat.step("refund(3)", turn="next")
+    told = chat.run(approving(instead, chat.run(instead))).observation
+    assert all(text in told for text in ("was cancelled", "tools.refund, 1 call: amount=1", "refunded 3"))
+    assert "variables are gone" not in told and chat.done == [1, 3]
 
 
 def test_only_the_same_user_and_agent_get_a_conversation(chat):
