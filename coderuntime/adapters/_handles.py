@@ -6,6 +6,7 @@ from typing import Any
 
 from coderuntime import InvalidCall, pictures
 from coderuntime.core.wire import values
+from coderuntime.core.wire.bounds import SingleUse
 from coderuntime.core.wire.handle import Handle
 
 _MOST, _PROBE_BYTES = 1000, 1 << 24
@@ -58,7 +59,7 @@ class Handles:
 def _crosses(value: Any, iterators_cross: bool) -> bool:
     try:
         values.encode(value, _PROBE_BYTES, rich=True)
-    except values.SingleUse:
+    except SingleUse:
         return iterators_cross
     except values.Unsupported:
         return False

@@ -5,15 +5,17 @@ A step may pause for an approval, and may be delivered more than once. The log s
 
 import json
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from coderuntime import (
     Approval,
     AuditError,
     Capability,
+    Limits,
     ReplayError,
     Result,
     Session,
@@ -27,8 +29,9 @@ from coderuntime.adapters._steps import Step, StepLog, StepResult, logged_result
 from coderuntime.adapters._texts import ending, losses
 from coderuntime.api.conversations import Block
 from coderuntime.api.session_request import NoRoom, Unresumable
+from coderuntime.api.stored import decide_waiting
 from coderuntime.core import logs
-from coderuntime.core.errors import StoreUnavailable
+from coderuntime.core.errors import NoSuchSession, StoreUnavailable
 
 _POLL_SECONDS = 0.02
 _CONCESSIONS: list[dict[str, Any]] = [{"accept_changes": True}, {"variables": False}]
@@ -69,7 +72,7 @@ class LastingBridge(Bridge):
             terms["capabilities"] = [_NO_TOOLS]  # A conversation that once had tools must be given some.
         block = runtime.conversation(self._key(key, step, terms), **terms)
         if step.owner is not None:
-            self.conversations.after_collection(step.owner, lambda: self.conversations.end(block.key))
+            self.conversations.after_collection(step.owner, partial(self.conversations.end, block.key))
         # The same conversation, kept warm within this adapter's own bounds.
         return self.conversations.block(runtime, block.key, **block.request.terms)
 
@@ -77,17 +80,16 @@ class LastingBridge(Bridge):
         """It holds all that tells two agents apart, and all that a session can't change once it is open."""
         runtime, policy, limits = self.runtime, terms.get("policy"), terms.get("limits")
         nameless = [sorted(each.name for each in runtime.capabilities), runtime.policy.to_data()]
-        lowered = limits and {
-            name: value for name, value in asdict(limits).items() if value != getattr(type(limits)(), name)
-        }
+        # Only those that were set, so that a limit which a later release adds changes no key.
+        lowered = limits and dict(asdict(limits).items() - asdict(Limits()).items())
         fixed = [terms["labels"], policy and policy.to_data(), lowered, terms["timezone"]]
         agent = step.agent or [sorted(step.traits), nameless]
         return json.dumps([self._keys.as_json(key), agent, fixed], sort_keys=True, default=str)
 
     async def _open(self, calling: Calling, stack: AsyncExitStack, block: Block, step: Step) -> Session:
-        for id, answer in step.answers.items():
-            await self._decide(calling, str(block.key), id, answer)
         try:
+            if step.answers:
+                await self._decide(calling, str(block.key), step.answers)
             # A model in mid-conversation can't mend a changed tool. An application that resumes can.
             for concession in () if step.approves else _CONCESSIONS:
                 try:
@@ -107,12 +109,12 @@ class LastingBridge(Bridge):
                 raise SessionBusy(f"Nothing ran: {error}") from None
             raise
 
-    async def _decide(self, calling: Calling, session_id: str, id: str, answer: Approval) -> None:
+    async def _decide(self, calling: Calling, session_id: str, answers: Mapping[str, Approval]) -> None:
         """An answer to a request that is not waiting, such as one delivered before, changes nothing."""
-        with suppress(SessionError):
+        with suppress(NoSuchSession):
             while True:
                 try:
-                    return await calling.method(self.runtime, "decide", session_id, id, answer)  # type: ignore[no-any-return]
+                    return await calling.function(decide_waiting, self.runtime, session_id, answers)
                 except SessionBusy:
                     await calling.sleep(_POLL_SECONDS)
 

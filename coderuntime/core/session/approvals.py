@@ -1,5 +1,6 @@
 """Answer a request that waits in a log. Any process that shares the store can do this."""
 
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from coderuntime.core.errors import ConfigError, SessionError
@@ -30,6 +31,20 @@ def decide(log: StoredLog, request_id: str, approval: Approval | bool, key: byte
                 "Resume the session, and the call is refused."
             )
         log_decision(writer, request_id, asked[0].fields["call"], answer)
+        writer.commit(durable=True)
+    finally:
+        writer.release()
+
+
+def decide_waiting(log: StoredLog, answers: Mapping[str, Approval], key: bytes | None) -> None:
+    """Record many answers with one reading of the log. Those that `decide` would refuse are left out."""
+    writer, records, _ = LogWriter.reopen(log, key)
+    try:
+        calls = {each.text("id"): each.fields["call"] for each in records if each.event == "approval.request"}
+        for request in History(log, records).pending():
+            answer = as_approval(answers.get(request.id), "api")
+            if answer and not (answer.approved and request.expires_at <= datetime.now(UTC)):
+                log_decision(writer, request.id, calls[request.id], answer)
         writer.commit(durable=True)
     finally:
         writer.release()
