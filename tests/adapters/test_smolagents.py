@@ -180,12 +180,12 @@ def test_text_crosses_and_images_travel_by_name(make_agent):
     assert agent.memory.steps[1].error is None
 
 
-def test_a_handle_outlasts_a_timeout_and_is_the_object_again_as_a_last_value(make_agent):
+def test_a_handle_can_be_pickled_and_is_the_object_again_as_a_last_value(make_agent):
     lock = threading.Lock()
-    steps = ["mine = [lock]", "sum(range(10**12))", "mine[0]", "final_answer(mine)"]
-    agent = make_agent(*steps, limits=Limits(cpu_seconds=0.2))
+    steps = ["import pickle\nmine = pickle.loads(pickle.dumps([lock]))", "mine[0]", "final_answer(mine)"]
+    agent = make_agent(*steps)
     assert agent.run("Go.", additional_args={"lock": lock}) == [lock]
-    assert repr(lock) in agent.model.shown[3]
+    assert repr(lock) in agent.model.shown[2]
 
 
 def test_arguments_keep_their_python_types(make_agent):
