@@ -106,34 +106,38 @@ class Files(Capability):
 
     def _offer(self) -> None:
         reads = partial(self.action, effect="read", errors=_ERRORS, operations=("fs.read",))
-        reads(name="read", resource=self._to_read)(self._read)
-        reads(name="read_bytes", resource=self._to_read)(self._read_bytes)
-        reads(name="list", resource=self._to_list, names_only=True)(self._list)
-        reads(name="glob", resource=self._to_glob, names_only=True)(self._glob)
-        reads(name="search", resource=self._to_search, added=("encoding",))(self._search)
-        reads(name="stat", resource=self._to_stat)(self._stat)
+        reads(name="read", resource=self._to_read, brief="")(self._read)
+        reads(name="read_bytes", resource=self._to_read, brief="")(self._read_bytes)
+        lists = partial(reads, names_only=True)
+        lists(name="list", resource=self._to_list, brief="Gives sorted paths, from the root.")(self._list)
+        lists(name="glob", resource=self._to_glob, brief='Takes a pattern such as "src/**/*.py".')(self._glob)
+        searches = partial(reads, brief="The lines of text files that match a regular expression.")
+        searches(name="search", resource=self._to_search, added=("encoding",))(self._search)
+        reads(name="stat", resource=self._to_stat, brief="`modified` is in seconds since 1970.")(self._stat)
         writes = partial(self.action, effect="write", errors=_ERRORS, operations=("fs.write",))
         streams = partial(writes, streams="content")
         streams(name="write", resource=self._to_write, preview=_offered(self._preview_write))(self._write)
         writes(name="edit", resource=self._to_edit, preview=_offered(self._preview_edit))(self._edit)
         writes(name="mkdir", resource=self._to_write)(self._mkdir)
-        writes(name="chmod", resource=self._to_chmod, preview=_offered(self._preview_chmod))(self._chmod)
-        writes(name="utime", resource=self._to_write, preview=_offered(self._preview_utime))(self._utime)
+        sets = partial(writes, brief="")
+        sets(name="chmod", resource=self._to_chmod, preview=_offered(self._preview_chmod))(self._chmod)
+        sets(name="utime", resource=self._to_write, preview=_offered(self._preview_utime))(self._utime)
         deletes = partial(writes, operations=("fs.delete",))
         deletes(name="delete", resource=self._to_delete, preview=_offered(self._preview_delete))(self._delete)
         moves = partial(writes, operations=("fs.read", "fs.delete", "fs.write"))
         moves(name="move", resource=self._to_move, preview=_offered(self._preview_move))(self._move)
 
     def _read(self, ctx: Context, path: str, encoding: str | None = None) -> str:
-        """UTF-8, unless the file has a byte order mark."""
+        """A file's text. UTF-8 unless it has a byte order mark or you give `encoding`."""
         return contents.decode(self._load(ctx), _allowed(ctx), encoding)[0]
 
     def _read_bytes(self, ctx: Context, path: str) -> bytes:
+        """A file's bytes."""
         lent: Any = ctx.can_lend and lend(self._root, self._tree(ctx), _allowed(ctx), self._max_bytes, ctx)
         return lent or self._load(ctx)  # A snippet's own call always gets bytes, so the stub says so.
 
     def _list(self, ctx: Context, path: str = ".") -> list[str]:
-        """Sorted paths, from the root."""
+        """The sorted paths of a folder's files and folders, from the root."""
         name, tree = _allowed(ctx), self._tree(ctx)
         info = tree.info(name)
         if info is None or info.kind != "dir":
@@ -142,7 +146,7 @@ class Files(Capability):
             return sorted(found for found, _ in walk(self._root, tree, ctx, name, ["*"]))
 
     def _glob(self, ctx: Context, pattern: str) -> list[str]:
-        """Such as "src/**/*.py"."""
+        """The sorted paths that match a pattern, such as "src/**/*.py"."""
         found = walk(self._root, self._tree(ctx), ctx, _allowed(ctx), divide(pattern)[1])
         with working(ctx):
             return sorted(name for name, kind in found if kind == "dir" or not pattern.endswith("/"))
@@ -150,7 +154,7 @@ class Files(Capability):
     def _search(
         self, ctx: Context, pattern: str, glob: str = "**/*", encoding: str | None = None
     ) -> list[Hit]:
-        """The lines of text files that match a regular expression."""
+        """The lines that match a regular expression, in the text files that match `glob`."""
         start, tree = _allowed(ctx), self._tree(ctx)
         codec = None if encoding is None else contents.codec_named(encoding)
         with working(ctx):
@@ -164,7 +168,7 @@ class Files(Capability):
             return search(tree, names, pattern, codec, self._offload, ctx)
 
     def _stat(self, ctx: Context, path: str) -> Stat:
-        """In bytes, and seconds since 1970."""
+        """A file's or folder's type, size in bytes, time of change in seconds since 1970, and mode."""
         name = _allowed(ctx)
         info = self._tree(ctx).info(name)
         if info is not None and info.kind == "dir":
@@ -208,12 +212,14 @@ class Files(Capability):
             changer.mkdir(_allowed(ctx))
 
     def _chmod(self, ctx: Context, path: str, mode: int) -> None:
+        """Set a file's or folder's permission bits, such as 0o755, which is 493."""
         with self._changing(ctx, partial(self._preview_chmod, ctx, mode), _allowed(ctx)) as changer:
             changer.set_attributes(_allowed(ctx), Attributes(mode=permissions(mode)))
 
     def _utime(
         self, ctx: Context, path: str, modified: float | None = None, accessed: float | None = None
     ) -> None:
+        """Set a file's or folder's times, in seconds since 1970. Without `modified`, it is the present."""
         preview = partial(self._preview_utime, ctx, modified, accessed)
         with self._changing(ctx, preview, _allowed(ctx)) as changer:
             new = times(time.time() if modified is None else modified, accessed)

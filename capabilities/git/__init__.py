@@ -79,7 +79,7 @@ class Git(Capability):
     def __init__(
         self, root: str | os.PathLike[str], *, author: str | None = None, hard_links: bool = False
     ) -> None:
-        super().__init__("git", "Leaves out files that you may not read.")
+        super().__init__("git", "The repository, without files that you may not read.")
         self._root = Root(root)
         self.root, self._disk = self._root.path, Disk(self._root)
         program, git_dir = shutil.which("git"), self._root.git_dir
@@ -100,11 +100,19 @@ class Git(Capability):
             ("show", self._show),
             ("blame", self._blame),
         ):
-            self.action(name=name, effect="read", errors=(ValueError,), names_only=name == "status")(handler)
+            brief = "Skips untracked files." if name == "diff" else ""
+            self.action(
+                handler,
+                name=name,
+                effect="read",
+                errors=(ValueError,),
+                names_only=name == "status",
+                brief=brief,
+            )
         writes = partial(self.action, effect="write", errors=(ValueError,))
-        writes(name="commit", preview=self._preview)(self._commit)
-        writes(name="branch", resource=_to_branch)(self._branch)
-        checkouts = partial(writes, operations=("fs.write", "fs.delete"))
+        writes(name="commit", preview=self._preview, brief="Includes untracked files.")(self._commit)
+        writes(name="branch", resource=_to_branch, brief="Lists, or creates `name`.")(self._branch)
+        checkouts = partial(writes, operations=("fs.write", "fs.delete"), brief="")
         checkouts(name="switch", resource=self._to_switch, preview=self._preview_switch)(self._switch)
         checkouts(name="restore", resource=self._to_restore, preview=self._preview_restore)(self._restore)
 
@@ -112,6 +120,7 @@ class Git(Capability):
         refuse_staged(self.name, self._root.path, others)
 
     def _status(self, ctx: Context) -> Status:
+        """The branch, and the files that are untracked, added, modified, deleted or conflicted."""
         with self._open(ctx) as repository:
             branch = branch_of(repository)
             changed = changed_files(repository)
@@ -119,7 +128,7 @@ class Git(Capability):
         return Status(branch=branch, files=files, left_out=len(changed) - len(files))
 
     def _diff(self, ctx: Context, ref: str = "HEAD", paths: Paths = None, staged: bool = False) -> str:
-        """Tracked files only. Takes "a..b"."""
+        """The diff of tracked files from `ref` to the working tree (the index if `staged`), or of "a..b"."""
         names = self._names(paths)
         with self._open(ctx) as repository, holding(ctx, self._root.layout, group="git"):
             unborn = ref == "HEAD" and head_of(repository) is None
@@ -128,6 +137,7 @@ class Git(Capability):
             return self._filtered(ctx, patch, working=".." not in span and not staged)
 
     def _log(self, ctx: Context, ref: str = "HEAD", paths: Paths = None, limit: int = 20) -> list[Commit]:
+        """The latest commits of `ref` or "a..b", newest first; only those that touch `paths`, if given."""
         if not 0 < limit <= _MOST_COMMITS:
             raise ValueError(f"limit must be from 1 to {_MOST_COMMITS:,}.")
         names = self._names(paths)
@@ -140,6 +150,7 @@ class Git(Capability):
             return commits(repository, span_of(repository, ref), limit, names)
 
     def _show(self, ctx: Context, ref: str = "HEAD", paths: Paths = None) -> str:
+        """One commit's author, date, message and diff."""
         names = self._names(paths)
         with self._open(ctx) as repository:
             commit = commits(repository, resolved(repository, ref), 1, [])[0]
@@ -152,6 +163,7 @@ class Git(Capability):
         return f"{heading}\n    {message}\n\n{shown}"
 
     def _blame(self, ctx: Context, path: str, ref: str | None = None) -> list[Line]:
+        """Each line of a file, as it is now or at `ref`, with the commit that last changed it, if any."""
         with self._open(ctx) as repository, holding(ctx, self._root.layout, group="git"):
             name = self._root.resolve(path, follow=ref is None)
             self._root.require_reachable(name, ctx.protected)
@@ -164,7 +176,7 @@ class Git(Capability):
             return lines
 
     def _branch(self, ctx: Context, name: str | None = None, start: str = "HEAD") -> list[str]:
-        """Creates `name`, if given."""
+        """The names of the branches. With `name`, first create that one at `start`, without switching."""
         with self._open(ctx) as repository:
             if name is not None:
                 branches.require_new(repository, name)
@@ -173,6 +185,7 @@ class Git(Capability):
             return list(branches.tips(repository))
 
     def _switch(self, ctx: Context, branch: str, create: bool = False) -> list[str]:
+        """Switch to a branch, or with `create` to a new one. Gives the paths that it changed."""
         prepare = partial(self._prepare_switch, ctx, branch, create)
         with self._checking_out(ctx, prepare) as (repository, checkout):
             if create and (head := head_of(repository)):
@@ -180,6 +193,7 @@ class Git(Capability):
             return checkout.switch(lambda: branches.enter(repository, branch))
 
     def _restore(self, ctx: Context, paths: list[str] | str, ref: str = "HEAD") -> list[str]:
+        """Put files back as they are at `ref`, which discards their edits. Gives the paths it changed."""
         with self._checking_out(ctx, partial(self._prepare_restore, ctx, paths, ref)) as (_, checkout):
             return checkout.restore()
 
@@ -243,7 +257,7 @@ class Git(Capability):
             yield repository, checkout
 
     def _commit(self, ctx: Context, message: str, paths: Paths = None) -> Committed:
-        """Adds changed and untracked files."""
+        """Commit every changed and untracked file as it is now, or only those under `paths`."""
         if not message.strip() or "\0" in message:
             raise ValueError("Give a commit message, without NUL characters.")
         with (

@@ -33,7 +33,10 @@ _RESERVED = re.compile(
     "|x-(http-method|method-override|http-method-override|original-.*|rewrite-url|forwarded-.*|host)"
 )
 _LONGEST_QUERY, _LONGEST_FORM = 1 << 16, 16 << 20
-_DESCRIPTION = "Web requests. A 404 doesn't raise. `json` is parsed; binary is in `content`."
+_REPLY = (
+    "Check `status`: errors such as 404 don't raise. `json` is the parsed body, if any. "
+    "A binary body is in `content`, with no `text`."
+)
 
 
 class Http(Capability):
@@ -56,7 +59,7 @@ class Http(Capability):
         ca_file: str | os.PathLike[str] | None = None,
         retries: int = 3,
     ) -> None:
-        super().__init__("http", _DESCRIPTION)
+        super().__init__("http", f"Web requests. {_REPLY}")
         if type(timeout) not in (int, float) or not timeout > 0:
             raise ConfigError(f"http: timeout must be a number of seconds above zero, not {timeout!r}.")
         for name, value in (("max_bytes", max_bytes), ("max_redirects", max_redirects), ("retries", retries)):
@@ -114,7 +117,12 @@ class Http(Capability):
         ) -> Response:
             return await send(ctx, url, params, headers, timeout=timeout, raw=raw)
 
-        register = partial(self.action, name=method, resource=_resource, added=("timeout", "raw"))
+        about = f"Send an HTTP {method.upper()} request, with `params` as its query"
+        fetch.__doc__ = f"{about}. `timeout` is in seconds. {_REPLY}"
+        send.__doc__ = f"{about} and `json` or `data` as its body. `timeout` is in seconds. {_REPLY}"
+        register = partial(
+            self.action, name=method, resource=_resource, added=("timeout", "raw"), unlisted="raw", brief=""
+        )
         if method in SAFE_METHODS:
             register(fetch, effect="read")
         else:

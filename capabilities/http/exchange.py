@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, NotRequired, TypedDict, TypeVar
+from typing import IO, Any, TypedDict, TypeVar
 
 import httpx
 
@@ -45,7 +45,10 @@ class Response(TypedDict):
     text: str | None
     json: Any
     content: bytes | None
-    raw: NotRequired[dict[str, Any]]
+
+
+class _RawResponse(Response):
+    raw: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -329,11 +332,12 @@ class Exchange:
         )
         if self._raw:
             names = [scrub(name.decode("latin-1")) for name, _ in response.headers.raw]
-            result["raw"] = {
+            raw = {
                 "reason": scrub(response.reason_phrase),
                 "names": [*dict.fromkeys(names)],
                 **bodies.spelling(start, scrub(kind)),
             }
+            return _RawResponse(**result, raw=raw)
         return result
 
     def _headers(self, url: Url, received: httpx.Headers) -> dict[str, str]:

@@ -73,13 +73,22 @@ class Shell(Capability):
             check_root(self._root)
         except ConfinementError as error:
             raise ConfigError(f"shell: {error}") from None
-        super().__init__("shell", f"Runs in the workspace, {'with' if network else 'without'} network.")
+        super().__init__(
+            "shell", f"Run programs in the workspace, {'with' if network else 'without'} network."
+        )
         self.root = self._root
         self._env, self._allow_env, self._timeout = environment(env), frozenset(allow_env), timeout
         self._settings: dict[str, Any] = {"network": network, "readable": readable, **sizes}
         effect: Final = "external" if network else "write"
-        added = ("env", "merge_stderr", "raw")
-        self.action(effect=effect, resource=self._resolve, errors=(OSError,), added=added)(self.run)
+        self.action(
+            self.run,
+            effect=effect,
+            resource=self._resolve,
+            errors=(OSError,),
+            added=("env", "merge_stderr", "raw"),
+            unlisted=("merge_stderr", "raw"),
+            brief="No shell: no pipes, globs or quoting.",
+        )
         self.on_join(lambda others: refuse_staged("shell", self._root, others))
 
     def run(
@@ -93,7 +102,7 @@ class Shell(Capability):
         merge_stderr: bool = False,
         raw: bool = False,
     ) -> Completed:
-        """No shell."""
+        """Run a program and wait, as in run(["ls", "-l"]). No shell: no pipes, globs or quoting."""
         if timeout is not None and not timeout > 0:
             raise InvalidCall("timeout must be a number of seconds above zero.")
         seconds = min(

@@ -31,6 +31,8 @@ class Options(TypedDict, total=False):
     added: str | Iterable[str]
     names_only: bool
     streams: str | None
+    brief: str | None
+    unlisted: str | Iterable[str]
 
 
 def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> Action:
@@ -42,6 +44,10 @@ def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> 
             raise ConfigError(f"added names {name!r}, which earlier calls did not pass. Give it a default.")
         if any("$ref" in node for node in walk(schema["properties"][name])):
             raise ConfigError(f"added names {name!r}, whose type refers to a definition. Use a plain type.")
+    refuse_unknown(fields["unlisted"], names, "unlisted names no argument {}")
+    for name in fields["unlisted"]:
+        if name in schema.get("required", ()):
+            raise ConfigError(f"unlisted names {name!r}, which every call must pass. Give it a default.")
     ages = [added.index(name) if name in added else -1 for name in names[: arguments.positional]]
     if ages != sorted(ages):
         raise ConfigError(
@@ -97,7 +103,11 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
     refuse_unknown(hidden, {*parameters, "return"}, "sensitive names no argument {}")
     streams = options.get("streams")
     refuse_unknown([streams] if streams else [], parameters, "streams names no argument {}")
+    if not isinstance(brief := options.get("brief"), str | None):
+        raise ConfigError(f"brief must be text, or None for the whole description, not {brief!r}.")
     return {
+        "brief": brief,
+        "unlisted": _several(options.get("unlisted", ())),
         "streams": streams,
         "effect": effect,
         "timeout": timeout,

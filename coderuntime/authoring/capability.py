@@ -95,6 +95,8 @@ class Capability:
             preview: A function of the arguments that gives an approver the text to judge by.
             added: Optional parameters that came after a release, so that earlier sessions still resume.
             streams: A parameter for bytes that may get a large file's size and digest. See `ctx.sent_blocks`.
+            brief: What the prompt says in place of the description, which `help` and tool lists keep.
+            unlisted: Optional parameters that stubs and tool lists leave out. A call may still pass them.
         """
 
         def register(function: F) -> F:

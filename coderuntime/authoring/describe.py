@@ -1,8 +1,10 @@
 """The text that tells a model how to act, and what it may call."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from coderuntime.authoring import skills
+from coderuntime.authoring.stubs import write_stub
 from coderuntime.core.binding.action import Action
 from coderuntime.text import visible
 from coderuntime.worker.allowlist import NEED_NATIVE
@@ -25,7 +27,7 @@ _SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or h
 # nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
 _OVERVIEW_SHARE = 0.23
 _OVERVIEW_LEAST = 1400
-_LONG_RESULT = 120
+_LONG_RESULT = 100
 
 
 def describe(
@@ -60,7 +62,7 @@ def describe(
         return f"{head}\n\nNo capabilities are available."[:max_chars]
     for lines, foot in ((None, []), (2, [_SEARCH])):
         sections = [
-            "\n".join([_title(name, about), *_stubs(actions, lines)])
+            "\n".join([_title(name, about), *_stubs(name, actions, lines)])
             for name, (about, actions) in offered.items()
         ]
         if len(text := "\n\n".join([head, *sections, *foot])) <= max_chars:
@@ -80,15 +82,19 @@ def _skills(listing: str, room: int) -> str:
     return _cut(f"{title} help(caps) lists all {len(lines)}.\n{names}", room)
 
 
-def _stubs(actions: Sequence[Action], lines: int | None) -> Iterator[str]:
-    """The first `lines` of each. A long result is spelled out only for the first action that has it."""
-    first: dict[str, Action] = {}
-    for action in actions:
-        signature, *rest = action.stub.split("\n")[:lines]
-        call, _, result = signature.rpartition(") -> ")
-        if call and len(result) > _LONG_RESULT and (same := first.setdefault(result, action)) is not action:
-            signature = f"{call}) -> as {same.name}"
-        yield "\n".join([signature, *rest])
+def _stubs(capability: str, actions: Sequence[Action], lines: int | None) -> Iterator[str]:
+    """The first `lines` of each. A long result that several have is named, and spelled out once."""
+    stubs = [
+        (each.stub if each.brief is None else write_stub(each, each.brief)).split("\n")[:lines]
+        for each in actions
+    ]
+    results = [stub[0].rpartition(") -> ")[2] if ") -> " in stub[0] else "" for stub in stubs]
+    shared = [result for result, uses in Counter(results).items() if uses > 1 and len(result) > _LONG_RESULT]
+    stem = f"{capability.title().replace('_', '')}Result"
+    names = {result: f"{stem}{at + 1 if at else ''}" for at, result in enumerate(shared)}
+    yield from (f"{name} = {result}" for result, name in names.items())
+    for (signature, *rest), result in zip(stubs, results, strict=True):
+        yield "\n".join([signature.removesuffix(result) + names.get(result, result), *rest])
 
 
 def _title(name: str, about: str) -> str:

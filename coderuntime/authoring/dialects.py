@@ -63,6 +63,8 @@ def _tool(name: str, action: Action, dialect: str) -> dict[str, Any]:
     if action.description:
         tool["description"] = action.description
     schema = own_copy(action.schema)
+    for key in action.unlisted:
+        schema["properties"].pop(key, None)
     if dialect == "mcp":
         hints = {"readOnlyHint": action.effect == "read"} | (
             {"idempotentHint": True} if action.idempotent else {}

@@ -133,18 +133,21 @@ def literal(value: Any) -> str:
     return repr(value).removeprefix("datetime.")
 
 
-def write_stub(action: Action) -> str:
-    """The signature on the first line, and the rest indented."""
+def write_stub(action: Action, description: str | None = None) -> str:
+    """The signature on the first line, and the rest indented. `description` replaces the action's own."""
     schema, returns = shown(action.arguments), action.returns
     writer = Writer(schema)
-    parts = []
+    parts: list[str] = []
+    positional = min([action.arguments.positional, *map(action.parameters.index, action.unlisted)])
     for at, (key, spelling) in enumerate(action.arguments.spellings.items()):
+        if key in action.unlisted:
+            continue
         inner = schema["properties"][key]
         text = writer.annotation(inner, spelling)
         part = spelling if text == "Any" else f"{spelling}: {text}"
         if key not in schema.get("required", ()):
             part += f" = {writer.default(inner) or '...'}"
-        parts += ["*", part] if at == action.arguments.positional else [part]
+        parts += ["*", part] if at >= positional and "*" not in parts else [part]
     if action.open_ended:
         text = writer.annotation(schema.get("additionalProperties", True))
         parts.append("**more" if text == "Any" else f"**more: {text}")
@@ -159,8 +162,6 @@ def write_stub(action: Action) -> str:
             text = writer.annotation(returns, "result")
         signature += "" if text == "Any" else f" -> {text}"
         notes += [note for note in writer.notes if note not in notes]
-    lines = [
-        signature,
-        *(f"  {line.rstrip()}" for line in [*action.description.splitlines(), *notes] if line.strip()),
-    ]
+    prose = (action.description if description is None else description).splitlines()
+    lines = [signature, *(f"  {line.rstrip()}" for line in [*prose, *notes] if line.strip())]
     return "\n".join(visible(line.expandtabs(2), one_line=True) for line in lines)

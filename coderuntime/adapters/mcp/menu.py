@@ -21,7 +21,7 @@ _QUERY = {"type": "string", "description": "A few words, or an action's name."}
 def tools(runtime: Runtime, *, handles: bool) -> list[types.Tool]:
     description, offered = runtime.describe(), _offered(runtime)
     uncut = len(description.encode("utf-16-le", "surrogatepass")) // 2 <= _CLIENTS_SHOW
-    complete = uncut and all(action.stub in description for action in offered)
+    complete = uncut and description == runtime.describe(max_chars=1 << 30)
     run = types.Tool(
         name=RUN,
         description=description if complete else f"{_directions(offered)}\n\n{description}",

@@ -27,6 +27,8 @@ class Action:
 
     name: str
     description: str
+    brief: str | None
+    """What the prompt says in place of the description."""
     arguments: Arguments
     returns: Schema | None
     invoke: Bound
@@ -45,6 +47,8 @@ class Action:
     names_only: bool
     added: tuple[str, ...]
     """Optional parameters that came after a release, the oldest first."""
+    unlisted: tuple[str, ...]
+    """Optional parameters that no model is told of."""
     streams: str | None
     """The parameter that a file's size and digest may stand in, for content that `ctx.sent_blocks` gives."""
     write_schema: Callable[["Action"], Schema]

@@ -268,5 +268,5 @@ def test_sessions_from_before_timeout_and_raw_still_resume():
 
 def test_the_result_is_described_once(runtime):
     prompt = runtime.describe()
-    assert (prompt.count('"status": int'), prompt.count(") -> as http.delete")) == (1, 6)
+    assert (prompt.count('"status": int'), prompt.count(") -> HttpResult")) == (1, 7)
     assert '"status": int' in runtime.run("help(caps.http.get)").stdout
