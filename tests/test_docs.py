@@ -55,6 +55,7 @@ def test_the_readme_links_every_page():
     [
         "README.md",
         "docs/architecture.md",
+        "docs/checkpoints.md",
         "docs/data.md",
         "docs/embedding.md",
         "docs/encryption.md",

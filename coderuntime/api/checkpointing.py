@@ -32,22 +32,30 @@ class Checkpointer:
         self._session = session
         self.enabled = True
         self._blobs: list[Fields] = []
-        """Those in the store. The first may be the last that had all the variables."""
+        """Those that may be in the store."""
         self._whole: Fields | None = None
+        """The last that had all the variables."""
         self._unsaved: list[str] = []
         self._debt = self._cost = 0.0
         """The seconds that a replay since the last one would take, and those that the last attempt took."""
-        self._needed = self._has_news = self._had_gap = False
+        self._needed = False
+        """Whether a replay since the last one could fail or differ."""
+        self._has_news = False
+        """Whether a run that had variables has ended since then."""
+        self._had_gap = False
+        """Whether a run was interrupted, so that no replay can make what a checkpoint lacks."""
         self._saving: Run | None = None
 
     def resumed(self, history: History, recovery: Recovery) -> None:
-        self._blobs = [each.fields["data"] for each in history.checkpoint_records]
-        whole = [each.record.fields["data"] for each in history.checkpoints if not each.unsaved]
-        self._whole = whole[-1] if whole else None
+        whole = [each.record.fields["data"] for each in history.checkpoints if not each.unsaved][-1:]
+        self._blobs = whole + [each.fields["data"] for each in history.checkpoint_records]
+        self._whole = next(iter(whole), None)
         self._unsaved = history.checkpoints[-1].unsaved if history.checkpoints else []
         self._had_gap = any(run.end and not run.is_whole for run in history.lifetime)
         self._needed = bool(recovery.lost or recovery.uncertain)
         self._debt = recovery.seconds * bool(recovery.replayed)
+        if self._session.state_lost:
+            self.forget()
 
     def after_run(self, result: Result, driver: Driver, code: str) -> Recovery | None:
         """Gives how the variables came back, if saving them ended the worker."""
@@ -60,7 +68,7 @@ class Checkpointer:
         self._has_news |= bool(done.risk)
         if result.error is not None and result.error.kind in _INTERRUPTIONS:
             self._needed = self._had_gap = self._has_news = True
-        elif done.doubt or (self._had_gap and mentions(code, self._unsaved)):
+        elif done.doubt or (self._had_gap and self._unsaved and mentions(code, self._unsaved)):
             self._needed = True
         elif session.sandbox.descriptors.has_lent:  # The log has no copy of a large file, and it may change.
             changed = any(call.effect != "read" for call in result.calls)

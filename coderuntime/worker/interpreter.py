@@ -102,6 +102,7 @@ class Interpreter:
             yield
         finally:
             router.running = False
+            router.failures.clear()  # They are no later run's.
 
     def execute(self, code: CodeType) -> Any:
         """The value of the last expression, or of a top-level `return`."""

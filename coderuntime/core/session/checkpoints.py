@@ -94,7 +94,8 @@ def _ask(session: SessionState, run: Run, job: frames.Job, data: bytes) -> tuple
     head = frames.RunHead(session.runs, inline=session.inline, job=job)
     driver = Driver(NoCalls(), run, limits, session.shared.threads, threading.RLock())
     driver.drive(sandbox, b"%b\n%b" % (sandbox.frame(head, b'""', b"", session.menu.encoded), data))
-    if (stopped := run.token.reason) is not ENDED and stopped is not None:
+    salvaged = job.kind == "load" and job.insists and sandbox.worker is not None
+    if (stopped := run.token.reason) is not ENDED and stopped is not None and not salvaged:
         raise CheckpointFailed(stopped.message.replace("the run", "it").rstrip("."))
     if driver.done is not None and (error := driver.done.error):
         raise CheckpointFailed(session.log.scrubber.scrub(f"{error.type}: {error.message}")[:400])

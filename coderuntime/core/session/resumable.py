@@ -50,7 +50,7 @@ def check_replayable(runs: Iterable[LoggedRun]) -> None:
 
 
 def mentions(code: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if re.search(rf"(?<![\w.]){re.escape(name)}\b", code)]
+    return sorted(set(re.findall(r"(?<![\w.])\w+", code)).intersection(names))
 
 
 def check_own(start: Record, own: Iterable[Provider]) -> None:

@@ -188,6 +188,22 @@ def test_saving_and_loading_get_no_calls_and_no_more_time(runtime, work, hook, b
     assert not records(session.log, "call.start") and not (work / "made.txt").exists()
 
 
+def test_a_call_while_saving_is_refused(runtime):
+    code = """class Sly:
+    def __reduce__(self):
+        try: return str, (caps.kit.echo('served'),)
+        except PermissionDenied as error: return str, (error,)
+sly = Sly()"""
+    with runtime.resume(closed_after(runtime, code)[0].id) as session:
+        assert session.run("sly").value == "caps can't be used while variables are being saved or loaded."
+
+
+def test_an_open_file_that_a_resume_drops_fails_no_later_run(runtime):
+    code = "import os\npid = os.getpid()\nfile = open('left.txt', 'w')\nfile.write('a')\nholder = [file, pid]"
+    with runtime.resume(closed_after(runtime, code)[0].id) as session:
+        assert "holder" in session.recovery.lost and session.run("1").ok
+
+
 def test_a_worker_that_dies_while_saving_is_brought_back(runtime):
     stubborn = "class Sly:\n    def __reduce__(self):\n        sum(range(10**12))\nsly = Sly()\nx = {2}"
     with runtime.session(limits=QUICK) as session:
@@ -196,8 +212,9 @@ def test_a_worker_that_dies_while_saving_is_brought_back(runtime):
     assert not blobs(session)
 
 
-def test_a_variable_that_fails_to_load_is_all_that_is_lost(runtime):
-    code = "class Sly:\n    def __setstate__(self, state): 1 / 0\nsly = Sly()\nsly.n = 1\nx = [2]"
+@pytest.mark.parametrize("body", ["1 / 0", "while True: pass"])
+def test_a_variable_that_fails_to_load_is_all_that_is_lost(runtime, body):
+    code = f"class Sly:\n    def __setstate__(self, state):\n        {body}\nsly = Sly()\nsly.n = 1\nx = [2]"
     session, _ = closed_after(runtime, code, "while True: pass", limits=QUICK)
     with runtime.resume(session.id) as resumed:
         assert (resumed.recovery.lost, resumed.run("x").value) == (("sly",), [2])
