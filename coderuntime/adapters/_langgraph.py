@@ -38,7 +38,7 @@ def _task_id() -> str:
     return str(ensure_config()["configurable"]["checkpoint_ns"])
 
 
-number_call = task(name="coderuntime_call")(_task_id)
+number_call: Any = task(_task_id, name="coderuntime_call")  # type: ignore[call-overload, unused-ignore]
 
 
 class Visit:

@@ -36,7 +36,7 @@ def returned_by(tool: ToolsetTool[Any]) -> Mapping[str, Any] | Returned | None:
         source = source.source_tool
     function = getattr(getattr(getattr(source, "call_func", None), "__self__", None), "function", None)
     if "return" not in getattr(function, "__annotations__", ()):
-        return tool.tool_def.return_schema  # type: ignore[no-any-return]
+        return tool.tool_def.return_schema  # type: ignore[no-any-return, unused-ignore]
     try:
         return Returned(_unwrapped(typing.get_type_hints(function)["return"]))
     except (NameError, TypeError):
