@@ -7,6 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from coderuntime.authoring.action import Options, checked_options, make_action
+from coderuntime.authoring.async_generators import as_list_hint, collecting
 from coderuntime.authoring.callbacks import Prepare, awaiting, callbacks, is_async, parameters_of
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.docstrings import split_docstring
@@ -55,6 +56,8 @@ def function_action(name: str, function: Callable[..., Any], options: Options, *
             raise Mismatch(f"there is no argument {key!r}")
         prepare(args)
 
+    invoke = _invoking(function, signature, contexts, prepare)
+    yields_async = inspect.isasyncgenfunction(scope.function)
     return make_action(
         name=name,
         description=description,
@@ -67,17 +70,16 @@ def function_action(name: str, function: Callable[..., Any], options: Options, *
             vet=vet if reserved or extra.build or any(builds.values()) else None,
         ),
         returns=_returns(signature, scope, lenient),
-        invoke=awaiting(_invoking(function, signature, contexts, prepare), function),
-        is_async=is_async(function),
-        **callbacks(options, schema["properties"], prepare, bool(contexts)),
+        invoke=collecting(invoke) if yields_async else awaiting(invoke, function),
+        is_async=yields_async or is_async(function),
+        **callbacks(options, schema["properties"], prepare, yields_async or bool(contexts)),
         **settings,
     )
 
 
 def _refuse_unfit(source: Any, function: Any, parameters: list[Parameter], lenient: bool) -> None:
-    if inspect.isasyncgenfunction(function):
-        raise ConfigError("an async generator can't cross the sandbox. Return a list.")
-    if inspect.isgeneratorfunction(function) and not (lenient or "return" in source.__annotations__):
+    yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+    if yields and not (lenient or "return" in source.__annotations__):
         raise ConfigError("it is a generator. Return a list, or say what it yields, as in -> Iterator[str].")
     for each in parameters:
         if each.kind is Parameter.VAR_POSITIONAL and not lenient:
@@ -106,7 +108,10 @@ def _returns(signature: inspect.Signature, scope: Scope, lenient: bool) -> Schem
         return None
     shapes = Shapes(scope, returned=True, lenient=lenient)
     with blaming("its return type"):
-        schema = {**shapes.of(signature.return_annotation).schema, **shapes.root}
+        hint = signature.return_annotation
+        if inspect.isasyncgenfunction(scope.function):
+            hint = as_list_hint(scope, hint)
+        schema = {**shapes.of(hint).schema, **shapes.root}
     if inspect.isgeneratorfunction(scope.function):  # Whatever its hint allows, this one gives a list.
         schema.pop(ARRIVES, None)
     return schema

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -212,13 +213,17 @@ class Gate:
         try:
             if type(result) in _ITEM_BYTES:  # Early, so that no more of its kind start while it is encoded.
                 self._run.allowance.take(call, len(result) * _ITEM_BYTES[type(result)])
-            if call.action.sensitive_result or (self._hooks and any(each.after for each in self._hooks)):
-                result = values.reusable(result, limits.value_bytes, limits.depth)
+            looked_at = call.action.sensitive_result or (
+                self._hooks and any(each.after for each in self._hooks)
+            )
+            if looked_at and values.holds_iterator(result, limits.value_bytes, limits.depth):
+                result = handlers.read_iterators(session, call, result)
             if call.action.sensitive_result:
                 session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
             if self._hooks:
                 result = hooks.after(self._hooks, lambda: self._view(call), result)
-            result = values.encode(result, limits.value_bytes, limits.depth, rich=True, consume=True)
+            consume = partial(handlers.while_wanted, call)
+            result = values.encode(result, limits.value_bytes, limits.depth, rich=True, consume=consume)
             if len(result) > LARGE:
                 self._run.allowance.take(call, len(result))
             return "ok", {"result": result}

@@ -3,9 +3,8 @@
 import contextvars
 import time
 from collections.abc import Awaitable, Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
-from io import IOBase
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.threads import Threads
-from coderuntime.core.wire.values import as_data
+from coderuntime.core.wire.values import as_data, holds_iterator
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -46,7 +45,13 @@ def invoke(session: SessionState, call: Invocation, receipt: Receipt) -> Any:
                     return result
                 return wait_for(threads, call, partial(_same, result), None, _loop(call), is_async=True)
             start = partial(_call_async if action.is_async else _call, session, call)
-            return wait_for(threads, call, start, action.timeout, _loop(call), is_async=action.is_async)
+            began = time.monotonic()
+            result = wait_for(threads, call, start, action.timeout, _loop(call), is_async=action.is_async)
+            if not (action.is_async and _has_work_left(session, call, result)):
+                return result
+            # An iterator may block, so it is read off the event loop.
+            left = action.timeout and max(began + action.timeout - time.monotonic(), 0)
+            return wait_for(threads, call, partial(_call, session, call, result), left, None)
         except Unanswered:
             # An abandoned call with effects may still finish, so it is never repeated.
             if action.effect != "read" or call.attempts > retries or call.run.token.reason:
@@ -146,13 +151,13 @@ def _loop(call: Invocation) -> "AbstractEventLoop | None":
     return call.run.loops.get(call.capability, call.run.loop)
 
 
-def _call(session: SessionState, call: Invocation) -> Any:
+def _call(session: SessionState, call: Invocation, unread: Any = None) -> Any:
     slots = call.capability.slots
     while slots is not None and not slots.acquire(timeout=_TICK):
         if call.token.reason:
             raise Unanswered
     try:
-        return _begin(session, call)
+        return _begin(session, call, unread)
     finally:
         if slots is not None:
             slots.release()
@@ -171,7 +176,8 @@ async def _call_async(session: SessionState, call: Invocation) -> Any:
             slots.release()
 
 
-def _begin(session: SessionState, call: Invocation) -> Any:
+def _begin(session: SessionState, call: Invocation, unread: Any = None) -> Any:
+    """Call the handler, or go on with the `unread` result of an async one."""
     # Marked before the last look at the run, so whoever stops it either sees the mark or prevents the call.
     before, call.started = call.started, call.started or time.monotonic()
     call.busy.append(session.id)
@@ -179,24 +185,43 @@ def _begin(session: SessionState, call: Invocation) -> Any:
         if call.run.token.reason or call.token.reason:
             call.started = before
             raise Unanswered
-        result = call.action.invoke(call.args, call.ctx)
-        if hasattr(result, "__next__") and isinstance(result, Iterator) and not isinstance(result, IOBase):
-            # A generator's body is the handler's work, so the timeout, retries and concurrency cover it.
-            with closing(_while_wanted(call, result)) as items:
-                return as_data(items, session.limits.value_bytes, session.limits.depth)
+        result = call.action.invoke(call.args, call.ctx) if unread is None else unread
+        if unread is not None or (not call.action.is_async and _has_work_left(session, call, result)):
+            return read_iterators(session, call, result)
         return result
     finally:
         call.busy.pop()
 
 
-def _while_wanted(call: Invocation, items: Iterator[Any]) -> Generator[Any, None, None]:
+def _has_work_left(session: SessionState, call: Invocation, result: Any) -> bool:
+    """A generator's body is the handler's work, so the timeout, retries and concurrency cover it.
+
+    Finding one deep in a result takes a pass over that, which an action with none of the three is spared.
+    """
+    action, limits = call.action, session.limits
+    if not (action.timeout or action.retries or call.capability.slots or hasattr(result, "__next__")):
+        return False
+    return holds_iterator(result, limits.value_bytes, limits.depth)
+
+
+def read_iterators(session: SessionState, call: Invocation, result: Any) -> Any:
+    """The result as plain data. However that ends, its generators are closed, and on this thread."""
+    with ExitStack() as opened:
+
+        def read(items: Iterator[Any]) -> Iterator[Any]:
+            return opened.enter_context(closing(while_wanted(call, items)))
+
+        return as_data(result, session.limits.value_bytes, session.limits.depth, consume=read)
+
+
+def while_wanted(call: Invocation, items: Iterator[Any]) -> Generator[Any, None, None]:
     try:
         for each in items:
             yield each
             if call.token.reason:
                 raise Unanswered
     finally:
-        if isinstance(items, Generator):  # Its `with` blocks end now, and on this thread.
+        if isinstance(items, Generator):
             items.close()
 
 

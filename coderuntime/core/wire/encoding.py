@@ -3,7 +3,7 @@
 import gc
 import re
 from binascii import b2a_base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -27,6 +27,9 @@ from coderuntime.core.wire.conversions import Fields, Items, converted, unknown
 from coderuntime.core.wire.handle import Handle
 from coderuntime.core.wire.named import are_names
 from coderuntime.core.wire.texts import LONG
+
+Consume = bool | Callable[[Iterator[Any]], Iterator[Any]]
+"""Whether iterators may be used up, or the function to read each one through."""
 
 MAX_DEPTH = 200
 _STEP = 3 << 19  # The most characters for one call into C. base64 needs a multiple of three.
@@ -58,7 +61,7 @@ def encode(
     max_depth: int = MAX_DEPTH,
     *,
     rich: bool = False,
-    consume: bool = False,
+    consume: Consume = False,
     using: "type[Encoding] | None" = None,
 ) -> bytes:
     """Encode a value. `rich` also takes what `conversions` lists, and with `consume` it uses up iterators."""
@@ -140,7 +143,7 @@ def _plain(value: Any, levels: int) -> tuple[bytes, int]:
 class Encoding:
     _in_key = False
 
-    def __init__(self, max_bytes: int, max_depth: int, rich: bool, consume: bool) -> None:
+    def __init__(self, max_bytes: int, max_depth: int, rich: bool, consume: Consume) -> None:
         self.out = bytearray()
         self._max_bytes, self._max_depth, self._rich, self._consume = max_bytes, max_depth, rich, consume
         self._names: dict[tuple[str, tuple[str, ...]], bytes] = {}
@@ -283,6 +286,8 @@ class Encoding:
                 raise _too_big(self._max_bytes)
         except OverflowError:
             raise _too_big(self._max_bytes) from None
+        if isinstance(source, Iterator) and callable(self._consume):
+            source = self._consume(source)
         self.out += b"["
         waiting: list[Any] = []
         at = -1
