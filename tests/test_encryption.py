@@ -9,11 +9,13 @@ import runpy
 import shutil
 import tempfile
 import zlib
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from drawn import png
 from inline_command import command
+from jsonschema import Draft202012Validator
 
 from coderuntime import (
     Agent,
@@ -172,6 +174,10 @@ def test_nothing_that_was_said_is_stored_in_clear(
         session.commit()
     everything += stored_bytes(request, either_store, *places)
     assert not canaries_in(everything)
+    schema = Draft202012Validator(json.loads((files("coderuntime.audit") / "log.schema.json").read_text()))
+    for record in (logged := records(either_store, "s")):
+        schema.validate(record.fields)
+    assert {"torn", "data", "outputs", "args_cut", "traceback"} <= {n for each in logged for n in each.fields}
     guessable = [b'"canary receipt"', b'{"text":"canary input"}', b"canary lent " * 100_000]
     guessable.append(b'{"canary_keyword":"%b"}' % (b"canary cut " * 3000))
     assert not [each for each in guessable if hashlib.sha256(each).hexdigest().encode() in everything]
@@ -414,3 +420,29 @@ def test_the_stored_session_verifies_replays_and_resumes(tmp_path):
             ok(session.proceed())
             session.commit()
     assert app["SENT"] == [(400, "code-2468")] and (root / "note.txt").read_text() == "first code-2468"
+
+
+def test_a_replay_that_differs_does_not_quote_a_sensitive_value(start):
+    runtime = start(limits=Limits(checkpoint_mb=0))
+    with runtime.session(id="s") as session:
+        ok(session.run("print(caps.shop.token(), id(caps) % 999_983)"))
+    with pytest.raises(ReplayError, match="its stdout") as refusal:
+        start(limits=Limits(checkpoint_mb=0)).resume("s")
+    assert "0815" not in str(refusal.value)
+
+
+def test_a_conversation_keeps_its_restrictions_and_does_not_resume_once_they_are_erased(start, tmp_path):
+    after = {"decision": "deny", "calls": ["shop.pay"], "after": [f"shop.echo:{TOKEN}"]}
+    terms = {"policy": Policy(allow=["shop.*"], rules=[after])}
+    with (first := start(**terms)).conversation("c") as session:
+        ok(session.run("caps.shop.pay('bob', pin='1234'); caps.shop.echo(caps.shop.token())"))
+    with (second := start(**terms)).conversation("c") as session:
+        assert session.run("caps.shop.pay('eve', pin='1234')").error.kind == "denied"
+    first.close(), second.close()
+    (echo,) = [each for each in records(tmp_path / "logs", session.id) if each.text("name") == "shop.echo"]
+    lease = echo.log.lease()
+    lease.drop_value(echo.fields["resources"]["whole"])
+    lease.release()
+    with pytest.raises(AuditError, match=r"resources in .* was erased"), start(**terms).conversation("c"):
+        pass
+    assert start.paid == [("bob", "1234")]
