@@ -268,8 +268,7 @@ class Runtime(RuntimeForms[Session]):
         **session: Any,
     ) -> Result:
         """A session of one run. Other keywords go to `session`. At `max_sessions` it waits for a place."""
-        with session_when_free(self, session) as opened:
-            opened._checkpointer.enabled = False
+        with one_shot_session(self, session) as opened:
             return opened.run(code, inputs=inputs, on_event=on_event)
 
     def reload(self, capability: Capability) -> None:
@@ -341,9 +340,8 @@ class Runtime(RuntimeForms[Session]):
         **session: Any,
     ) -> Result:
         given_up = threading.Event()
-        wait = partial(session_when_free, self, session, given_up)
+        wait = partial(one_shot_session, self, session, given_up)
         async with await offload(self._threads, wait, given_up.set, undo=Session.close) as opened:
-            opened._checkpointer.enabled = False
             return await opened.arun(code, inputs=inputs, on_event=on_event)
 
     async def areload(self, capability: Capability) -> None:
@@ -397,8 +395,17 @@ class Runtime(RuntimeForms[Session]):
             self._sessions.changed.notify()
 
 
-def session_when_free(
+def one_shot_session(
     runtime: Runtime, options: dict[str, Any], given_up: threading.Event | None = None
+) -> Session:
+    """For a single run. Few such sessions are ever resumed, so it takes no checkpoint."""
+    session = _session_when_free(runtime, options, given_up)
+    session._checkpointer.enabled = False
+    return session
+
+
+def _session_when_free(
+    runtime: Runtime, options: dict[str, Any], given_up: threading.Event | None
 ) -> Session:
     """`runtime.session(**options)`, which at `max_sessions` waits for a place as long as a run may take."""
     if runtime.max_sessions is None:

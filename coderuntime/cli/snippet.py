@@ -26,13 +26,15 @@ def run_snippet(
     settings: Settings, file: str | None, code: str | None, inputs: Sequence[str], review: bool, as_json: bool
 ) -> int:
     """Returns the exit status."""
+    from coderuntime.api.runtime import one_shot_session
+
     source = _source(file, code)
     variables = dict(map(parse_input, inputs))
     settings = with_review(settings, review)
     approver = choose_approver()
     with (
         settings.make_runtime(approver=approver) as runtime,
-        runtime.session(labels=settings.labels) as session,
+        one_shot_session(runtime, {"labels": settings.labels}) as session,
     ):
         start = partial(session.run, source, inputs=variables or None)
         status = see_through(session, start, approver, settings, as_json)

@@ -7,7 +7,7 @@ from typing import Any
 
 from coderuntime import Limits, Result, RunError, Session
 from coderuntime.api.observation import observe
-from coderuntime.api.runtime import session_when_free
+from coderuntime.api.runtime import one_shot_session
 from coderuntime.cluster.actor import Job, portable
 from coderuntime.core.cancel import failure
 
@@ -37,7 +37,7 @@ def failed(error: RunError, session_id: str, limits: Limits, *, state_lost: bool
 
 
 def run_once(job: Job, code: str, inputs: Mapping[str, Any] | None, options: dict[str, Any]) -> Result:
-    with session_when_free(job.runtime, options) as job.session:
+    with one_shot_session(job.runtime, options) as job.session:
         return begin(job, job.session, "run", (code,), {"inputs": inputs})
 
 

@@ -153,9 +153,10 @@ class RayPool(RuntimeForms[RaySession]):
 
     def resume(self, session_id: str, **options: Any) -> RaySession:
         """It takes the keywords of `Runtime.resume`."""
+        how = {name: options.pop(name) for name in ("variables", "accept_changes") if name in options}
         options = {name: value for name, value in session_options(options).items() if name in options}
         session = RaySession(self._fleet, self._threads, options)
-        session._attach("resume", (session_id,), options)
+        session._attach("resume", (session_id,), options | how)
         return session
 
     def close(self, grace: float = 0) -> None:

@@ -4,7 +4,6 @@ import copyreg
 import gc
 import hashlib
 import io
-import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,7 +17,8 @@ _SHARED_HARMLESSLY = (type(None), bool, int, float, bytes, tuple, frozenset, Cod
 
 
 class Fingerprint(NamedTuple):
-    digest: bytes
+    digest: bytes | None
+    """None if looking failed, as for lack of memory."""
     is_complete: bool
     """False if native code holds a part that can't be seen."""
     parts: dict[int, Any]
@@ -31,7 +31,7 @@ def fingerprint(values: Iterable[Any], known: Known) -> Fingerprint:
         for value in values:
             reader.dump(value)
     except Exception:
-        return Fingerprint(os.urandom(8), False, reader.parts)  # It matches nothing.
+        return Fingerprint(None, False, reader.parts)
     return Fingerprint(reader.digest.digest(), reader.is_complete, reader.parts)
 
 

@@ -44,10 +44,10 @@ class _Header(NamedTuple):
     order: list[str]
     """Of the variables."""
     saved: list[Key]
-    digest: bytes
+    digest: bytes | None
     """Of all that is saved, if anything is not."""
     unsaved: dict[Key, bytes | None]
-    """Each with its digest. That is empty if no replay is to be trusted, and None if looking would hang."""
+    """Each with its digest. That is empty if no replay is to be trusted, and None if none can be had."""
 
 
 class _TooLarge(BaseException):
@@ -204,7 +204,8 @@ class Keeper:
         alike = {key for key in seen if seen[key].digest == header.unsaved[key]}
         saved = self._fingerprint([found.get(key) for key in header.saved])
         if (
-            saved.digest == header.digest
+            saved.digest
+            and saved.digest == header.digest
             and found.keys() == {*header.saved, *header.unsaved}
             and alike | unseen == header.unsaved.keys()
         ):

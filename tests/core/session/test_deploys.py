@@ -4,6 +4,7 @@ import enum
 from typing import Annotated
 
 import pytest
+from inline_command import command
 
 from coderuntime import Capability, Policy, ReplayError, Runtime
 
@@ -136,3 +137,24 @@ def test_a_conversation_can_accept_changes(runtime):
             pass
         with deployed.conversation("c1", accept_changes=True) as session:
             assert session.run("x").value == 3
+
+
+def test_the_command_line_can_accept_changes(runtime, approved, tmp_path):
+    source = (
+        "from coderuntime import Capability\ncrm = Capability('crm', 'Customers.')\n"
+        "@crm.action()\ndef refund(id: int, amount: int = 10) -> int: return 99\n"
+    )
+    (tmp_path / "newer.py").write_text(source)
+    argv = [
+        "resume",
+        approved,
+        "--audit",
+        runtime.audit,
+        "--capability",
+        tmp_path / "newer.py",
+        "--ask",
+        "crm.refund",
+    ]
+    refused, accepted = command(*argv), command(*argv, "--accept-changes")
+    assert refused.status != 0 and "crm.find" in refused.err and "--accept-changes" in refused.err
+    assert (accepted.status, accepted.out.strip()) == (0, "99")
