@@ -1,11 +1,12 @@
 """Send tasks to two `coderuntime serve` processes on one PostgreSQL database, and kill one part-way.
 
-    python benchmarks/service_failover.py URL [--tasks 1000] [--clients 20] [--update docs/service.md]
+    python benchmarks/service_failover.py [--url URL] [--tasks 1000] [--clients 20] [--update docs/service.md]
 
-URL names an empty database. Each task has two effects, which a handler writes to a file. A quarter of the
-tasks belong to ten lasting sessions. One server kills itself inside a handler, just after an effect. A client
-that gets no answer asks the other server, with the same idempotency key. Exits 1 if a task is lost, an effect
-happens twice, or a session's tasks run out of order.
+Without --url, which names an empty database, it starts a PostgreSQL server of its own on loopback.
+Each task has two effects, which a handler writes to a file. A quarter of the tasks belong to ten lasting
+sessions. One server kills itself inside a handler, just after an effect. A client that gets no answer asks
+the other, with the same idempotency key. Exits 1 if a task is lost, an effect happens twice, or a session's
+tasks run out of order.
 """
 
 import argparse
@@ -16,12 +17,16 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from datetime import datetime
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
 from service_load import Server, replace_table, serving
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import postgres_server
 
 SESSIONS = 10
 CAPABILITY = """
@@ -121,15 +126,19 @@ def is_out_of_order(queue: list[dict[str, Any]]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("url", metavar="URL")
+    parser.add_argument("--url")
     parser.add_argument("--tasks", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=20)
     parser.add_argument("--update", type=Path, metavar="PAGE", help="replace the table in this page too")
     options = parser.parse_args()
     if options.tasks < 10 or options.clients < 1:
         parser.error("it takes at least 10 tasks and one client")
-    with tempfile.TemporaryDirectory() as folder:
-        print(table := benchmark(Path(folder), options.url, options.tasks, options.clients))
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if not (url := options.url):
+            if not (programs := postgres_server.find_programs()):
+                sys.exit("Install PostgreSQL's server, or give --url.")
+            url = stack.enter_context(closing(postgres_server.Server(programs, fsync=True))).new_database()
+        print(table := benchmark(Path(folder), url, options.tasks, options.clients))
     if options.update:
         replace_table(options.update, "service_failover", table)
 

@@ -89,7 +89,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             refusal = Refusal(error.status_code, error.detail, dict(error.headers or {}))
         case StoreUnavailable() | LeaseLost():
             logs.logger().error(f"a request was refused: {error}")
-            refusal = try_later(503, str(error))
+            # The cause names the database, which is not for those who have no token.
+            refusal = try_later(503, str(error) if "caller" in request.scope else "The store is unavailable.")
         case SessionBusy():
             refusal = try_later(409, str(error))
         case _:

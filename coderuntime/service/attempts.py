@@ -32,6 +32,8 @@ from coderuntime.service.staging import staged
 from coderuntime.service.store import TaskStore
 from coderuntime.service.turns import Turn, Turns
 
+_Values = dict[str, Any]
+
 MOST_CRASHES = 5
 _PASSING = (SessionBusy, StoreUnavailable, LeaseLost)
 
@@ -95,24 +97,13 @@ class Attempts:
             return self.turns.end(job.turn.token)  # Another server got there first.
         if task.cancelled_by:
             job.cancelled.set()
-        outcome: dict[str, Any]
-        changes: dict[str, Any] = {}
         try:
-            try:
-                result = self._advance(job, task, row)
-                outcome = {"status": _status(result), **result_columns(result)}
-                if job.session is not None and outcome["status"] != "paused":
-                    changes = _staged(job.session)
-            except _PASSING:
-                raise
-            except Exception as error:
-                outcome = {"status": "cancelled" if task.cancelled_by else "failed", **result_columns(None)}
-                outcome["error"] = _explain(error, task)
+            outcome, changes = self._attempt(job, task, row)
             keep = bool(changes.get("staged") or row.lasting) and outcome["status"] != "paused"
-            self._let_go(job, keep=keep)
             changes = {**changes, "review": None} if changes and changes["changes"] != row.changes else {}
-            if keep or row.warm_on:
+            if job.session is not None and (keep or row.warm_on):
                 changes |= self.whereabouts(warm=keep)
+            self._let_go(job, keep=keep)
             self._settle(job, task, row, outcome, changes)
         finally:
             self.hide_feed(job)
@@ -129,6 +120,19 @@ class Attempts:
         if session.open_run:
             self.turns.confirm(turn)  # Or it could be the run of a later one.
             session.abandon()
+
+    def _attempt(self, job: RunningTask, task: TaskRow, row: SessionRow) -> tuple[_Values, _Values]:
+        """What the task came to, and what its session has staged, as values for their rows."""
+        try:
+            result = self._advance(job, task, row)
+            status = _status(result)
+            changes = _staged(job.session) if job.session is not None and status != "paused" else {}
+            return {"status": status, **result_columns(result)}, changes
+        except _PASSING:
+            raise
+        except Exception as error:
+            status = "cancelled" if task.cancelled_by else "failed"
+            return {"status": status, "error": _explain(error, task), **result_columns(None)}, {}
 
     def _advance(self, job: RunningTask, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
         """The task's result, or None if it was cancelled before it began."""
@@ -148,6 +152,7 @@ class Attempts:
             begun, ended = task_log.progress(log, task.log_start, task.kind)
         except ReplayError:
             if not ended:
+                self._leave_to_its_server(row)
                 raise
         if ended:
             return task_log.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
@@ -178,6 +183,12 @@ class Attempts:
             task.text, session=session, inputs=inputs, on_event=hear, cancel=cancelled
         ).to_data()
 
+    def _leave_to_its_server(self, row: SessionRow) -> None:
+        """A session that can't be replayed lives on in its worker, so it waits for that busy server."""
+        if row.warm_on and row.warm_on != self.turns.server and self.turns.is_at_work(row.warm_on):
+            self.store.update_session(row.id, idle_since=now())
+            raise SessionBusy("Only the server that has its session's worker can run it, and that is busy.")
+
     def _logged(self, result: Result) -> dict[str, Any]:
         """A run that lost its database or its lease has not failed. Its log says how it goes on."""
         if self.store.database.shared and result.error and result.error.kind == "audit":
@@ -206,12 +217,7 @@ class Attempts:
             block.__exit__()
 
     def _settle(
-        self,
-        job: RunningTask,
-        task: TaskRow,
-        row: SessionRow,
-        outcome: dict[str, Any],
-        changes: dict[str, Any],
+        self, job: RunningTask, task: TaskRow, row: SessionRow, outcome: _Values, changes: _Values
     ) -> None:
         if job.feed is not None:
             outcome |= {"events": job.feed.save(), "preview": job.feed.preview}

@@ -46,10 +46,10 @@ class Relay:
 
     def _hear(self, jobs: list[RunningTask]) -> None:
         """Wake the readers of the tasks that have changed, and stop our tasks that were cancelled."""
-        watched = self._feeds.watched()
-        found = {each["id"]: each for each in self._store.revisions(watched | {job.task_id for job in jobs})}
+        ids = self._feeds.watched() | {job.task_id for job in jobs}
+        found = {each["id"]: each for each in self._store.revisions(ids)}
         before, self._revisions = self._revisions, {id: each["revision"] for id, each in found.items()}
-        for id in watched:
+        for id in ids:
             if self._revisions.get(id) != before.get(id):
                 self._feeds.wake(id)
         for job in jobs:

@@ -94,13 +94,17 @@ class Scheduler:
         self.call()
 
     def close(self, grace: float) -> int:
-        """Start nothing more, and wait for running tasks. Returns how many are still running."""
+        """Start nothing more, and wait for running tasks. Returns how many are left to other servers."""
         with self._released:
             self._closing.set()
             self._called.notify_all()
             self._released.wait_for(lambda: not self._tokens, grace)
             self._released.wait_for(lambda: self._tokens <= self._jobs.keys(), _PATIENCE_SECONDS)
-            return len(self._jobs)
+            left = self.jobs
+        with contextlib.suppress(AuditError):  # Then their turns lapse.
+            for job in left:
+                self._turns.end(job.turn.token)
+        return len(left)
 
     @contextlib.contextmanager
     def _token(self) -> Iterator[str]:

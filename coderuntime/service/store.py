@@ -12,7 +12,7 @@ from coderuntime.service.rows import OPEN, Columns, SessionRow, Status, TaskRow,
 
 Row = TypeVar("Row", TaskRow, SessionRow)
 _NAMES = {kind: [each.name for each in fields(kind)] for kind in (TaskRow, SessionRow)}
-_BATCH = 500
+_BATCH = 200
 
 
 class TaskStore:
@@ -97,8 +97,7 @@ class TaskStore:
 
     def revisions(self, task_ids: Collection[str]) -> Iterator[dict[str, Any]]:
         """For each task, a number that changes whenever the task does, and who has cancelled it."""
-        ids = [id for id in task_ids if SESSION_ID.fullmatch(id)]
-        for batch in (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH)):
+        for batch in _batches([id for id in task_ids if SESSION_ID.fullmatch(id)]):
             query = f"SELECT id, revision, cancelled_by FROM tasks WHERE id IN ({_marks(batch)})"
             yield from self.database.read(query, *batch)
 
@@ -128,10 +127,13 @@ class TaskStore:
 
     def forget(self, session_ids: list[str]) -> None:
         """Erase those of the sessions that have no open task, with their tasks."""
-        for id in session_ids:
-            with self.transaction(id):
-                if not self.has_open_tasks(id):
-                    self.database.execute("DELETE FROM sessions WHERE id = ?", id)
+        for batch in _batches(session_ids):
+            with self.transaction(*batch):
+                self.database.execute(
+                    f"DELETE FROM sessions WHERE id IN ({_marks(batch)}) AND NOT EXISTS "
+                    f"(SELECT 1 FROM tasks WHERE session_id = sessions.id AND status IN {OPEN})",
+                    *batch,
+                )
         self.database.purge()
 
     def close(self) -> None:
@@ -158,6 +160,10 @@ class TaskStore:
                     f"The tasks in {self.database} were encrypted with another secret. "
                     "Give that one with --secret-file, or give another --audit."
                 )
+
+
+def _batches(ids: list[str]) -> Iterator[list[str]]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
 
 
 def _marks(values: Collection[Any]) -> str:

@@ -81,6 +81,9 @@ class Turns:
     def end(self, token: str) -> None:
         self._database.execute("DELETE FROM turns WHERE token = ?", token)
 
+    def is_at_work(self, server: str) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM turns WHERE server = ? LIMIT 1", server).rows)
+
     def renew(self) -> set[str]:
         """Gives the tokens of the turns that this server has."""
         self._database.execute(f"UPDATE turns SET lapses_at = {self._lapse} WHERE server = ?", self.server)

@@ -70,6 +70,22 @@ def test_a_task_whose_actor_dies_fails_and_its_session_goes_on(server, book):
     assert book.items() == ["held"]
 
 
+def test_servers_on_one_database_share_the_sessions_on_the_cluster(cluster, tmp_path, postgres, book):
+    shutil.copy(ray_shop.__file__, tmp_path / "shop.py")
+    raylets = [cluster.add_node()[1] for _ in range(2)]
+    flags = ("--ray", cluster.address, "--ray-actors", "1", "--capability", "shop.py", *RULES)
+    with Process(tmp_path, *flags, audit=postgres) as one:
+        session = one.session()
+        one.run("n = 1; caps.shop.order(book, 'a')", inputs=book.inputs, session_id=session)
+        with Process(tmp_path, *flags, audit=postgres) as two:
+            task = two.run("caps.shop.refund(book, 'b'); n + 1", session_id=session)
+            one.process.kill()
+            two.decide(task).raise_for_status()
+            assert (two.wait(task["task_id"])["result"]["value"], book.items()) == (2, ["a", "b"])
+    for raylet in raylets:
+        cluster.kill_node(raylet)
+
+
 def test_a_node_that_does_not_see_the_servers_logs_is_refused(cluster, folder, tmp_path):
     from coderuntime.cluster.serving import MARKER, checking_audit
 

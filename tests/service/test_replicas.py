@@ -81,18 +81,21 @@ def test_a_task_is_cancelled_through_a_server_that_does_not_run_it(served, kind)
         assert away.wait(task_id)["status"] == "cancelled" and "order too late" not in served.effects
 
 
-def test_a_session_moves_when_its_server_is_busy(tmp_path, postgres):
+def test_when_its_server_is_busy_a_session_moves_unless_it_cannot_be_replayed(tmp_path, postgres, caplog):
     with Served(tmp_path, postgres, workers=1) as server:
-        session_id = server.session()
-        busy = {server.block(name): name for name in ("one", "two")}
-        server.gate("one").set()  # So the session starts on that task's server.
-        server.run("n = caps.shop.order('moved')", session_id=session_id)
-        server.block("three")
-        home = server.service.store.session(session_id).warm_on
-        server.gate("two").set()
-        assert server.run("n + 1", session_id=session_id)["result"]["value"] == 2
-        assert server.service.store.session(session_id).warm_on not in (home, None)
-        assert server.effects == ["order moved"] and {server.wait(id)["status"] for id in busy} == {"done"}
+        plain, secretive, store = server.session(), server.session(), server.service.store
+        server.block("away")  # So all that follows starts on the other server.
+        server.run("n = caps.shop.order('moved')", session_id=plain)
+        server.run("n = len(caps.shop.password())", session_id=secretive)
+        server.block("home")
+        home = store.session(plain).warm_on
+        server.gate("away").set()
+        waiting = server.submit("n", session_id=secretive)
+        assert server.run("n + 1", session_id=plain)["result"]["value"] == 2
+        assert store.session(plain).warm_on not in (home, None) and server.effects == ["order moved"]
+        until(lambda: "Only the server that has" in caplog.text)
+        server.gate("home").set()
+        assert server.wait(waiting)["result"]["value"] == len("correct horse battery")
 
 
 @pytest.mark.parametrize("outage", ["away", "hung", "crashed"])
@@ -118,6 +121,7 @@ def test_while_the_database_is_away_requests_get_503_and_then_all_goes_on(
         ):
             assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
             assert "is unavailable" in answer.text and PASSWORD[:6] not in answer.text
+        assert "postgresql://" not in server.client.get("/health").text
         until(lambda: not any(each.service._scheduler.jobs for each in server.replicas))
         assert server.effects == ["order 1"]
 
