@@ -278,7 +278,7 @@ def test_a_wrong_or_missing_secret_is_named_and_changes_nothing(start, paused, t
         ran = command(*words, "--audit", logs, *flag)
         assert message in ran.out + ran.err and CANARY not in ran.out, words
         assert (ran.status == 0) == (words in views and not name), words
-    assert command("audit", "verify", logs, *flag).status == 0
+    assert command("audit", "verify", logs, *(flag or ["--secret-file", tmp_path / "absent"])).status == 0
     assert (logs / "s.jsonl").read_bytes() == before and start.paid == []
 
 

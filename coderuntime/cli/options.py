@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -40,6 +41,17 @@ def runtime_flags(command: Command, flags: Iterable[str] = FLAGS) -> Command:
 def log_flags(command: Command) -> Command:
     """As `runtime_flags`, with only those that say where the logs, their key and their secret are."""
     return runtime_flags(command, ["--audit", "--key-file", "--secret-file", "--config", "--profile"])
+
+
+def chain_flags(command: Command) -> Command:
+    """As `log_flags`, for a command that reads no values. An auditor may lack the file of the secret."""
+
+    @functools.wraps(command)
+    def wrapper(settings: Settings, **values: Any) -> None:
+        entries = tuple(each for each in settings.entries if each.key != ("audit_secret_file",))
+        command(replace(settings, entries=entries), **values)
+
+    return log_flags(wrapper)
 
 
 def with_flags(

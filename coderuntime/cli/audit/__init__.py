@@ -2,7 +2,7 @@
 
 from coderuntime.cli.audit import copy, export, listing, prune, replay, show, verify
 from coderuntime.cli.audit.options import call_filters, session_filters
-from coderuntime.cli.options import log_flags, make_app
+from coderuntime.cli.options import chain_flags, log_flags, make_app
 
 app = make_app("Read, verify, replay, export, prune and copy the logs.")
 
@@ -10,9 +10,9 @@ app.command("list")(log_flags(session_filters(listing.list_sessions)))
 app.command()(log_flags(show.show))
 app.command()(log_flags(call_filters(listing.calls)))
 app.command()(log_flags(session_filters(export.report)))
-app.command()(log_flags(verify.verify))
-app.command()(log_flags(verify.seal))
+app.command()(chain_flags(verify.verify))
+app.command()(chain_flags(verify.seal))
 app.command()(log_flags(session_filters(replay.replay)))
 app.command()(log_flags(call_filters(export.export)))
-app.command()(log_flags(prune.prune))
-app.command()(log_flags(copy.copy))
+app.command()(chain_flags(prune.prune))
+app.command()(chain_flags(copy.copy))

@@ -129,8 +129,8 @@ class PieceReader(io.RawIOBase):
 
 
 def in_pieces(blocks: Iterable[bytes]) -> Iterator[memoryview]:
-    for block in map(memoryview, blocks):
-        yield from (block[at : at + PIECE_BYTES] for at in range(0, len(block), PIECE_BYTES))
+    for block in blocks:
+        yield from (memoryview(block)[at : at + PIECE_BYTES] for at in range(0, len(block), PIECE_BYTES))
 
 
 def open_place(place: str, storage_of: Callable[[str], SessionStorage]) -> BinaryIO:
