@@ -134,7 +134,8 @@ LOG = {
     "20 scripts in reports": ("audit", "script-src 'sha256-{script}'", "script-src 'unsafe-inline'", "test_hostile_text_stays_text_and_the_policy_blocks_injected_script"),
     "20 formulas": ("audit", "if _is_formula(part)", "if False", "test_no_cell_is_a_formula"),
     "log_mb for lines": ("core/journal", "if used > self.most_bytes", "if False", "test_a_full_log_ends_the_run_with_every_effect_in_it[lines]"),
-    "log_mb for value files": ("core/journal", "self._used + len(data) > self.most_bytes", "False", "test_a_full_log_ends_the_run_with_every_effect_in_it[the last value]"),
+    "log_mb for blobs": ("core/journal", "self._used + len(data) > self.most_bytes", "False", "test_a_dropped_blob_gives_its_room_back_and_the_log_still_verifies"),
+    "log_mb for value files": ("core/journal", "self._used + size > self.most_bytes", "False", "test_a_full_log_ends_the_run_with_every_effect_in_it[the last value]"),
     "log_mb on resume": ("core/journal", "lease.value_bytes()", "0", "test_what_a_session_has_used_still_counts_after_a_resume[files]"),
     "refused calls are cut": ("core/gate", "len(args) <= INLINE_BYTES", "True", "test_a_huge_call_that_is_refused_takes_little_room"),
 }  # fmt: skip
