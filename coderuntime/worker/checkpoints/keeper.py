@@ -103,7 +103,8 @@ class Keeper:
         """Gives a `Report`, and on the next line the checkpoint, if there is one and it is small."""
         with self._tape.set_aside() as position:
             if job.kind == "save":
-                report, data = self._save(job, position)
+                with settings.counters_kept():
+                    report, data = self._save(job, position)
             else:
                 with io.BytesIO(data) if data else _scratch_file("r") as file:
                     report, data = self._restore(job, file, position), b""
@@ -198,7 +199,8 @@ class Keeper:
 
     def _replayed_alike(self, header: _Header) -> set[Key] | None:
         """The unsaved values that can stay beside the saved ones. None if the replay got everything right."""
-        found, _ = self._gather()
+        with settings.counters_kept():
+            found, _ = self._gather()
         unseen = {key for key, digest in header.unsaved.items() if digest is None}
         seen = {key: self._fingerprint([found[key]]) for key in header.unsaved.keys() & found.keys() - unseen}
         alike = {key for key in seen if seen[key].digest == header.unsaved[key]}

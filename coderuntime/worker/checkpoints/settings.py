@@ -14,6 +14,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pickle import PicklingError
 from types import FunctionType, ModuleType
@@ -183,6 +184,16 @@ def _read_counters() -> list[int]:
 def _write_counters(positions: list[int]) -> None:
     for (module, name), position in zip(_COUNTERS, positions, strict=True):
         setattr(module, name, count(position))
+
+
+@contextmanager
+def counters_kept() -> Iterator[None]:
+    """For work that no replay repeats."""
+    positions = _read_counters()
+    try:
+        yield
+    finally:
+        _write_counters(positions)
 
 
 def _write_environment(changed: Changes) -> None:

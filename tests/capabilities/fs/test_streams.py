@@ -20,6 +20,7 @@ MIB = 1 << 20
 BIG = b"0123456\n" * (5 * MIB // 8)  # Too large for a diff.
 MAKE = "big = b'0123456\\n' * (5 * 2**20 // 8)\n"
 READ = "len(open('big.bin', 'rb').read())"
+NO_CHECKPOINTS = Limits(checkpoint_mb=0)
 ASKING = Policy(allow=["fs.read"], ask=["fs.write"])
 both = pytest.mark.parametrize("staged", [False, True])
 
@@ -272,7 +273,7 @@ def test_a_streamed_write_pauses_and_is_made_once_approved(start, runtime, root,
 
 
 def test_a_run_does_not_pause_once_a_file_that_it_read_has_changed(start, root):
-    session = start(policy=ASKING, approver="pause")
+    session = start(policy=ASKING, approver="pause", limits=NO_CHECKPOINTS)
     ok(session.run(READ))
     (root / "big.bin").write_bytes(BIG[::-1])
     error = session.run("caps.fs.mkdir('new')").error
@@ -282,7 +283,7 @@ def test_a_run_does_not_pause_once_a_file_that_it_read_has_changed(start, root):
 
 
 def test_a_resume_opens_the_file_again_and_names_it_if_it_has_changed(start, runtime, root):
-    with start() as session:
+    with start(limits=NO_CHECKPOINTS) as session:
         ok(session.run(f"size = {READ}"))
     (root / "big.bin").write_bytes(BIG[::-1])
     with pytest.raises(ReplayError, match=f"big.bin has changed.*5,242,880 bytes.*{sha(BIG)}"):
@@ -293,8 +294,13 @@ def test_a_resume_opens_the_file_again_and_names_it_if_it_has_changed(start, run
 
 
 @both
-def test_a_session_that_overwrote_what_it_read_resumes_only_without_variables(start, runtime, root, staged):
+def test_a_session_that_overwrote_what_it_read_needs_a_checkpoint_to_resume(start, runtime, root, staged):
     with start(staged) as session:
+        ok(session.run(write("kept") + "first = open('kept', 'rb').read(1)"))
+        ok(session.run(write("kept", "big * 2")))
+    with runtime.resume(session.id, capabilities=[Files(root, staged)]) as resumed:
+        assert ok(resumed.run("first")) == BIG[:1]
+    with start(staged, limits=NO_CHECKPOINTS) as session:
         ok(session.run(write("out") + "open('out', 'rb').read(1)"))
         ok(session.run(write("out", "big * 2")))
     with pytest.raises(ReplayError, match=r"out has changed.*without the variables"):
