@@ -20,7 +20,8 @@ def write_refusal(action: Action, mismatch: Mismatch) -> str:
         )
 
     if isinstance(mismatch, UnknownArgument):
-        hint = suggest(mismatch.name, action.arguments.spellings.values())
+        listed = [each for key, each in action.arguments.spellings.items() if key not in action.unlisted]
+        hint = suggest(mismatch.name, listed)
         problem = f"there is no argument {_brief(mismatch.name)}.{hint}"
     elif isinstance(mismatch, Misfit):
         problem = _misfit(action.arguments, mismatch)

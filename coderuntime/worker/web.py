@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from coderuntime.core.errors import CapabilityError
+from coderuntime.core.errors import CapabilityError, InvalidCall
 from coderuntime.worker.caps import Action, Calls
 from coderuntime.worker.refusals import Restricted
 
@@ -35,6 +35,8 @@ class Request(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {"url": self.url, "headers": self._headers(), "raw": True}
         if self.body:
+            if self.method.upper() in ("GET", "HEAD", "OPTIONS"):
+                raise InvalidCall(f"caps.http sends no body with {self.method}. Use params=, or POST.")
             try:
                 arguments["data"] = self.body.decode()  # Approvers, rules and reviewers can read text.
             except UnicodeDecodeError:

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from coderuntime import Capability, ConfigError
+from coderuntime import Capability, ConfigError, InvalidCall
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
 from coderuntime.capabilities import Database, Files, Git, Http, Shell
@@ -57,6 +57,9 @@ def test_a_brief_and_unlisted_parameters_change_only_what_is_shown():
     assert action.stub == f"{signature}\n  Find a customer by name."
     assert [*tool_list([action], "anthropic")[0]["input_schema"]["properties"]] == ["name", "most"]
     assert action.bind(["a"], {"trace": True})["trace"] is True
+    with pytest.raises(InvalidCall) as refusal:
+        action.bind(["a"], {"zzz": 1})
+    assert "trace" not in str(refusal.value)
     assert action.fingerprint == plain.actions["find"].fingerprint
     for options, problem in [
         ({"unlisted": "name"}, "every call must pass"),

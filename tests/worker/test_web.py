@@ -2,9 +2,11 @@
 
 import asyncio
 import gzip
+import importlib.metadata
 import io
 import json
 import socket
+from urllib.parse import urlsplit
 
 import pytest
 from sessions import records
@@ -386,3 +388,39 @@ readers = [pd.read_csv] * 3 + [pd.read_json, pd.read_excel, pd.read_parquet]
         assert value(result) == [[{"name": "é", "n": 1}]] * 6
         assert len(result.calls) == len(site.seen)
         assert session.run("pd.read_csv(url + '/other')").error.kind == "denied"
+
+
+def test_their_versions_can_be_looked_up(run):
+    code = "from importlib.metadata import requires, version\n[*map(version, names)], requires('httpx')"
+    names = ["requests", "HTTPX", "urllib3", "charset-normalizer"]
+    expected = [*map(importlib.metadata.version, names)], importlib.metadata.requires("httpx")
+    assert value(result := run(code, names=names)) == expected and result.calls == []
+    assert run("version('pytest')").error.type == "PackageNotFoundError"
+
+
+@pytest.mark.parametrize("library", ["requests", "httpx"])
+def test_a_get_with_a_body_is_told_what_to_do(run, site, library):
+    error = run(f"{library}.request('GET', url, json={{'page': 1}})").error
+    assert (error.type, site.seen) == ("InvalidCall", []) and "Use params=, or POST" in error.message
+
+
+def test_clients_responses_and_named_tuples_come_back_from_a_checkpoint(runtime, site):
+    site.canned["/login"] = 200, {"Set-Cookie": "id=7"}, b"in"
+    before = """
+clients = requests.Session(), httpx.Client()
+replies = [each.get(url + "/login") for each in clients]
+urllib.request.install_opener(urllib.request.build_opener(urllib.request.HTTPCookieProcessor()))
+with urllib.request.urlopen(url + "/login") as opened:
+    body = opened.read()
+"""
+    after = """
+[each.get(url) for each in clients], urllib.request.urlopen(url)
+[each.text for each in replies], opened.status, opened.headers['set-cookie'], row._replace(path="/b").path
+"""
+    with runtime.session() as session:
+        value(session.run(IMPORTS + before, inputs={"url": site.url, "row": urlsplit("ftp://a")}))
+    site.seen.clear()
+    with runtime.resume(session.id) as resumed:
+        assert (resumed.recovery.checkpoint, resumed.recovery.replayed) == (1, 0)
+        assert value(resumed.run(after)) == (["in", "in"], 200, "id=7", "/b")
+    assert [seen["headers"]["cookie"] for seen in site.seen] == ["id=7"] * 3

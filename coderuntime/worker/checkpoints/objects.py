@@ -58,6 +58,11 @@ def _buffer(value: Any) -> Any:
     return file(value) if value.closed else NotImplemented
 
 
+def _response(value: Any) -> Reduced:
+    """It counts as a file, but its status and headers outlast its body."""
+    return type(value).__new__, (type(value),), vars(value)
+
+
 def _csv_writer(writer: Any) -> Reduced:
     write = next(each for each in gc.get_referents(writer) if getattr(each, "__name__", "") == "write")
     return functools.partial(csv.writer, **_dialect(writer.dialect)), (write.__self__,)
@@ -268,6 +273,8 @@ REDUCERS: dict[Any, Callable[[Any], Any]] = {
     weakref.ref: _weak_reference,
 }
 BY_NAME: dict[str, Callable[[Any], Any]] = {
+    "http.client.HTTPResponse": _response,
+    "urllib3.response.HTTPResponse": _response,
     "sqlite3.Connection": _sqlite_connection,
     "sqlite3.Cursor": _sqlite_cursor,
     "sqlite3.Row": _sqlite_row,
