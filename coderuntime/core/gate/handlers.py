@@ -50,8 +50,8 @@ def invoke(session: SessionState, call: Invocation, receipt: Receipt) -> Any:
             if not (action.is_async and _has_work_left(session, call, result)):
                 return result
             # An iterator may block, so it is read off the event loop.
-            left = action.timeout and max(began + action.timeout - time.monotonic(), 0)
-            return wait_for(threads, call, partial(_call, session, call, result), left, None)
+            rest = action.timeout and max(began + action.timeout - time.monotonic(), 0)
+            return wait_for(threads, call, partial(_call, session, call, result), rest, None)
         except Unanswered:
             # An abandoned call with effects may still finish, so it is never repeated.
             if action.effect != "read" or call.attempts > retries or call.run.token.reason:
