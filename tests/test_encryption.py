@@ -241,6 +241,7 @@ def test_an_agents_task_is_encrypted_and_resumes(request, start, secret, tmp_pat
     assert "canary answer" in render_report(log, secret=secret) and CANARY not in render_report(log)
     with pytest.raises(AuditError, match="Give their secret"):
         RecordedModel(log)
+    assert RecordedModel(log, secret=secret).complete(model.requests[0]).text == "canary answer"
 
 
 @pytest.fixture
@@ -393,6 +394,7 @@ def test_the_command_line_pauses_and_resumes_with_a_secret_file(request, secret,
             assert command(*line.split()[1:]).status == 0
     assert (tmp_path / "root/a").read_text() == "canary"
     assert not canaries_in(stored_bytes(request, None, tmp_path / "logs"))
+    assert "no values to encrypt" in command("run", "-c", "1", "--digests-only", *flags).err
     assert "in clear" in command("agent", "task", "--debug", *flags).err
 
 
@@ -446,3 +448,10 @@ def test_a_conversation_keeps_its_restrictions_and_does_not_resume_once_they_are
     with pytest.raises(AuditError, match=r"resources in .* was erased"), start(**terms).conversation("c"):
         pass
     assert start.paid == [("bob", "1234")]
+
+
+def test_a_session_that_began_in_clear_goes_on_so_with_a_warning(start, caplog):
+    ok(start(audit_values="full", audit_secret=None).run("caps.fs.write('a', 'staged in clear')", id="s"))
+    with start().resume("s") as session:
+        assert "+staged in clear" in session.changes()
+    assert "began without encryption" in caplog.text

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable
 
 from coderuntime import ConfigError
 from coderuntime.agent.model import ModelError, Reply, Request, ToolCall
-from coderuntime.agent.restore import fields_of
+from coderuntime.agent.restore import fields_of, read_log
 from coderuntime.agent.transcript import reply_from
 from coderuntime.core.journal.calls import CallJoiner
-from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.cipher import GivenSecret, Secret
-from coderuntime.core.journal.reader import read
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.stores.opening import log_at
 
@@ -66,7 +64,7 @@ class RecordedModel:
     def _load(self, log: StoredLog) -> None:
         replies: list[Reply] = []
         calls = CallJoiner()
-        for record in read(log, chain=Chain()):
+        for record in read_log(log):
             if record.event == "agent.start":
                 start = fields_of(record)
                 replies = self._tasks[start.get("opening", start["task"])] = []

@@ -125,6 +125,8 @@ class Settings:
     def audit_values(self) -> str:
         """To name a secret is to ask for encryption."""
         chosen: str = self.get("audit_values")
+        if self.audit_secret_file and chosen == "digests":
+            raise ConfigError("A log of digests has no values to encrypt. Drop --digests-only or the secret.")
         return "encrypted" if self.audit_secret_file and chosen == "full" else chosen
 
     @property
