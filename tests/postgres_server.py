@@ -118,11 +118,11 @@ class Proxy:
                 client, _ = self._listener.accept()
             except OSError:
                 return
-            if self.away:
-                client.close()
-                continue
-            upstream, doomed = socket.create_connection(("127.0.0.1", self._port)), threading.Event()
+            upstream, doomed = socket.socket(), threading.Event()
             self._sockets += [client, upstream]
+            if self.away or upstream.connect_ex(("127.0.0.1", self._port)):
+                _drop(client)
+                continue
             for ends in ((client, upstream, True), (upstream, client, False)):
                 ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self._pass_on, args=(*ends, doomed), daemon=True).start()

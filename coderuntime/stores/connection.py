@@ -75,6 +75,8 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
 
     def has_news(self) -> bool:
         """Between statements, all that a server has to say is that it is closing the connection."""
+        if not hasattr(select, "poll"):  # Windows only reads logs, and a read is sent again.
+            return False
         waiting = select.poll()
         waiting.register(self.pgconn.socket, select.POLLIN)
         return bool(waiting.poll(0))
@@ -96,7 +98,7 @@ class Connector:
         try:
             given = conninfo_to_dict(url.conninfo)
         except psycopg.Error as error:
-            raise ConfigError(f"The database's URL is wrong: {url.hide(brief(error))}.") from None
+            raise ConfigError(f"The database's URL is wrong: {brief(error)}.") from None
         usual = {
             "connect_timeout": math.ceil(url.timeout_seconds),
             "fallback_application_name": "coderuntime",
@@ -115,7 +117,7 @@ class Connector:
                 connection.close()
                 raise
         except psycopg.Error as error:
-            self.failure = began, (why := self._url.hide(brief(error)))
+            self.failure = began, (why := brief(error))
         else:
             with self._lock:
                 self._made = [*map(weakref.ref, self._live()), weakref.ref(connection)]

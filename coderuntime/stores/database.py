@@ -25,7 +25,7 @@ __all__ = ["Connection", "Database", "Rows"]
 T = TypeVar("T")
 Pool = ConnectionPool[Connection]
 
-_GLANCE_SECONDS = 0.05
+_GLANCE_SECONDS, _MANY = 0.05, 8
 _MIGRATION_SECONDS = 120
 _MIGRATION_LOCK = int.from_bytes(b"coderun")
 _VERSIONS = "CREATE TABLE IF NOT EXISTS coderuntime_versions (part text PRIMARY KEY, version int NOT NULL)"
@@ -54,7 +54,7 @@ class Database:
     def __init__(self, url: DatabaseUrl) -> None:
         self.url, self._connector = url, Connector(url)
         self._pool: Pool | None = None
-        self._lock, self._hurried_until = threading.Lock(), 0.0
+        self._lock, self._hurried_until, self._silences = threading.Lock(), 0.0, 0
         forks.watch(self)
 
     def __str__(self) -> str:
@@ -115,14 +115,18 @@ class Database:
 
         Processes that start at once take turns. With nothing to do, it needs no right to create tables.
         """
-        if self.version(part, steps) == len(steps):
-            return
-        with self.transaction(_MIGRATION_SECONDS) as connection:
-            connection.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
-            connection.execute(_VERSIONS)
-            for step in steps[self._version(connection, part, steps) :]:
-                connection.execute(step)
-            connection.execute(_SET_VERSION, [part, len(steps)])
+        try:
+            if self.version(part, steps) == len(steps):
+                return
+            with self.transaction(_MIGRATION_SECONDS) as connection:
+                connection.execute("SELECT pg_advisory_xact_lock(%s)", [_MIGRATION_LOCK])
+                connection.execute(_VERSIONS)
+                for step in steps[self._version(connection, part, steps) :]:
+                    connection.execute(step)
+                connection.execute(_SET_VERSION, [part, len(steps)])
+        except AuditError:  # The caller fails to start, and so has nothing that it could close.
+            self.close()
+            raise
 
     def close(self) -> None:
         with self._lock:
@@ -184,9 +188,15 @@ class Database:
             pool = self._pool or self._open()
             try:  # In a full pool, keep our place in the queue. Otherwise watch the attempts to connect.
                 connection = pool.getconn(left if connector.is_full() else _GLANCE_SECONDS)
-            except (PoolTimeout, PoolClosed):
+            except PoolClosed:
+                if pool is self._pool:
+                    raise self._unavailable("this process is exiting") from None
+                continue
+            except PoolTimeout:
                 if connector.failure and connector.failure[0] >= began and not connector.pooled():
                     raise self._unavailable(connector.failure[1]) from None
+                if began < self._hurried_until and self._silences > _MANY and not connector.pooled():
+                    raise self._unavailable("it still gives no answer") from None
                 continue
             if not connection.has_news():
                 connection.patience = patience
@@ -199,9 +209,10 @@ class Database:
         raise self._unavailable(f"{why} {patience:g} s")
 
     def _hurry(self) -> None:
-        """One run writes several times, and must not wait out the whole limit for each."""
+        """A run writes several times, and a thousand sessions may close. Not each can wait out the limit."""
         if (now := time.monotonic()) >= self._hurried_until:
-            self._hurried_until = now + 3 * self.url.timeout_seconds
+            self._hurried_until, self._silences = now + 3 * self.url.timeout_seconds, 0
+        self._silences += 1
 
     def _failure(self, error: psycopg.Error, pool: Pool, connection: Connection) -> AuditError:
         # A server that is silent, or has become a standby, is so for the other connections too.
@@ -212,8 +223,8 @@ class Database:
         why, dropped = brief(error), connection.closed
         if dropped or isinstance(error, psycopg.OperationalError):
             return self._unavailable(why, _Dropped if dropped else StoreUnavailable)
-        return AuditError(f"The database {self} refused: {self.url.hide(why)}.")
+        return AuditError(f"The database {self} refused: {why}.")
 
     def _unavailable(self, why: str, kind: type[StoreUnavailable] = StoreUnavailable) -> StoreUnavailable:
         fix = "Put it in the URL or in PGPASSWORD" if "no password" in why else "Nothing runs until it works"
-        return kind(f"The database {self} is unavailable: {self.url.hide(why)}. {fix}.")
+        return kind(f"The database {self} is unavailable: {why}. {fix}.")

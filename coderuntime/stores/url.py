@@ -12,11 +12,11 @@ from urllib.parse import unquote
 
 from coderuntime.core.errors import ConfigError
 
-_MEANT_AS_URL = re.compile(r"\s*([A-Za-z][\w+.-]*://|(?i:postgres(ql)?):/|(\w+=\S*\s+)+(dbname|password)=)")
-_SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)  # SQLAlchemy's form names a driver.
-_QUERY = re.compile(r"\?(?=[a-z_]+=)")
+_MEANT_AS_URL = r"\s*([A-Za-z][\w+.-]*://|(?i:postgres(ql)?):/|(\w+=\S*\s+)+(dbname|password)=)"
+_SCHEME = r"(?i)postgres(?:ql)?(?:\+\w+)?://"  # SQLAlchemy's form names a driver.
+_QUERY = r"\?(?=[a-z_]+=)"
 _HOST = r"(?:\[[\w:.%]+\]|[\w.%~-]*)(?::\d{1,5})?"
-_PLACE = re.compile(rf"({_HOST}(?:,{_HOST})*)(?:/([^/?]*)(?:/([\w.-]*))?)?\??")
+_PLACE = rf"({_HOST}(?:,{_HOST})*)(?:/([^/?]*)(?:/([\w.-]*))?)?\??"
 _SECRET = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
 _SETTINGS = {"pool_size": 8, "lease_seconds": 15, "timeout_seconds": 5}
 _MALFORMED = (
@@ -27,7 +27,8 @@ _MALFORMED = (
 
 def is_url(where: object) -> bool:
     """Also for a URL that we refuse, which must not become the name of a folder, password and all."""
-    return isinstance(where, (str, os.PathLike)) and bool(_MEANT_AS_URL.match(str(where)))
+    text = str(where) if isinstance(where, (str, os.PathLike)) else ""
+    return (":" in text or "=" in text) and bool(re.match(_MEANT_AS_URL, text))
 
 
 class DatabaseUrl(str):
@@ -49,9 +50,9 @@ class DatabaseUrl(str):
         if isinstance(given, cls):
             return given
         text = str(given).strip()
-        if not (scheme := _SCHEME.match(text)):
+        if not (scheme := re.match(_SCHEME, text)):
             raise ConfigError(_MALFORMED)
-        head, query = [*_QUERY.split(text[scheme.end() :], 1), ""][:2]
+        head, query = [*re.split(_QUERY, text[scheme.end() :], maxsplit=1), ""][:2]
         login, _, place = head.rpartition("@")
         user, _, password = login.partition(":")
         secrets, shown = ({"password": unquote(password)} if password else {}), {}
@@ -62,7 +63,7 @@ class DatabaseUrl(str):
                 shown[name] = value
             else:
                 raise ConfigError(_MALFORMED)
-        if not (found := _PLACE.fullmatch(place)):
+        if not (found := re.fullmatch(_PLACE, place)):
             raise ConfigError(_MALFORMED)
         base = f"postgresql://{user.replace('@', '%40')}{'@' * bool(user)}{found[1]}/{found[2] or ''}"
         url = cls(base + _as_query(shown))
@@ -81,12 +82,6 @@ class DatabaseUrl(str):
         url = copy.copy(self)
         url.entry = entry
         return url
-
-    def hide(self, text: str) -> str:
-        """For a message that someone else wrote."""
-        for secret in filter(None, self.secrets.values()):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-        return text
 
 
 def _as_query(parameters: dict[str, str]) -> str:

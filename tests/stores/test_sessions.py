@@ -86,7 +86,7 @@ with make_runtime(*sys.argv[1:]) as runtime:
     assert paid(book) == list(range(1, 12))
 
 
-def test_a_conversation_stays_warm_unless_another_runtime_has_gone_on(either_store, book):
+def test_a_conversation_stays_warm_unless_another_runtime_has_gone_on(either_store, book, caplog):
     def block(runtime, code):
         with runtime.conversation("a") as session:
             assert log_at(session.log).is_leased()
@@ -99,7 +99,10 @@ def test_a_conversation_stays_warm_unless_another_runtime_has_gone_on(either_sto
         assert block(one, "x") == (warm, 1)
         block(other, "x += 1")
         resumed, value = block(one, "x")
+        with one.conversation("a"):
+            other.close()  # Its own copy is idle, and it has nothing to write.
     assert resumed is not warm and value == 2
+    assert not caplog.records
 
 
 def test_a_block_waits_for_a_process_that_has_the_conversation_and_goes_on_when_that_dies(either_store, book):

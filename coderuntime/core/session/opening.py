@@ -134,7 +134,8 @@ def close_session(session: SessionState, last: Fields | None) -> None:
         session.sandbox.stop()
         if last is not None:
             session.log.append(last)
-        session.log.commit()
+        if session.log.is_behind():  # One that was parked has no lease, and nothing to write.
+            session.log.commit()
     finally:
         session.log.release()
         for each in [*session.kept.values()]:
