@@ -176,7 +176,8 @@ def _weak_reference(reference: Any) -> Reduced:
 
 def _named(value: Any) -> Any:
     """These pickle as their name, which in `__main__` is not there yet when they are loaded."""
-    kind, name, module = type(value), value.__name__, sys.modules.get(value.__module__)
+    kind: Callable[..., Any] = type(value)
+    name, module = value.__name__, sys.modules.get(value.__module__)
     if getattr(module, name, None) is value and not is_own(module):
         return NotImplemented
     if "__name__" in getattr(value, "__dict__", ()):  # It is written in Python.
