@@ -92,13 +92,13 @@ GATE = {
 }  # fmt: skip
 
 LOG = {
-    "53 no calls while saving": ("core/session/checkpoints.py", "call.reply = _REFUSED", 'call.reply = b"null"', "test_a_call_while_saving_is_refused"),
-    "53 a checkpoint's size": ("core/session/checkpoints.py", "== report.size <= job.most", "== report.size", "test_the_host_does_not_take_the_workers_word_for_the_size"),
-    "53 a checkpoint's digest": ("core/journal/reader.py", "if blob_digest(salt, [data]) != digest:", "if False:", "test_a_damaged_checkpoint_reaches_no_worker_and_the_session_is_replayed[altered]"),
-    "54 no checkpoint after a secret": ("core/session/checkpoints.py", "not log.encrypted and log.scrubber.was_given_any", "False", "test_none_is_taken_once_the_session_has_seen_a_secret"),
-    "54 secrets before a resume": ("core/session/opening.py", "|= history.has_secrets", "|= False", "test_none_is_taken_once_the_session_has_seen_a_secret"),
-    "54 no checkpoint beside digests": ("core/session/checkpoints.py", "not (log.digests_only or in_clear", "not (in_clear", "test_none_is_taken_where_the_log_keeps_digests_only"),
-    "55 an approval and its action": ("core/gate/approval.py", 'if not call.action.accepts(call.past.offer.value("signatures").get(call.name)):', "if False:", "test_an_approval_does_not_carry_over_to_a_call_that_means_something_else"),
+    "60 no calls while saving": ("core/session/checkpoints.py", "call.reply = _REFUSED", 'call.reply = b"null"', "test_a_call_while_saving_is_refused"),
+    "60 a checkpoint's size": ("core/session/checkpoints.py", "== report.size <= job.most", "== report.size", "test_the_host_does_not_take_the_workers_word_for_the_size"),
+    "60 a checkpoint's digest": ("core/journal/reader.py", "if blob_digest(salt, [data]) != digest:", "if False:", "test_a_damaged_checkpoint_reaches_no_worker_and_the_session_is_replayed[altered]"),
+    "61 no checkpoint after a secret": ("core/session/checkpoints.py", "not log.encrypted and log.scrubber.was_given_any", "False", "test_none_is_taken_once_the_session_has_seen_a_secret"),
+    "61 secrets before a resume": ("core/session/opening.py", "|= history.has_secrets", "|= False", "test_none_is_taken_once_the_session_has_seen_a_secret"),
+    "61 no checkpoint beside digests": ("core/session/checkpoints.py", "not (log.digests_only or in_clear", "not (in_clear", "test_none_is_taken_where_the_log_keeps_digests_only"),
+    "62 an approval and its action": ("core/gate/approval.py", 'if not call.action.accepts(call.past.offer.value("signatures").get(call.name)):', "if False:", "test_an_approval_does_not_carry_over_to_a_call_that_means_something_else"),
     "50 token of an append": ("stores/lease.py", "AND token = $2 AND", "AND $2::bigint > 0 AND", "test_a_lease_that_was_taken_over_changes_nothing_even_where_the_size_is_the_same"),
     "50 token of other writes": ("stores/lease.py", "id = %(id)s AND token = %(token)s", "id = %(id)s", "test_a_lease_that_was_taken_over_changes_nothing_even_where_the_size_is_the_same"),
     "51 no gap in a database": ("stores/lease.py", "AND size = $3 RETURNING", "RETURNING", "test_lines_and_values_that_a_crash_of_the_server_lost_are_sent_again"),
