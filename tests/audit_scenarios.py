@@ -89,6 +89,7 @@ def record(logs: Path, root: Path):
             session.run("import time\ntime.time()\nlen(caps.fs.read('large.txt')), {1.5}, b'x'")
             session.run("kept = {1, 2}")
             session.conceal("card-4242")
+            session.vouch("ann@corp.test")
             session.reset()
             runtime.reload(capabilities(root)[1])
             session.call("fs.read", {"path": "src/client.py"})

@@ -29,7 +29,7 @@ from coderuntime import (
 )
 from coderuntime.capabilities import Files
 
-pytestmark = pytest.mark.stress
+pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings("ignore:The rule .* protects less")]
 
 EFFECTS = {"crm.lookup": "read", "crm.update": "write", "crm.merge": "write", "mail.send": "external"}
 # crm.merge performs an operation of its own capability, and mail.send one of another's.
@@ -55,6 +55,7 @@ class Case:
     steps: list[Step]
     narrowing: list[dict] = field(default_factory=list)
     open: bool = True
+    labels: dict = field(default_factory=dict)
 
 
 def capabilities():
@@ -69,7 +70,7 @@ def capabilities():
                 raise {"error": CapabilityError, "unknown": OutcomeUnknown, "bug": KeyError}[end](
                     "It failed."
                 )
-            return passed
+            return {"passed": passed, "who": [also]}
 
         def touched(who: str, also):
             if who == "nobody":
@@ -107,6 +108,8 @@ def approver(request):
 
 
 def take(session, step):
+    if step.how == "vouch":
+        return session.vouch(step.calls[0][1].get("who"))
     if step.how in ("commit", "discard", "reset"):
         getattr(session, step.how)()
         return None
@@ -149,7 +152,7 @@ def play(case, runtime, folder, *, resuming):
         return runtime.resume(id, approver=approver, **own, **options)
 
     narrowing = write_policy(folder / "narrowing.toml", case.narrowing, True) if case.narrowing else None
-    session = runtime.session(id=id, policy=narrowing, **own)
+    session = runtime.session(id=id, policy=narrowing, labels=case.labels, **own)
     for step in case.steps * 2:
         # A child can't pause, and a map that pauses lets its later calls go first.
         pauses = resuming and step.before == "pause" and step.how not in ("map", "child")
@@ -192,7 +195,10 @@ def assert_decided_alike(case):
         folder = Path(top)
         # With one call at a time, those of a map come in the same order in both sessions.
         with make_runtime(case, folder, limits=Limits(concurrency=1)) as runtime:
-            live, resumed = (play(case, runtime, folder, resuming=each) for each in (False, True))
+            live = play(case, runtime, folder, resuming=False)
+            assert changes_on_replay(folder) == [], "a replay decides otherwise"
+            (folder / "logs").rename(folder / "live logs")  # With the counts, or the two would share them.
+            resumed = play(case, runtime, folder, resuming=True)
         for aspect in live:
             assert resumed[aspect] == live[aspect], f"a resumed session has other {aspect}"
         assert changes_on_replay(folder) == [], "a replay decides otherwise"
@@ -212,12 +218,22 @@ def any_rule(draw, effects):
     calls = draw(some("crm.*", "crm.lookup", "crm.update", "mail.send", "fs.read", "fs.write", "*"))
     triggers = some("crm.lookup", "crm.update:a/*", "mail.*", "fs.read:a/**", "fs.write", "*.*:b/x")
     keys = {
-        "resources": draw(mostly(None, ["a/**"], ["*/x"])),
+        "resources": draw(mostly(None, ["a/**"], ["*/x"], ["${labels.team}/*"])),
+        "labels": draw(some(*[None] * 4, {"team": "a"}, {"team": ["b"]})),
+        "except_resources": draw(some(*[None] * 4, ["*/y"], ["${labels.team}/x"])),
         "effects": draw(mostly(None, ["read"], ["write"], ["read", "external"])) if effects else None,
         "after": [draw(triggers)] if draw(some(decision == "deny", False, True)) else None,
         "max_calls": None if decision == "deny" else draw(some(2, 3, 5, 8, 1, None, 0)),
         "args": None if calls.startswith("fs") else draw(some(None, None, None, {"amount": {"maximum": 5}})),
     }
+    if calls.startswith(("crm", "mail")):
+        keys["vouched"] = draw(some(None, None, {"who": ["user", "crm.*:who"]}))
+        keys["max_total"] = None if decision == "deny" else draw(some(None, {"amount": 4}, {"amount": 20}))
+    if keys["max_calls"] is not None or keys.get("max_total"):
+        keys["per"], keys["window"] = (
+            draw(mostly(None, "all", "resource", "labels.team")),
+            draw(some(None, "1h")),
+        )
     return {"decision": decision, "calls": [calls], **{k: v for k, v in keys.items() if v is not None}}
 
 
@@ -254,7 +270,18 @@ def cases(*, effects, children):
     own, files = own_calls(), file_calls()
     call = some(own, own, files).flatmap(lambda chosen: chosen)
     how = some(
-        "run", "run", "run", "map", "map", "call", "call", "commit", "discard", "reset", *["child"] * children
+        "run",
+        "run",
+        "run",
+        "map",
+        "map",
+        "call",
+        "call",
+        "commit",
+        "discard",
+        "reset",
+        "vouch",
+        *["child"] * children,
     )
     steps = st.builds(
         Step, st.lists(call, min_size=2, max_size=4), how, some("resume", "stay", "pause", "forget")
@@ -265,6 +292,7 @@ def cases(*, effects, children):
         st.lists(steps, min_size=5, max_size=8),
         st.lists(any_rule(effects), max_size=3),
         some(*[True] * 7, False),
+        some({"team": "a"}, {"team": "a"}, {"team": "b"}, {}),
     )
 
 

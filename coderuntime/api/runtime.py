@@ -32,6 +32,7 @@ from coderuntime.api.session import Session
 from coderuntime.api.session_request import NoRoom
 from coderuntime.authoring import Capability, advice
 from coderuntime.authoring.context import Context
+from coderuntime.authoring.dead_guards import warnings_at_start
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
 from coderuntime.authoring.skills import SkillFolder
@@ -113,6 +114,8 @@ class Runtime(RuntimeForms[Session]):
         self._skills = None if skills is None else SkillFolder(skills, modules)
         offered = [*as_capabilities(capabilities), *([self._skills.current] if self._skills else [])]
         menu, layers = Menu(offered, policy, protected), layers_for(isolation)
+        for problem in warnings_at_start(policy, {name: each for name, (each, _) in menu.entries.items()}):
+            warnings.warn(problem, stacklevel=2)
         self._store.make()
         self._shared = Shared(
             store=self._store,

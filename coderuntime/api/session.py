@@ -33,10 +33,11 @@ from coderuntime.core.gate.state import SessionState, Shared
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.limits import Limits
+from coderuntime.core.policy.vouching import USER, items
 from coderuntime.core.results import Recovery, Result
 from coderuntime.core.session import opening, staging
 from coderuntime.core.session.runner import Runner
-from coderuntime.core.wire.values import encode
+from coderuntime.core.wire.values import TooLarge, Unsupported, decode, encode
 from coderuntime.stores.opening import for_users
 
 if TYPE_CHECKING:
@@ -182,6 +183,19 @@ class Session(SessionForms):
         if had_none and log.scrubber.was_given_any and self._status == "open" and not log.encrypted:
             log.append({"event": "session.conceal", "sensitive": True})  # So that a resume knows it too.
 
+    def vouch(self, *values: Any) -> None:
+        """Say that the user gave these values, for rules with `vouched`. A list stands for its items."""
+        self._check_open()
+        vouched, log = self._state.ledger.vouched, self._state.log
+        try:
+            vouches = {USER: vouched.digests(items(decode(encode(values, rich=True))), every=True)}
+        except (Unsupported, TooLarge) as error:
+            raise ConfigError(f"These values can't be vouched for: {error}.") from None
+        with self._state.memory.lock:
+            log.append({"event": "session.vouch", "vouches": vouches})
+            vouched.add(vouches)
+        log.commit()
+
     def cancel(self) -> None:
         """Stop the run under way, and those that wait their turn. Returns at once."""
         super().cancel()
@@ -264,7 +278,9 @@ class Session(SessionForms):
     def _next_menu(self) -> Menu:
         state = self._state
         fresh = state.menu.base is self._shared.menu
-        return state.menu if fresh else opening.menu_for(self._shared, state.own, state.narrowing)
+        return (
+            state.menu if fresh else opening.menu_for(self._shared, state.own, state.narrowing, state.ledger)
+        )
 
     def _inherited(self) -> tuple[Any, Run | None]:
         state = self._state

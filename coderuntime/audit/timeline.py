@@ -231,6 +231,7 @@ def _other(step: LogStep, get: Get, record: Record) -> None:
         "session.end": "session ended",
         "session.reset": "variables reset",
         "session.checkpoint": "variables saved",
+        "session.vouch": "values vouched for",
         "session.conceal": "a value concealed",
         "agent.resume": "agent resumed",
     }.get(step.event, step.event)

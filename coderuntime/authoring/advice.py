@@ -5,7 +5,9 @@ from functools import lru_cache
 
 from coderuntime.core.policy import Decision
 from coderuntime.core.policy.layer import Layer
+from coderuntime.core.policy.refusals import limit_text
 from coderuntime.core.policy.rules import Rule, some
+from coderuntime.core.policy.vouching import USER
 
 
 def explained(decision: Decision) -> str:
@@ -37,13 +39,24 @@ def _scope(rule: Rule) -> str:
     words = some(rule.calls)
     if rule.resources:
         words += f" on {some(rule.resources.patterns)}"
+    if rule.except_resources:
+        words += f" except {some(rule.except_resources.patterns)}"
     if rule.effects:
         words += f" with effect {' or '.join(rule.effects)}"
     if rule.args:
         conditions = (f"{name} fits {json.dumps(each.schema)}" for name, each in rule.args.items())
         words += f" where {' and '.join(conditions)}"
+    for name, sources in rule.vouched.items():
+        words += f" if {name} comes from {' or '.join(map(source_text, sources))}"
     if rule.after:
         words += f" after {some(rule.after)}"
-    if rule.max_calls is not None:
+    if rule.quota:
+        words += f" ({', '.join(limit_text(rule, measure) for measure in rule.quota.limits)})"
+    elif rule.max_calls is not None:
         words += f" (max_calls {rule.max_calls})"
     return words
+
+
+def source_text(source: str) -> str:
+    call, _, key = source.partition(":")
+    return "the user" if source == USER else f"{'a value' if key == '*' else key} in a result of {call}"

@@ -100,6 +100,9 @@ class RaySession(SessionForms):
         self._use(jobs.ask, "conceal", *secrets)
         self._secrets += secrets
 
+    def vouch(self, *values: Any) -> None:
+        self._use(jobs.ask, "vouch", *values)
+
     def close(self) -> None:
         self.cancel()
         with self._turn:

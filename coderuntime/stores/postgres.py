@@ -4,7 +4,7 @@ import errno
 import io
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -17,7 +17,8 @@ from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.journal.storage import PieceReader
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SUFFIX, log_name
-from coderuntime.stores import tables
+from coderuntime.core.policy.counts import Update
+from coderuntime.stores import counters, tables
 from coderuntime.stores.lease import PostgresLease
 from coderuntime.stores.state import PostgresState
 from coderuntime.stores.url import DatabaseUrl
@@ -112,6 +113,9 @@ class PostgresStore:
     def waiting(self) -> list["PostgresLog"]:
         found = self.database.execute(_WAITING, [int(time.time())])
         return [PostgresLog(self, name) for (name,) in found]
+
+    def change_counts(self, keys: Sequence[str], update: Update) -> None:
+        counters.change_counts(self.database, keys, update)
 
     def prune_log(self) -> "PostgresLog":
         return PostgresLog(self, PRUNE_LOG)

@@ -60,6 +60,11 @@ STEPS = (
     );
     ALTER TABLE coderuntime_state ALTER data SET STORAGE EXTERNAL;
     """,
+    """
+    -- What rules with `per` have counted. `key` is a digest, and `expires` is in seconds since 1970.
+    CREATE TABLE coderuntime_counts (key text COLLATE "C" PRIMARY KEY, data bytea NOT NULL, expires float8);
+    CREATE INDEX ON coderuntime_counts (expires) WHERE expires IS NOT NULL;
+    """,
 )
 
 ROW_BYTES = 1 << 20

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from coderuntime.config import Settings
 from coderuntime.core.errors import CodeRuntimeError
 from coderuntime.core.policy import Policy
-from coderuntime.core.policy.rules import Rule, from_table
+from coderuntime.core.policy.rules import Rule
 
 if TYPE_CHECKING:
     from coderuntime.authoring.action import Action
@@ -17,7 +17,7 @@ _BUILT_IN = frozenset({"fs", "http", "shell", "git", "db"})
 
 
 def rules_of(policy: Policy) -> list[list[Rule]]:
-    return [[from_table(table) for table in layer] for layer in policy.to_data()["layers"]]
+    return [list(layer.rules) for layer in policy._layers]
 
 
 def catalog(settings: Settings, calls: Iterable[str]) -> dict[str, "Action"]:

@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from coderuntime.authoring.advice import explained
+from coderuntime.authoring.advice import explained, source_text
 from coderuntime.cli.options import AsJson, Settings, split_pair
 from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError, InvalidCall
-from coderuntime.core.policy import CountedCall, Need
+from coderuntime.core.policy import CountedCall, Ledger, Need
+from coderuntime.core.policy.labels import for_labels
 from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.ledger import triggers
+from coderuntime.core.policy.quotas import CALLS, ONE, amount_of
+from coderuntime.core.policy.refusals import limit_text
 from coderuntime.core.policy.rules import EFFECTS, Rule, some
+from coderuntime.core.policy.vouching import Vouched, items
 from coderuntime.core.spelling import unknown
 from coderuntime.stores.opening import private_paths
 from coderuntime.text import visible
@@ -38,6 +42,14 @@ def explain(
     ] = None,
     after: Annotated[
         list[str] | None, typer.Option(metavar="CALL[:RESOURCE]", help="A call that succeeded earlier.")
+    ] = None,
+    vouch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE=VALUE", help="A value that came from user, or from ACTION:KEY."),
+    ] = None,
+    used: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=NUMBER", help="What is spent already: calls, or the sum of an argument."),
     ] = None,
     effect: Annotated[str | None, typer.Option(help="The effect of an action that is not loaded.")] = None,
     as_json: AsJson = False,
@@ -68,10 +80,17 @@ def explain(
         } | args
     needs = _needs(call, resource, actions, settings.root)
     earlier = [_succeeded(name, target or None, actions, settings.root) for name, _, target in pairs]
-    ledger = policy.ledger()
+    labels = settings.labels
+    ledger, asked = policy.ledger(labels), CountedCall(call, effect, args, needs)
+    for source, text in (split_pair(each, "--vouch") for each in vouch or ()):
+        ledger.vouched.add({source: ledger.vouched.digests(items(parse_value(text)))})
     for each in earlier:
+        ledger.reserve(each, each.own_checks(), force=True)
         ledger.apply(each)
+    _suppose_spent(ledger, asked, dict(split_pair(each, "--used") for each in used or ()))
     decision = ledger.decide(call, effect, args, needs)
+    if decision.verdict != "deny":
+        decision = ledger.reserve(asked, asked.own_checks(), keep=False) or decision
     verdict, decider, reason = decision.verdict, decision.rule, explained(decision)
     if protection := _protection(needs, settings):
         verdict, decider, reason = "deny", None, protection
@@ -79,7 +98,8 @@ def explain(
         {
             "id": rule.id,
             "decision": rule.decision,
-            "why_not": _why_not(rule, call, effect, args, needs, earlier),
+            "why_not": _why_not(rule, asked, earlier, labels, ledger.vouched),
+            **({"limits": [limit_text(rule, each) for each in rule.quota.limits]} if rule.quota else {}),
         }
         for rules in rules_of(policy)
         for rule in rules
@@ -95,8 +115,29 @@ def explain(
         lines.append(f'The rule "{decider}" decides. {reason}'.strip())
     else:
         lines.append(reason[0].upper() + reason[1:] if reason.startswith(("no ", "the ")) else reason)
-    lines += [f'  {note["decision"]:<6}"{note["id"]}": {note["why_not"] or "matches"}' for note in notes]
+    lines += [f'  {note["decision"]:<6}"{note["id"]}": {_said(note)}' for note in notes]
     print("\n".join(visible(line, one_line=True) for line in lines))
+
+
+def _said(note: Mapping[str, Any]) -> str:
+    return note["why_not"] or ", ".join(["matches", *note.get("limits", ())])
+
+
+def _suppose_spent(ledger: Ledger, call: CountedCall, used: Mapping[str, str]) -> None:
+    """Put that much in each count that the call would draw on."""
+    amounts = {
+        CALLS if name == "calls" else name: amount_of(parse_value(text)) for name, text in used.items()
+    }
+    if None in amounts.values():
+        raise ConfigError("--used takes a number, zero or more, as in --used amount=450 or --used calls=3.")
+    for charge, _ in ledger.charges(call, call.own_checks()):
+        if charge.rule.quota is None and CALLS in amounts:
+            charge.account.used[charge.rule] = (amounts[CALLS] or 0) // ONE
+        counts = ledger.shared if charge.is_shared else charge.account.counts
+        draws = [
+            each._replace(amount=amounts.get(name) or 0) for name, each in charge.draws(call.args).items()
+        ]
+        counts.take(draws, "earlier", None, force=True)
 
 
 def _succeeded(
@@ -159,22 +200,33 @@ def _protection(needs: Sequence[Need], settings: Settings) -> str | None:
 
 
 def _why_not(
-    rule: Rule, call: str, effect: str, args: Mapping[str, Any], needs: Sequence[Need], earlier: Earlier
+    written: Rule, asked: CountedCall, earlier: Earlier, labels: Mapping[str, str], vouched: Vouched
 ) -> str | None:
+    call, effect, args, needs = asked.name, asked.effect, asked.args, asked.needs
+    if (rule := for_labels(written, labels)) is None:
+        if missing := sorted(written.label_names - labels.keys()):
+            return f"needs the label {some(missing)} (see --label)"
+        return "only for " + " and ".join(f"{k} = {' or '.join(v)}" for k, v in written.labels.items())
     if rule.effects and effect not in rule.effects:
         return f"only for the effect {' or '.join(rule.effects)}, and this is {effect}"
     named = [need for need in needs if rule.names(call) or rule.names(need[0])]
     try:
-        if rule.resources and not any(rule.covers(need, rule.decision != "allow") for need in named):
+        broadly = rule.decision != "allow"
+        if rule.resources and not any(rule.resources.matches(need, broadly) for need in named):
             return f"only for {some(rule.resources.patterns)}"
+        if rule.except_resources and not any(rule.covers(need, broadly) for need in named):
+            return f"not for {some(rule.except_resources.patterns)}"
     except ValueError:
         return "the resource is malformed"
     if rule.after and not any(triggers(rule, each) for each in earlier):
         return f"only after {some(rule.after)} (see --after)"
-    if not rule.accepts(args):
+    if not rule.accepts(args, vouched):
         for name, condition in rule.args.items():
             if name not in args and rule.decision == "allow":
                 return f"needs the argument {name} (see --arg)"
             if name in args and not condition.holds(args[name]):
                 return f"only where {name} fits {condition.schema}"
+        for name, sources in rule.vouched.items():
+            if not vouched.holds(sources, args.get(name)):
+                return f"only if {name} comes from {' or '.join(map(source_text, sources))} (see --vouch)"
     return None

@@ -22,6 +22,7 @@ from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.policy import Need, Policy
+from coderuntime.core.policy.globs import escape
 from coderuntime.core.policy.resources import kind_of
 from coderuntime.core.policy.urls import has_scheme
 from coderuntime.text import visible
@@ -52,6 +53,9 @@ def suggest(
             f"{count} of the calls to {visible(name, one_line=True)} went ahead, but would be asked about "
             "or denied: no rule tells them from calls that were refused."
         )
+    rules = _with_distinct_ids(history.kept + rules)
+    if count := len(history.kept):
+        say(f"Kept as logged, for their labels, limits or the like: the first {count} of these rules.")
     if as_json:
         print_json({"rule": rules})
         return
@@ -64,12 +68,21 @@ def suggest(
             print(f"{key} = {toml_value(value)}")
 
 
+def _with_distinct_ids(rules: list[Table]) -> list[Table]:
+    seen, distinct = Counter[str](), []
+    for rule in rules:
+        seen[id := rule["id"]] += 1
+        distinct.append(rule if seen[id] == 1 else {**rule, "id": f"{id} ({seen[id]})"})
+    return distinct
+
+
 def least_rules(history: Trials) -> list[Table]:
     used = [attempt for attempt in history.all if attempt.outcome != "deny"]
     rules = _rules("allow", [each for each in used if each.outcome == "allow"])
     asked = [each for each in used if each.outcome == "ask"]
     # An approval covers a call's own resources. What it meets on the way must be plainly allowed.
-    rules += _rules("ask", asked, checks=False) + _rules("allow", asked, needs=False, suffix=" on the way")
+    granted = asked + [each for each in history.under_kept if each.outcome != "deny"]
+    rules += _rules("ask", asked, checks=False) + _rules("allow", granted, needs=False, suffix=" on the way")
     lost, leaks = history.judge(Policy(rules=rules))
 
     for name in sorted({each.name for each in (*lost, *leaks)}):
@@ -197,9 +210,8 @@ def _by_logged_denial(
 def _by_denial(
     rules: list[Table], name: str, wrong: Sequence[Attempt], history: Trials
 ) -> Iterator[list[Table]]:
-    granted = {
-        (each, _pattern(need)) for a in history.all if a.outcome != "deny" for each, need in a.grants()
-    }
+    done = (a for a in (*history.all, *history.under_kept) if a.outcome != "deny")
+    granted = {(each, _pattern(need)) for a in done for each, need in a.grants()}
     refused: dict[str, set[str]] = {}
     for attempt in wrong:
         for each, need in attempt.grants() if attempt.outcome == "deny" else ():
@@ -214,8 +226,3 @@ def _by_denial(
         }
         for each, patterns in sorted(refused.items())
     ]
-
-
-def escape(name: str) -> str:
-    """A pattern that matches `name` alone."""
-    return re.sub(r"[*?[{]", r"[\g<0>]", name)

@@ -98,9 +98,9 @@ class CallContext:
             raise PermissionDenied(self.session.shared.explained(decision))
 
     def ruling(self, name: str, resource: str) -> str | None:
-        _, effect, need = self._question(name, resource)
+        check = self._question(name, resource)._replace(name=name)
         with self.session.memory.lock:
-            decision = self.session.ledger.decide(name, effect, self.call.args, (need,), self._usage.paid)
+            decision = self.session.ledger.decide_check(self._usage, check, keep=False)
         return None if decision.verdict == "deny" and decision.rule is None else decision.verdict
 
     def named(self, name: str, resource: str) -> bool:
@@ -165,7 +165,7 @@ class CallContext:
         with session.memory.lock:
             if call.token.reason or usage.status:  # Its checks could no longer reach the log.
                 return Decision("deny", None, "the call has been abandoned.")
-            decision = session.ledger.decide(check.name, check.effect, call.args, (check.need,), usage.paid)
+            decision = session.ledger.decide_check(usage, check, keep=call.known)
             if not call.known:  # The application's own request has no record, and so counts for nothing.
                 return decision
             entry = {"name": name, "resource": resource, "decision": decision.verdict, "rule": decision.rule}

@@ -19,6 +19,7 @@ from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.store import DIGEST
 from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.policy import UNSTARTED, CountedCall, Decision, Need
+from coderuntime.core.policy.vouching import Vouches
 from coderuntime.core.wire import frames, values
 
 _ITEM_BYTES: dict[type, int] = {str: 1, bytes: 1, list: 64, dict: 64}
@@ -161,6 +162,8 @@ class Gate:
             call.token = CancelToken(call.token)
         if action.needs_context or self._session.ledger.remembers:
             call.usage = CountedCall(call.name, action.effect, call.args, call.needs, action.names_only)
+            if self._session.ledger.shares_counts:
+                call.usage.id = f"{self._session.count_id}:{call.id}"
             if call.past is not None and call.past.usage is not None:  # A read that is made again has paid.
                 call.usage.paid = call.past.usage.paid
             if action.needs_context:
@@ -184,6 +187,7 @@ class Gate:
     def _approve(self, call: Invocation) -> None:
         # A refusal stands even if the policy has since stopped asking.
         if call.decision.verdict != "allow" or (call.past is not None and call.past.asked is not None):
+            self._reserve(call, keep=False)  # Nobody is asked about a call that has no room.
             call.decision, call.refused_by = call.decision._replace(verdict="ask"), "capability"
             approval.obtain(self._session, call, self._first_obstacle)
 
@@ -194,7 +198,13 @@ class Gate:
                 raise approval.Waiting
             if session.ledger.remembers:
                 self._ruling(call)  # Other calls may have changed the answer meanwhile.
-            records.write_start(session, call, call.decision.verdict, call.decision.rule)
+                self._reserve(call)
+            try:
+                records.write_start(session, call, call.decision.verdict, call.decision.rule)
+            except AuditError:
+                if usage is not None:
+                    usage.give_back()
+                raise
             if usage is not None:
                 usage.went_ahead = True
                 session.ledger.apply(usage)
@@ -216,8 +226,10 @@ class Gate:
             looked_at = call.action.sensitive_result or (
                 self._hooks and any(each.after for each in self._hooks)
             )
-            if looked_at and values.holds_iterator(result, limits.value_bytes, limits.depth):
+            sources = session.ledger.remembers and session.ledger.sources(call.name)
+            if (looked_at or sources) and values.holds_iterator(result, limits.value_bytes, limits.depth):
                 result = handlers.read_iterators(session, call, result)
+            vouches = sources and self._vouches(sources, result)
             if call.action.sensitive_result:
                 session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
             if self._hooks:
@@ -226,11 +238,21 @@ class Gate:
             result = values.encode(result, limits.value_bytes, limits.depth, rich=True, consume=consume)
             if len(result) > LARGE:
                 self._run.allowance.take(call, len(result))
+            if vouches and call.usage is not None:  # Only now, since a result that is withheld gives none.
+                call.usage.vouches = vouches
             return "ok", {"result": result}
         except (values.TooLarge, values.Unsupported) as error:
             return self._unreturnable(call, error)
         except BaseException as error:
             return failed(session, call, error, "ok")
+
+    def _vouches(self, sources: set[str], result: Any) -> Vouches:
+        limits = self._session.limits
+        try:
+            result = values.as_data(result, limits.value_bytes, limits.depth, consume=False)
+        except (values.TooLarge, values.Unsupported):  # A hook may yet mend that.
+            result = None
+        return self._session.ledger.vouched.in_result(sources, result)
 
     def _unreturnable(self, call: Invocation, error: values.TooLarge | values.Unsupported) -> Outcome:
         why = str(error)
@@ -280,9 +302,19 @@ class Gate:
         paid = () if call.usage is None else call.usage.paid
         decision = self._session.ledger.decide(call.name, call.action.effect, call.args, call.needs, paid)
         if decision.verdict == "deny":
-            call.decision, call.refused_by = decision, "policy"
-            raise PermissionDenied(self._session.shared.explained(decision))
+            raise self._denial(call, decision)
         return decision
+
+    def _reserve(self, call: Invocation, keep: bool = True) -> None:
+        """Draw on the counts that sessions share. That is on the disk before the call's intent is."""
+        if (ledger := self._session.ledger).shares_counts and call.usage is not None:
+            with self._lock:
+                if refusal := ledger.reserve(call.usage, call.usage.own_checks(), keep=keep):
+                    raise self._denial(call, refusal)
+
+    def _denial(self, call: Invocation, decision: Decision) -> PermissionDenied:
+        call.decision, call.refused_by = decision, "policy"
+        return PermissionDenied(self._session.shared.explained(decision))
 
     def _view(self, call: Invocation) -> hooks.Call:
         session, effect = self._session, call.action.effect

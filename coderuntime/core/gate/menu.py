@@ -1,5 +1,6 @@
 """The actions that a set of capabilities offers under a policy."""
 
+import copy
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,9 +10,11 @@ from coderuntime.core.binding.action import Action, Provider
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.policy import Policy
+from coderuntime.core.policy import Ledger, Policy
 from coderuntime.core.wire.frames import unlisted
 from coderuntime.core.wire.values import encode
+
+_MOST_FITTED = 64
 
 
 class Menu:
@@ -44,13 +47,31 @@ class Menu:
         self.protected = Protected(
             protected.hidden, tuple(dict.fromkeys([*protected.readonly, *real_paths(sources)]))
         )
-        self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
-        """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
         streamed = [action.streams for action, _ in self.entries.values() if action.streams]
         self.wants_content = not streamed or any(map(policy._tests, streamed))
         """Whether what a snippet writes must cross whole where it can, because no digest would do."""
         self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
-        self.encoded = encode({name: self._for_worker(name) for name in self.offered})
+        self._fitted: dict[frozenset[str], Menu] = {}
+        self._take_offer()
+
+    def for_session(self, ledger: Ledger) -> "Menu":
+        """Without the actions that the session's labels rule out."""
+        if not ledger.follows_labels:
+            return self
+        actions = self.actions().items()
+        kept = frozenset(
+            name for name, each in actions if ledger.might_allow(name, each.effect, each.operations)
+        )
+        if (menu := self._fitted.get(kept)) is None:
+            menu = copy.copy(self)
+            menu.offered = {
+                name: (doc, [each for each in offered if each.name in kept])
+                for name, (doc, offered) in self.offered.items()
+            }
+            menu._take_offer()
+            if len(self._fitted) < _MOST_FITTED:
+                self._fitted[kept] = menu
+        return menu
 
     def replacing(self, capabilities: Iterable[Provider], policy: Policy) -> "Menu":
         added = list(capabilities)
@@ -60,6 +81,11 @@ class Menu:
 
     def actions(self) -> dict[str, Action]:
         return {action.name: action for _, actions in self.offered.values() for action in actions}
+
+    def _take_offer(self) -> None:
+        self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
+        """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
+        self.encoded = encode({name: self._for_worker(name) for name in self.offered})
 
     def _for_worker(self, name: str) -> dict[str, Any]:
         """What `help` shows, and what the search for certain mistakes needs. No decision rests on it."""

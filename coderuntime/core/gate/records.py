@@ -138,6 +138,8 @@ def write_end(session: SessionState, call: Invocation, outcome: Outcome) -> None
         call.record.error = load_json(values["error"])["message"]
     elif call.action.sensitive_result:
         record["redacted"], values, whole = ["result"], {"result": encode(REDACTED)}, values
+    if call.usage is not None and call.usage.vouches and status == "ok":
+        record["vouches"] = call.usage.vouches
     if call.attempts > 1:
         record["attempts"] = call.attempts
     if (ctx := call.ctx) is not None:

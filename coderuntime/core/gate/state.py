@@ -1,5 +1,6 @@
 """What the sessions of a runtime share, and the state of one session."""
 
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
@@ -16,9 +17,11 @@ from coderuntime.core.isolation.pool import Pool
 from coderuntime.core.isolation.sandbox import Sandbox
 from coderuntime.core.journal.storage import SessionStorage, open_place
 from coderuntime.core.journal.store import Store
+from coderuntime.core.journal.vouches import own_key
 from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.policy import Decision, Ledger, Policy
+from coderuntime.core.policy.counts import Counts
 from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire.frames import LARGE_FILE
@@ -52,10 +55,13 @@ class Shared:
     """These two word refusals, with advice for the model."""
     facts: dict[str, Any] = field(init=False)
     """What a log says of this runtime whenever a session starts or resumes on it."""
+    counts: Counts = field(init=False)
+    """Those that sessions share, through the store."""
     versions: InitVar[dict[str, str]]
     isolation: InitVar[str]
 
     def __post_init__(self, versions: dict[str, str], isolation: str) -> None:
+        self.counts = Counts(self.store, self.store.secret)
         self.facts = {
             "versions": versions,
             "policy": Raw(dump_json(self.policy.to_data())),
@@ -103,6 +109,8 @@ class SessionState:
     """The default for its runs."""
     timezone: str | None
     parent: "CallContext | None" = None
+    count_id: str = ""
+    """Its name in shared counts. Its id would not do, since a new session may take that after a prune."""
     runs: int = 0
     next_call: int = 1
     state_lost: bool = False
@@ -116,6 +124,10 @@ class SessionState:
     def __post_init__(self) -> None:
         self.id, self.labels = self.log.log.session, MappingProxyType(dict(self.labels))
         self.memory = self.parent.session.memory if self.parent else Memory(self.log)
+        if self.parent is None:
+            self.ledger.vouched.find_key = partial(own_key, self.log)
+        if self.ledger.shares_counts:
+            self.count_id = self.count_id or os.urandom(8).hex()
         self.sandbox = Sandbox(self.shared.pool, self.limits, self.timezone)
         self.sandbox.descriptors.open_stored = partial(open_place, storage_of=self.memory.storage)
         self.log.most_bytes = self.limits.log_mb * MIB

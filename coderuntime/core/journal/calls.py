@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, cast
 
 from coderuntime.core.binding.context import usual_effect
@@ -94,6 +95,7 @@ class LoggedCall:
     def usage_after(self, record: Record, effects: Mapping[str, str]) -> CountedCall:
         """What the policy counts of the call so far. Give each of its records in turn, from `start` on."""
         self.usage = usage = self.usage or self.as_started()
+        usage.at = time_of(record)
         usage.checks += [check for check, decision in self.new_checks(record, effects) if decision == "allow"]
         if record is self.end:
             usage.status = self.ending
@@ -117,6 +119,13 @@ class LoggedCall:
             error=end.value("error", {}).get("message") if end else None,
             remark=remark if end and type(remark := end.value("remark")) is str else None,
         )
+
+
+def time_of(record: Record) -> float | None:
+    try:
+        return datetime.fromisoformat(record.text("ts")).timestamp()
+    except ValueError:
+        return None
 
 
 class CallJoiner:

@@ -7,7 +7,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from coderuntime.core.errors import AuditError, NoSuchSession, SessionBusy
 from coderuntime.core.journal import pack
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SESSION_ID, SUFFIX, log_name
+from coderuntime.core.policy.counts import Update
 
 try:
     import fcntl
@@ -87,6 +88,11 @@ class FolderStore:
         (self.marks / f"{session}.{until}").touch(mode=0o600)
         for folder in (self.marks, self.folder) if fcntl else ():
             _sync_path(folder)
+
+    def change_counts(self, keys: Sequence[str], update: Update) -> None:
+        from coderuntime.core.journal.counters import change_counts  # Few policies need SQLite.
+
+        change_counts(self.folder / ".counts" / "counts.sqlite", keys, update)
 
     def prune_log(self) -> "LogFile":
         return LogFile(self.folder / PRUNE_LOG)

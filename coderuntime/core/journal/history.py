@@ -67,8 +67,8 @@ class History:
         self.log = log
         self.runs: list[LoggedRun] = []
         self.calls: list[LoggedCall] = []
-        self.timeline: list[tuple[Record, LoggedCall]] = []
-        """What each call did from its start on, in order."""
+        self.timeline: list[tuple[Record, LoggedCall | None]] = []
+        """What each call did from its start on, and each `session.vouch`, in order."""
         self.next_call = 1
         self.reloaded: dict[str, int] = {}
         """For each reloaded capability, how many calls came before its last reload."""
@@ -125,6 +125,8 @@ class History:
                     self.next_call = max(self.next_call, record.fields["call"] + 1)
             if call.start is not None:
                 self.timeline.append((record, call))
+        elif record.event == "session.vouch":
+            self.timeline.append((record, None))
         if own:
             if "tape" in record.fields:
                 self.runs[-1].tapes.append(record)

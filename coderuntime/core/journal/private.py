@@ -16,7 +16,7 @@ from coderuntime.core.wire.values import dump_json, encode
 _READABLE = frozenset({
     # The session's terms, which the application sets
     "labels", "versions", "policy", "narrowing", "hooks", "limits", "imports", "timezone", "signatures",
-    "confinement", "hash_seed", "values", "secret", "staged", "approver", "session_capabilities",
+    "confinement", "hash_seed", "count_id", "values", "secret", "staged", "approver", "session_capabilities",
     # What happened, in the host's own words
     "event", "redacted", "parent", "child", "capability", "operation", "status",
     "name", "effect", "operations", "kinds", "decision", "rule", "refused_by",

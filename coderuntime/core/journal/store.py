@@ -8,6 +8,7 @@ from typing import BinaryIO, Protocol
 
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.cipher import Secret
+from coderuntime.core.policy.counts import Counters
 
 SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,127}")
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -25,7 +26,7 @@ def log_name(session: str) -> str:
     return session + SUFFIX
 
 
-class Store(Protocol):
+class Store(Counters, Protocol):
     """Any method of a store, its logs or their leases may raise StoreUnavailable."""
 
     @property

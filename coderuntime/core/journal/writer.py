@@ -30,6 +30,7 @@ _LONG_FIELDS = (
     "tape",
     "policy",
     "narrowing",
+    "vouches",
     "signatures",
     "menu",
 )

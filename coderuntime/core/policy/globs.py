@@ -18,6 +18,11 @@ def is_literal(pattern: str) -> bool:
     return not _WILD.search(pattern)
 
 
+def escape(name: str) -> str:
+    """A pattern that matches `name` alone."""
+    return re.sub(r"[*?[{]", r"[\g<0>]", name)
+
+
 def compile_glob(pattern: str) -> Matcher:
     """A function that is truthy for the names that `pattern` matches."""
     if is_literal(pattern):

@@ -1,17 +1,26 @@
 """A set of rules that decide together, indexed by the calls that they name."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
-from coderuntime.core.policy.globs import is_literal
+from coderuntime.core.policy.globs import compile_glob, is_literal
+from coderuntime.core.policy.labels import for_labels
 from coderuntime.core.policy.rules import Rule
+from coderuntime.core.policy.vouching import USER
 
 _STRICTEST_FIRST = {"deny": 0, "ask": 1, "allow": 2}
 
 
 class Layer:
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self.rules = tuple({repr(rule.to_data()): rule for rule in rules}.values())
+    def __init__(self, rules: Iterable[Rule], *, distinct: bool = False) -> None:
+        self.rules = tuple(rules if distinct else {repr(rule.to_data()): rule for rule in rules}.values())
+        self.limited = any(rule.limited for rule in self.rules)
+        self.shares_counts = any(rule.quota and rule.quota.per for rule in self.rules)
+        self.tests_vouches = any(rule.vouched for rule in self.rules)
+        sources = {each for rule in self.rules for names in rule.vouched.values() for each in names} - {USER}
+        self.sources = {each: compile_glob(each.partition(":")[0]) for each in sorted(sources)}
+        """The results that vouch for values, each with a matcher for its action."""
+        self.label_names = tuple({name for rule in self.rules for name in rule.label_names})
         self.waiting = tuple(rule for rule in self.rules if rule.after)
         self._place = {rule: place for place, rule in enumerate(self.rules)}
         self._exact: dict[str, list[Rule]] = {}
@@ -23,6 +32,16 @@ class Layer:
             else:
                 self._wild.append(rule)
         self.candidates = lru_cache(maxsize=4096)(self._candidates)
+        self._fitted = lru_cache(maxsize=256)(self._fit)
+
+    def for_labels(self, labels: Mapping[str, str]) -> "Layer":
+        """The rules as they stand for a session with these labels."""
+        if not self.label_names:
+            return self
+        return self._fitted(tuple((name, labels[name]) for name in self.label_names if name in labels))
+
+    def _fit(self, labels: tuple[tuple[str, str], ...]) -> "Layer":
+        return Layer(filter(None, (for_labels(rule, dict(labels)) for rule in self.rules)), distinct=True)
 
     def _candidates(self, name: str, operation: str, effect: str | None) -> tuple[Rule, ...]:
         """The rules that name the action or its operation: strictest first, plain allows last."""
@@ -36,7 +55,7 @@ class Layer:
         return tuple(sorted(fitting, key=self._order))
 
     def _order(self, rule: Rule) -> tuple[int, bool, int]:
-        return _STRICTEST_FIRST[rule.decision], rule.max_calls is None, self._place[rule]
+        return _STRICTEST_FIRST[rule.decision], not rule.limited, self._place[rule]
 
     def might_allow(self, name: str, effect: str | None, operations: Collection[str]) -> bool:
         def permitted(operation: str) -> bool:

@@ -1,32 +1,26 @@
 """Decisions, and what a session's earlier calls mean for them."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
+from coderuntime.core import logs
+from coderuntime.core.policy import refusals
+from coderuntime.core.policy.account import Account, Charge, Check
+from coderuntime.core.policy.counts import Counts, Draw, Shortfall
 from coderuntime.core.policy.layer import Layer, same_capability
 from coderuntime.core.policy.resources import Need, kind_of
 from coderuntime.core.policy.rules import Rule, Verdict
 from coderuntime.core.policy.urls import MalformedUrl
-from coderuntime.core.spelling import sentence
+from coderuntime.core.policy.vouching import Vouched, Vouches
 
 if TYPE_CHECKING:
     from coderuntime.core.policy.policy import Policy
 
-_LONGEST_SHOWN = 300
 UNSTARTED = "unstarted"
 """The status of a call that was let through, but never reached its handler."""
-
-Count = tuple["Account", Rule]
-
-
-class Check(NamedTuple):
-    """One thing that the policy is asked. `name` is the action that rules know it by."""
-
-    name: str
-    effect: str | None
-    need: Need
 
 
 class Decision(NamedTuple):
@@ -54,7 +48,15 @@ class CountedCall(Struct, eq=False):
     """How it ended, once it has."""
     shown: Collection[str] | None = None
     """If the log withholds some of the arguments, the others."""
-    paid: set[Count] = set()
+    vouches: Vouches | None = None
+    """What its result vouches for."""
+    id: str = ""
+    """Its name in the counts. A call that a resumed run makes again has the same."""
+    at: float | None = None
+    """Its time, if that is not now."""
+    paid: set[Charge] = set()
+    held: tuple[tuple[Counts, list[Draw]], ...] = ()
+    """What it gives back if it never starts."""
     counted: int = 0
     """How many of `checks` have been applied."""
     begun: bool = False
@@ -67,64 +69,54 @@ class CountedCall(Struct, eq=False):
         name = self.name if same_capability(self.name, operation) else operation
         return Check(name, effect, (operation, resource, stated[0]) if stated else (operation, resource))
 
+    def own_checks(self) -> list[Check]:
+        return [Check(self.name, self.effect, need) for need in _with_own(self.name, self.needs)]
 
-class Account:
-    """What one layer of the policy has counted for one session."""
+    def hold(
+        self, counts: Counts, draws: list[Draw], keep: bool = True, force: bool = False
+    ) -> Shortfall | None:
+        self.id = self.id or os.urandom(8).hex()
+        if not (short := counts.take(draws, self.id, self.at, keep=keep, force=force)) and keep:
+            self.held += ((counts, draws),)
+        return short
 
-    __slots__ = ("layer", "limited", "triggered", "used")
-
-    def __init__(self, layer: Layer) -> None:
-        self.layer = layer
-        self.limited = any(rule.max_calls is not None for rule in layer.rules)
-        self.used: dict[Rule, int] = {}
-        self.triggered: set[Rule] = set()
-
-    def judge(self, name: str, effect: str | None, args: Mapping[str, Any], need: Need) -> Rule | None:
-        """The rule that decides `need`, if any."""
-        asking = permitting = None
-        for rule in self.layer.candidates(name, need[0], effect):
-            if rule.after and rule not in self.triggered:
-                continue
-            # Read broadly, a rule may hold a call back, but never let it through.
-            if not rule.covers(need, rule.decision != "allow") or (rule.args and not rule.accepts(args)):
-                continue
-            if rule.decision != "ask":  # Denials come first, and allows last.
-                return asking or rule
-            asking = asking or rule
-            permitting = permitting or rule.covers(need, False)
-        return asking if permitting else None
-
-    def drawn_on(
-        self, check: Check, args: Mapping[str, Any], shown: Collection[str] | None
-    ) -> Iterator[Rule]:
-        """The `max_calls` rules that count this. In any doubt they do."""
-        for rule in self.layer.candidates(check.name, check.need[0], check.effect):
-            if rule.max_calls is None or (rule.after and rule not in self.triggered):
-                continue
-            try:
-                withheld = shown is not None and not rule.args.keys() <= set(shown)
-                covered = rule.covers(check.need, True) or rule.covers(check.need, False)
-                applies = covered and (withheld or rule.accepts(args))
-            except Exception:
-                applies = True
-            if applies:
-                yield rule
+    def give_back(self) -> None:
+        held, self.held = self.held, ()
+        try:
+            for counts, draws in held:
+                counts.give_back(draws, self.id)
+        except Exception as error:
+            logs.logger().warning(f"a call of {self.name} that did not start stays counted: {error}")
 
 
 class Ledger:
     """A policy as it stands for one session. Not thread-safe: the caller holds a lock."""
 
-    def __init__(self, accounts: Sequence[Account]) -> None:
-        self._accounts = tuple(accounts)
+    def __init__(self, accounts: Sequence[Account], shared: Counts, vouched: Vouched) -> None:
+        self._accounts, self.shared, self.vouched = tuple(accounts), shared, vouched
+        self.shares_counts = self.follows_labels = self.remembers = False
+        """The last is whether one call can change the decision on another."""
+        for account in accounts:
+            layer = account.layer
+            self.shares_counts |= layer.shares_counts
+            self.follows_labels |= account.follows_labels
+            self.remembers |= bool(layer.waiting) or layer.limited or layer.tests_vouches
         self._waiting = [(account, rule) for account in accounts for rule in account.layer.waiting]
-        self.remembers = bool(self._waiting) or any(account.limited for account in accounts)
-        """Whether one call can change the decision on another."""
         self._settled: dict[tuple[str, str | None], Decision] = {}
         """For calls that name no resource, where neither arguments nor earlier calls have a say."""
 
-    def narrow(self, policy: "Policy") -> "Ledger":
+    def narrow(self, policy: "Policy", labels: Mapping[str, str] | None = None) -> "Ledger":
         """A ledger that shares this one's state, and in which `policy` must permit each call too."""
-        return Ledger(self._accounts + policy.ledger()._accounts)
+        added = [Account(layer, labels or {}, self.vouched) for layer in policy._layers]
+        return Ledger([*self._accounts, *added], self.shared, self.vouched)
+
+    def might_allow(self, name: str, effect: str | None, operations: Collection[str]) -> bool:
+        """As `Policy.might_allow`, given the session's labels."""
+        return all(each.layer.might_allow(name, effect, operations) for each in self._accounts)
+
+    def sources(self, name: str) -> set[str]:
+        """The sources of `vouched` for which a result of this action counts."""
+        return {text for each in self._accounts for text, fits in each.layer.sources.items() if fits(name)}
 
     def decide(
         self,
@@ -132,11 +124,13 @@ class Ledger:
         effect: str | None,
         args: Mapping[str, Any],
         needs: Sequence[Need],
-        paid: Collection[Count] = (),
+        paid: Collection[Charge] = (),
+        at: float | None = None,
     ) -> Decision:
         """The strictest verdict over every need and layer. Changes nothing, and never raises.
 
         `paid` has the rules that this very call has drawn on, which can't be spent as far as it goes.
+        The counts that sessions share are left to `reserve`.
         """
         bare = len(needs) == 1 and needs[0] == (name, None)
         if bare and (decision := self._settled.get((name, effect))):
@@ -151,11 +145,9 @@ class Ledger:
                         return _refusal(winner, need, (account.layer, name, need[0], effect))
                     if account.limited:
                         for rule in account.drawn_on(Check(name, effect, need), args, None):
-                            if (
-                                account.used.get(rule, 0) >= (rule.max_calls or 0)
-                                and (account, rule) not in paid
-                            ):
-                                return _spent(rule, need)
+                            charge = account.charge(rule, need)
+                            if charge not in paid and (refusal := _over_limit(charge, need, args, at)):
+                                return refusal
                     if chosen is None or (winner.decision == "ask" and chosen.decision == "allow"):
                         chosen = winner
             if chosen is None:
@@ -173,11 +165,49 @@ class Ledger:
                 "deny", None, f"the policy could not decide on {name} ({cause}), so it is refused."
             )
 
+    def decide_check(self, call: CountedCall, check: Check, *, keep: bool = True) -> Decision:
+        """On something that a call meets on its way. What is allowed is reserved too."""
+        decision = self.decide(check.name, check.effect, call.args, (check.need,), call.paid, call.at)
+        if self.shares_counts and decision.verdict != "deny":
+            return self.reserve(call, [check], keep=keep and decision.verdict == "allow") or decision
+        return decision
+
+    def charges(self, call: CountedCall, checks: Sequence[Check]) -> Iterator[tuple[Charge, Need]]:
+        """What these checks would cost the call, beyond what it has paid."""
+        for account in self._accounts:
+            for check in checks if account.limited else ():
+                for rule in account.drawn_on(check, call.args, call.shown):
+                    if (charge := account.charge(rule, check.need)) not in call.paid:
+                        yield charge, check.need
+
+    def reserve(
+        self, call: CountedCall, checks: Sequence[Check], *, keep: bool = True, force: bool = False
+    ) -> Decision | None:
+        """Draw on the shared counts, all at once or not at all. Gives the refusal, if any, and never raises.
+
+        Without `keep` it only looks. With `force` it counts a call that has been made, whatever is left.
+        """
+        if not self.shares_counts:
+            return None
+        causes: dict[Draw, tuple[Rule, Need, str]] = {}
+        try:
+            for charge, need in self.charges(call, checks):
+                for measure, draw in charge.draws(call.args, call.shown).items() if charge.is_shared else ():
+                    causes[draw] = charge.rule, need, measure
+            if not causes or not (short := call.hold(self.shared, list(causes), keep, force)):
+                return None
+            rule, need, measure = causes[short.draw]
+            return _by_limit(rule, need, refusals.falls_short(rule, measure, short))
+        except Exception as error:
+            logs.logger().error(f"a call of {call.name} could not be counted: {error}")
+            id = next((rule.id for rule, _, _ in causes.values()), None)
+            return Decision("deny", id, f"{call.name} is refused: the count of its limit can't be read now.")
+
     def apply(self, call: CountedCall) -> bool:
         """Count what the call has done so far, whatever the verdict on it would be now.
 
-        This alone changes a ledger. Apply a call again as it goes on: it draws on each rule only once.
-        Gives whether anything changed.
+        This alone changes a session's counts. Apply a call again as it goes on: it draws on each rule only
+        once. Gives whether anything changed.
         """
         if not self.remembers:
             return False
@@ -185,12 +215,14 @@ class Ledger:
         fresh, call.counted = call.checks[call.counted :], len(call.checks)
         if call.went_ahead and not call.begun:
             call.begun = True
-            fresh += [Check(call.name, call.effect, need) for need in _with_own(call.name, call.needs)]
-        for account in self._accounts:
-            for rule in (rule for check in fresh for rule in account.drawn_on(check, call.args, call.shown)):
-                if (account, rule) not in call.paid:
-                    call.paid.add((account, rule))
-                    account.used[rule] = account.used.get(rule, 0) + 1
+            fresh += call.own_checks()
+        for charge, _ in self.charges(call, fresh):
+            _pay(charge, call)
+        if call.held and call.status is not None and (call.status == UNSTARTED or not call.went_ahead):
+            call.give_back()
+        if call.vouches and call.status == "ok":
+            self.vouched.add(call.vouches)
+            switched = True
         if call.went_ahead and call.status not in (None, UNSTARTED):
             for account, rule in self._waiting:
                 if rule not in account.triggered and triggers(rule, call):
@@ -211,6 +243,7 @@ class Ledger:
                 and (not rule.after or rule in account.triggered)
                 and rule.names(operation)
                 and rule.resources.names_host(url)
+                and rule.covers((operation, url, "url"), False)
                 for rule in account.layer.rules
             )
         except ValueError:
@@ -251,27 +284,33 @@ def triggers(rule: Rule, call: CountedCall) -> bool:
 
 
 def _refusal(rule: Rule | None, need: Need, asked: tuple[Layer, str, str, str | None]) -> Decision:
-    if rule is None:
-        return Decision("deny", None, f"no rule allows {_shown(need)}.", asked)
-    why = f" after {' or '.join(rule.after)}" if rule.after else ""
-    return Decision("deny", rule.id, f'the rule "{rule.id}" denies {_shown(need)}{why}.{_why(rule)}', asked)
+    return Decision("deny", rule.id if rule else None, refusals.denied(rule, need), asked)
 
 
-def _spent(rule: Rule, need: Need) -> Decision:
-    return Decision(
-        "deny",
-        rule.id,
-        f'{_shown(need)} is refused: the rule "{rule.id}" has max_calls = {rule.max_calls} for a session, '
-        f"and that is spent.{_why(rule)}",
-    )
+def _by_limit(rule: Rule, need: Need, why: str) -> Decision:
+    return Decision("deny", rule.id, refusals.by_limit(rule, need, why))
 
 
-def _why(rule: Rule) -> str:
-    return f" {sentence(rule.reason)}" if rule.reason else ""
+def _over_limit(charge: Charge, need: Need, args: Mapping[str, Any], at: float | None) -> Decision | None:
+    """As far as that shows without the shared counts."""
+    account, rule, _ = charge
+    if rule.quota is None:
+        if account.used.get(rule, 0) < (rule.max_calls or 0):
+            return None
+        return _by_limit(rule, need, f"has max_calls = {rule.max_calls} for a session, and that is spent")
+    if doubt := charge.doubt(args):
+        return _by_limit(rule, need, doubt)
+    for measure, draw in () if charge.is_shared else charge.draws(args).items():
+        if short := account.counts.take([draw], "new", at, keep=False):
+            return _by_limit(rule, need, refusals.falls_short(rule, measure, short))
+    return None
 
 
-def _shown(need: Need) -> str:
-    operation, resource = need[:2]
-    if resource is None:
-        return operation
-    return f"{operation} on {resource[:_LONGEST_SHOWN]}{'...' * (len(resource) > _LONGEST_SHOWN)}"
+def _pay(charge: Charge, call: CountedCall) -> None:
+    """Shared counts are left alone: `reserve` has drawn on them, in this process or in one before it."""
+    account, rule, _ = charge
+    call.paid.add(charge)
+    if rule.quota is None:
+        account.used[rule] = account.used.get(rule, 0) + 1
+    elif not charge.is_shared:
+        call.hold(account.counts, [*charge.draws(call.args, call.shown).values()], force=True)

@@ -7,9 +7,11 @@ from typing import Any
 
 from coderuntime.core.binding.context import usual_kind
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.policy.counts import Counts, MemoryCounters
 from coderuntime.core.policy.layer import Layer
-from coderuntime.core.policy.ledger import Account, Ledger
+from coderuntime.core.policy.ledger import Ledger
 from coderuntime.core.policy.rules import VERDICTS, Rule, from_shorthand, from_table, texts
+from coderuntime.core.policy.vouching import Vouched
 from coderuntime.core.spelling import sentence, unknown
 
 
@@ -93,12 +95,12 @@ class Policy:
                     f'The rule "{rule.id}" would protect nothing: rules see paths relative to the root, and '
                     f"{pattern} is absolute. Write it from the root, as in .env or secrets/**."
                 )
-        for rule in (rule for layer in self._layers for rule in layer.rules if rule.args):
+        for rule in (rule for layer in self._layers for rule in layer.rules if rule.arguments):
             matched = [names for action, names in actions.items() if rule.names(action)]
             if not matched or any(names is None for names in matched):
                 continue
             known = {name for names in matched for name in names or ()}
-            for name in sorted(rule.args.keys() - known):
+            for name in sorted(rule.arguments - known):
                 raise ConfigError(f'The rule "{rule.id}" has an {unknown("argument", name, known)}')
 
     def might_allow(self, name: str, effect: str | None, operations: Collection[str] = ()) -> bool:
@@ -110,11 +112,11 @@ class Policy:
 
     def _tests(self, argument: str) -> bool:
         """Whether a rule has a condition on an argument of this name."""
-        return any(argument in rule.args for layer in self._layers for rule in layer.rules)
+        return any(argument in rule.arguments for layer in self._layers for rule in layer.rules)
 
-    def ledger(self) -> Ledger:
-        """Fresh state for one session."""
-        return Ledger([Account(layer) for layer in self._layers])
+    def ledger(self, labels: Mapping[str, str] | None = None, shared: Counts | None = None) -> Ledger:
+        """Fresh state for one session. `shared` has the counts that `per` keeps across sessions."""
+        return Ledger((), shared or Counts(MemoryCounters()), Vouched()).narrow(self, labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.to_data(), self._sources)
@@ -131,12 +133,14 @@ class Policy:
 
 
 def _absolute_guards(rule: Rule, rooted: tuple[str, ...]) -> list[str]:
-    """The absolute file patterns of a rule that restricts. An allow that never matches does no harm."""
-    if rule.decision == "allow":
-        return []
-    patterns = [text.partition(":")[2].strip() for text in rule.after if text.startswith(rooted)]
-    if rule.resources and all(call.startswith(rooted) for call in rule.calls):
-        patterns += rule.resources.patterns
+    """The absolute file patterns with which a rule restricts. An allow that never matches does no harm."""
+    allows = rule.decision == "allow"
+    patterns = [
+        text.partition(":")[2].strip() for text in rule.after if text.startswith(rooted) and not allows
+    ]
+    guarded = rule.except_resources if allows else rule.resources
+    if guarded and all(call.startswith(rooted) for call in rule.calls):
+        patterns += guarded.patterns
     return [pattern for pattern in patterns if pattern.startswith(("/", "~/"))]
 
 

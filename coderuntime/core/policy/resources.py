@@ -33,8 +33,28 @@ def kind_of(need: Need) -> Kind | None:
     return need[2] if len(need) == 3 else usual_kind(need[0])
 
 
+def is_url(resource: str, kind: Kind | None) -> bool:
+    return kind == "url" or (kind != "name" and has_scheme(resource) is not None)
+
+
+def one_spelling(need: Need) -> str | None:
+    """The same for the spellings of one resource, so that none of them has a count of its own."""
+    resource, kind = need[1], kind_of(need)
+    if resource is None:
+        return None
+    with suppress(ValueError):
+        if kind == "command":
+            return "\0".join(split_words(resource))
+        if is_url(resource, kind):
+            return str(_parse(resource))
+    return _tidy(_composed(resource) if len(resource) <= _LONGEST_COMPOSED else resource)
+
+
 class Resources:
     """A rule's resource patterns, compiled."""
+
+    labels: frozenset[str] = frozenset()
+    """The names of those that are yet to be put in."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self.patterns = tuple(patterns)
@@ -70,7 +90,7 @@ class Resources:
         if kind == "command":
             argv = split_words(resource)
             return any(pattern.matches(argv, broadly) for pattern in self._command_patterns)
-        if kind == "url" or ("://" in resource and kind != "name" and has_scheme(resource)):
+        if kind == "url" or ("://" in resource and is_url(resource, kind)):
             url = _parse(resource)
             return any(pattern.matches(url, broadly) for pattern in self._url_patterns)
         if broadly:
@@ -117,9 +137,13 @@ class Resources:
 
     @cached_property
     def _url_patterns(self) -> list[UrlPattern]:
+        return self._as_urls(self.patterns)
+
+    @staticmethod
+    def _as_urls(patterns: Sequence[str]) -> list[UrlPattern]:
         """Against a URL, a pattern with no scheme is read as `host[:port][/path]`, if it can be."""
         found = []
-        for pattern in self.patterns:
+        for pattern in patterns:
             with suppress(ConfigError):
                 found.append(UrlPattern(pattern))
         return found

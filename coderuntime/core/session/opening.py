@@ -18,7 +18,7 @@ from coderuntime.core.journal.reader import Record, with_children
 from coderuntime.core.journal.scrubber import Scrubber
 from coderuntime.core.journal.writer import Fields, LogWriter
 from coderuntime.core.limits import Limits
-from coderuntime.core.policy import Policy
+from coderuntime.core.policy import Ledger, Policy
 from coderuntime.core.results import Recovery
 from coderuntime.core.session.resume import restore
 from coderuntime.core.wire.values import dump_json
@@ -48,10 +48,10 @@ def open_session(
         labels = {**labels, **above.labels}
         if above.narrowing is not None:
             narrowing = above.narrowing if policy is None else above.narrowing.narrow(policy)
-    ledger = above.ledger if above else shared.policy.ledger()
-    ledger = ledger if policy is None else ledger.narrow(policy)
+    ledger = above.ledger if above else shared.policy.ledger(labels, shared.counts)
+    ledger = ledger if policy is None else ledger.narrow(policy, labels)
     limits = (above or shared).limits if limits is None else (above or shared).limits.narrow(limits)
-    menu = menu_for(shared, terms["own"], narrowing)
+    menu = menu_for(shared, terms["own"], narrowing, ledger)
     log = LogWriter.create(shared.store.log(id), shared.key)
     try:
         log.digests_only = shared.digests_only
@@ -95,14 +95,17 @@ def resume_session(
         terms = {
             "approver": usual_approver(shared, start),
             "timezone": start.text("timezone") or None,
+            "count_id": history.opened.text("count_id"),
             **given,
         }
-        ledger, menu = _policy(shared, narrowing).ledger(), menu_for(shared, given["own"], narrowing)
+        ledger = _policy(shared, narrowing).ledger(labels, shared.counts)
+        menu = menu_for(shared, given["own"], narrowing, ledger)
         session = SessionState(shared, log, labels, limits, ledger, menu, narrowing, **terms)
         undo.callback(session.sandbox.stop)
         log.scrubber.was_given_any |= history.has_secrets
         recovery, closing = restore(session, history, variables, changes)
         record = {"event": "session.resume", "state_lost": session.state_lost, **shared.facts, **_offer(menu)}
+        record |= {"count_id": session.count_id} if session.count_id else {}
         record |= {"torn": torn.decode(errors="replace")} if torn else {}
         record |= {"checkpoint": recovery.checkpoint} if recovery.checkpoint else {}
         record |= {"accept_changes": True} if changes else {}
@@ -145,18 +148,18 @@ def close_session(session: SessionState, last: Fields | None) -> None:
                 logs.logger().exception("what a capability kept did not close", session=session.id)
 
 
-def menu_for(shared: Shared, own: Sequence[Provider], narrowing: Policy | None) -> Menu:
+def menu_for(shared: Shared, own: Sequence[Provider], narrowing: Policy | None, ledger: Ledger) -> Menu:
     base = shared.menu
     if not own and narrowing is None:
-        return base
+        return base.for_session(ledger)
     menu = base.replacing(own, _policy(shared, narrowing))
     menu.base = base
-    return menu
+    return menu.for_session(ledger)
 
 
 def refresh(session: SessionState, own: Sequence[Provider]) -> None:
     """Take up the runtime's capabilities as they are now, and `own` as the session's."""
-    old, new = session.menu.capabilities, menu_for(session.shared, own, session.narrowing)
+    old, new = session.menu.capabilities, menu_for(session.shared, own, session.narrowing, session.ledger)
     for name in sorted(old.keys() | new.capabilities.keys()):
         if old.get(name) is not new.capabilities.get(name):
             session.log.append({"event": "session.reload", "capability": name, **_offer(new)})
@@ -185,6 +188,8 @@ def _start_record(session: SessionState, own_approver: bool) -> Fields:
         record["narrowing"] = session.narrowing.to_data()
     if staged := [name for name, each in session.menu.capabilities.items() if each.stage is not None]:
         record["staged"] = staged
+    if session.count_id:
+        record["count_id"] = session.count_id
     if session.timezone is not None:
         record["timezone"] = session.timezone
     if own_approver:

@@ -11,6 +11,7 @@ from coderuntime.core.gate.context import standalone_context
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import History, LoggedRun
 from coderuntime.core.journal.reader import Record
+from coderuntime.core.journal.vouches import logged_vouches, vouches_of
 from coderuntime.core.journal.writer import Fields
 from coderuntime.core.results import Recovery
 from coderuntime.core.session.resumable import check_resumable
@@ -81,9 +82,14 @@ def _restore_counts(session: SessionState, history: History) -> None:
     """Apply the calls of the session and of its children again, for the policy and for hooks."""
     to_redo = set(history.open_run.calls.values()) if history.open_run else set()
     effects = {name: action.effect for name, (action, _) in session.menu.entries.items()}
-    for record, call in history.timeline if session.ledger.remembers else ():
-        with record.blamed():
-            session.ledger.apply(call.usage_after(record, effects))
+    for record, call in history.timeline:
+        if call is None:
+            session.ledger.vouched.add(logged_vouches(record))
+        elif session.ledger.remembers:
+            with record.blamed():
+                usage = call.usage_after(record, effects)
+                usage.vouches = vouches_of(call, record, session.ledger) if record is call.end else None
+                session.ledger.apply(usage)
     for call in history.calls:
         if call.start is None or (call.end is None and call in to_redo):
             continue

@@ -2,9 +2,8 @@ import pytest
 
 from coderuntime import ConfigError, Policy
 from coderuntime.capabilities.http.urls import parse
-from coderuntime.cli.policy.suggest import escape
 from coderuntime.core.policy import CountedCall
-from coderuntime.core.policy.globs import compile_glob
+from coderuntime.core.policy.globs import compile_glob, escape
 
 
 def verdict(policy, operation, resource):

@@ -1,7 +1,7 @@
 import contextlib
 import itertools
 import shlex
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import httpx
@@ -13,7 +13,9 @@ from coderuntime import ConfigError, Policy
 from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.core.policy import CountedCall
 from coderuntime.core.policy.commands import split_words
+from coderuntime.core.policy.counts import Counts, MemoryCounters
 from coderuntime.core.policy.globs import compile_glob
+from coderuntime.core.policy.rules import _KEYS as RULE_KEYS
 from coderuntime.core.tomlfile import parse_toml
 
 pytestmark = pytest.mark.stress
@@ -61,29 +63,64 @@ def met(after, done):
     )
 
 
-def applies(rule, call, operation, resource, done):
+def within(patterns, resource, labels):
+    """The brute force has no escapes, so a literal `*` is swapped for a letter."""
+    own = labels.get("t", "").replace("*", "S")
+    return resource and any(fits(each.replace(LABEL, own), resource.replace("*", "S")) for each in patterns)
+
+
+def applies(rule, call, operation, resource, session):
     amount, most = call["args"].get("n"), rule.get("args", {}).get("n", {}).get("maximum")
-    patterns = rule.get("resources")
+    labels, in_doubt = session["labels"], rule["decision"] != "allow"
+    patterns, excepted = rule.get("resources", ()), rule.get("except_resources", ())
+    if "t" not in labels:
+        if not in_doubt and ("labels" in rule or LABEL in str(rule)):
+            return False
+        patterns = ["**"] if LABEL in str(patterns) else patterns
+        excepted = () if LABEL in str(excepted) else excepted
+    vouched = {value for source in rule.get("vouched", {}).get("n", ()) for value in session["seen"][source]}
     return (
         any(fits(each, call["name"]) or fits(each, operation) for each in rule["calls"])
-        and (not patterns or (resource and any(fits(each, resource) for each in patterns)))
+        and ("labels" not in rule or "t" not in labels or labels["t"] in rule["labels"]["t"])
+        and (not patterns or within(patterns, resource, labels))
+        and not within(excepted, resource, labels)
         and call["effect"] in rule.get("effects", [call["effect"]])
-        and (most is None or (amount <= most if type(amount) is int else rule["decision"] != "allow"))
-        and ("after" not in rule or any(met(each, done) for each in rule["after"]))
+        and (most is None or (amount <= most if type(amount) is int else in_doubt))
+        and ("vouched" not in rule or (in_doubt if amount is None else amount in vouched))
+        and ("after" not in rule or any(met(each, session["done"]) for each in rule["after"]))
     )
 
 
-def reference(rules, call, done, used):
-    """The contract in ten lines."""
-    matched = [
-        [i for i, rule in enumerate(rules) if applies(rule, call, *need, done)] for need in call["needs"]
-    ]
-    drawn = {i for each in matched for i in each}
-    decisions = {rules[i]["decision"] for i in drawn}
-    if not all(matched) or "deny" in decisions or any(used[i] == rules[i].get("max_calls") for i in drawn):
+def reference(rules, call, session, spent, now):
+    """The contract, with a list of every call for each count."""
+    amount, draws, decisions = call["args"].get("n"), {}, set()
+    sure = type(amount) is int and amount >= 0
+    for need in call["needs"]:
+        matched = [rule for rule in rules if applies(rule, call, *need, session)]
+        decisions |= {rule["decision"] for rule in matched} or {"deny"}
+        for rule in (each for each in matched if {"max_calls", "max_total"} & each.keys()):
+            per = rule.get("per")
+            unlabelled = per == "labels.t" and "t" not in session["labels"]
+            if rule["decision"] == "allow" and (unlabelled or ("max_total" in rule and not sure)):
+                return "deny"
+            whose = {
+                "labels.t": session["labels"].get("t"),
+                "resource": need[1],
+                "all": None,
+                None: id(session),
+            }
+            draws[rule["id"], whose[per]] = rule
+    for key, rule in draws.items():
+        since = now - int(rule.get("window", "999s")[:-1])
+        amounts = [each for at, each in spent[key] if at > since] + [amount if sure else 0]
+        if len(amounts) > rule.get("max_calls", 999) or sum(amounts) > rule.get("max_total", {"n": 999})["n"]:
+            return "deny"
+    if "deny" in decisions:
         return "deny"
-    used.update(drawn)
-    done.append(call)
+    for key in draws:
+        spent[key].append((now, amount if sure else 0))
+    session["done"].append(call)
+    session["seen"]["a.x:k"] |= {3} if call["name"] == "a.x" else set()
     return "ask" if "ask" in decisions else "allow"
 
 
@@ -91,33 +128,58 @@ def few(*choices):
     return st.lists(st.sampled_from(choices), min_size=1, max_size=2)
 
 
+def valid(rule):
+    counts = rule["decision"] != "deny" and {"max_calls", "max_total"} & rule.keys()
+    return {k: v for k, v in rule.items() if counts or k not in ("max_calls", "max_total", "per", "window")}
+
+
+LABEL = "${labels.t}"
 RULES = st.fixed_dictionaries(
     {"decision": st.sampled_from(["allow", "allow", "ask", "deny"]), "calls": few("*", "a.*", "*.x", "a.y")},
     optional={
-        "resources": few("**", "p/**", "*", "**/q", "p/q"),
+        "labels": st.fixed_dictionaries({"t": few("p", "*")}),
+        "resources": few("**", "p/**", "*", "**/q", "p/q", f"{LABEL}/**"),
+        "except_resources": few("**/q", "p", f"{LABEL}/*"),
         "effects": few("read", "write"),
         "args": st.integers(0, 2).map(lambda most: {"n": {"maximum": most}}),
+        "vouched": st.fixed_dictionaries({"n": few("user", "a.x:k")}),
         "max_calls": st.integers(0, 3),
+        "max_total": st.fixed_dictionaries({"n": st.integers(0, 7)}),
+        "per": st.sampled_from(["labels.t", "resource", "all"]),
+        "window": st.sampled_from(["3s", "20s"]),
         "after": few("a.x", "b.*:p/*", "*:**/q"),
     },
-).map(lambda rule: {k: v for k, v in rule.items() if (k, rule["decision"]) != ("max_calls", "deny")})
+).map(valid)
 CALLS = [
     {"name": name, "effect": effect, "args": args, "needs": needs}
     for name, effect in (("a.x", "read"), ("a.y", "write"), ("b.x", "write"))
-    for args in ({}, {"n": 1}, {"n": 3}, {"n": "1"})
-    for needs in ([(name, None)], [(name, "p")], [(name[0] + ".x", "p/q")], [("a.y", "q"), (name, "p/r/s")])
+    for args in ({}, {"n": 1}, {"n": 3}, {"n": "1"}, {"n": -1})
+    for needs in ([(name, None)], [(name, "p")], [(name[0] + ".x", "p/q")], [("a.y", "q"), (name, "*/r/s")])
 ]
 
 
 @given(st.lists(RULES, max_size=6), st.booleans(), st.permutations(CALLS))
 def test_the_engine_agrees_with_the_reference(rules, open_by_default, calls):
     rules = rules + [{"decision": "allow", "calls": ["*"]}] * open_by_default
-    ledger, done, used = Policy(rules=rules).ledger(), [], Counter()
-    for call in calls:
-        decision = ledger.decide(**call)
-        assert decision.verdict == reference(rules, call, done, used)
-        if decision.verdict != "deny":
-            ledger.apply(CountedCall(**call, went_ahead=True, status="ok"))
+    # A pattern that matches no action keeps each rule's meaning, and so its counts, apart from the others'.
+    rules = [{**rule, "id": str(at), "calls": [*rule["calls"], f"no.n{at}"]} for at, rule in enumerate(rules)]
+    policy, counts, spent = Policy(rules=rules), Counts(MemoryCounters()), defaultdict(list)
+    sessions = []
+    for labels in ({"t": "p"}, {"t": "p"}, {"t": "*"}, {}):
+        ledger = policy.ledger(labels, counts)
+        ledger.vouched.add({"user": ledger.vouched.digests([1])})
+        sessions.append((ledger, {"labels": labels, "done": [], "seen": {"user": {1}, "a.x:k": set()}}))
+    for now, call in enumerate(calls, 1):
+        for ledger, session in sessions:
+            usage = CountedCall(**call, at=now)
+            decision = ledger.decide(**call, at=now)
+            if decision.verdict != "deny":
+                decision = ledger.reserve(usage, usage.own_checks()) or decision
+            assert decision.verdict == reference(rules, call, session, spent, now)
+            if decision.verdict != "deny":
+                usage.went_ahead, usage.status = True, "ok"
+                usage.vouches = ledger.vouched.in_result(ledger.sources(usage.name), [{"k": 3, "other": -1}])
+                ledger.apply(usage)
 
 
 EDITS = st.tuples(
@@ -138,14 +200,14 @@ def test_a_damaged_file_loads_or_fails_with_a_typed_error(tmp_path, edits):
         assert ledger.decide("mail.send", "external", {}, [("mail.send", None)]).verdict == "deny"
 
 
-PATTERN = joined(*"ab./*?[]!-\\:@%{},'\n 1é", "**", "..", "https://", "[::1]", size=10)
+PATTERN = joined(*"ab./*?[]!-\\:@%{},'\n 1é", "**", "..", "https://", "[::1]", LABEL, size=10)
 KEYWORDS = st.sampled_from(["n", "maximum", "pattern", "items", "not", "anyOf", "properties", "type", "if"])
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.dates() | PATTERN,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=2),
     max_leaves=5,
 )
-KEYS = st.sampled_from(["id", "decision", "calls", "resources", "effects", "args", "max_calls", "after"])
+KEYS = st.sampled_from(RULE_KEYS)
 
 
 @given(st.dictionaries(KEYS, JUNK, max_size=2), PATTERN, PATTERN, JUNK)
@@ -157,7 +219,10 @@ def test_any_table_is_a_rule_or_a_typed_error_and_a_deny_never_grants(junk, patt
             continue
         assert Policy.from_data(policy.to_data()).to_data() == policy.to_data()
         for name in ("fs.read", "shell.run"):
-            assert policy.ledger().decide(name, "read", {"n": value}, [(name, resource)]).verdict == "deny"
+            assert (
+                policy.ledger({"t": resource}).decide(name, "read", {"n": value}, [(name, resource)]).verdict
+                == "deny"
+            )
 
 
 @given(st.lists(joined("a.example.com", "evil.test", *"@/\\?#:.%\t", "443", "%2f", "。"), min_size=20))

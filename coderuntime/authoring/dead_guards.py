@@ -1,0 +1,153 @@
+"""Find the guards of a policy that protect nothing, or less than they say. No decision rests on this."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from coderuntime.authoring.rule_faults import Actions, contains, impossible, named_by, unknown_action
+from coderuntime.core.binding.action import Action
+from coderuntime.core.policy import Policy
+from coderuntime.core.policy.globs import compile_glob
+from coderuntime.core.policy.layer import same_capability
+from coderuntime.core.policy.resources import Resources
+from coderuntime.core.policy.rules import Rule, some
+from coderuntime.core.policy.templates import SLOT
+from coderuntime.core.policy.vouching import USER
+
+_READ_LITERALLY = {
+    re.compile(r"\A!"): "a leading ! does not negate. Put what is excepted under except_resources",
+    re.compile(r"\A\^|\$\Z|\\[.dws]|\(.*\|.*\)|\.\+|\A\.\*[@\w]"): "it is a glob, and no regular expression",
+    re.compile(r"\$\{|\$labels?\.|(?<!\[)\{+ *labels?\."): "only ${labels.NAME} is filled in",
+    re.compile(r"\S, +\S*[*/]|\*\S*,\S*\*"): "a comma does not separate patterns. Give a list of them",
+}
+
+
+def is_guard(rule: Rule) -> bool:
+    """Whether a mistake in it lets calls through. A plain allow that never matches only holds them back."""
+    return rule.decision != "allow" or rule.limited or rule.except_resources is not None
+
+
+def warnings_at_start(policy: Policy, actions: Actions) -> list[str]:
+    """Sessions may bring capabilities of their own, so a rule on an unknown one is left alone."""
+    found: list[str] = []
+    for rules in (layer.rules for layer in policy._layers):
+        for rule in rules:
+            problems = [*dead_guards(rule, rules, policy, actions)]
+            if is_guard(rule):
+                known = (c for c in rule.all_calls if any(same_capability(c, name) for name in actions))
+                problems += filter(None, (unknown_action(call, actions) for call in known))
+                problems += impossible(rule, named_by(rule, actions))
+            found += (f'The rule "{rule.id}" protects less than it says: {each}' for each in problems)
+    return found
+
+
+def dead_guards(rule: Rule, rules: Sequence[Rule], policy: Policy, actions: Actions) -> Iterator[str]:
+    """`rules` are those of its layer."""
+    if is_guard(rule):
+        named = [
+            each
+            for each in named_by(rule, actions)
+            if policy.might_allow(each.name, each.effect, each.operations)
+        ]
+        yield from _misread_patterns(rule)
+        yield from _without_resources(rule, named, actions)
+        yield from _ways_round(rule, named, policy)
+    yield from _weak_vouching(rule, actions)
+    yield from _lifted_conditions(rule, rules, actions)
+
+
+def _guarding(rule: Rule) -> Resources | None:
+    """The patterns that hold calls back."""
+    return rule.except_resources if rule.decision == "allow" else rule.resources
+
+
+def _misread_patterns(rule: Rule) -> Iterator[str]:
+    groups = [_guarding(rule), *(each.resources for each in rule.after.values())]
+    groups += [rule.resources] if rule.decision == "allow" and rule.limited else []
+    for pattern in (pattern for group in groups if group for pattern in group.patterns):
+        for mistake, why in _READ_LITERALLY.items():
+            if mistake.search(SLOT.sub("x", pattern)):
+                yield f"{pattern!r} is read as it stands, since {why}."
+                break
+    if rule.decision != "allow" and (excepted := rule.except_resources):
+        covered = rule.resources.patterns if rule.resources else ("**",)
+        if excepted.everything or set(covered) <= set(excepted.patterns):
+            yield "its except_resources take in all of its resources."
+
+
+def _without_resources(rule: Rule, named: Sequence[Action], actions: Actions) -> Iterator[str]:
+    by_resource = rule.resources if rule.limited and rule.resources else _guarding(rule)
+    for text, trigger in rule.after.items():
+        meant = [each for each in actions.values() if any(map(trigger.call, (each.name, *each.operations)))]
+        if trigger.resources and rule.decision != "allow" and (missed := _missed(meant)):
+            yield f"after = {text!r} misses {missed}, which names no resource. Add the bare name to after."
+    if by_resource and any(map(_has_resources, named)) and (missed := _missed(named)):
+        yield f"its patterns miss {missed}, which names no resource. Give that a rule, or resource=."
+    elif rule.except_resources and rule.decision == "allow" and (missed := _missed(named)):
+        yield f"its except_resources miss {missed}, which names no resource. Use args, or give it resource=."
+
+
+def _has_resources(action: Action) -> bool:
+    return action.resolve is not None or (action.needs_context and bool(action.operations))
+
+
+def _missed(actions: Sequence[Action]) -> str:
+    """Under a glob such as `*`, a capability that has no resources at all is plainly not what was meant."""
+    having = {each.name.partition(".")[0] for each in actions if _has_resources(each)}
+    meant = (each for each in actions if not having or each.name.partition(".")[0] in having)
+    return some(each.name for each in meant if not _has_resources(each))
+
+
+def _ways_round(rule: Rule, named: Sequence[Action], policy: Policy) -> Iterator[str]:
+    """Try the neighbour of what a pattern holds back, which its author most likely meant too."""
+    guarding = _guarding(rule)
+    if guarding is None or guarding.labels or rule.args or rule.labels or rule.after or rule.effects:
+        return
+    for pattern in guarding.patterns:
+        if re.fullmatch(r"[^*?[]+/\*", pattern) and "://" not in pattern:
+            sample, fix = f"{pattern[:-1]}folder/file", f"* stops at a slash. Write {pattern}*"
+            meant = [each for each in named if each.name.startswith("fs.")]
+        elif found := re.fullmatch(r"http(s?)://([^*?[/:]+)(/\*\*|/)?", pattern):
+            sample, fix = f"http{'' if found[1] else 's'}://{found[2]}/", f"Leave out the scheme: {found[2]}"
+            meant = [each for each in named if each.name.startswith("http.")]
+        else:
+            continue
+        for action in (each for each in meant if rule.names(each.name)):
+            needs = [(operation, sample) for operation in action.operations or [action.name]]
+            if policy.ledger().decide(action.name, action.effect, {}, needs).verdict == "allow":
+                yield f"{pattern!r} lets {action.name} on {sample} through. {fix}."
+                break
+
+
+def _weak_vouching(rule: Rule, actions: Actions) -> Iterator[str]:
+    if rule.vouched and rule.decision == "deny":
+        yield "it denies the values that are vouched for, and no others. Put vouched on the allow rule."
+        return
+    for source in sorted({each for sources in rule.vouched.values() for each in sources} - {USER}):
+        call, _, key = source.partition(":")
+        fits = compile_glob(call)
+        for action in (each for each in actions.values() if fits(each.name) and each.effect != "read"):
+            if key in action.parameters and not _checks(rule, action, key):
+                yield f"{action.name} takes {key} from the snippet, so {source!r} may vouch for any value."
+
+
+def _checks(rule: Rule, action: Action, argument: str) -> bool:
+    return rule.names(action.name) and argument in rule.vouched
+
+
+def _lifted_conditions(rule: Rule, rules: Sequence[Rule], actions: Actions) -> Iterator[str]:
+    """Allow rules add up. With a limit, conditions may only choose what is counted, so most pass."""
+    keys = _conditions(rule) if rule.decision == "allow" else set()
+    if rule.limited:
+        capped = any({"maximum", "exclusiveMaximum"} & each.schema.keys() for each in rule.args.values())
+        keys &= {"vouched", "args"} if capped else {"vouched"}
+    for other in rules if keys else ():
+        if other.decision != "allow" or other.limited or not (lifted := sorted(keys - _conditions(other))):
+            continue
+        if contains(other, rule, actions):
+            yield f'"{other.id}" allows these calls without its {" or ".join(lifted)}. Narrow or remove that.'
+            return
+
+
+def _conditions(rule: Rule) -> set[str]:
+    keys = {"args": rule.args, "vouched": rule.vouched, "labels": rule.label_names, "after": rule.after}
+    return {key for key, each in {**keys, "except_resources": rule.except_resources}.items() if each}
