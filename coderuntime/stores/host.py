@@ -42,7 +42,8 @@ _HOLDER = """
 """
 # Of two who find the same holder gone, only the first finds its token still there.
 _TAKE = """
-    UPDATE coderuntime_logs SET host = %(host)s, token = %(token)s
+    UPDATE coderuntime_logs
+    SET host = %(host)s, token = %(token)s, changes = CASE WHEN token = %(token)s THEN changes ELSE 0 END
     WHERE name = %(name)s AND (token IS NULL OR token IN (%(token)s, %(before)s)) RETURNING id, size
 """
 

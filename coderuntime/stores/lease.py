@@ -1,14 +1,15 @@
 """The right to append to one log in PostgreSQL.
 
-Each write is one statement, which does nothing unless the log's row still has our token. One that adds lines
-also names the size that it expects, so it is safe to send again when nobody knows whether it arrived.
+Each write is one statement, which does nothing unless the log's row still has our token. When nobody knows
+whether one arrived, it is sent again, and the first may yet turn up after later ones. So one that adds
+lines names the size that it expects, and any other has a number that must not be lower than the last.
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Collection
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from coderuntime.core.errors import AuditError, LeaseLost, NoSuchSession, SessionBusy
@@ -22,7 +23,9 @@ _MOST_UNSYNCED = 256 << 10
 _TRIES = 4
 
 _OURS = "id = %(id)s AND token = %(token)s"
-HELD = f"held AS (SELECT id FROM coderuntime_logs WHERE {_OURS} FOR SHARE)"
+HELD = f"""held AS (
+    UPDATE coderuntime_logs SET changes = %(change)s WHERE {_OURS} AND changes <= %(change)s RETURNING id
+)"""
 _LINES = """
     WITH held AS (
         UPDATE coderuntime_logs SET size = size + length($4::bytea)
@@ -55,8 +58,9 @@ _DROP = f"""
     ) SELECT (SELECT coalesce(sum(length), 0) FROM gone) FROM held
 """
 _CUT = f"""
-    WITH held AS (UPDATE coderuntime_logs SET size = %(size)s WHERE {_OURS} RETURNING id),
-    gone AS (DELETE FROM coderuntime_lines USING held WHERE log = id AND start >= %(size)s),
+    WITH held AS (
+        UPDATE coderuntime_logs SET size = %(size)s WHERE {_OURS} AND changes <= %(change)s RETURNING id
+    ), gone AS (DELETE FROM coderuntime_lines USING held WHERE log = id AND start >= %(size)s),
     shortened AS (
         UPDATE coderuntime_lines SET data = substr(data, 1, (%(size)s - start)::int) FROM held
         WHERE log = id AND start < %(size)s AND start + length(data) > %(size)s
@@ -85,7 +89,7 @@ class PostgresLease:
         except NoSuchSession:
             raise NoSuchSession(f"There is no session {log.session} in {log.store}.") from None
         self._ours = {"id": self._id, "token": self._token}
-        self._lock = threading.RLock()
+        self._lock, self._changes = threading.RLock(), itertools.count(1)
         self._unsynced, self._furthest = bytearray(), self.size
         """`_furthest` is the size if even the writes that failed have arrived."""
         self._unsent_values: dict[str, bytes] = {}
@@ -119,7 +123,8 @@ class PostgresLease:
             return True
         if len(data) <= ROW_BYTES:
             return bool(self.change(_PUT, digest=digest, start=0, data=data))
-        return self._database.repeatable(partial(self._put_rows, digest, memoryview(data)))
+        with self._lock:
+            return self._database.repeatable(partial(self._put_rows, digest, memoryview(data)))
 
     def drop_value(self, digest: str) -> int:
         with self._lock:
@@ -135,6 +140,7 @@ class PostgresLease:
         with self._lock:
             self.sync()
             self.change(_CUT, size=size)
+            self.change(f"WITH {HELD} SELECT 1 FROM held")  # Lines have no number to make the cut outdated.
             self.size = self._furthest = size
 
     def check(self) -> object:
@@ -187,7 +193,7 @@ class PostgresLease:
     def _send(self, start: int, data: bytes, values: dict[str, bytes], durable: bool) -> bool:
         given = [self._id.to_bytes(8), self._token.to_bytes(8), start.to_bytes(8), data]
         if values:
-            starts = accumulate(map(len, values.values()), initial=1)
+            starts = itertools.accumulate(map(len, values.values()), initial=1)
             entries = (f"{name} {at} {len(values[name])}" for name, at in zip(values, starts, strict=False))
             given += [b"".join(values.values()), ",".join(entries).encode()]
         return bool(self._database.count(_APPEND[bool(values), durable], given))
@@ -198,7 +204,7 @@ class PostgresLease:
     def _put_rows(self, digest: str, data: memoryview, connection: "Connection") -> bool:
         for start in range(0, len(data), ROW_BYTES):
             row = {"digest": digest, "start": start, "data": data[start : start + ROW_BYTES]}
-            if (added := connection.execute(_PUT, self._ours | row).fetchone()) is None:
+            if (added := connection.execute(_PUT, self._numbered(row)).fetchone()) is None:
                 raise self._lost()
             if not added[0]:
                 return False
@@ -206,9 +212,13 @@ class PostgresLease:
 
     def change(self, statement: str, **given: Any) -> int:
         self.check()
-        if not (rows := self._database.execute(statement, self._ours | given)):
-            raise self._lost()
+        with self._lock:
+            if not (rows := self._database.execute(statement, self._numbered(given))):
+                raise self._lost()
         return int(rows[0][0])
+
+    def _numbered(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {**self._ours, **given, "change": next(self._changes)}
 
     def _lost(self) -> LeaseLost:
         self._host.tokens.discard(self._token)

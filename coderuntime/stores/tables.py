@@ -20,12 +20,14 @@ STEPS = (
             > now() - CASE WHEN connected THEN lease ELSE lease / 5 END;
 
     -- Each write names the `token` of its lease, and fails once another has taken its place.
+    -- `changes` counts that lease's writes other than lines.
     CREATE TABLE coderuntime_logs (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
         name text COLLATE "C" NOT NULL UNIQUE,
         size bigint NOT NULL DEFAULT 0,
         host bigint,
         token bigint,
+        changes bigint NOT NULL DEFAULT 0,
         waits_until bigint
     ) WITH (fillfactor = 70);
     CREATE INDEX ON coderuntime_logs (host) WHERE host IS NOT NULL;

@@ -135,6 +135,30 @@ def test_a_lease_that_was_taken_over_changes_nothing_even_where_the_size_is_the_
         assert (log.read_bytes(), log.values(), log.store.waiting()) == (b"kept\n", ["a" * 64], [log])
 
 
+def test_a_write_that_turns_up_again_after_later_ones_changes_nothing(postgres, monkeypatch):
+    log = log_at(postgres + "/s.jsonl")
+    log.store.make()
+    lease, sent = log.lease(create=True), []
+    twice = log.store.database._twice
+    monkeypatch.setattr(log.store.database, "_twice", lambda *what: sent.append(what) or twice(*what))
+    lease.append(bytearray(b"one\ntorn"))
+    lease.cut(4)
+    lease.append(bytearray(b"two, and more\n"))
+    lease.drop_value("a" * 64)
+    lease.put_value("a" * 64, b"value")
+    files = log.state_files(lease)
+    files.write("fs/a", [b"first", b"second"])
+    for late in reversed(sent):
+        twice(*late)
+    with files.open("fs/a") as file:
+        assert (log.read_bytes(), log.values(), file.read()) == (
+            b"one\ntwo, and more\n",
+            ["a" * 64],
+            b"firstsecond",
+        )
+    lease.release()
+
+
 def test_a_live_host_keeps_an_idle_session_past_its_lease(postgres, book):
     with make_runtime(postgres + "?lease_seconds=3", book) as one, make_runtime(postgres, book) as other:
         with one.session() as session:
