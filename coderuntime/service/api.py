@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import HTMLResponse, StreamingResponse
 from fastapi.security import HTTPBearer
-from starlette.concurrency import run_in_threadpool
 
 import coderuntime
 from coderuntime.service import following, models, tickets, views
@@ -108,9 +107,7 @@ async def get_task(
     service: Served, task_id: str, wait: Annotated[float, Query(ge=0, le=60), models.DECIMAL] = 0
 ) -> Response:
     """With `wait`, the answer is held for up to that many seconds, until the task pauses or ends."""
-    if wait:
-        await following.stopped(service, task_id, wait)
-    return await run_in_threadpool(lambda: _task(service, service.task(task_id)))
+    return await following.once_stopped(service, task_id, wait, lambda: _task(service, service.task(task_id)))
 
 
 @router.post("/tasks/{task_id}/cancel", response_model=models.Task)

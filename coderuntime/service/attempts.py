@@ -164,7 +164,7 @@ class Attempts:
 
         def hear(event: Any) -> None:
             feed.hear(event)
-            self.feeds.wake(task.id)
+            self.feeds.wake(task.id, only_output=True)
 
         cancelled, inputs = job.cancelled, json.loads(task.inputs)
         if task.kind == "code":
@@ -206,7 +206,7 @@ class Attempts:
             if not row.started:
                 self.store.update_session(row.id, started=True)
         feed = job.feed = self.feeds.live[task.id] = Feed.for_attempt(attempt, task.events, task.preview)
-        self.feeds.wake(task.id)
+        self.feeds.wake(task.id, only_output=True)
         return feed
 
     def _let_go(self, job: RunningTask, *, keep: bool) -> None:

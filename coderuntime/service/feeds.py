@@ -141,13 +141,16 @@ class Feeds:
         self.live: dict[str, Feed] = {}
         """Those of the tasks that run on this server. The others are in the store."""
         self.closed = False
-        self._readers: dict[str, dict[asyncio.Event, asyncio.AbstractEventLoop]] = {}
+        self._readers: dict[str, dict[asyncio.Event, tuple[asyncio.AbstractEventLoop, bool]]] = {}
 
     @contextlib.contextmanager
-    def watching(self, task_id: str) -> Iterator[asyncio.Event]:
-        """On the loop: a flag that is set whenever the task has news. Clear it before you look."""
+    def watching(self, task_id: str, *, output: bool) -> Iterator[asyncio.Event]:
+        """On the loop: a flag that is set whenever the task has news. Clear it before you look.
+
+        Without `output`, a new event does not count as news.
+        """
         news, readers = asyncio.Event(), self._readers.setdefault(task_id, {})
-        readers[news] = asyncio.get_running_loop()
+        readers[news] = asyncio.get_running_loop(), output
         try:
             yield news
         finally:
@@ -158,10 +161,10 @@ class Feeds:
     def watched(self) -> set[str]:
         return set(self._readers)
 
-    def wake(self, task_id: str) -> None:
+    def wake(self, task_id: str, *, only_output: bool = False) -> None:
         """From any thread."""
-        for news, loop in self._readers.get(task_id, {}).copy().items():
-            if not news.is_set():
+        for news, (loop, wants_output) in self._readers.get(task_id, {}).copy().items():
+            if (wants_output or not only_output) and not news.is_set():
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(news.set)
 

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 from starlette.concurrency import run_in_threadpool
 
@@ -11,22 +12,26 @@ from coderuntime.core.errors import StoreUnavailable
 from coderuntime.service.rows import FINAL
 from coderuntime.service.service import Service
 
+T = TypeVar("T")
 _KEEP_ALIVE_SECONDS = 15
 _GATHER_SECONDS = 0.02
 
 
-async def stopped(service: Service, task_id: str, seconds: float) -> None:
-    """Wait until the task has paused or ended, but for no more than `seconds`."""
+async def once_stopped(service: Service, task_id: str, seconds: float, answer: Callable[[], T]) -> T:
+    """Call `answer` on a thread once the task has paused or ended, or else after `seconds`."""
+
+    def if_stopped() -> T | None:
+        return None if service.store.status(task_id) in ("queued", "running") else answer()
+
     feeds = service.feeds
-    with feeds.watching(task_id) as news, contextlib.suppress(TimeoutError):
+    with feeds.watching(task_id, output=False) as news, contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while not feeds.closed:
+            while seconds and not feeds.closed:
                 news.clear()
-                if task_id not in feeds.live:
-                    status = await run_in_threadpool(service.store.status, task_id)
-                    if status not in ("queued", "running"):
-                        return
+                if task_id not in feeds.live and (given := await run_in_threadpool(if_stopped)) is not None:
+                    return given
                 await news.wait()
+    return await run_in_threadpool(answer)
 
 
 async def events(service: Service, task_id: str, after: int) -> AsyncIterator[str]:
@@ -35,7 +40,7 @@ async def events(service: Service, task_id: str, after: int) -> AsyncIterator[st
     They end early if the store fails, and the reader's next request then says why.
     """
     feeds, told = service.feeds, ""
-    with feeds.watching(task_id) as news, contextlib.suppress(StoreUnavailable):
+    with feeds.watching(task_id, output=True) as news, contextlib.suppress(StoreUnavailable):
         while not feeds.closed:
             news.clear()
             status: str | None = "running"

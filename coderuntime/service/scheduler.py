@@ -122,11 +122,18 @@ class Scheduler:
 
     def _serve(self) -> None:
         while self._await_call():
-            with self._token() as token, contextlib.suppress(AuditError):  # `mend` reports it, and calls.
-                if not self._closing.is_set() and (turn := self._turns.take_next(token)):
-                    self._work(turn)
+            with contextlib.suppress(AuditError):  # `mend` reports it, and calls again.
+                while self._work_on_next():
+                    pass
             with self._called:
                 self._idle += 1
+
+    def _work_on_next(self) -> bool:
+        with self._token() as token:
+            if self._closing.is_set() or (turn := self._turns.take_next(token)) is None:
+                return False
+            self._work(turn)
+            return True
 
     def _await_call(self) -> bool:
         with self._called:
@@ -141,7 +148,6 @@ class Scheduler:
         job = self._jobs[turn.token] = RunningTask(turn, turn.task_id)
         try:
             self._attempts.make(job)
-            self.call()
         except Exception as error:
             logs.logger().warning(f"the task {turn.task_id} will be tried again: {error}")
             self._closing.wait(1)
