@@ -5,6 +5,7 @@ has that turn, so one that wakes from a long sleep changes nothing. The log's le
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -38,7 +39,8 @@ class Turns:
 
     def __init__(self, database: Database, seconds: float) -> None:
         self.server = new_id()
-        self._database = database
+        self._database, self._seconds = database, seconds
+        self._renewed_at, self._lenient_until = time.monotonic(), 0.0
         self._lapse = f"{database.clock} + {float(seconds)}"
 
     def ready(self, most: int) -> int:
@@ -88,12 +90,16 @@ class Turns:
         """Gives the tokens of the turns that this server has."""
         self._database.execute(f"UPDATE turns SET lapses_at = {self._lapse} WHERE server = ?", self.server)
         mine = self._database.execute("SELECT token FROM turns WHERE server = ?", self.server)
+        before, self._renewed_at = self._renewed_at, time.monotonic()
+        if self._renewed_at - before > self._seconds / 2:  # If the database was away, nobody could renew.
+            self._lenient_until = self._renewed_at + self._seconds / 2
         return {each["token"] for each in mine.rows}
 
     def recover(self) -> None:
         """End the turns that other servers let lapse. Queue again each running task that nobody runs."""
-        lapsed = f"DELETE FROM turns WHERE lapses_at < {self._database.clock} AND server <> ?"
-        self._database.execute(lapsed, self.server)
+        if time.monotonic() >= self._lenient_until:
+            lapsed = f"DELETE FROM turns WHERE lapses_at < {self._database.clock} AND server <> ?"
+            self._database.execute(lapsed, self.server)
         self._database.execute(
             "UPDATE tasks SET status = 'queued', crashes = crashes + 1, revision = revision + 1 "
             "WHERE status = 'running' AND NOT EXISTS (SELECT 1 FROM turns WHERE task_id = tasks.id)"

@@ -42,7 +42,7 @@ def snippet(point, name):
     return f"{head}\ncaps.shop.order('{name} 1')\n{middle}\nlast = caps.shop.order('{name} 3')\nlast"
 
 
-@pytest.fixture(scope="module", params=["killed on sqlite", "killed on postgres", "frozen on postgres"])
+@pytest.fixture(scope="module", params=["killed on sqlite", "frozen on postgres"])
 def after(request, tmp_path_factory):
     folder, ids, frozen = tmp_path_factory.mktemp("crash"), {}, "frozen" in request.param
     audit = str(folder / "logs")

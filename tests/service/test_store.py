@@ -1,15 +1,18 @@
 """The task store and its queue, on SQLite and on PostgreSQL. Each `Turns` stands for a server."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from coderuntime import ConfigError
 from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.core.journal.cipher import Secret
+from coderuntime.service import turns as turns_module
 from coderuntime.service.rows import SessionRow, TaskRow, now
 from coderuntime.service.sqlite import SqliteDatabase
 from coderuntime.service.store import TaskStore
@@ -116,6 +119,18 @@ def test_a_server_that_let_its_turn_lapse_stores_nothing_more(store):
     sleepy.end("old")
     sleepy.recover()
     assert (store.status("a"), sleepy.renew(), other.renew()) == ("queued", set(), {"new"})
+
+
+def test_after_a_long_outage_the_other_servers_get_time_to_renew(store, monkeypatch):
+    add(store, "a")
+    slower, first_back = Turns(store.database, -1), Turns(store.database, 60)
+    slower.take_next("kept")
+    began = time.monotonic()
+    for later, left in [(100, {"kept"}), (120, {"kept"}), (140, set())]:
+        monkeypatch.setattr(turns_module, "time", SimpleNamespace(monotonic=lambda at=began + later: at))
+        first_back.renew()
+        first_back.recover()
+        assert slower.renew() == left
 
 
 def test_a_request_that_has_a_sessions_turn_holds_up_its_tasks_on_every_server(store):
