@@ -111,7 +111,7 @@ LOG = {
     "46 encrypted tasks": ("cli/serve.py", "secret=settings.store().secret,", "", "test_nothing_said_to_the_service_is_on_disk_in_clear[sqlite-encrypted]"),
     "46 blinded keys": ("service/rows.py", "self.cipher.digest(text.encode()) if self.cipher else text", "text", "test_nothing_said_to_the_service_is_on_disk_in_clear[sqlite-encrypted]"),
     "46 the secret's mark": ("service/store.py", 'if each["value"] != cipher.mark:', "if False:", "test_an_encrypted_task_store_opens_only_with_its_secret"),
-    "53 writes under a turn": ("service/turns.py", "if not self._database.execute(query, turn.token).changed:", "if self._database.execute(query, turn.token) is None:", "test_a_server_that_let_its_turn_lapse_stores_nothing_more[sqlite]"),
+    "52a writes under a turn": ("service/turns.py", "if not self._database.execute(query, turn.token).changed:", "if self._database.execute(query, turn.token) is None:", "test_a_server_that_let_its_turn_lapse_stores_nothing_more[sqlite]"),
     "43 a key for each session": ("core/journal/cipher.py", 'f"session {session}"', '"session"', "test_a_value_is_bound_to_its_session"),
     "43 the secret's file": ("api/runtime.py", "audit_key, audit_secret", "audit_key", "test_the_secret_file_is_protected"),
     "45 secrets after a resume": ("core/journal/writer.py", "private.recall_secrets(records, writer.scrubber)", "pass", "test_views_hide_sensitive_values_before_and_after_a_resume[1]"),
