@@ -18,6 +18,7 @@ from coderuntime.cli.options import AsJson, Settings, log_flags, make_app
 from coderuntime.cli.terminal import print_json
 from coderuntime.core.errors import CodeRuntimeError
 from coderuntime.core.isolation import kernel
+from coderuntime.core.journal.chain import read_key
 from coderuntime.core.journal.store import Store
 from coderuntime.text import visible
 
@@ -44,6 +45,7 @@ class Checkup:
 @log_flags
 def doctor(settings: Settings, as_json: AsJson = False) -> None:
     """Show which confinement layers work here. Fails unless a confined snippet runs and can be logged."""
+    read_key(settings.audit_key_file)  # No run could start without it.
     needed = [_trial_run(), _log_store(settings.store())]
     checks = [*_layers(), _native(), *needed, _trial_program()]
     ok = all(check.works for check in needed)

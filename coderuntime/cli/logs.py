@@ -1,15 +1,19 @@
 """Naming logs on the command line."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from coderuntime.audit.display import count
 from coderuntime.audit.locating import Selection, find_logs, start_of
+from coderuntime.audit.verify import verify_log
 from coderuntime.cli.terminal import say
 from coderuntime.config import Settings
-from coderuntime.core.errors import ConfigError
+from coderuntime.core.errors import AuditError, ConfigError
+from coderuntime.core.journal.chain import read_key
 from coderuntime.core.journal.cipher import WrongSecret
+from coderuntime.core.journal.reader import OnDamage
 from coderuntime.core.journal.store import Store, StoredLog
 from coderuntime.stores.opening import log_at, open_store
 from coderuntime.text import visible
@@ -39,6 +43,17 @@ def logs_to_view(target: str | None, settings: Settings, *, need_values: bool = 
         more = f" The same goes for {count(len(locked) - 1, 'more log')}." * (len(locked) > 1)
         say(f"coderuntime: {visible(str(locked[0]))}{more} Without it, views and findings are incomplete.")
     return found
+
+
+def check_key(logs: Iterable[StoredLog], settings: Settings, on_damage: OnDamage | None = None) -> None:
+    """Verify the logs if a key is given. Filters come after this, since a forger can change a label too."""
+    key = read_key(settings.audit_key_file)
+    for log in logs if key else ():
+        if not (verdict := verify_log(log, key)).ok:
+            error = AuditError(f"{log} does not verify, so don't rely on it: {verdict.finding}.")
+            if on_damage is None:
+                raise error
+            on_damage(error)
 
 
 def log_named(target: str, settings: Settings) -> StoredLog:

@@ -106,7 +106,7 @@ def describe_error(error: RunError) -> str:
 
 
 def print_paused(log: Path, pending: Sequence[ApprovalRequest], settings: Settings) -> None:
-    key = ["--key-file", str(settings.audit_key_file)] if settings.audit_key_file else []
+    key = [word for path in settings.audit_key_file or () for word in ("--key-file", str(path))]
     secret = ["--secret-file", str(settings.audit_secret_file)] if settings.audit_secret_file else []
     for request in pending:
         if terminal.show_request(request):

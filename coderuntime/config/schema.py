@@ -133,7 +133,8 @@ def checked(key: Key, value: Any, folder: Path) -> Any:
         return DatabaseUrl.parse(value)
     if key == ("audit",) and isinstance(value, (list, dict)):  # Not quoted, as it may hold a password.
         raise ConfigError("audit takes one folder or URL, in quotes.")
-    if wanted.adds:
+    # The keys of a rotation. They don't add up over layers, or a retired key could never be left out.
+    if wanted.adds or (key == ("audit_key_file",) and isinstance(value, list) and value):
         items = value if isinstance(value, (list, tuple)) else [value]
         return [_text(key, each, wanted.kind, folder) for each in items]
     if wanted.kind in ("text", "path"):

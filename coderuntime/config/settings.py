@@ -114,8 +114,10 @@ class Settings:
         return known[-1].at(url.entry) if known and not url.secrets else url
 
     @property
-    def audit_key_file(self) -> Path | None:
-        return self._path("audit_key_file")
+    def audit_key_file(self) -> list[Path] | None:
+        """Each key of a rotation, the newest last."""
+        value = self.get("audit_key_file")
+        return [*map(Path, value if isinstance(value, list) else [value])] if value else None
 
     @property
     def audit_secret_file(self) -> Path | None:
@@ -234,7 +236,7 @@ class Settings:
 
     def hidden(self) -> list[Path]:
         """Files that hold credentials, and the user's own folder with its record of trust."""
-        keys = (self.audit_key_file, self.audit_secret_file, self._path("model", "key_file"))
+        keys = (*(self.audit_key_file or ()), self.audit_secret_file, self._path("model", "key_file"))
         configs = [Path(each.source) for each in self._passwords() if Path(each.source) in self.sources]
         return [self.user_folder, *filter(None, keys), *map(Path, self.get("mcp_config")), *configs]
 

@@ -18,7 +18,7 @@ from coderuntime.cli.audit.printing import (
     screen_width,
     tell,
 )
-from coderuntime.cli.logs import logs_to_view
+from coderuntime.cli.logs import check_key, logs_to_view
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.journal.store import StoredLog
@@ -43,9 +43,11 @@ _CALL_COLUMNS = (
 
 def list_sessions(settings: Settings, chosen: Filter, log: Target = None, as_json: AsJson = False) -> None:
     """What ran, and how it ended: a row for each session, oldest first."""
-    damage = Damage()
-    logs = filter(chosen.may_hold, logs_to_view(log, settings).logs)
-    summaries = filter(chosen.takes_session, (summarise(each, damage) for each in logs))
+    logs, damage = logs_to_view(log, settings).logs, Damage()
+    check_key(logs, settings, damage)
+    summaries = filter(
+        chosen.takes_session, (summarise(each, damage) for each in logs if chosen.may_hold(each))
+    )
     if as_json:
         print_array(map(asdict, summaries))
     elif not print_table(_SESSION_COLUMNS, map(_session_row, summaries)):
@@ -55,8 +57,9 @@ def list_sessions(settings: Settings, chosen: Filter, log: Target = None, as_jso
 
 def calls(settings: Settings, chosen: Filter, log: Target = None, as_json: AsJson = False) -> None:
     """Who did what, from which line, under which rule or approver: a row for each call."""
-    damage = Damage()
-    found = chosen.select(logs_to_view(log, settings, need_values=chosen.needs_values).logs, damage)
+    logs, damage = logs_to_view(log, settings, need_values=chosen.needs_values).logs, Damage()
+    check_key(logs, settings, damage)
+    found = chosen.select(logs, damage)
     if as_json:
         print_array(each.row() for each in found)
     elif not _print_calls(found):

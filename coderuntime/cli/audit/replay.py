@@ -13,7 +13,7 @@ from coderuntime.audit.filters import Filter
 from coderuntime.audit.redecide import Ruling, redecide
 from coderuntime.cli.audit.options import Target
 from coderuntime.cli.audit.printing import Column, Damage, print_array, print_table, print_wrapped
-from coderuntime.cli.logs import logs_of, logs_to_view
+from coderuntime.cli.logs import check_key, logs_of, logs_to_view
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import CodeRuntimeError, ConfigError
@@ -65,7 +65,8 @@ def replay(
         merged = Policy()
         for path in policy:
             merged |= Policy.load(path)
-        _compare(logs, merged, as_json)
+        check_key(found.logs, settings, damage := Damage())
+        _compare(logs, merged, damage, as_json)
         return
     isolation = isolation or settings.get("isolation") or "kernel"
     if isolation not in ("kernel", "process"):
@@ -97,8 +98,8 @@ def _rerun(log: StoredLog, key: bytes | None, isolation: Any, imports: list[str]
     return {"session": log.session, "runs": done.runs, "calls": done.calls, "status": "ok", "detail": detail}
 
 
-def _compare(logs: list[StoredLog], policy: Policy, as_json: bool) -> None:
-    damage, tally = Damage(), Counter[str]()
+def _compare(logs: list[StoredLog], policy: Policy, damage: Damage, as_json: bool) -> None:
+    tally = Counter[str]()
 
     def changes() -> Iterator[Ruling]:
         for change in redecide(logs, policy, damage):

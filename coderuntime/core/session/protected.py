@@ -14,9 +14,8 @@ from coderuntime.core.gate.menu import real_paths
 StrPath = str | os.PathLike[str]
 
 
-def protected_paths(
-    hide: Iterable[StrPath], protect: Iterable[StrPath], *keys: bytes | StrPath | None
-) -> Protected:
+def protected_paths(hide: Iterable[StrPath], protect: Iterable[StrPath], *given: object) -> Protected:
+    keys = [key for each in given for key in (each if isinstance(each, (list, tuple)) else [each])]
     key_files: list[Any] = [
         key for key in keys if isinstance(key, os.PathLike) or (isinstance(key, str) and os.path.isfile(key))
     ]
