@@ -88,7 +88,6 @@ def record(logs: Path, root: Path):
         with runtime.session(id="values", policy=Policy(allow=["fs.read"])) as session:
             session.run("import time\ntime.time()\nlen(caps.fs.read('large.txt')), {1.5}, b'x'")
             session.run("kept = {1, 2}")
-            session.conceal("card-4242")
             session.vouch("ann@corp.test")
             session.reset()
             runtime.reload(capabilities(root)[1])

@@ -178,10 +178,7 @@ class Session(SessionForms):
 
     def conceal(self, *secrets: Any) -> None:
         """Keep these strings, or the strings in these values, out of the log from now on."""
-        had_none = not (log := self._state.log).scrubber.was_given_any
-        log.scrubber.add(secrets, seen=False)
-        if had_none and log.scrubber.was_given_any and self._status == "open" and not log.encrypted:
-            log.append({"event": "session.conceal", "sensitive": True})  # So that a resume knows it too.
+        self._state.log.scrubber.add(secrets, seen=False)
 
     def vouch(self, *values: Any) -> None:
         """Say that the user gave these values, for rules with `vouched`. A list stands for its items."""
@@ -385,8 +382,6 @@ class Session(SessionForms):
 
     def _recovered(self, recovery: Recovery) -> None:
         self._recovery, self._untold = recovery, recovery if recovery.lost or recovery.uncertain else None
-        if recovery.fallback:
-            logs.logger().info(recovery.fallback, session=self.id)
 
     def _begin(self, state: SessionState) -> None:
         self._checkpointer, self._state = Checkpointer(state), state

@@ -232,7 +232,6 @@ def _other(step: LogStep, get: Get, record: Record) -> None:
         "session.reset": "variables reset",
         "session.checkpoint": "variables saved",
         "session.vouch": "values vouched for",
-        "session.conceal": "a value concealed",
         "agent.resume": "agent resumed",
     }.get(step.event, step.event)
     for name in list(record.fields)[:50]:

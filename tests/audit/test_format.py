@@ -39,9 +39,7 @@ def test_todays_logs_and_the_stored_ones_fit_the_schema(fresh):
         # Whether a fresh recording has agent.resume turns on a race between a cancellation and a reply.
         # The first release had no call.check and no checkpoints.
         absent = (
-            {"agent.resume"}
-            if folder is fresh
-            else {"call.check", "session.checkpoint", "session.conceal", "session.vouch"}
+            {"agent.resume"} if folder is fresh else {"call.check", "session.checkpoint", "session.vouch"}
         )
         absent.add("agent.snippet")  # Only adapters write it, and their tests check it.
         assert {each.event for each in records} | absent == EVENTS

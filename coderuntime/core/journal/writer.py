@@ -59,7 +59,7 @@ class LogWriter:
         self.scrubber = Scrubber()
         self.digests_only = False
         self.cipher: Cipher | None = None
-        self.most_bytes = MAX_BYTES
+        self.most_bytes, self._was_full = MAX_BYTES, False
         self.records = chain.records
         self._lease, self._key, self._prev, self._used = lease, chain.key, chain.head.encode(), chain.size
         self._lock = threading.RLock()
@@ -118,6 +118,11 @@ class LogWriter:
             lease.release()
             raise
         return writer, records, chain.torn[:INLINE_BYTES]
+
+    @property
+    def room(self) -> int:
+        """The bytes that are left under `most_bytes`, or 0 once that has kept something out."""
+        return 0 if self._was_full else self.most_bytes - self._used
 
     @property
     def encrypted(self) -> bool:
@@ -327,6 +332,7 @@ class LogWriter:
             raise self._full()
 
     def _full(self) -> LogFull:
+        self._was_full = True
         return LogFull(
             f"the session's log would pass its limit of {self.most_bytes >> 20:,} MB (log_mb). "
             "Move less data through calls, or go on in a new session."

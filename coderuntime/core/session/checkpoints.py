@@ -55,7 +55,10 @@ def take(session: SessionState, run: Run, job: frames.Job) -> tuple[Fields, list
     """Append a checkpoint's record. Gives its blob and what it lacks, or None if it is over `job.most`."""
     sandbox, limits, began = session.sandbox, session.limits, time.monotonic()
     room = limits.disk_mb * MIB - sandbox.descriptors.disk_bytes() if sandbox.native else limits.value_bytes
-    job.most = min(job.most, limits.checkpoint_mb * MIB, room)
+    spare = session.log.room - session.log.most_bytes // 4  # The rest is for records.
+    job.most = min(job.most, limits.checkpoint_mb * MIB, room, spare)
+    if job.most <= 0:
+        return None
     try:
         report, data = _ask(session, run, job, b"")
         data = data or sandbox.descriptors.read(frames.CHECKPOINT, min(report.size, job.most))

@@ -55,6 +55,8 @@ class Runner:
             except ConfinementError as error:
                 run.fail("timeout" if run.overdue() else "crashed", str(error))
         start: Fields = {"level": frames.LEVEL, "inline": session.inline}
+        if session.log.scrubber.was_given_any:  # So that no checkpoint is taken after a resume either.
+            start["sensitive"] = True
         if sandbox.seed and not run.token.reason:
             start["seed"] = sandbox.seed.hex()
         if error_to_start := self._start(start, fields):
