@@ -77,7 +77,9 @@ class Shell(Capability):
             "shell", f"Run programs in the workspace, {'with' if network else 'without'} network."
         )
         self.root = self._root
-        self._env, self._allow_env, self._timeout = environment(env), frozenset(allow_env), timeout
+        # Otherwise running the tests leaves `__pycache__` folders, which the next commit takes in.
+        self._env = {"PYTHONDONTWRITEBYTECODE": "1"} | environment(env)
+        self._allow_env, self._timeout = frozenset(allow_env), timeout
         self._settings: dict[str, Any] = {"network": network, "readable": readable, **sizes}
         effect: Final = "external" if network else "write"
         self.action(
@@ -138,7 +140,7 @@ class Shell(Capability):
             return str(self._root / allowed)
         # A snippet's `sys.executable` is "python", and many systems have only a python3.
         if allowed == "python" and not shutil.which(allowed, path=self._env["PATH"]):
-            return sys.executable
+            return os.path.abspath(sys.executable)
         # With its own PATH, a call could give the name that was allowed to a script.
         return locate(allowed, self._root, self._env["PATH"]) if "PATH" in env else allowed
 

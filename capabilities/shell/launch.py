@@ -67,7 +67,8 @@ class _Output:
 
 
 def environment(extra: Mapping[str, str] | None) -> dict[str, str]:
-    folders = dict.fromkeys([os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"])
+    python = os.path.abspath(sys.executable)  # A `..` in it may pass through a folder that the jail lacks.
+    folders = dict.fromkeys([os.path.dirname(python), "/usr/local/bin", "/usr/bin", "/bin"])
     return {"PATH": ":".join(folders), "HOME": "/tmp", "LANG": "C.UTF-8", "TERM": "dumb", **(extra or {})}
 
 

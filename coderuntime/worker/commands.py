@@ -26,6 +26,7 @@ from coderuntime.worker.stores import os_error
 
 environ: dict[str, str] = {}
 """The snippet's `os.environ`."""
+_unstarted: dict["_Program", str] = {}
 # Words and quotes that mean to a shell just what they say. `~`, `#` and `^` do so inside a word.
 _PLAIN = re.compile(r"""(?:[\w@%+=:,./ \t-]|(?<=\w)[~#^]|'[^']*+'|"[^"$`\\]*+")*+""")
 _SHELLS_OWN = frozenset(shlex.split("""
@@ -35,6 +36,9 @@ _SHELLS_OWN = frozenset(shlex.split("""
 _NEEDED_SHELL = "That line needs a shell. One without pipes, globs, variables or redirections does not."
 _OWN_TMP = "[A program has a /tmp of its own, which starts empty. Keep its files in the workspace.]"
 _NO_GIT = "[A program does not see the repository. Use caps.git.]"
+_NO_BACKGROUND = (
+    "Nothing runs in the background: a program with a pipe runs when you wait for it or read from it."
+)
 _MEANINGLESS = frozenset({"close_fds", "pipesize", "process_group", "restore_signals", "start_new_session"})
 _OVER_POPEN = ("call", "check_call", "check_output", "getoutput", "getstatusoutput", "run")
 
@@ -90,6 +94,7 @@ class _Program:
         self.stdin = self._stream(self._input) if stdin == PIPE else None
         self._pipes = {name: io.BytesIO() for name, target in self._targets.items() if target == PIPE}
         self._readers = {name: self._stream(pipe) for name, pipe in self._pipes.items()}
+        _unstarted[self] = shlex.join(self._argv)[:100]
 
     @property
     def stdout(self) -> Any:
@@ -108,6 +113,7 @@ class _Program:
     def wait(self, timeout: float | None = None) -> int:
         if self.returncode is None:
             self.returncode = -signal.SIGKILL  # Whatever goes wrong, it is not run a second time.
+            _unstarted.pop(self, None)
             (self.stdin or self._input).close()
             self._finish(timeout)
         return self.returncode
@@ -118,6 +124,7 @@ class _Program:
     def send_signal(self, sig: int) -> None:
         if self.returncode is None:
             self.returncode = -sig
+            _unstarted.pop(self, None)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
@@ -205,6 +212,14 @@ class Popen(_Program):
         super().__init__(*args, **options)
         if not (self.stdin or self._pipes):
             self.wait()
+
+
+def tell_unstarted() -> None:
+    """At the end of a run. To start them instead would hold it up for as long as a server lives."""
+    if _unstarted:
+        commands = ", ".join([*dict.fromkeys(_unstarted.values())][:5])
+        _unstarted.clear()
+        print(f"[Not started yet: {commands}. {_NO_BACKGROUND}]", file=sys.stderr)
 
 
 def _over_programs() -> dict[str, Any]:

@@ -13,7 +13,7 @@ from sessions import EVERYTHING, kit
 
 from coderuntime import Capability, Runtime
 from coderuntime.audit.replay import replay
-from coderuntime.capabilities import Files
+from coderuntime.capabilities import Files, Shell
 
 PLAIN = {
     "functions see later assignments": (
@@ -289,6 +289,15 @@ PLAIN = {
         "(row.name, type(row) is type(caps.rows.first()))",
     ),
     "skills": ("import tariff\nduty = tariff.duty", "import tariff as again\nagain.RATE = 3\nduty(2)"),
+    "modes and times in /tmp": (
+        "import os\nos.mkdir('/tmp/d')\nopen('/tmp/d/a', 'w').close()\nos.chmod('/tmp/d/a', 0o750)\n"
+        "os.utime('/tmp/d/a', (1, 2))\nos.utime('/tmp/d', (3, 4))",
+        "[(os.stat(each).st_mode, os.stat(each).st_mtime) for each in ('/tmp/d', '/tmp/d/a')]",
+    ),
+    "the environment of programs": (
+        "import os, subprocess\nos.environ['MODE'] = 'test'",
+        "try: subprocess.run('env')\nexcept PermissionDenied as error: said = str(error)\nsaid",
+    ),
     "HTTP clients": (
         "import httpx\nclient = httpx.Client(headers={'a': 'b'})\nreply = httpx.Response(200, json=[1])",
         "(client.headers['a'], reply.json(), client.build_request('GET', 'http://a.test/').url.host)",
@@ -348,7 +357,7 @@ def open_runtime(folder, imports=()):
     (skills / "tariff.py").write_text("RATE = 2\ndef duty(n): return n * RATE")
     rows = Capability("rows", "Rows.")
     rows.action(name="first")(lambda: collections.namedtuple("Row", "name")("a"))
-    capabilities = [kit(), rows, Files(folder / "work")]
+    capabilities = [kit(), rows, Files(folder / "work"), Shell(folder / "work")]
     return Runtime(capabilities, policy=EVERYTHING, audit=folder / "logs", imports=imports, skills=skills)
 
 

@@ -69,6 +69,22 @@ def test_a_line_is_ruled_as_what_really_runs(runtime, root):
     assert (root / "keep").exists()
 
 
+def test_a_program_that_nothing_waited_for_is_reported_and_can_still_run(runtime, root):
+    with runtime.session(capabilities=[Shell(root)]) as session:
+        result = session.run(
+            START + "p = Popen(['touch', 'a'], stdout=PIPE)\nPopen('ls', stdout=PIPE).kill()"
+        )
+        assert "Not started yet: touch a. Nothing runs in the background" in result.observation
+        assert session.run("p.wait()").observation == "0" and (root / "a").exists()
+
+
+def test_python_starts_however_the_hosts_was_named_and_leaves_no_bytecode(runtime, root, monkeypatch):
+    (root / "lib.py").write_text("import sys; print(sys.prefix)")
+    monkeypatch.setattr(sys, "executable", f"/var/..{sys.executable}")
+    result = runtime.run(START + "call([sys.executable, '-c', 'import lib'])", capabilities=[Shell(root)])
+    assert (result.stdout, [each.name for each in root.iterdir()]) == (f"{sys.prefix}\n", ["lib.py"])
+
+
 def test_without_the_capability_the_refusal_names_it(runtime):
     error = runtime.run("import os; os.system('ls -l')").error
     assert error.kind == "denied" and "can't run ls -l: this session has no caps.shell" in error.message
