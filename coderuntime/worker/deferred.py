@@ -62,6 +62,8 @@ class Deferred:
         self._spoiled: dict[Draft, str] = {}  # Still open, but never to be written, with the reason.
         self._failures = failures
         self._settling = False
+        self._sending: Draft | None = None  # It counts as unchanged from when its sending begins.
+        self._taken_back: list[Draft] = []
         self.on_use: Callable[[], None] = lambda: None
 
     def __bool__(self) -> bool:
@@ -122,12 +124,29 @@ class Deferred:
             for cause in (*spoiled, *self.read_only.values()):
                 error.add_note(f"The cause: {cause.strerror}.")
 
-    def abandon(self) -> None:
-        """The run that made these changes was stopped."""
+    def take_back_databases(self) -> list[str]:
+        """The run is about to be stopped, to be run again. Gives the open databases that it has changed."""
+        still_open = [each for each in self.drafts.values() if type(each) is InPlace and each.content.writers]
+        self._taken_back = [each for each in still_open if each is self._sending or each.has_changed()]
+        return sorted(each.path for each in self._taken_back)
+
+    def abandon(self, close: Callable[[str], None]) -> None:
+        """The run that made these changes was stopped. `close` ends DuckDB's connections to a file."""
         self.deleted = {}
+        unsent, taken_back, self._sending, self._taken_back = self._sending, self._taken_back, None, []
         for draft in list(self.drafts.values()):
-            if draft.has_changed() or draft.replaces or not draft.content.writers:
+            if (
+                draft in (unsent, *taken_back)
+                or draft.has_changed()
+                or draft.replaces
+                or not draft.content.writers
+            ):
                 self.spoil(draft, "a run was stopped while it was being changed")
+        for draft in taken_back:
+            # DuckDB would give a new connection the old copy. It writes as it closes, which is no new change.
+            close(draft.path)
+            if not draft.content.writers:
+                self._spoiled.pop(draft, None)
 
     def _send_all(self, open_too: bool, in_native_call: bool, errors: list[Exception]) -> None:
         for draft, why in list(self._spoiled.items()):
@@ -143,11 +162,13 @@ class Deferred:
             elif in_native_call and isinstance(draft, InPlace) and draft.file_beside(databases.DUCK_LOG):
                 continue  # It takes DuckDB to merge that, which may be what is calling.
             elif not is_open or (open_too and not draft.replaces):
+                self._sending = draft
                 try:
                     draft.send()
                 except Exception as error:
                     self.spoil(draft, "an earlier write of it failed")
                     errors.append(self._failed(error, f"{path} was not written", *draft.attempts[:1]))
+                self._sending = None
                 if not (is_open or draft.why_held):
                     self.drafts.pop(path, None)
 

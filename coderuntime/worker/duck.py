@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from hashlib import blake2b
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from coderuntime.worker import machine
 from coderuntime.worker.scratch import scratch
 
 _unnamed = count()
+_connections = WeakKeyDictionary[Any, str]()
 
 
 def replacements() -> Mapping[str, Any]:
@@ -35,4 +37,13 @@ def connect(database: Any = ":memory:", read_only: bool = False, config: Any = N
     }
     if not sys.modules["duckdb"].__version__.startswith(("0.", "1.")):
         defaults["async_threads"] = machine.cores()  # It would start four times as many for each database.
-    return connect(database, read_only, defaults | dict(config or {}), **options)
+    connection = connect(database, read_only, defaults | dict(config or {}), **options)
+    _connections[connection] = key
+    return connection
+
+
+def close(path: str) -> None:
+    """Every connection to the file with this absolute path."""
+    for connection, key in list(_connections.items()):
+        if key == path:
+            connection.close()

@@ -13,6 +13,7 @@ from typing import Any
 from coderuntime.core.isolation import grants
 from coderuntime.worker import (
     allowlist,
+    commands,
     filetools,
     fonts,
     modules,
@@ -23,6 +24,7 @@ from coderuntime.worker import (
     web_libraries,
 )
 from coderuntime.worker.caps import Caps
+from coderuntime.worker.channel import Stopped
 from coderuntime.worker.compiler import VALUE, Snippet, compile_snippet
 from coderuntime.worker.guards import fill_builtins
 from coderuntime.worker.magics import BUILTIN, Magic
@@ -30,6 +32,7 @@ from coderuntime.worker.own_modules import OwnModules
 from coderuntime.worker.pictures import gallery
 from coderuntime.worker.replacements import replacements
 from coderuntime.worker.routing import router
+from coderuntime.worker.scratch import scratch
 from coderuntime.worker.source import unwrap
 from coderuntime.worker.views import Importer
 
@@ -66,6 +69,7 @@ class Interpreter:
         sys.stdin = io.StringIO()
         threads.install()
         tracebacks.hide_own_frames()
+        sys.unraisablehook = _unless_stopped
         filetools.install()
         router.attach(caps.__calls__, grants.readable(packages))
         settling.install(caps.__calls__)
@@ -127,5 +131,14 @@ class Interpreter:
 
     def finish(self) -> None:
         """End a run while calls still work: write the files left unclosed. May raise."""
-        self._finished = True
-        settling.finish(sys.exception())
+        try:
+            commands.tell_unstarted()
+            settling.finish(sys.exception())
+        finally:
+            self._finished = not scratch.channel.stopped
+
+
+def _unless_stopped(unraisable: Any) -> None:
+    """From Python 3.13, a file that is closed by its finalizer reports even the end of the run."""
+    if not isinstance(unraisable.exc_value, Stopped):
+        sys.__unraisablehook__(unraisable)

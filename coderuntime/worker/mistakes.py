@@ -21,6 +21,7 @@ from coderuntime.worker.certain_path import CertainPath, Place, Scope
 from coderuntime.worker.channel import Channel
 from coderuntime.worker.interpreter import Interpreter
 from coderuntime.worker.reach import words_in_reach
+from coderuntime.worker.routing import router
 
 # Code that uses one of these may end the run well, or define a name that no statement shows.
 _DOUBT = frozenset(
@@ -61,7 +62,10 @@ class Lookout:
             self._can_bind(name, request) for request in requests.split(b"\n")
         ):  # Or the host refuses it.
             error, where = mistake.error, f", on line {line}" if line else ""
-            error.args = (f"{sentence(error)} Nothing took effect: the run stopped before {name}{where}.",)
+            text = f"{sentence(error)} Nothing took effect: the run stopped before {name}{where}."
+            if paths := ", ".join(router.deferred.take_back_databases()):
+                text += f" The changes to {paths} were dropped, so connect to it again."
+            error.args = (text,)
             if isinstance(error, ImportError):
                 error.msg = error.args[0]
             self.found = mistake
@@ -168,6 +172,6 @@ class Lookout:
 def _is_sure_map(call: ast.Call) -> bool:
     """Whether this `.map` makes a call, and raises if that is refused."""
     match call:
-        case ast.Call(args=[ast.List([first, *_]) | ast.Tuple([first, *_])], keywords=[]):
-            return type(first) is not ast.Starred
+        case ast.Call(args=[ast.List([first, *_]) | ast.Tuple([first, *_])], keywords=keywords):
+            return type(first) is not ast.Starred and all(each.arg == "concurrency" for each in keywords)
     return False

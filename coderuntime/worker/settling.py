@@ -1,9 +1,9 @@
 """When unfinished work on files is brought to an end: before the snippet's next call, and with its run."""
 
-from coderuntime.worker import attempts
+from coderuntime.worker import attempts, duck
 from coderuntime.worker.caps import Calls
 from coderuntime.worker.native import native
-from coderuntime.worker.routing import router
+from coderuntime.worker.routing import WORKSPACE, router
 from coderuntime.worker.scratch import scratch
 from coderuntime.worker.stores import READS
 
@@ -54,6 +54,6 @@ def begin(after_stop: bool) -> None:
     if not after_stop:
         return
     router.open_files.abandon()
-    router.deferred.abandon()
+    router.deferred.abandon(lambda path: duck.close(f"{WORKSPACE}/{path}"))
     scratch.overflowed = False
     router.failures.clear()

@@ -1,17 +1,15 @@
 """A mistake that is certain stops a snippet before its first effect, and nothing else does."""
 
-import ast
 import builtins
 import contextlib
-import json
+import importlib.util
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sessions import kit
+from sessions import EVERYTHING, kit
 
 from coderuntime import Capability, Policy, Runtime
 from coderuntime.audit.replay import replay
@@ -68,6 +66,7 @@ def no_effects_yet():
         ("caps.nothing.here()", 2, "invalid_call", "there is no action nothing.here"),
         ("caps.act('a')", 2, "invalid_call", "Try caps.kit.act"),
         ("caps.kit.ac.map(['a'])", 2, "invalid_call", "there is no action kit.ac"),
+        ("caps.kit.ac.map(['a'], concurrency=1)", 2, "invalid_call", "there is no action kit.ac"),
         ("await caps.kit.ac('a')", 2, "invalid_call", "there is no action kit.ac"),
         ("caps.kit.act()", 2, "invalid_call", "argument 'what' is missing. Signature: caps.kit.act("),
         ("caps.kit.act('a', 1, 2)", 2, "invalid_call", "2 positional arguments at most"),
@@ -229,31 +228,61 @@ def test_a_file_is_not_written_then_or_later(runtime, tmp_path, write):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.fixture(scope="module")
+def native(tmp_path_factory):
+    imports = [name for name in ("duckdb", "pyarrow") if importlib.util.find_spec(name)]
+    with Runtime(
+        [kit()], policy=EVERYTHING, imports=imports, audit=tmp_path_factory.mktemp("logs")
+    ) as runtime:
+        if not runtime.native:
+            pytest.skip("this kernel has no native files")
+        yield runtime
+
+
+@pytest.mark.parametrize("library", ["sqlite3", "duckdb"])
+@pytest.mark.parametrize("ending", ["", "db.close()", "import os; os.listdir()", "caps.kit.act('a')"])
+def test_a_row_is_inserted_once_when_the_corrected_snippet_runs(native, tmp_path, library, ending):
+    connect = pytest.importorskip(library).connect
+    with contextlib.closing(connect(str(tmp_path / "a.db"))) as db:
+        db.execute("create table t(n int)")
+    before = (tmp_path / "a.db").read_bytes()
+    insert = f"import {library}\ndb = {library}.connect('a.db')\n"
+    insert += "db.execute('insert into t values (1)')\ndb.commit()"
+    with native.session(capabilities=[Files(tmp_path)]) as session:
+        said = session.run(f"{insert}\n{ending}\ntotl").observation
+        assert "Nothing took effect" in said and ("a.db were dropped" in said) == (ending != "db.close()")
+        assert session.run("1").ok and (tmp_path / "a.db").read_bytes() == before
+        assert session.run(insert).ok
+    with contextlib.closing(connect(str(tmp_path / "a.db"))) as db:
+        assert db.execute("select n from t").fetchall() == [(1,)]
+
+
+def test_a_connection_that_stays_open_never_writes_what_a_stopped_run_inserted(native, tmp_path):
+    insert = "db.execute('insert into t values (1)')\ndb.commit()\n"
+    with native.session(capabilities=[Files(tmp_path)]) as session:
+        assert session.run("import sqlite3\ndb = sqlite3.connect('a.db')\ndb.execute('create table t(n)')").ok
+        assert "Nothing took effect" in session.run(insert + "totl").observation
+        assert "open it again" in session.run(insert).observation
+        assert session.run(
+            f"db = sqlite3.connect('a.db')\n{insert}[*db.execute('select n from t')]"
+        ).value == [(1,)]
+
+
+def test_a_parquet_file_is_not_written_then_or_later(native, tmp_path):
+    pytest.importorskip("pyarrow")
+    write = "import pyarrow as pa, pyarrow.parquet as pq\npq.write_table(pa.table({'n': [1]}), 'a.parquet')\n"
+    with native.session(capabilities=[Files(tmp_path)]) as session:
+        assert "Nothing took effect" in session.run(write + "totl").observation
+        assert session.run("1").ok and list(tmp_path.iterdir()) == []
+        assert session.run(write).ok and (tmp_path / "a.parquet").exists()
+
+
 def test_an_import_is_no_mistake_if_the_workspace_could_supply_it(runtime, tmp_path):
     files = [Files(tmp_path)]
     assert (
         runtime.run("caps.fs.write('made.py', 'x = 1')\nimport made\nmade.x", capabilities=files).value == 1
     )
     assert runtime.run("caps.fs.write('socket.py', '')\nimport socket", capabilities=files).calls == []
-
-
-def test_ordinary_programs_give_their_results_behind_a_call(runtime):
-    for line in (Path(__file__).parent / "programs" / "language.jsonl").read_text().splitlines():
-        case = json.loads(line)
-        with runtime.session() as session:
-            results = [session.run(behind_a_call(cell)) for cell in case["cells"]]
-        assert (repr(results[-1].value), [each.error for each in results if each.error]) == (
-            case["expect"],
-            [],
-        )
-
-
-def behind_a_call(cell):
-    with contextlib.suppress(SyntaxError):
-        ast.parse(cell)
-        if "__future__" not in cell:
-            return ACT + cell
-    return cell
 
 
 NAMES = st.sampled_from("abc")

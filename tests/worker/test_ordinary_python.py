@@ -1,9 +1,12 @@
 """Ordinary Python gives CPython's answer, whether or not the worker may open library files."""
 
+import ast
+import contextlib
 import json
 import sys
 
 import pytest
+from sessions import EVERYTHING, kit
 from worker.cpython import PROGRAMS, WITHOUT_LANDLOCK, CPython, outcome, programs
 
 from coderuntime import Runtime
@@ -15,7 +18,8 @@ RECORDED = [json.loads(line) for line in (PROGRAMS / "language.jsonl").read_byte
 
 @pytest.fixture(scope="module", params=[None, WITHOUT_LANDLOCK], ids=["all layers", "no Landlock"])
 def runtime(request, tmp_path_factory):
-    with Runtime(audit=tmp_path_factory.mktemp("logs"), _layers=request.param) as runtime:
+    logs = tmp_path_factory.mktemp("logs")
+    with Runtime([kit()], policy=EVERYTHING, audit=logs, _layers=request.param) as runtime:
         yield runtime
 
 
@@ -31,11 +35,20 @@ def test_a_program_prints_what_cpython_prints(runtime, expected, title):
     assert outcome(runtime.run(ORDINARY[title])) == expected[title]
 
 
+def behind_a_call(cell):
+    with contextlib.suppress(SyntaxError):
+        ast.parse(cell)
+        if "__future__" not in cell:
+            return f"caps.kit.act('first')\n{cell}"
+    return cell
+
+
 @pytest.mark.parametrize("runtime", [None], ids=["all layers"], indirect=True)
 def test_recorded_cases_give_cpythons_value_and_output(runtime):
+    """Behind a call with effects, so that they also show the search for mistakes to raise no false alarm."""
     for case in RECORDED:
         with runtime.session() as session:
-            results = [session.run(cell) for cell in case["cells"]]
+            results = [session.run(behind_a_call(cell)) for cell in case["cells"]]
         assert [each.error for each in results if each.error] == [], case["id"]
         assert repr(results[-1].value) == case["expect"], case["id"]
         assert "".join(each.stdout for each in results) == case["stdout"], case["id"]
