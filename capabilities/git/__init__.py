@@ -99,6 +99,7 @@ class Git(Capability):
             ("log", self._log),
             ("show", self._show),
             ("blame", self._blame),
+            ("branches", self._branches),
         ):
             brief = "Skips untracked files." if name == "diff" else ""
             self.action(
@@ -111,7 +112,7 @@ class Git(Capability):
             )
         writes = partial(self.action, effect="write", errors=(ValueError,))
         writes(name="commit", preview=self._preview, brief="Includes untracked files.")(self._commit)
-        writes(name="branch", resource=_to_branch, brief="Lists, or creates `name`.")(self._branch)
+        writes(name="branch", resource=_to_branch, brief="")(self._branch)
         checkouts = partial(writes, operations=("fs.write", "fs.delete"), brief="")
         checkouts(name="switch", resource=self._to_switch, preview=self._preview_switch)(self._switch)
         checkouts(name="restore", resource=self._to_restore, preview=self._preview_restore)(self._restore)
@@ -175,6 +176,10 @@ class Git(Capability):
                 )
             return lines
 
+    def _branches(self, ctx: Context) -> list[str]:
+        """The names of the branches."""
+        return self._branch(ctx)
+
     def _branch(self, ctx: Context, name: str | None = None, start: str = "HEAD") -> list[str]:
         """The names of the branches. With `name`, first create that one at `start`, without switching."""
         with self._open(ctx) as repository:
@@ -224,17 +229,20 @@ class Git(Capability):
         return Checkout(repository, self._disk, ctx, plan_restore(repository, commit, places), discards=True)
 
     def _to_switch(self, ctx: Context, branch: str, create: bool) -> list[Resource]:
-        return [*_to_branch(branch), *self._to_ask(ctx, partial(self._prepare_switch, ctx, branch, create))]
+        prepare = partial(self._prepare_switch, ctx, branch, create)
+        return self._with_asked(ctx, "git.switch", _to_branch(branch), prepare)
 
     def _to_restore(self, ctx: Context, paths: Paths, ref: str) -> list[Resource]:
         places = [Resource(name, kind="path") for name in self._names(paths)]
-        return places + self._to_ask(ctx, partial(self._prepare_restore, ctx, paths, ref))
+        return self._with_asked(ctx, "git.restore", places, partial(self._prepare_restore, ctx, paths, ref))
 
-    def _to_ask(self, ctx: Context, prepare: Prepare) -> list[Resource]:
-        # The handler meets any error again, by when the policy has agreed that the caller may hear of it.
-        with suppress(ValueError, CapabilityError, PermissionDenied), self._open(ctx) as repository:
-            return prepare(repository).to_ask()
-        return []
+    def _with_asked(self, ctx: Context, action: str, own: list[Resource], prepare: Prepare) -> list[Resource]:
+        """With the files that need approval. This comes before the decision, so a denied call runs no git."""
+        if own and all(ctx.ruling(action, each.name) in ("allow", "ask") for each in own):
+            # The handler meets any error again, by when the policy has agreed that the caller may hear of it.
+            with suppress(ValueError, CapabilityError, OSError), self._open(ctx) as repository:
+                return own + prepare(repository).to_ask()
+        return own
 
     def _preview_switch(self, ctx: Context, branch: str, create: bool) -> str:
         return self._preview_checkout(ctx, partial(self._prepare_switch, ctx, branch, create))

@@ -312,6 +312,31 @@ def test_switch_and_restore_obey_the_fs_rules(open_git, forked):
         assert state(forked) == before
 
 
+def test_a_read_only_policy_lists_branches_and_a_denied_checkout_runs_no_git(open_git, forked, monkeypatch):
+    rules = '[[rule]]\ndecision = "allow"\ncalls = ["*"]\neffects = ["read"]\n'
+    rules += '[[rule]]\ndecision = "ask"\ncalls = ["fs.write"]'
+    (policy := forked.with_name("policy.toml")).write_text(rules)
+    git = open_git(forked, policy=Policy.load(policy))
+    assert git("branches") == ["main", "other"]
+    monkeypatch.setattr("coderuntime.capabilities.git.opened", lambda *args: opened.append(args))
+    opened = []
+    assert "a.txt" not in git.refused("switch", branch="other") + git.refused(
+        "restore", paths=".", ref="other"
+    )
+    assert opened == []
+
+
+def test_planning_for_a_checkout_that_is_then_refused_changes_nothing(open_git, forked):
+    fill(forked, {"src/b.txt": "two\n"})  # Git would like to put its new time in the index.
+    git = open_git(
+        forked, policy=Policy(allow=["fs.read"], ask=["git.*", "fs.*"]), approver=lambda request: False
+    )
+    before = snapshot(forked)
+    git.refused("switch", branch="other")
+    git.refused("restore", paths=".", ref="other")
+    assert snapshot(forked) == before
+
+
 @pytest.mark.parametrize("name", ["logs/forged", "policy.toml", "out"])
 def test_a_checkout_makes_no_protected_file_and_no_link_out(make_runtime, root, name):
     on_branch(root, lambda: (root / name).symlink_to("..") if name == "out" else fill(root, {name: "x"}))
