@@ -7,6 +7,7 @@ import threading
 import tokenize
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from coderuntime.authoring.capability import Capability
 from coderuntime.authoring.names import python_name
@@ -20,7 +21,13 @@ MOST_BYTES = 2 << 20
 _TITLE = 'Skills are modules to import. help("name") shows the functions of one.'
 _SUMMARY_CHARS = 120
 
-Stamps = dict[Path, tuple[int, int, int]]
+
+class Stamps(NamedTuple):
+    """What changes when a skill is added, removed or edited."""
+
+    files: dict[Path, tuple[int, int, int]]
+    links: set[Path]
+    """Where its links lead. Whoever can write there can add a skill, even if none is there."""
 
 
 class SkillFolder:
@@ -53,20 +60,20 @@ class Skills(Capability):
     def __init__(self, folder: Path, stamps: Stamps, taken: Collection[str]) -> None:
         super().__init__("skills")
         self.name = NAME
-        self.sources = [folder, *stamps]  # A link may lead out of the folder.
-        if sum(size for size, _, _ in stamps.values()) > MOST_BYTES:
+        self.sources = [folder, *sorted(stamps.links)]
+        if sum(size for size, _, _ in stamps.files.values()) > MOST_BYTES:
             raise ConfigError(
                 f"The skills in {folder} take more than {MOST_BYTES >> 20} MB, and each session's log "
                 "keeps them. Make the large ones a package, and name that in imports."
             )
         modules, lines = {}, []
-        for path in stamps:
+        for path in stamps.files:
             parts = path.relative_to(folder).with_suffix("").parts
             _check_name(path, parts, taken)
             text, summary = _read(path)
             modules[f"{'/'.join(parts)}.py"] = text
             name = parts[:-1] if parts[-1] == "__init__" else parts
-            in_package = len(name) > 1 and folder / parts[0] / "__init__.py" in stamps
+            in_package = len(name) > 1 and folder / parts[0] / "__init__.py" in stamps.files
             if name and not in_package and not any(part.startswith("_") for part in name):
                 lines.append(f"{'.'.join(name)}: {summary}".removesuffix(": "))
         self.modules = modules
@@ -85,9 +92,13 @@ def _check_name(path: Path, parts: tuple[str, ...], taken: Collection[str]) -> N
 
 
 def _stamps(folder: Path) -> Stamps:
-    """What changes when a skill is added, removed or edited."""
     try:
-        return {Path(each.path): _stamp(each.stat()) for each in _python_files(str(folder), set())}
+        entries = list(_entries(str(folder), set()))
+        files = [each for each in entries if each.name.endswith(".py") and each.is_file()]
+        return Stamps(
+            {Path(each.path): _stamp(each.stat()) for each in files},
+            {Path(os.path.realpath(each)) for each in entries if each.is_symlink()},
+        )
     except OSError as error:
         raise ConfigError(
             f"Can't read the skills in {folder}: {error.strerror} ({error.filename})."
@@ -98,16 +109,15 @@ def _stamp(facts: os.stat_result) -> tuple[int, int, int]:
     return facts.st_size, facts.st_ctime_ns, facts.st_ino
 
 
-def _python_files(folder: str, above: set[str]) -> Iterator[os.DirEntry[str]]:
+def _entries(folder: str, above: set[str]) -> Iterator[os.DirEntry[str]]:
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if entry.name.startswith(".") or entry.name == "__pycache__":
             continue
+        yield entry
         if entry.is_dir():
-            yield from _python_files(entry.path, above | {real})
-        elif entry.name.endswith(".py") and entry.is_file():
-            yield entry
+            yield from _entries(entry.path, above | {real})
 
 
 def _read(path: Path) -> tuple[str, str]:

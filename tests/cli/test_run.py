@@ -257,3 +257,15 @@ def test_the_time_zone_comes_from_a_flag_or_the_configuration(cli, tmp_path):
     assert (cli(*hour).out, cli(*hour, "--timezone", "Asia/Tokyo").out) == ("4\n", "9\n")
     refused = cli(*hour, "--timezone", "Tokyo")
     assert refused.status == 2 and "Did you mean 'Asia/Tokyo'" in refused.err
+
+
+def test_skills_are_offered_by_the_flag_and_not_by_an_untrusted_file(cli, tmp_path):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved" / "tax.py").write_text("RATE = 25")
+    code = b"import tax\nprint(tax.RATE)"
+    assert cli("run", "--skills", "saved", "-", stdin=code).out == "25\n"
+    missing = cli("run", "--skills", "typo", "-", stdin=code)
+    assert missing.status == 2 and "Can't read the skills in" in missing.err
+    (tmp_path / "coderuntime.toml").write_text('skills = "saved"')
+    untrusted = cli("run", "-", stdin=code)
+    assert untrusted.status == 1 and "grant nothing: skills" in untrusted.err

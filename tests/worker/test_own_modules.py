@@ -1,11 +1,13 @@
 """A snippet imports files of the workspace, and the runtime's skills."""
 
+import subprocess
+
 import pytest
 from sessions import EVERYTHING, kit
 
 from coderuntime import ConfigError, Policy, Runtime
 from coderuntime.audit.replay import replay
-from coderuntime.capabilities import Files
+from coderuntime.capabilities import Files, Git, Shell
 from coderuntime.core.journal.folder import LogFile
 
 TAX = '''"""Work out taxes.
@@ -167,17 +169,62 @@ def test_a_skill_has_the_sessions_rights_and_no_more(make_runtime, skills):
     assert [(call.name, call.line) for call in result.calls] == [("kit.act", 2), ("kit.act", 3)]
 
 
-def test_a_snippet_can_not_write_skills_or_what_they_link_to(make_runtime, tmp_path):
-    work = lay(tmp_path / "work", {"skills/tax.py": TAX, "linked.py": ""})
-    (work / "skills" / "linked.py").symlink_to(work / "linked.py")
-    runtime = make_runtime([Files(work)], policy=EVERYTHING, skills=work / "skills")
-    for call in ("write('skills/tax.py', '')", "write('skills/new.py', '')", "write('linked.py', 'x')",
-                 "move('skills', 'old')", "delete('skills/tax.py')"):  # fmt: skip
+@pytest.fixture
+def linked(tmp_path):
+    """A workspace that holds the skills, and a file, a folder and a missing file that they link to."""
+    work = lay(tmp_path / "work", {"skills/tax.py": TAX, "file.py": "", "lib/a.py": "", "free.py": ""})
+    for name in ("file.py", "lib", "missing.py"):
+        (work / "skills" / name).symlink_to(work / name)
+    return work
+
+
+PLANTED = ("skills/tax.py", "skills/new.py", "file.py", "lib/__init__.py", "missing.py")
+
+
+def python_in(work):
+    return {path: path.read_text() for path in work.rglob("*.py") if path.exists() and path.name != "free.py"}
+
+
+def test_a_snippet_can_not_write_skills_or_what_they_link_to(make_runtime, linked):
+    runtime, before = (
+        make_runtime([Files(linked)], policy=EVERYTHING, skills=linked / "skills"),
+        python_in(linked),
+    )
+    writes = [f"write({path!r}, 'planted')" for path in PLANTED]
+    for call in (*writes, "move('skills', 'old')", "delete('skills/tax.py')", "chmod('skills', 0)"):
         assert runtime.run(f"caps.fs.{call}").error.kind == "denied"
-    assert {each.name: each.read_text() for each in (work / "skills").iterdir()} == {
-        "tax.py": TAX,
-        "linked.py": "",
-    }
+    assert runtime.run("caps.fs.write('free.py', 'x')").ok
+    assert python_in(linked) == before
+
+
+def test_a_program_can_not_write_skills_or_what_they_link_to(make_runtime, linked):
+    runtime, before = (
+        make_runtime([Shell(linked)], policy=EVERYTHING, skills=linked / "skills"),
+        python_in(linked),
+    )
+    line = "".join(f"echo planted > {path}; " for path in (*PLANTED, "free.py")) + "mv skills old"
+    result = runtime.run("caps.shell.run(['sh', '-c', line])", inputs={"line": line})
+    if result.error and "unshare" in result.error.message:
+        pytest.skip(result.error.message)
+    assert (python_in(linked), (linked / "free.py").read_text()) == (before, "planted\n")
+
+
+def test_a_checkout_can_not_write_skills_or_what_they_link_to(make_runtime, linked):
+    def git(*words):
+        subprocess.run(
+            ["git", "-c", "user.name=a", "-c", "user.email=a@a.test", *words], cwd=linked, check=True
+        )
+
+    before = python_in(linked)
+    lay(linked, dict.fromkeys(PLANTED, "planted"))
+    for words in (("init", "-q"), ("add", "."), ("commit", "-qm", "Plant")):
+        git(*words)
+    for path in map(linked.joinpath, PLANTED):
+        path.write_text(before[path]) if path in before else path.unlink()
+    runtime = make_runtime([Git(linked)], policy=EVERYTHING, skills=linked / "skills")
+    for path in PLANTED:
+        assert runtime.run(f"caps.git.restore({path!r})").error.kind == "denied"
+    assert python_in(linked) == before
 
 
 def test_an_edited_skill_reaches_new_runs_and_old_ones_still_replay(make_runtime, skills):
