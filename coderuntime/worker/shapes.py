@@ -35,19 +35,24 @@ def _size(value: Any) -> str:
     if isinstance(value, (str, bytes)):
         return f" of length {len(value):,}"
     if isinstance(value, dict):
-        return f" of {len(value):,} keys" + (f" {_names(value)}" if 0 < len(value) <= _NAMES else "")
+        return _of(len(value), "key") + (f" {_names(value)}" if 0 < len(value) <= _NAMES else "")
     if isinstance(value, (list, tuple, set, frozenset)):
         if not value:
             return " of 0 items"
         first = next(iter(value))
         keys = f" with keys {_names(first)}" if isinstance(first, dict) else ""
-        return f" of {len(value):,} items, the first a {type(first).__name__}{keys}"
+        name = type(first).__name__
+        return f"{_of(len(value), 'item')}, the first a{'n' * (name[:1].lower() in 'aeio')} {name}{keys}"
     if type(value).__module__.partition(".")[0] in _TABLES and hasattr(type(value), "shape") and value.shape:
         columns = getattr(value, "column_names", None) if hasattr(type(value), "column_names") else None
         if hasattr(type(value), "columns"):
             return f" of shape {value.shape}, columns {_names(columns or value.columns)}"
         return f" of shape {value.shape}, dtype {value.dtype}"
     return ""
+
+
+def _of(count: int, noun: str) -> str:
+    return f" of {count:,} {noun}{'s' * (count != 1)}"
 
 
 def _names(keys: Any) -> str:

@@ -81,9 +81,9 @@ def test_a_syntax_error_beside_a_magic_keeps_its_line(runtime):
         ),
         (
             "a, (b, *c) = 'secret', [None, 1]",
-            "a: str of length 6; b: None; c: list of 1 items, the first a int",
+            "a: str of length 6; b: None; c: list of 1 item, the first an int",
         ),
-        ("d = {}\nd['k'] = 1", "d: dict of 1 keys ['k']"),
+        ("d = {}\nd['k'] = 1", "d: dict of 1 key ['k']"),
         ("n: int = 1\nn += 1", "n: int"),
         ("class L(list):\n    def __len__(self): 1 / 0\nx = L()", "x: L"),
     ],
