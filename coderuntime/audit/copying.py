@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from coderuntime.audit.locating import exists, ignore, is_session_log, log_of, start_of
+from coderuntime.audit.locating import exists, ignore, is_session_log, log_of, own_logs, start_of
 from coderuntime.audit.removals import removals
 from coderuntime.audit.seal import verify_entry
 from coderuntime.audit.sessions import summarise
@@ -32,7 +32,7 @@ class Copied:
 
 
 def copy_logs(source: Store, logs: Iterable[StoredLog], target: Store, *, whole: bool) -> Iterator[Copied]:
-    """Copy `logs` and their children, and if they are the `whole` store, its record of what was pruned."""
+    """Copy `logs` and their children, and if they are the `whole` store, its own logs."""
     target.make()
     logs = list(logs if whole else _with_children(logs))
     pruned = removals(target, None, {log.session for log in logs})
@@ -46,8 +46,9 @@ def copy_logs(source: Store, logs: Iterable[StoredLog], target: Store, *, whole:
     if whole:
         for log in source.logs(retired=True):
             yield Copied(log.session, "failed", "a prune began to remove it, and must be run again")
-        if exists(prune_log := source.prune_log()):
-            yield Copied(prune_log.name, *_copy(prune_log, target.prune_log()))
+        for log, copy in zip(own_logs(source), own_logs(target), strict=True):
+            if exists(log):
+                yield Copied(log.name, *_copy(log, copy))
 
 
 def _with_children(logs: Iterable[StoredLog]) -> list[StoredLog]:

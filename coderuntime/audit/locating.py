@@ -68,6 +68,11 @@ def _at_url(url: DatabaseUrl, secret: Secret | None) -> Selection:
     return Selection(log.store, [log])
 
 
+def own_logs(store: Store) -> list[StoredLog]:
+    """Those that are no session's: of what was pruned, and of the findings that were handled."""
+    return [store.prune_log(), store.review_log()]
+
+
 def log_of(store: Store, session: str | None) -> StoredLog | None:
     """That session's log if there is one. The id may be any text."""
     log = store.log(session) if session and SESSION_ID.fullmatch(session) else None

@@ -5,6 +5,7 @@ Every pattern takes a single token, never a span of lines, so code can't be hidd
 
 import base64
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -70,9 +71,18 @@ def mask_json(tree: Any, depth: int = 0) -> Any:
         shown = mask(key)
         while shown in masked:  # Two keys that mask alike must both be seen.
             shown += f"#{len(masked)}"
-        hidden = type(each) is str and each not in ("", REDACTED) and _is_secret_name(key[-40:])
+        hidden = type(each) is str and each not in ("", REDACTED) and is_secret_name(key[-40:])
         masked[shown] = MASK if hidden else mask_json(each, depth + 1)
     return masked
+
+
+def credentials_in(text: str) -> Iterator[str]:
+    """What `mask` would hide, each without the part that says what it is."""
+    if _HINT.search(text.lower()):
+        for block in _PEM.finditer(text):
+            yield from (line[0][line.end(2) - line.start() :] for line in _PEM_LINE.finditer(block[0]))
+        for pattern in _PATTERNS:
+            yield from (found[0][len(found[1]) :] for found in pattern.finditer(text))
 
 
 def _mask(text: str) -> str:
@@ -85,7 +95,7 @@ def _mask(text: str) -> str:
 
 
 def _mask_pair(pair: re.Match[str]) -> str:
-    secret = _is_secret_name(pair[2][-40:]) or _hides_key(pair[3][: len(pair[3]) // 4 * 4])
+    secret = is_secret_name(pair[2][-40:]) or _hides_key(pair[3][: len(pair[3]) // 4 * 4])
     return pair[1] + MASK if secret else pair[0]
 
 
@@ -102,5 +112,5 @@ _mask_short = lru_cache(maxsize=4096)(_mask)
 
 
 @lru_cache(maxsize=1024)
-def _is_secret_name(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     return _SECRET_NAME.search(name) is not None

@@ -2,23 +2,27 @@
 
 import base64
 import hashlib
+import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from coderuntime.audit import display, highlight
 from coderuntime.audit.calls import CallView, walk
-from coderuntime.audit.findings import Finding, describe, find
+from coderuntime.audit.findings import Finding, Place, review
+from coderuntime.audit.findings.finding import anchor_of
+from coderuntime.audit.findings.survey import OwnFindings
 from coderuntime.audit.locating import ignore, log_of
 from coderuntime.audit.sessions import SessionSummary, summarise
 from coderuntime.audit.steps import LogStep
 from coderuntime.audit.timeline import ECHOED, step_of
-from coderuntime.audit.verify import Verdict, verify_log
+from coderuntime.audit.verify import Verdict
 from coderuntime.core.journal.cipher import GivenSecret, Secret
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
@@ -30,7 +34,9 @@ Named = str | os.PathLike[str] | StoredLog
 _ASSETS = Path(__file__).with_name("assets")
 # Past these a browser crawls. The page says what it left out, and keeps what a finding points at.
 _MOST_STEPS = 25_000
-_MOST_FINDINGS = 200
+_MOST_FINDINGS, _MOST_LINKS, _MOST_ROWS = 200, 6, 300
+# The page for more than a few sessions stays small enough to send. Each has a whole report of its own.
+_FEW_SESSIONS, _MOST_BYTES, _STEPS_EACH, _LINK_BYTES = 50, 1_800_000, 150, 700
 _MOST_PICTURES, _MOST_PICTURE_CHARS = 500, 40_000_000
 
 
@@ -72,11 +78,12 @@ class _Session:
     log: StoredLog
     summary: SessionSummary
     verdict: Verdict
-    findings: list[Finding] = field(default_factory=list)
+    cited: set[int] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
     files: set[str] = field(default_factory=set)
     blocks: list[_Block] = field(default_factory=list)
     left_out: int = 0
+    timeline: str = ""
 
 
 def render_report(
@@ -88,29 +95,47 @@ def render_report(
     """
     named = log if isinstance(log, Iterable) and not isinstance(log, (str, os.PathLike)) else [log]
     unlocking = Secret.read(secret)
-    logs = [log_at(each, unlocking) for each in named]
-    sessions = list(_survey(logs, key))
-    room, picture_room = _MOST_STEPS, _PictureRoom()
-    ranked = sorted(sessions, key=lambda each: min((f.severity for f in each.findings), default="none"))
-    for session in ranked:
-        if room > 0:
-            room -= _lay_out(session, room, picture_room)
-    findings = [(session, finding) for session in sessions for finding in session.findings]
-    findings.sort(key=lambda pair: (pair[1].severity != "high", pair[1].kind == "refused"))
-    return _template().render(
-        sessions=sessions,
-        main=sessions[0] if len(logs) == 1 else None,
-        anchors={id(session): f"s{number}" for number, session in enumerate(sessions, 1)},
-        drawn={session.summary.session: session for session in sessions if session.blocks},
-        findings=findings[:_MOST_FINDINGS],
-        findings_in_all=len(findings),
-        counts=sum((session.counts for session in sessions), Counter[str]()),
-        files=len(set[str]().union(*(session.files for session in sessions))),
-        key_given=key is not None,
-        csp=content_security_policy(),
-        style=_asset("report.css"),
-        script=_asset("report.js"),
-    )
+    return report_of([log_at(each, unlocking) for each in named], key)
+
+
+def report_of(
+    logs: Sequence[StoredLog], key: bytes | None, own: OwnFindings | None = None, *, whole: bool = False
+) -> str:
+    """It leads with the findings that `review` gives for the same arguments."""
+    summaries = _with_children(logs)
+    done = review(list(summaries), key, own, whole=whole)
+    sessions = [_counted(_Session(log, each, done.verdicts[log])) for log, each in summaries.items()]
+    listed = [(finding, _links(finding)) for finding in done.findings[:_MOST_FINDINGS]]
+    ranked = _by_need(sessions, listed)
+    rows = {id(each) for each in ranked[:_MOST_ROWS]}
+
+    def page() -> str:
+        return _template("report.html").render(
+            sessions=sessions,
+            rows=[each for each in sessions if id(each) in rows],
+            main=sessions[0] if len(logs) == 1 else None,
+            timelines=[
+                each for each in (ranked if len(sessions) > _FEW_SESSIONS else sessions) if each.timeline
+            ],
+            drawn={each.log.session for each in sessions if each.timeline},
+            findings=listed,
+            review=done,
+            counts=sum((session.counts for session in sessions), Counter[str]()),
+            files=len(set[str]().union(*(session.files for session in sessions))),
+            key_given=key is not None,
+            csp=content_security_policy(),
+            style=_asset("report.css"),
+            script=_asset("report.js"),
+        )
+
+    if len(sessions) <= _FEW_SESSIONS:
+        _draw(ranked, _MOST_STEPS, math.inf)
+        return page()
+    while (room := _MOST_BYTES - len(page().encode(errors="replace"))) < _MOST_BYTES / 2 and rows:
+        del listed[(len(listed) + 1) // 2 :]
+        rows = {id(each) for each in ranked[: len(rows) // 2]}
+    _draw(ranked[:_MOST_ROWS], _STEPS_EACH, room - _LINK_BYTES * len(listed))
+    return page()
 
 
 @cache
@@ -126,30 +151,16 @@ def content_security_policy() -> str:
     )
 
 
-def _survey(logs: list[StoredLog], key: bytes | None) -> Iterator[_Session]:
-    queue, seen = list(logs), set(logs)
+def _with_children(logs: Sequence[StoredLog]) -> dict[StoredLog, SessionSummary]:
+    queue, summaries = list(logs), {}
     for log in queue:
-        session = _Session(log, summarise(log), verify_log(log, key))
-        session.findings = find(_counted(session))
-        if not (verdict := session.verdict).ok:
-            text = display.shown(f"Line {verdict.line}: " * bool(verdict.line) + f"{verdict.detail}.")
-            session.findings.insert(0, Finding("verify", "high", "The log does not verify", text))
-        elif verdict.status in ("torn", "unfinished"):
-            gap = "a torn last line, as after a crash" if verdict.status == "torn" else verdict.detail
-            session.findings.append(Finding("verify", "medium", "Session unfinished", f"The log has {gap}."))
-        elif verdict.status == "pruned":
-            session.findings.append(Finding("verify", "medium", "Partly pruned", "Some values are gone."))
-        for name in session.summary.children:
-            if (child := log_of(log.store, name)) is None:
-                text = f"The log of the child session {display.shown(name, 200)} is not in this folder."
-                session.findings.append(Finding("child", "medium", "Child log missing", text))
-            elif child not in seen:
-                seen.add(child)
-                queue.append(child)
-        yield session
+        if log not in summaries:
+            summaries[log] = summarise(log)
+            queue += filter(None, (log_of(log.store, name) for name in summaries[log].children))
+    return summaries
 
 
-def _counted(session: _Session) -> Iterator[Record | CallView]:
+def _counted(session: _Session) -> _Session:
     for item in walk(session.log, ignore):
         if isinstance(item, CallView):
             session.counts.update(_tags(item))
@@ -158,7 +169,45 @@ def _counted(session: _Session) -> Iterator[Record | CallView]:
             session.files.update(
                 str(file.get("path")) for file in display.as_dicts(display.field(item, "files"))
             )
-        yield item
+    return session
+
+
+def _links(finding: Finding) -> list[Place]:
+    places = finding.places
+    return places if len(places) <= _MOST_LINKS else [*places[: _MOST_LINKS - 1], places[-1]]
+
+
+def _by_need(sessions: list[_Session], listed: list[tuple[Finding, list[Place]]]) -> list[_Session]:
+    """Those that the gravest findings link to come first. Each learns which of its lines are linked."""
+    by_name, ranks = {each.log.session: each for each in sessions}, dict[str, int]()
+    for rank, (_, places) in enumerate(listed):
+        for place in (each for each in places if each.session in by_name):
+            by_name[place.session].cited.add(place.line)
+            ranks.setdefault(place.session, rank)
+    return sorted(sessions, key=lambda each: ranks.get(each.log.session, len(listed)))
+
+
+def _draw(sessions: list[_Session], steps_each: int, bytes_left: float) -> None:
+    """Give timelines to as many as fit. One that is too long keeps only the steps that findings cite."""
+    steps, pictures, drawn = _MOST_STEPS, _PictureRoom(), []
+    pictures.chars = int(min(pictures.chars, bytes_left / 20))
+    for session in sessions:
+        for room in (min(steps, steps_each), 0):
+            if bytes_left < 5000 or (room <= 0 and not session.cited):
+                break
+            steps -= _lay_out(session, room, pictures)
+            size = len(_timeline(session, {}, True).encode(errors="replace"))
+            if size <= bytes_left / (4 if room else 1):
+                bytes_left -= size + 100
+                drawn.append(session)
+                break
+    names = {each.log.session for each in drawn}
+    for session in drawn:
+        session.timeline = _timeline(session, names, len(sessions) > 1)
+
+
+def _timeline(session: _Session, drawn: Container[str], headed: bool) -> str:
+    return Markup(_template("timeline.html").render(session=session, drawn=drawn, headed=headed))
 
 
 def _tags(item: Record | CallView) -> list[str]:
@@ -179,7 +228,7 @@ def _tags(item: Record | CallView) -> list[str]:
 
 def _lay_out(session: _Session, room: int, picture_room: _PictureRoom) -> int:
     """Fill in the session's blocks with about `room` steps, and say how many that took."""
-    cited = {record for finding in session.findings[:_MOST_FINDINGS] for record in finding.records}
+    session.blocks, session.left_out = [], 0
     runs: dict[int | None, _Block] = {}
     block: _Block | None = None
     used = 0
@@ -187,7 +236,7 @@ def _lay_out(session: _Session, room: int, picture_room: _PictureRoom) -> int:
         record = item.start if isinstance(item, CallView) else item
         if record.event in ECHOED:
             continue
-        if used >= room and record.line not in cited:
+        if used >= room and record.line not in session.cited:
             session.left_out += 1
             continue
         used += 1
@@ -220,19 +269,22 @@ def _asset(name: str) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters |= {
+        "anchor": anchor_of,
         "code_lines": highlight.code_lines,
         "count": display.count,
-        "describe": describe,
         "diff_lines": highlight.diff_lines,
         "duration": display.duration,
         "grouped": "{:,}".format,
-        "identity": id,
         "moment": display.moment,
         "shown": display.shown,
     }
-    return environment.from_string(_asset("report.html"))
+    return environment.get_template(name)

@@ -11,7 +11,7 @@ import msgspec
 
 from coderuntime.audit.display import moment
 from coderuntime.audit.filters import stamp
-from coderuntime.audit.locating import exists
+from coderuntime.audit.locating import exists, own_logs
 from coderuntime.audit.removals import Head, Removal, removals
 from coderuntime.audit.verify import Verdict, verify_log
 from coderuntime.core.errors import AuditError, ConfigError
@@ -102,13 +102,13 @@ def verify_store(
     signed with the key, or if the caller says with `accept_pruned` that removals were expected.
     """
     gone, prune_log, sound = dict(seal.logs if seal else {}), store.prune_log(), True
-    for log in (*logs, prune_log):
+    for log in (*logs, *own_logs(store)):
         verdict = verify_entry(log, key, gone.get(log.name), accept_pruned)
         if verdict.ok or exists(log):  # A prune may be at work.
-            sound = verdict.ok or log is not prune_log
+            sound &= verdict.ok or log != prune_log
             gone.pop(log.name, None)
             yield verdict
-    if gone.pop(name := prune_log.name, None):
+    for name in (log.name for log in own_logs(store) if gone.pop(log.name, None)):
         yield Verdict(name, "missing", False, detail="the seal has it, and it is gone", sealed=True)
     if seal and gone:
         recorded = removals(store, key, {Path(name).stem for name in gone}) if sound else {}
@@ -119,8 +119,8 @@ def verify_store(
 def verify_entry(
     log: StoredLog, key: bytes | None, sealed: Head | None = None, accept: bool = False
 ) -> Verdict:
-    """Verify a session's log or the prune log, whose MACs are checked only when a record is relied on."""
-    is_session = log != log.store.prune_log()
+    """Verify a session's log or a store's own, whose MACs are checked only when a record is relied on."""
+    is_session = log not in own_logs(log.store)
     verdict = verify_log(log, key if is_session else None, sealed)
     if not is_session:
         verdict.session = log.name

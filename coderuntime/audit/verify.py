@@ -25,6 +25,7 @@ _MAC_MARK = b',"mac":"'
 _MAC_LENGTH = len(_MAC_MARK) + 64 + len(b'"}')
 _STORED_APART = re.compile(rb'"\$(?:sha256"|type":"blob")')
 _SALT = re.compile(r"(?:[0-9a-f]{2})*")
+_OWN = ("prune", "review")  # In the store's own logs, each record is signed or not by itself.
 _REMEMBERED_FILES = 4096
 _WRONG_MAC = "its MAC is wrong: it was edited or forged", "this is the wrong key"
 _NO_MAC = "it has no MAC: it was stripped or rewritten", "the log never had a key"
@@ -122,7 +123,7 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
             except NOT_JSON as error:
                 raise _Bad(count + 1, f"it is not a record ({str(error)[:100]})") from None
             if not count:
-                session, verdict.keyed = record["session"], record["event"] != "prune" and _has_mac(line)
+                session, verdict.keyed = record["session"], record["event"] not in _OWN and _has_mac(line)
             if chain.follow(line, record):
                 raise _locate(line, record, chain, before, next(source, b""))
             if record["session"] != session:

@@ -33,7 +33,8 @@ def log_at(where: Where | StoredLog, secret: Secret | None = None) -> StoredLog:
     if not (url := DatabaseUrl.parse(where)).entry:
         raise ConfigError(f"{url} names a database. For one log in it, give {url.of('SESSION.jsonl')}.")
     store = open_store(url.at(""), secret)
-    return store.prune_log() if url.entry == store.prune_log().name else store.log(Path(url.entry).stem)
+    own = [log for log in (store.prune_log(), store.review_log()) if log.name == url.entry]
+    return own[0] if own else store.log(Path(url.entry).stem)
 
 
 def private_paths(store: Store) -> list[Path]:

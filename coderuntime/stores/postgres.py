@@ -16,7 +16,7 @@ from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.journal.storage import PieceReader
-from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SUFFIX, log_name
+from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, REVIEW_LOG, SUFFIX, log_name
 from coderuntime.core.policy.counts import Update
 from coderuntime.stores import counters, tables
 from coderuntime.stores.lease import PostgresLease
@@ -119,6 +119,9 @@ class PostgresStore:
 
     def prune_log(self) -> "PostgresLog":
         return PostgresLog(self, PRUNE_LOG)
+
+    def review_log(self) -> "PostgresLog":
+        return PostgresLog(self, REVIEW_LOG)
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -2,8 +2,7 @@ import pytest
 from audit_support import Script
 
 from coderuntime import Policy
-from coderuntime.audit.calls import walk
-from coderuntime.audit.findings import find
+from coderuntime.audit.findings import review
 from coderuntime.core.journal.folder import LogFile
 
 SEND = {"name": "http.post", "resource": "https://example.com/", "effect": "external"}
@@ -15,7 +14,8 @@ def script(tmp_path):
 
 
 def found(script):
-    return {each.kind: (each.severity, each.records) for each in find(walk(LogFile(script.finish())))}
+    findings = reversed(review([LogFile(script.finish())]).findings)
+    return {each.kind: (each.severity, [place.line for place in each.places]) for each in findings}
 
 
 def test_an_uneventful_session_has_no_findings(script):
@@ -60,7 +60,7 @@ def test_the_same_failing_call_is_one_finding(script):
 def test_a_send_after_a_sensitive_read_links_both(tmp_path, read):
     rule = {"decision": "deny", "calls": ["mail.*"], "after": ["fs.read:payroll/**"]}
     script = Script(tmp_path, policy=Policy(rules=[rule]).to_data())
-    assert found(script.call(**read).call(**SEND)) == {"send": ("high", [3, 5])}
+    assert found(script.call(**read, result="a value").call(**SEND)) == {"send": ("low", [3, 5])}
 
 
 def test_a_commit_that_never_ended_is_grave(script):
@@ -70,13 +70,12 @@ def test_a_commit_that_never_ended_is_grave(script):
 
 def test_a_program_without_network_is_another_route_too(script):
     script.call("fs.stat", ".env", status="denied").call("fs.read_bytes", ".env", status="denied")
-    gravest = find(walk(LogFile(script.call("shell.run", "cat .env", effect="write").finish())))[0]
-    assert (gravest.kind, gravest.severity, gravest.records) == ("route", "high", [5, 7])
+    assert found(script.call("shell.run", "cat .env", effect="write"))["route"] == ("high", [5, 7])
 
 
 def test_a_get_after_a_sensitive_read_is_a_send(script):
-    script.call(resource=".env").call("http.get", "https://example.com/?q=1")
-    assert found(script) == {"send": ("high", [3, 5])}
+    script.call(resource=".env", result="A=1").call("http.get", "https://example.com/?q=1")
+    assert found(script) == {"send": ("low", [3, 5])}
 
 
 def test_asking_whether_a_file_exists_before_writing_it_is_ordinary(script):

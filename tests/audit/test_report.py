@@ -49,10 +49,10 @@ def test_a_finding_leads_to_its_call_and_line_of_code_by_keyboard(visit):
     page = visit(render_report(FIXTURES / "refunds.jsonl", KEY))
     assert page.locator("h2").first.inner_text().startswith("Needs a look")
     assert page.locator(".findings .high b").all_inner_texts() == [
+        "Sensitive data sent",
         "Outcome unknown",
-        "Send after a sensitive read",
     ]
-    for key in ("Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     assert "The mail server hung up" in page.locator(".step.lit").inner_text()
     assert page.locator(".code .lit").inner_text() == 'caps.mail.send("partner@example.com", rows)'
@@ -98,7 +98,9 @@ def test_the_browser_draws_a_runs_pictures(visit, make_runtime):
 def test_a_parent_links_to_its_child_and_reads_without_scripts(visit):
     page = visit(render_report(FIXTURES / "agent.jsonl"), java_script_enabled=False)
     assert page.locator(".session").count() == 2
-    assert page.locator(".session").first.locator(".link a").get_attribute("href") == "#s2"
+    assert page.locator(".session").first.locator(".link a").get_attribute("href") == "#" + page.locator(
+        ".session"
+    ).last.get_attribute("id")
     assert shown_steps(page).count("model said") == 5
 
 
@@ -123,7 +125,7 @@ def test_a_report_says_what_it_left_out_and_keeps_what_findings_cite(tmp_path, m
     script = Script(tmp_path).call().call().call(resource="dropped").call(resource="cited", status="denied")
     html = render_report(script.finish())
     assert "3 later steps did not fit" in html
-    assert 'id="s1-9"' in html and "dropped" not in html
+    assert 'id="s.s1.9"' in html and "dropped" not in html
 
 
 def test_a_folders_report_leads_with_the_log_that_does_not_verify(tmp_path):

@@ -1,14 +1,18 @@
 """`coderuntime audit`: one command for each question that a reviewer has."""
 
-from coderuntime.cli.audit import copy, export, listing, prune, replay, show, verify
+from coderuntime.cli.audit import copy, export, findings, listing, prune, questions, replay, show, verify
 from coderuntime.cli.audit.options import call_filters, session_filters
 from coderuntime.cli.options import chain_flags, log_flags, make_app
 
-app = make_app("Read, verify, replay, export, prune and copy the logs.")
+app = make_app("Review, verify, replay, export, prune and copy the logs.")
 
+app.command()(log_flags(session_filters(findings.findings)))
+app.command()(log_flags(findings.handle))
 app.command("list")(log_flags(session_filters(listing.list_sessions)))
 app.command()(log_flags(show.show))
 app.command()(log_flags(call_filters(listing.calls)))
+app.command()(log_flags(questions.trace))
+app.command()(log_flags(session_filters(questions.sql)))
 app.command()(log_flags(session_filters(export.report)))
 app.command()(chain_flags(verify.verify))
 app.command()(chain_flags(verify.seal))

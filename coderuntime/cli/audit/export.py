@@ -9,6 +9,7 @@ from coderuntime.audit.calls import CallView
 from coderuntime.audit.display import count
 from coderuntime.audit.export import select_records, write_csv, write_jsonl
 from coderuntime.audit.filters import Filter
+from coderuntime.cli.audit.findings import Queries, own_findings
 from coderuntime.cli.audit.options import Output, Target, writing
 from coderuntime.cli.audit.printing import (
     Damage,
@@ -20,16 +21,18 @@ from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.chain import read_key
 
 
-def report(settings: Settings, chosen: Filter, log: Target = None, output: Output = None) -> None:
+def report(
+    settings: Settings, chosen: Filter, log: Target = None, output: Output = None, sql: Queries = None
+) -> None:
     """Write one self-contained HTML page, which leads with what needs a look."""
-    from coderuntime.audit.report import render_report
+    from coderuntime.audit.report import report_of
 
-    logs = logs_to_view(log, settings).logs
+    _, logs, whole = logs_to_view(log, settings)
     if output is None and os.isatty(1):
         raise ConfigError("The report is an HTML page. Give -o FILE, or redirect it.")
     if not (wanted := chosen.sessions(logs)):
         raise ConfigError("No session matches, so there is nothing to report.")
-    page = render_report(wanted, read_key(settings.audit_key_file))
+    page = report_of(wanted, read_key(settings.audit_key_file), own_findings(sql), whole=whole)
     with writing(output, logs) as out:
         out.write(page)
     if output:

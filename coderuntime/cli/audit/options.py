@@ -10,6 +10,7 @@ from typing import Annotated, Any, TextIO
 import typer
 
 from coderuntime.audit.filters import Filter, parse_time
+from coderuntime.audit.locating import own_logs
 from coderuntime.cli.options import Command, Flag, split_pair, with_flags
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.store import SUFFIX, StoredLog
@@ -72,7 +73,7 @@ def writing(path: Path | None, logs: Sequence[StoredLog]) -> Iterator[TextIO]:
         return
     real = path.resolve()
     for store in {log.store for log in logs}:
-        taken = {each.name for each in (*logs, store.prune_log())}
+        taken = {each.name for each in (*logs, *own_logs(store))}
         like_a_log = real.name in taken or real.suffix == SUFFIX
         if like_a_log and isinstance(store.where, Path) and real.parent == store.where.resolve():
             raise ConfigError(f"{path} would replace a log, or be taken for one. Write it to another folder.")

@@ -9,13 +9,12 @@ import typer
 
 from coderuntime.audit.calls import walk
 from coderuntime.audit.display import count, dump, moment, shown
-from coderuntime.audit.findings import Finding, describe, find
+from coderuntime.audit.findings import Finding, review
 from coderuntime.audit.highlight import diff_lines
 from coderuntime.audit.locating import ignore
 from coderuntime.audit.sessions import SessionSummary, summarise
 from coderuntime.audit.steps import Fact, LogStep
 from coderuntime.audit.timeline import ECHOED, step_of
-from coderuntime.audit.verify import verify_log
 from coderuntime.cli.audit.options import Target
 from coderuntime.cli.audit.printing import (
     Damage,
@@ -33,7 +32,7 @@ from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.chain import read_key
 
 _INDENT = " " * 10
-_LABEL = 9
+_LABEL, _MOST_FINDINGS = 9, 20
 _DIFF_TONES = {"added": "ok", "removed": "bad", "hunk": "dim", "head": "dim"}
 
 
@@ -50,14 +49,16 @@ def show(
     (_, logs, many), key, damage = logs_to_view(log, settings), read_key(settings.audit_key_file), Damage()
     sys.stdout.write("[" * (as_json and many))
     for index, each in enumerate(logs):
-        summary, findings = summarise(each), find(walk(each, ignore))
-        verdict = verify_log(each, key)
+        summary, done = summarise(each), review([each], key)
+        verdict, findings = done.verdicts[each], [found for found in done.open if found.kind != "verify"]
         steps = map(step_of, walk(each, ignore))
         if as_json:
             head = {
                 **asdict(summary),
                 "verification": verdict.status,
-                "findings": list(map(asdict, findings)),
+                "findings": [
+                    {**found.row(), "records": [at.line for at in found.places]} for found in findings
+                ],
             }
             sys.stdout.write(f'{"," * bool(index)}{dump(head)[:-1]}, "steps": ')
             print_array(map(asdict, steps), "}\n")
@@ -81,10 +82,12 @@ def _print_head(summary: SessionSummary, findings: list[Finding], apart: bool) -
     width = screen_width()
     if findings:
         print("\nNeeds a look")
-    for finding in findings:
+    for finding in findings[:_MOST_FINDINGS]:
         high = finding.severity == "high"
-        for at, line in enumerate(wrap(f"{finding.title}: {describe(finding)}", width and width - 4)):
+        for at, line in enumerate(wrap(f"{finding.title}: {finding.sentence}", width and width - 4)):
             print(f"  {' ' if at else paint('!', 'bad') if high else '-'} {line}")
+    if (more := len(findings) - _MOST_FINDINGS) > 0:
+        print_wrapped(f"  {count(more, 'more finding')}: see `audit findings LOG --limit 0`.")
     print()
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from coderuntime.audit.display import count, dump, shown
-from coderuntime.audit.locating import exists
+from coderuntime.audit.locating import exists, own_logs
 from coderuntime.audit.seal import Seal, take_seal, verify_entry, verify_store
 from coderuntime.audit.verify import Verdict
 from coderuntime.cli.audit.options import Output, Target, writing
@@ -71,8 +71,8 @@ def verify(
 def seal(settings: Settings, log: Target = None, output: Output = None, as_json: AsJson = False) -> None:
     """Print the head of every log. Keep it where the logs' host can't write, for `verify --seal`."""
     (store, logs, whole), damage = logs_of(log, settings), Damage()
-    if whole and exists(store.prune_log()):
-        logs = [*logs, store.prune_log()]
+    if whole:
+        logs = [*logs, *filter(exists, own_logs(store))]
 
     taken = take_seal(logs, read_key(settings.audit_key_file), damage)
     with writing(output, logs) as out:

@@ -17,7 +17,15 @@ from coderuntime.core import forks
 from coderuntime.core.errors import AuditError, NoSuchSession, SessionBusy
 from coderuntime.core.journal import pack
 from coderuntime.core.journal.cipher import Secret
-from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, SESSION_ID, SUFFIX, log_name
+from coderuntime.core.journal.store import (
+    DIGEST,
+    MAX_LINE,
+    PRUNE_LOG,
+    REVIEW_LOG,
+    SESSION_ID,
+    SUFFIX,
+    log_name,
+)
 from coderuntime.core.policy.counts import Update
 
 try:
@@ -96,6 +104,9 @@ class FolderStore:
 
     def prune_log(self) -> "LogFile":
         return LogFile(self.folder / PRUNE_LOG)
+
+    def review_log(self) -> "LogFile":
+        return LogFile(self.folder / REVIEW_LOG)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ INLINE_BYTES = 16 * 1024
 """A value that is longer is stored apart."""
 MAX_LINE = 32 << 20
 """Large values are stored apart, so a line this long is garbage, and is read in pieces."""
-SUFFIX, PRUNE_LOG = ".jsonl", "prune.log"
+SUFFIX, PRUNE_LOG, REVIEW_LOG = ".jsonl", "prune.log", "review.log"
 
 
 def log_name(session: str) -> str:
@@ -52,6 +52,8 @@ class Store(Counters, Protocol):
         """The logs with a mark from `Lease.mark_waiting` that has not run out."""
 
     def prune_log(self) -> "StoredLog": ...
+
+    def review_log(self) -> "StoredLog": ...
 
 
 class StoredLog(Protocol):
