@@ -21,7 +21,7 @@ from coderuntime import (
 from coderuntime.agent import delegation, prompts
 from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, Checks, named
-from coderuntime.agent.loop import Bounds, Loop
+from coderuntime.agent.loop import Bounds, Loop, name_of
 from coderuntime.agent.meter import Meter
 from coderuntime.agent.model import Model
 from coderuntime.agent.modes import MODES, Mode
@@ -214,7 +214,7 @@ class Agent:
         system = f"{Mode(name, fenced, force_tool, tools).system(menu)}\n\n{self._instructions}".strip()
         start = {
             "task": task, "mode": name, "fenced": fenced, "force_tool": force_tool, "system": system,
-            "model": str(getattr(self.model, "name", type(self.model).__name__)), "tools": tools,
+            "model": name_of(self.model), "tools": tools,
             "checks": list(checks), "inputs": list(inputs),
             **({"opening": prompts.opening(task, inputs, bool(fenced))} if inputs or fenced else {}),
         }  # fmt: skip

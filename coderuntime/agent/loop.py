@@ -13,10 +13,11 @@ from coderuntime.agent import compaction, prompts, replies
 from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, make_check
 from coderuntime.agent.meter import request_chars
-from coderuntime.agent.model import Model, ModelError
+from coderuntime.agent.model import Model, ModelError, Reply, Request
 from coderuntime.agent.outcome import AgentEvent, AgentResult, CheckResult, EventKind, StopReason
 from coderuntime.agent.transcript import Transcript, message_fields, reply_fields
 from coderuntime.api.awaiting import finish
+from coderuntime.api.tracing import live_spans
 
 _POLL_SECONDS = 0.05
 
@@ -38,6 +39,10 @@ class Stop:
 _CANCELLED = Stop("cancelled", "The task was cancelled.")
 
 
+def name_of(model: Model) -> str:
+    return str(getattr(model, "name", type(model).__name__))
+
+
 @dataclass(slots=True)
 class Loop:
     """One task in one session. All of its state is in `transcript`, so a resumed task starts here too."""
@@ -52,6 +57,10 @@ class Loop:
     _step: int = 0
 
     async def run(self) -> AgentResult:
+        work, spans = self._watch(), live_spans()
+        return await (spans.agent(self.performer.session.id, name_of(self.model), work) if spans else work)
+
+    async def _watch(self) -> AgentResult:
         """Work until something stops the task, watching the clock and `cancel` meanwhile."""
         self._step = self.transcript.step
         if self.transcript.finished:
@@ -114,7 +123,7 @@ class Loop:
                 transcript.request(), on_delta=self._delta, conceal=self.performer.conceal
             )
             try:
-                reply = await replies.ask(self.model, request)
+                reply = await self._reply(request)
                 break
             except ModelError as error:
                 self._record("model.response", error=str(error))
@@ -128,6 +137,10 @@ class Loop:
         if problem:
             self._emit("observation", problem)
         return None
+
+    async def _reply(self, request: Request) -> Reply:
+        work, spans = replies.ask(self.model, request), live_spans()
+        return await (spans.chat(self.performer.session.id, name_of(self.model), work) if spans else work)
 
     def _make_room(self, overflowed: bool) -> list[int]:
         """The observations to shorten: none until the window is nearly full, or the server says it is."""

@@ -14,6 +14,7 @@ from coderuntime.api.forms import SessionForms
 from coderuntime.api.lifecycle import Lifecycle
 from coderuntime.api.observation import observe, past_result, take_pictures
 from coderuntime.api.options import SAME, terms
+from coderuntime.api.tracing import live_spans
 from coderuntime.authoring import Capability
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list, tool_names
@@ -299,7 +300,10 @@ class Session(SessionForms):
                     self._resume(old.id, given, True, False, old.log.scrubber)
                 self._check_open()
                 held = self._ready(run)
-                self._last = result = job(run, *args)
+                if (spans := live_spans()) is None:
+                    self._last = result = job(run, *args)
+                else:
+                    self._last = result = spans.run(self._state, run, lambda: job(run, *args))
                 self._paused_with = run.context if result.status == "paused" else None
                 if result.status == "paused":
                     self._let_go("paused")

@@ -10,6 +10,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
+from coderuntime.audit import conventions
 from coderuntime.audit.calls import CallView, walk
 from coderuntime.audit.display import as_dict, as_text, field, shown
 from coderuntime.audit.filters import Filter
@@ -80,7 +81,7 @@ class _Trace:
                 yield self._turn(opened.pop("model.request", item), item, model)
         if "run.start" in opened:
             yield self._run(opened["run.start"], None, summary.ended)
-        attributes = {f"coderuntime.label.{key}": each for key, each in summary.labels.items()}
+        attributes = conventions.of_labels(summary.labels)
         attributes |= {"coderuntime.state": summary.state, "coderuntime.outcome": summary.outcome}
         parent = summary.parent if SESSION_ID.fullmatch(summary.parent or "") else None
         links = [Link(_context(parent, "session"))] if parent else []
@@ -92,33 +93,25 @@ class _Trace:
         if end:
             attributes |= {f"coderuntime.{name}": end.number(name) for name in ("cpu_ms", "peak_memory_mb")}
         failure = outcome if end and outcome != "ok" else ""
-        return self._span(
-            "run", f"run {start.integer('run')}", "session", start.text("ts"), ended, attributes, failure
-        )
+        key = f"run {start.integer('run')}"
+        return self._span(conventions.RUN, key, "session", start.text("ts"), ended, attributes, failure)
 
     def _call(self, call: CallView) -> ReadableSpan:
         row = call.row()
-        names = ("call", "line", "resources", "effect", "decision", "rule", "approved", "by", "status")
-        attributes = {
-            f"coderuntime.{name}": row.get(name) for name in (*names, "refused_by", "resources_cut")
-        }
+        name, attributes = conventions.of_call(self._log.session, row)
         attributes["coderuntime.args_size"] = as_dict(row.get("args_cut")).get("size")
         attributes["coderuntime.requests"] = call.requests or None
-        attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name}
-        failure = call.status if call.status in ("error", "denied", "invalid", "unknown") else ""
+        failure = conventions.call_failure(call.status)
         ended = (call.end or call.start).text("ts")
-        name, key = f"execute_tool {call.name}", f"line {call.start.line}"
+        key = f"line {call.start.line}"
         return self._span(name, key, f"run {row['run']}", row["ts"], ended, attributes, failure)
 
     def _turn(self, request: Record, response: Record, model: str) -> ReadableSpan:
-        usage = as_dict(field(response, "usage"))
-        attributes = {f"gen_ai.usage.{name}": usage.get(name) for name in ("input_tokens", "output_tokens")}
-        attributes |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": model}
+        name, attributes = conventions.of_chat(model)
+        attributes |= conventions.of_usage(as_dict(field(response, "usage")))
         times = request.text("ts"), response.text("ts")
         failure = "model_error" if response.fields.get("error") else ""
-        return self._span(
-            f"chat {model}".strip(), f"line {response.line}", "session", *times, attributes, failure
-        )
+        return self._span(name, f"line {response.line}", "session", *times, attributes, failure)
 
     def _span(
         self,
@@ -132,28 +125,18 @@ class _Trace:
         links: Iterable[Link] = (),
     ) -> ReadableSpan:
         session = self._log.session
-        attributes = {**attributes, "session.id": session, "error.type": failure}
-        kept = {shown(name): _attribute(each) for name, each in attributes.items()}
         return ReadableSpan(
-            shown(name, 200),
+            name,
             _context(session, key),
             _context(session, parent) if parent else None,
             self._resource,
-            {name: each for name, each in kept.items() if each not in (None, "", [])},
+            conventions.finished(session, attributes, failure),
             links=list(links),
             status=Status(StatusCode.ERROR, shown(failure)) if failure else Status(),
             start_time=_nanoseconds(started),
             end_time=_nanoseconds(ended),
             instrumentation_scope=_SCOPE,
         )
-
-
-def _attribute(value: Any) -> Any:
-    if type(value) is list:
-        return [shown(str(each)) for each in value[:100]]
-    if type(value) is int and abs(value) >= 1 << 63:
-        return None
-    return shown(value) if type(value) is str else value if type(value) in (bool, int, float) else None
 
 
 def _context(session: str, key: str) -> SpanContext:

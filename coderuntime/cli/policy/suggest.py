@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from coderuntime.audit.masking import mask
-from coderuntime.cli.logs import logs_to_view
+from coderuntime.cli.logs import check_key, logs_to_view
 from coderuntime.cli.options import AsJson, Settings
 from coderuntime.cli.policy.attempts import Attempt, Trials
 from coderuntime.cli.policy.toml_text import toml_value
@@ -45,6 +45,7 @@ def suggest(
     found = list(dict.fromkeys(log for each in named for log in each))
     if not found:
         raise ConfigError(f"There are no logs in {', '.join(logs or [str(settings.audit)])}.")
+    check_key(found, settings)
     history = Trials(found)
     rules = least_rules(history)
     lost, _ = history.judge(Policy(rules=rules))

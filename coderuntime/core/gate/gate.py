@@ -214,7 +214,11 @@ class Gate:
     def _execute(self, call: Invocation, receipt: Receipt) -> Outcome:
         session, limits = self._session, self._session.limits
         try:
-            result = handlers.invoke(session, call, receipt)
+            if self._run.within is None:
+                result = handlers.invoke(session, call, receipt)
+            else:
+                with self._run.within(call.id):
+                    result = handlers.invoke(session, call, receipt)
         except (values.TooLarge, values.Unsupported) as error:
             return self._unreturnable(call, error)
         except BaseException as error:

@@ -36,6 +36,8 @@ class Run:
     context_secrets: "tuple[list[str | bytes], tuple[Scrubber, Scrubber]] | None" = None
     loops: "Mapping[Provider, AbstractEventLoop]" = MappingProxyType({})
     """The capabilities whose async handlers must stay on the loop that they started on."""
+    within: Callable[[int], contextlib.AbstractContextManager[object]] | None = None
+    """For tracing: given a call's id, the context that its handler runs in."""
     number = first_call = _holds = 0
     code = ""
     began = _held_at = 0.0
