@@ -64,6 +64,7 @@ def test_the_readme_links_every_page():
         "docs/native-files.md",
         "docs/pictures.md",
         "docs/policy.md",
+        "docs/recipes.md",
         "docs/recovery.md",
     ],
 )

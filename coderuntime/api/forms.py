@@ -195,6 +195,10 @@ class RuntimeForms(_Closable, Generic[S]):
     @abstractmethod
     def limits(self) -> Limits: ...
     @abstractmethod
+    def _rule_labels(self) -> frozenset[str]:
+        """The labels that its policy uses."""
+
+    @abstractmethod
     def pending(self) -> list[ApprovalRequest]: ...
     @abstractmethod
     def decide(self, session_id: str, request_id: str, approval: Approval | bool) -> None: ...

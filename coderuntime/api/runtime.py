@@ -374,6 +374,9 @@ class Runtime(RuntimeForms[Session]):
             if self._held is None:
                 self._held, self._loop = self._lifecycle.acquire(self._shared.menu.hooked, loop), loop
 
+    def _rule_labels(self) -> frozenset[str]:
+        return self.policy._label_names()
+
     def _take_up_skills(self) -> None:
         if self._skills is not None:
             self._skills.if_changed(self.reload)

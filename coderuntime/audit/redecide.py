@@ -18,7 +18,7 @@ from coderuntime.core.journal.reader import OnDamage, Record, read, with_childre
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.journal.vouches import logged_vouches, stored_key, vouches_of
 from coderuntime.core.policy import Check, CountedCall, Decision, Ledger, Policy
-from coderuntime.core.policy.counts import Counts, MemoryCounters
+from coderuntime.core.policy.counts import Counts
 from coderuntime.core.policy.vouching import USER, new_key
 
 Step = tuple[LoggedCall, Record, Ledger]
@@ -81,7 +81,7 @@ class Families:
         self._policy, self._on_damage = policy, on_damage
         self._seen: set[StoredLog] = set()
         self._effects: dict[str, str] = {}
-        self._counts = Counts(MemoryCounters())
+        self._counts = Counts()
         self._by_time = any(each.shares_counts for each in policy._layers)
         self.unknown_sources: dict[str, set[str]] = {}
         """By session, the sources of `vouched` that gave values which its family's logs withhold."""

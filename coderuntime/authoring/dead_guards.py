@@ -1,13 +1,13 @@
 """Find the guards of a policy that protect nothing, or less than they say. No decision rests on this."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 
 from coderuntime.authoring.rule_faults import Actions, contains, impossible, named_by, unknown_action
 from coderuntime.core.binding.action import Action
 from coderuntime.core.policy import Policy
 from coderuntime.core.policy.globs import compile_glob
-from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.resources import Resources
 from coderuntime.core.policy.rules import Rule, some
 from coderuntime.core.policy.templates import SLOT
@@ -28,31 +28,27 @@ def is_guard(rule: Rule) -> bool:
 
 def warnings_at_start(policy: Policy, actions: Actions) -> list[str]:
     """Sessions may bring capabilities of their own, so a rule on an unknown one is left alone."""
-    found: list[str] = []
-    for rules in (layer.rules for layer in policy._layers):
-        for rule in rules:
-            problems = [*dead_guards(rule, rules, policy, actions)]
+    found, known = list(dead_guards(policy, actions)), {name.partition(".")[0] for name in actions}
+    for rule in (rule for layer in policy._layers for rule in layer.rules if is_guard(rule)):
+        typos = (unknown_action(call, actions) for call in rule.all_calls if call.partition(".")[0] in known)
+        found += ((rule, each) for each in (*typos, *impossible(rule, named_by(rule, actions))) if each)
+    return [f'The rule "{rule.id}" protects less than it says: {problem}' for rule, problem in found]
+
+
+def dead_guards(policy: Policy, actions: Actions) -> Iterator[tuple[Rule, str]]:
+    possible = cache(lambda each: policy.might_allow(each.name, each.effect, each.operations))
+    for layer in policy._layers:
+        allows: dict[frozenset[str], list[Rule]] = {}
+        for rule in (each for each in layer.rules if each.decision == "allow" and not each.limited):
+            allows.setdefault(_conditions(rule), []).append(rule)
+        for rule in layer.rules:
+            problems = [*_weak_vouching(rule, actions), *_lifted_conditions(rule, allows, actions)]
             if is_guard(rule):
-                known = (c for c in rule.all_calls if any(same_capability(c, name) for name in actions))
-                problems += filter(None, (unknown_action(call, actions) for call in known))
-                problems += impossible(rule, named_by(rule, actions))
-            found += (f'The rule "{rule.id}" protects less than it says: {each}' for each in problems)
-    return found
-
-
-def dead_guards(rule: Rule, rules: Sequence[Rule], policy: Policy, actions: Actions) -> Iterator[str]:
-    """`rules` are those of its layer."""
-    if is_guard(rule):
-        named = [
-            each
-            for each in named_by(rule, actions)
-            if policy.might_allow(each.name, each.effect, each.operations)
-        ]
-        yield from _misread_patterns(rule)
-        yield from _without_resources(rule, named, actions)
-        yield from _ways_round(rule, named, policy)
-    yield from _weak_vouching(rule, actions)
-    yield from _lifted_conditions(rule, rules, actions)
+                named = list(filter(possible, named_by(rule, actions)))
+                problems += _misread_patterns(rule)
+                problems += _without_resources(rule, named, actions)
+                problems += _ways_round(rule, named, policy)
+            yield from ((rule, each) for each in problems)
 
 
 def _guarding(rule: Rule) -> Resources | None:
@@ -134,20 +130,21 @@ def _checks(rule: Rule, action: Action, argument: str) -> bool:
     return rule.names(action.name) and argument in rule.vouched
 
 
-def _lifted_conditions(rule: Rule, rules: Sequence[Rule], actions: Actions) -> Iterator[str]:
-    """Allow rules add up. With a limit, conditions may only choose what is counted, so most pass."""
-    keys = _conditions(rule) if rule.decision == "allow" else set()
-    if rule.limited:
+def _lifted_conditions(
+    rule: Rule, allows: Mapping[frozenset[str], list[Rule]], actions: Actions
+) -> Iterator[str]:
+    """Allow rules add up. `allows` has those without a limit, by the conditions that they have."""
+    keys = _conditions(rule) if rule.decision == "allow" else frozenset()
+    if rule.limited:  # Its other conditions may only be there to choose what is counted.
         capped = any({"maximum", "exclusiveMaximum"} & each.schema.keys() for each in rule.args.values())
         keys &= {"vouched", "args"} if capped else {"vouched"}
-    for other in rules if keys else ():
-        if other.decision != "allow" or other.limited or not (lifted := sorted(keys - _conditions(other))):
-            continue
-        if contains(other, rule, actions):
-            yield f'"{other.id}" allows these calls without its {" or ".join(lifted)}. Narrow or remove that.'
-            return
+    for theirs, others in allows.items():
+        if lifted := " or ".join(sorted(keys - theirs)):
+            for other in (each for each in others if contains(each, rule, actions)):
+                yield f'"{other.id}" allows these calls without its {lifted}. Narrow or remove that.'
+                return
 
 
-def _conditions(rule: Rule) -> set[str]:
+def _conditions(rule: Rule) -> frozenset[str]:
     keys = {"args": rule.args, "vouched": rule.vouched, "labels": rule.label_names, "after": rule.after}
-    return {key for key, each in {**keys, "except_resources": rule.except_resources}.items() if each}
+    return frozenset(key for key, each in {**keys, "except_resources": rule.except_resources}.items() if each)

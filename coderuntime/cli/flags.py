@@ -28,7 +28,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--policy": (("policy", "files"), list[Path] | None, "FILE", _RIGHTS, "Add the rules of a policy file."),
     "--hook": (("hooks",), _MANY, "FILE.py:NAME", _RIGHTS, "Let this function, Hook or list vet each call."),
     "--audit": (("audit",), str | None, "DIR_OR_URL", _LOG, "The folder or database of the logs."),
-    "--label": ((), _MANY, "NAME=VALUE", _LOG, "Label the session, to find it later."),
+    "--label": ((), _MANY, "NAME=VALUE", _LOG, "Label the session, for rules and for searches."),
     "--key-file": (("audit_key_file",), list[Path] | None, "FILE", _LOG, "A log key. The last signs."),
     "--secret-file": (("audit_secret_file",), Path | None, "FILE", _LOG, "The secret that encrypts values."),
     "--digests-only": ((), bool, None, _LOG, "Log digests instead of values. Such a run can't pause."),

@@ -39,6 +39,9 @@ def serve(
     port: Annotated[int, _option("--port", "N", "0 takes any free port.", min=0, max=65535)] = 8000,
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     names: Annotated[list[str] | None, _option("--allow-host", "NAME", "Answer to this name too.")] = None,
+    allow_labels: Annotated[
+        list[str] | None, _option("--allow-label", "NAME", "Let requests set this label, which rules use.")
+    ] = None,
     approvers: Annotated[Path | None, _option("--approvers", "FILE", "One NAME=TOKEN a line.")] = None,
     generate: Annotated[
         list[str] | None, _option("--approver", "NAME", "Generate a token for this approver, and print it.")
@@ -84,6 +87,7 @@ def serve(
         max_queue=max_queue,
         idle_sessions=idle_sessions,
         labels=settings.labels,
+        allow_labels=allow_labels or (),
         key=read_key(settings.audit_key_file),
         secret=settings.store().secret,
         root=settings.root,

@@ -40,6 +40,7 @@ class Greeting:
     life: str
     audit: Path
     limits: Limits
+    rule_labels: frozenset[str]
 
 
 class Job:
@@ -119,7 +120,8 @@ class RuntimeActor:
             except Exception as error:
                 return bytes(cloudpickle.dumps((None, portable(error))))
             self._life = os.urandom(8).hex()
-            return pickle.dumps((Greeting(self._life, self.runtime.audit, self.runtime.limits), None))
+            facts = self.runtime.audit, self.runtime.limits, self.runtime._rule_labels()
+            return pickle.dumps((Greeting(self._life, *facts), None))
 
     async def watch(self, life: str) -> bool:
         """Stays open, so that its failure tells the pool of a death while the actor is idle."""

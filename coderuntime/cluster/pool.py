@@ -75,6 +75,9 @@ class RayPool(RuntimeForms[RaySession]):
     def limits(self) -> Limits:
         return self._fleet.greeting.limits
 
+    def _rule_labels(self) -> frozenset[str]:
+        return self._fleet.greeting.rule_labels
+
     @property
     def actors_up(self) -> int:
         return self._fleet.up

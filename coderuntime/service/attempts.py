@@ -26,6 +26,7 @@ from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
 from coderuntime.service import task_log, terms
 from coderuntime.service.feeds import Feed, Feeds
+from coderuntime.service.labels import Labelling
 from coderuntime.service.protocols import AgentLike
 from coderuntime.service.rows import FINAL, SessionRow, Status, TaskRow, now, stamp
 from coderuntime.service.staging import staged
@@ -69,6 +70,7 @@ class Attempts:
     conversations: Conversations
     feeds: Feeds
     key: bytes | None
+    labelling: Labelling
 
     def conversation(self, row: SessionRow, *, variables: bool | None = True) -> Block:
         """The row's session: warm, new, or rebuilt from its log. `variables` is that of a block."""
@@ -144,6 +146,8 @@ class Attempts:
             raise ReplayError(
                 f"A server stopped or lost its store {task.crashes} times during this task. It was given up."
             )
+        if not (ended or task.cancelled_by):
+            terms.check_labels(row.terms, self.labelling)
         try:
             block = self.conversation(row)
             session = block.__enter__()

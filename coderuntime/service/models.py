@@ -34,11 +34,14 @@ class RequestBody(BaseModel):
 
 
 class Narrowing(RequestBody):
-    """Rules in shorthand, which a call must pass as well as the server's. Without `allow`, it is `*`."""
+    """Rules which a call must pass as well as the server's. Where none of them allows, `allow` is `*`."""
 
     allow: Rules | None = None
     ask: Rules = []
     deny: Rules = []
+    rules: Annotated[list[dict[str, Any]], Field(max_length=100)] = Field(
+        default=[], description="Whole rules, as in a policy file, but without `per` or a `pattern`."
+    )
 
 
 _LIMITS: dict[str, Any] = {

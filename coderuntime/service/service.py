@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -20,6 +20,7 @@ from coderuntime.service.attempts import Attempts
 from coderuntime.service.chores import Chore
 from coderuntime.service.database import Database
 from coderuntime.service.feeds import Feed, Feeds
+from coderuntime.service.labels import Labelling
 from coderuntime.service.models import Decision, NewSession, NewTask, RequestBody
 from coderuntime.service.protocols import AgentLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
@@ -48,6 +49,8 @@ class ServiceOptions:
     max_queue: int = 1000
     idle_sessions: int = 200
     labels: Mapping[str, str] = field(default_factory=dict)
+    allow_labels: Collection[str] = ()
+    """Those that a request may set although the server's rules use them."""
     key: bytes | None = None
     secret: Secret | None = None
     """If given, the task store is encrypted."""
@@ -65,9 +68,9 @@ class Service:
         self.store = TaskStore(database, options.secret.cipher("tasks") if options.secret else None)
         self._turns = Turns(database, database.lease_seconds)
         self._conversations = _conversations(runtime, options.idle_sessions, database.shared)
-        self._attempts = Attempts(
-            runtime, agent, self.store, self._turns, self.logs, self._conversations, self.feeds, options.key
-        )
+        self._labelling = Labelling(options.labels, runtime._rule_labels().difference(options.allow_labels))
+        parts = self.store, self._turns, self.logs, self._conversations, self.feeds
+        self._attempts = Attempts(runtime, agent, *parts, options.key, self._labelling)
         self._scheduler = Scheduler(self._attempts, options.workers)
         self._relay = Relay(self.store, self._turns, self._scheduler, self.feeds)
         self._upkeep = Upkeep(self._attempts, self._scheduler)
@@ -205,7 +208,7 @@ class Service:
         return left
 
     def _terms(self, body: NewSession) -> str:
-        return terms.session_terms(body, self.runtime.limits, self.options.labels)
+        return terms.session_terms(body, self.runtime.limits, self._labelling)
 
     def _paused(self, task_id: str) -> TaskRow:
         task = self.task(task_id)

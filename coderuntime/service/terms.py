@@ -3,26 +3,27 @@
 import json
 import keyword
 import re
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from coderuntime import ConfigError, Limits, Policy
 from coderuntime.api.options import as_timezone
+from coderuntime.core.binding.schemas import rewrite
 from coderuntime.core.wire.values import TooLarge, encode
+from coderuntime.service.labels import Labelling
 from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal
 
+_RULE_BYTES, _RULE_DEPTH = 4096, 12
 
-def session_terms(body: NewSession, ceiling: Limits, labels: Mapping[str, str]) -> str:
+
+def session_terms(body: NewSession, ceiling: Limits, labelling: Labelling) -> str:
     """As the store keeps them. The runtime lays them over its own, so they can only narrow."""
-    for name in body.labels.keys() & labels.keys():
-        if body.labels[name] != labels[name]:
-            raise BadField(f"The server sets the label {name}. Leave it out.", "labels", name)
-    policy = _policy(body)
+    labels, policy = labelling.for_request(body.labels), _policy(body)
     return json.dumps(
         {
-            "labels": {**body.labels, **labels},
+            "labels": labels,
+            "set_by_request": labelling.set_by_request(labels),
             "policy": policy and policy.to_data(),
             "limits": _limits(body, ceiling),
             **_timezone(body),
@@ -39,6 +40,12 @@ def session_keywords(stored: str, ceiling: Limits) -> dict[str, Any]:
         "limits": replace(ceiling, **terms["limits"]) if terms["limits"] else None,
         "timezone": terms.get("timezone"),
     }
+
+
+def check_labels(stored: str, labelling: Labelling) -> None:
+    """Before each task. The first release did not note who had set a label."""
+    terms = json.loads(stored)
+    labelling.check_stored(terms.get("set_by_request", labelling.set_by_request(terms["labels"])))
 
 
 def check_task(body: NewTask, ceiling: Limits, has_model: bool) -> None:
@@ -68,8 +75,10 @@ def _policy(body: NewSession) -> Policy | None:
     policy = None
     if body.policy is not None:
         rules = body.policy.model_dump()
-        if rules["allow"] is None:
-            rules["allow"] = ["*"]
+        for number, rule in enumerate(rules["rules"]):
+            _check_rule(rule, number)
+        if rules["allow"] is None:  # Beside `*`, the conditions of an allow rule would hold nothing back.
+            rules["allow"] = [] if any(each.get("decision") == "allow" for each in rules["rules"]) else ["*"]
         policy = Policy()
         for verdict, patterns in rules.items():
             try:
@@ -83,6 +92,30 @@ def _policy(body: NewSession) -> Policy | None:
             raise BadField(f"{name!r} is not the name of a capability, such as fs.", "capabilities")
     only = Policy(allow=[f"{name}.*" for name in body.capabilities])
     return only if policy is None else policy.narrow(only)
+
+
+def _check_rule(rule: dict[str, Any], number: int) -> None:
+    """Before it is compiled, which for a regular expression is already work that the request chose."""
+
+    def refuse(problem: str) -> NoReturn:
+        raise BadField(problem, "policy", "rules", str(number))
+
+    def check(schema: dict[str, Any]) -> dict[str, Any]:
+        for name in schema.keys() & {"pattern", "patternProperties"}:
+            refuse(f"A request can't use {name}, which the server would have to run. Use enum or resources.")
+        return schema
+
+    try:
+        encode(rule, _RULE_BYTES, _RULE_DEPTH)
+    except TooLarge:
+        refuse(f"A rule may have {_RULE_BYTES:,} bytes, and {_RULE_DEPTH} levels. Split it, or simplify it.")
+    if "per" in rule:
+        refuse("A request can't use per, since other sessions share those counts. Leave it out.")
+    try:
+        for schema in rule.get("args", {}).values():
+            rewrite(schema, check)
+    except (AttributeError, TypeError):
+        refuse('args must give a JSON Schema for each argument, as in {"amount": {"maximum": 100}}.')
 
 
 def _timezone(body: NewSession) -> dict[str, str | None]:

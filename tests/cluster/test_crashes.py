@@ -7,7 +7,7 @@ import pytest
 from ray_shop import make_runtime, until
 from stored_logs import read_records
 
-from coderuntime import SessionError
+from coderuntime import Policy, SessionError
 
 HOLD = "caps.shop.order(book, 'before'); caps.shop.hold(book, 'held'); caps.shop.order(book, 'after')"
 
@@ -45,6 +45,16 @@ def test_killing_a_node_fails_its_open_runs_and_the_batch_goes_on(cluster, pool,
     again = pool.map([f"caps.shop.order(book, '{n}')" for n in range(40, 50)], inputs=book.inputs)
     assert len({each.value for each in again} - {victim, None}) == 2
     assert sorted(map(int, book.items())) == list(range(50))
+
+
+def test_what_the_user_vouched_for_outlives_an_actor(pool, book, meanwhile):
+    known = {"decision": "allow", "calls": "shop.coupon", "vouched": {"item": "user"}}
+    with pool.session(policy=Policy(allow=["shop.order", "shop.hold"], rules=[known])) as session:
+        session.vouch("named")
+        crash(session, book, meanwhile)
+        assert session.run("caps.shop.coupon(book, 'other')", inputs=book.inputs).error.kind == "denied"
+        assert session.run("caps.shop.coupon(book, 'named')", inputs=book.inputs).ok
+    assert book.items() == ["before", "held", "named"]
 
 
 def test_after_a_crash_a_session_goes_on_with_what_the_policy_had_counted(pool, book, meanwhile):

@@ -43,8 +43,10 @@ def check(
         unchecked = _strangers(calls, actions)
     for rules in layers:
         for rule in rules:
-            found = [*faults(rule, rules, actions, unchecked), *dead_guards(rule, rules, policy, actions)]
-            problems += ({"rule": rule.id, "problem": each} for each in found)
+            problems += (
+                {"rule": rule.id, "problem": each} for each in faults(rule, rules, actions, unchecked)
+            )
+    problems += ({"rule": rule.id, "problem": each} for rule, each in dead_guards(policy, actions))
 
     count = sum(map(len, layers))
     if as_json:

@@ -21,7 +21,7 @@ from coderuntime.core.journal.vouches import own_key
 from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.limits import MIB, Limits
 from coderuntime.core.policy import Decision, Ledger, Policy
-from coderuntime.core.policy.counts import Counts
+from coderuntime.core.policy.counts import StoredCounts
 from coderuntime.core.results import ApprovalRequest, CallRecord
 from coderuntime.core.threads import Threads
 from coderuntime.core.wire.frames import LARGE_FILE
@@ -55,13 +55,13 @@ class Shared:
     """These two word refusals, with advice for the model."""
     facts: dict[str, Any] = field(init=False)
     """What a log says of this runtime whenever a session starts or resumes on it."""
-    counts: Counts = field(init=False)
+    counts: StoredCounts = field(init=False)
     """Those that sessions share, through the store."""
     versions: InitVar[dict[str, str]]
     isolation: InitVar[str]
 
     def __post_init__(self, versions: dict[str, str], isolation: str) -> None:
-        self.counts = Counts(self.store, self.store.secret)
+        self.counts = StoredCounts(self.store, self.store.secret)
         self.facts = {
             "versions": versions,
             "policy": Raw(dump_json(self.policy.to_data())),

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from coderuntime.core.errors import AuditError
 from coderuntime.core.journal.calls import LoggedCall
 from coderuntime.core.journal.reader import Erased, Record
 from coderuntime.core.journal.store import StateFiles
@@ -23,9 +24,14 @@ def stored_key(files: StateFiles) -> bytes:
 
 def own_key(log: LogWriter) -> bytes:
     """It is made when the first value is vouched for."""
-    if not (key := stored_key(files := log.state_files())):
-        files.write(f"{_KEY}.new", [key := new_key()])
-        files.rename(f"{_KEY}.new", _KEY)
+    try:
+        if not (key := stored_key(files := log.state_files())):
+            files.write(f"{_KEY}.new", [key := new_key()])
+            files.rename(f"{_KEY}.new", _KEY)
+    except OSError as error:
+        raise AuditError(
+            f"Can't keep the key for vouched values beside {log.log}: {error.strerror}."
+        ) from None
     return key
 
 

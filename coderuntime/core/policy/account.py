@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from coderuntime.core.policy.counts import Counts, Draw, MemoryCounters
+from coderuntime.core.policy.counts import Counts, Draw
 from coderuntime.core.policy.layer import Layer
 from coderuntime.core.policy.resources import Need, one_spelling
 from coderuntime.core.policy.rules import Rule
@@ -27,7 +27,7 @@ class Account:
         self.limited, self.follows_labels = self.layer.limited, self.layer is not layer
         self.used: dict[Rule, int] = {}
         """For the rules with `max_calls` alone."""
-        self.counts = Counts(MemoryCounters())
+        self.counts = Counts()
         """For the other limits that hold for a session."""
         self.triggered: set[Rule] = set()
 

@@ -1,10 +1,11 @@
 """Sums over sliding windows. The logic is the same wherever they are kept: in a store, or in memory."""
 
-import hashlib
 import json
 import math
 import time
+from bisect import insort
 from collections.abc import Callable, Mapping, Sequence
+from hashlib import sha256
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 Entry = tuple[float, str, int]
 """When a call was counted, a name for that call, and its amount."""
+Entries = Mapping[str, list[Entry]]
 Changed = Mapping[str, tuple[bytes, float | None]]
 """By key: a count's new data, and the time after which it can be deleted."""
 Update = Callable[[Mapping[str, bytes], float], Changed]
@@ -28,12 +30,6 @@ class Counters(Protocol):
 
         Nobody else changes them in between. It may call `update` again. Raises AuditError.
         """
-
-
-class MemoryCounters(dict[str, bytes]):
-    def change_counts(self, keys: Sequence[str], update: Update) -> None:
-        changed = update({key: self[key] for key in keys if key in self}, time.time())
-        self.update({key: data for key, (data, _) in changed.items()})
 
 
 class Draw(NamedTuple):
@@ -54,58 +50,74 @@ class Shortfall(NamedTuple):
 
 
 class Counts:
-    """With a secret, a store learns neither what is counted nor how much. Without one, it sees digests."""
+    """In memory, for one session or for a replay."""
 
-    def __init__(self, counters: Counters, secret: "Secret | None" = None) -> None:
-        self._counters, self._cipher = counters, secret.cipher("counts") if secret else None
+    def __init__(self) -> None:
+        self._kept: dict[str, list[Entry]] = {}
 
     def take(
         self, draws: Sequence[Draw], call: str, at: float | None, *, keep: bool = True, force: bool = False
     ) -> Shortfall | None:
         """Add all of the draws or, unless `force`, none. A call that comes again replaces its own entry."""
-        keys, short = [self._key(draw) for draw in draws], list[Shortfall]()
+        short: list[Shortfall] = []
 
-        def update(stored: Mapping[str, bytes], now: float) -> Changed:
+        def add(counts: Entries, now: float) -> Entries:
             now, changed = at or now, {}
             short.clear()
-            for key, draw in zip(keys, draws, strict=True):
-                entries = self._others(stored, key, call, now - (draw.window or math.inf))
+            for draw in draws:
+                since = now - (draw.window or math.inf)
+                entries = [each for each in counts.get(draw.name, ()) if each[0] > since and each[1] != call]
                 if not force and (found := _shortfall(entries, draw, now)):
                     short.append(found)
                 elif keep and draw.amount:
-                    entries = _compacted(sorted([*entries, (now, call, draw.amount)]), draw.window)
-                    changed[key] = self._stored(key, entries, draw.window)
+                    insort(entries, (now, call, draw.amount))
+                    changed[draw.name] = _compacted(entries, draw.window)
             return {} if short else changed
 
-        self._counters.change_counts(keys, update)
+        self._change(draws, add)
         return max(short, key=lambda each: each.fits_at, default=None)
 
     def give_back(self, draws: Sequence[Draw], call: str) -> None:
-        windows = {self._key(draw): draw.window for draw in draws}
+        def remove(counts: Entries, now: float) -> Entries:
+            return {name: [each for each in entries if each[1] != call] for name, entries in counts.items()}
+
+        self._change(draws, remove)
+
+    def _change(self, draws: Sequence[Draw], change: Callable[[Entries, float], Entries]) -> None:
+        self._kept |= change({draw.name: self._kept.get(draw.name, []) for draw in draws}, time.time())
+
+
+class StoredCounts(Counts):
+    """With a secret, a store learns neither what is counted nor how much. Without one, it sees digests."""
+
+    def __init__(self, counters: Counters, secret: "Secret | None" = None) -> None:
+        self._counters, self._cipher = counters, secret.cipher("counts") if secret else None
+
+    def _change(self, draws: Sequence[Draw], change: Callable[[Entries, float], Entries]) -> None:
+        keys = {draw.name: self._key(draw.name) for draw in draws}
+        windows = {draw.name: draw.window for draw in draws}
 
         def update(stored: Mapping[str, bytes], now: float) -> Changed:
-            return {k: self._stored(k, self._others(stored, k, call, -math.inf), windows[k]) for k in stored}
+            counts = {name: self._read(key, stored[key]) for name, key in keys.items() if key in stored}
+            changed = change(counts, now).items()
+            return {keys[name]: self._written(keys[name], each, windows[name]) for name, each in changed}
 
-        self._counters.change_counts(list(windows), update)
+        self._counters.change_counts(list(keys.values()), update)
 
-    def _key(self, draw: Draw) -> str:
-        name = draw.name.encode()
-        return self._cipher.digest(name) if self._cipher else hashlib.sha256(name).hexdigest()
+    def _key(self, name: str) -> str:
+        return self._cipher.digest(name.encode()) if self._cipher else sha256(name.encode()).hexdigest()
 
-    def _others(self, stored: Mapping[str, bytes], key: str, call: str, since: float) -> list[Entry]:
-        if key not in stored:
-            return []
-        entries = json.loads(self._cipher.decrypt(stored[key], key.encode()) if self._cipher else stored[key])
-        return [(at, name, amount) for at, name, amount in entries if at > since and name != call]
+    def _read(self, key: str, data: bytes) -> list[Entry]:
+        return [*map(tuple, json.loads(self._cipher.decrypt(data, key.encode()) if self._cipher else data))]
 
-    def _stored(self, key: str, entries: list[Entry], window: float | None) -> tuple[bytes, float | None]:
+    def _written(self, key: str, entries: list[Entry], window: float | None) -> tuple[bytes, float | None]:
         data = json.dumps(entries, separators=(",", ":")).encode()
         expires = (window and entries[-1][0] + window) if entries else 0.0
         return self._cipher.encrypt(data, key.encode()) if self._cipher else data, expires
 
 
 def _shortfall(entries: list[Entry], draw: Draw, now: float) -> Shortfall | None:
-    used = sum(amount for _, _, amount in entries)
+    used = sum([each[2] for each in entries])
     if (excess := used + draw.amount - draw.limit) <= 0:
         return None
     left = max(draw.limit - used, 0)

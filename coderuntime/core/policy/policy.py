@@ -7,7 +7,7 @@ from typing import Any
 
 from coderuntime.core.binding.context import usual_kind
 from coderuntime.core.errors import ConfigError
-from coderuntime.core.policy.counts import Counts, MemoryCounters
+from coderuntime.core.policy.counts import Counts
 from coderuntime.core.policy.layer import Layer
 from coderuntime.core.policy.ledger import Ledger
 from coderuntime.core.policy.rules import VERDICTS, Rule, from_shorthand, from_table, texts
@@ -114,9 +114,15 @@ class Policy:
         """Whether a rule has a condition on an argument of this name."""
         return any(argument in rule.arguments for layer in self._layers for rule in layer.rules)
 
+    def _label_names(self) -> frozenset[str]:
+        """The labels that have a say in any decision or count."""
+        rules = [rule for layer in self._layers for rule in layer.rules]
+        counted = (name for rule in rules if rule.quota for name in rule.quota.labels)
+        return frozenset(counted).union(*(rule.label_names for rule in rules))
+
     def ledger(self, labels: Mapping[str, str] | None = None, shared: Counts | None = None) -> Ledger:
         """Fresh state for one session. `shared` has the counts that `per` keeps across sessions."""
-        return Ledger((), shared or Counts(MemoryCounters()), Vouched()).narrow(self, labels)
+        return Ledger((), shared or Counts(), Vouched()).narrow(self, labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.to_data(), self._sources)

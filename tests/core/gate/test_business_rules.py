@@ -99,10 +99,10 @@ SPENDER = """
 import sys
 from coderuntime import Policy
 from coderuntime.core.policy import CountedCall
-from coderuntime.core.policy.counts import Counts
+from coderuntime.core.policy.counts import StoredCounts
 from coderuntime.stores.opening import open_store
 rules = [{"decision": "allow", "calls": each, "max_calls": 40, "per": "all"} for each in sys.argv[2:]]
-ledger = Policy(rules=rules).ledger({}, Counts(open_store(sys.argv[1])))
+ledger = Policy(rules=rules).ledger({}, StoredCounts(open_store(sys.argv[1])))
 print(flush=True), input()
 calls = [CountedCall("a.b", "write", {}, [("a.b", None)]) for _ in range(30)]
 print(sum(ledger.reserve(call, call.own_checks()) is None for call in calls))

@@ -10,7 +10,7 @@ import pytest
 from coderuntime import Policy
 from coderuntime.core.journal.folder import FolderStore
 from coderuntime.core.policy import CountedCall
-from coderuntime.core.policy.counts import Counts, MemoryCounters
+from coderuntime.core.policy.counts import Counts, StoredCounts
 from coderuntime.core.policy.vouching import MOST_VALUES, Vouched
 
 BUDGET = {"decision": "allow", "calls": ["shop.refund"], "max_total": {"amount": 500}}
@@ -74,7 +74,7 @@ def test_a_window_slides_and_a_refusal_says_what_is_left_and_when(rule):
 
 
 def test_a_shared_count_belongs_to_what_its_rule_means():
-    counts = Counts(MemoryCounters())
+    counts = Counts()
     rule = {**DAILY, "calls": ["shop.refund", "shop.credit"], "args": {"amount": {"maximum": 900}}}
     assert refund(ledger(rule, counts=counts), 500) == "allow"
     reworded = {"id": "x", "reason": "y", "calls": rule["calls"][::-1], "window": "1d", "decision": "ask"}
@@ -109,17 +109,17 @@ def test_each_resource_has_one_count_however_it_is_spelled():
 
 @pytest.mark.parametrize("window", [{}, {"window": "1000s"}])
 def test_a_count_stays_small_and_merging_never_lets_more_through(window):
-    kept = MemoryCounters()
-    own = ledger({**BUDGET, "per": "all", **window}, counts=Counts(kept))
+    counts = Counts()
+    own = ledger({**BUDGET, "per": "all", **window}, counts=counts)
     passed = [at for at in range(1300) if refund(own, 1, NOON + at) == "allow"]
     assert passed[:500] == list(range(500))
     assert len(passed) >= (790 if window else 500)
     assert all(later - earlier >= 1000 for earlier, later in zip(passed, passed[500:], strict=False))
-    assert [data.count(b"[") <= 385 for data in kept.values()] == [True]
+    assert [len(entries) <= 384 for entries in counts._kept.values()] == [True]
 
 
 def test_a_folder_deletes_the_counts_whose_window_has_passed(tmp_path):
-    counts = Counts(FolderStore(tmp_path))
+    counts = StoredCounts(FolderStore(tmp_path))
     for customer, at in (("a", 1000), ("b", 2000), ("c", None)):
         assert refund(ledger(DAILY, counts=counts, customer=customer), 1, at) == "allow"
     with closing(sqlite3.connect(tmp_path / ".counts/counts.sqlite")) as database:

@@ -13,7 +13,7 @@ from coderuntime import ConfigError, Policy
 from coderuntime.cli.policy.toml_text import toml_value
 from coderuntime.core.policy import CountedCall
 from coderuntime.core.policy.commands import split_words
-from coderuntime.core.policy.counts import Counts, MemoryCounters
+from coderuntime.core.policy.counts import Counts
 from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.policy.rules import _KEYS as RULE_KEYS
 from coderuntime.core.tomlfile import parse_toml
@@ -163,7 +163,7 @@ def test_the_engine_agrees_with_the_reference(rules, open_by_default, calls):
     rules = rules + [{"decision": "allow", "calls": ["*"]}] * open_by_default
     # A pattern that matches no action keeps each rule's meaning, and so its counts, apart from the others'.
     rules = [{**rule, "id": str(at), "calls": [*rule["calls"], f"no.n{at}"]} for at, rule in enumerate(rules)]
-    policy, counts, spent = Policy(rules=rules), Counts(MemoryCounters()), defaultdict(list)
+    policy, counts, spent = Policy(rules=rules), Counts(), defaultdict(list)
     sessions = []
     for labels in ({"t": "p"}, {"t": "p"}, {"t": "*"}, {}):
         ledger = policy.ledger(labels, counts)
