@@ -15,15 +15,14 @@ Place = tuple[int, int]
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef, ast.Lambda, *_COMPREHENSIONS)
+_WITH_BODY = (ast.If, ast.With)
 # For each kind of node, the children that are always evaluated, in that order. Any other may not be.
 _ALWAYS: dict[type, tuple[str, ...]] = {
     ast.Assert: ("test",),
     ast.Assign: ("value", "targets"),
     ast.AsyncFor: ("iter",),
-    ast.Attribute: ("value",),
     ast.AugAssign: ("target", "value"),
     ast.BinOp: ("left", "right"),
-    ast.Call: ("func", "args", "keywords"),
     ast.Dict: ("keys", "values"),
     ast.Expr: ("value",),
     ast.For: ("iter",),
@@ -99,7 +98,7 @@ class CertainPath:
 
     def _block(self, statements: list[ast.stmt], scope: Scope) -> Iterator[tuple[Any, Scope]]:
         for statement in statements:
-            if inner := _unconditional_body(statement):
+            if type(statement) in _WITH_BODY and (inner := _unconditional_body(statement)):
                 for item in getattr(statement, "items", ()):
                     yield from self._visit(item.context_expr, scope)
                     self._finish(item, scope)
@@ -118,6 +117,8 @@ class CertainPath:
 
     def _visit(self, node: Any, scope: Scope) -> Iterator[tuple[Any, Scope]]:
         kind = type(node)
+        while kind is ast.Attribute:  # To name `sys.exit` is not to call it, so these are never passed.
+            kind = type(node := node.value)
         if kind is ast.Name:
             if type(node.ctx) is ast.Load and node.id not in scope.variables:
                 yield node, scope
@@ -137,22 +138,19 @@ class CertainPath:
                 yield from self._visit(child, scope)
             if kind is ast.Assign and type(node.targets[0]) is ast.Name and not scope.callers:
                 self._bound.add(node.targets[0].id)
-            if (
-                isinstance(node, ast.expr) and kind is not ast.Attribute
-            ):  # To name `sys.exit` is not to call it.
+            if isinstance(node, ast.expr):
                 self.passed.append(node)
 
     def _call(self, call: ast.Call, scope: Scope, *, awaited: bool) -> Iterator[tuple[Any, Scope]]:
-        match call:
-            case ast.Call(func=ast.Attribute(ast.Name("asyncio"), "run"), args=[ast.Call() as inner]):
-                yield from self._visit(call.func, scope)
-                yield from self._call(inner, scope, awaited=True)
-            case _:
-                for child in _always(call):
-                    yield from self._visit(child, scope)
-                yield call, scope
-                if function := self._callee(call, scope, awaited):
-                    yield from self._enter(function, call, scope)
+        yield from self._visit(call.func, scope)
+        if getattr(call.func, "attr", None) == "run" and (inner := _run_by_asyncio(call)):
+            yield from self._call(inner, scope, awaited=True)
+        else:
+            for child in (*call.args, *call.keywords):
+                yield from self._visit(child, scope)
+            yield call, scope
+            if function := self._callee(call, scope, awaited):
+                yield from self._enter(function, call, scope)
         self.passed.append(call)
 
     def _callee(self, call: ast.Call, scope: Scope, awaited: bool) -> Function | None:
@@ -265,6 +263,13 @@ def _unconditional_body(statement: ast.stmt) -> list[ast.stmt]:
             opened = (getattr(getattr(item.context_expr, "func", None), "id", None) for item in items)
             return body if all(name == "open" for name in opened) else []
     return []
+
+
+def _run_by_asyncio(call: ast.Call) -> ast.Call | None:
+    match call:
+        case ast.Call(func=ast.Attribute(ast.Name("asyncio"), "run"), args=[ast.Call() as inner]):
+            return inner
+    return None
 
 
 def _awaited(node: ast.Await) -> ast.Call | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from coderuntime.core.binding.arguments import Arguments
+from coderuntime.core.binding.arguments import Arguments, Mismatch, UnknownArgument
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import load_json
 
@@ -23,6 +23,7 @@ def stubs(menu: bytes) -> dict[str, str]:
     return {f"{name}.{action}": stub for name, entry in entries for action, stub in entry["actions"].items()}
 
 
+@lru_cache(64)
 def exists(menu: bytes, name: str) -> bool:
     """Whether there is such an action, even one that the policy never allows."""
     capability, _, action = name.partition(".")
@@ -31,7 +32,19 @@ def exists(menu: bytes, name: str) -> bool:
 
 
 @lru_cache(64)
-def untyped_arguments(menu: bytes, name: str) -> Arguments | None:
+def mismatch(menu: bytes, name: str, positional: int, keywords: tuple[str, ...]) -> str:
+    """Why a call of this form can't bind, whatever its values are. Empty if it can."""
+    try:
+        if arguments := _untyped_arguments(menu, name):
+            arguments.bind([0] * positional, dict.fromkeys(keywords, 0))
+    except UnknownArgument as unknown:
+        return f"there is no argument {unknown.name!r}"
+    except Mismatch as problem:
+        return str(problem)
+    return ""
+
+
+def _untyped_arguments(menu: bytes, name: str) -> Arguments | None:
     """The host's own binder for an offered action, but one that takes 0 for every value."""
     capability, _, action = name.partition(".")
     if (given := decode(menu).get(capability, {}).get("parameters", {}).get(action)) is None:

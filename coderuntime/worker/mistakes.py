@@ -7,11 +7,10 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from traceback import walk_stack, walk_tb
+from traceback import walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
 
-from coderuntime.core.binding.arguments import Mismatch, UnknownArgument
 from coderuntime.core.errors import InvalidCall
 from coderuntime.core.spelling import sentence
 from coderuntime.core.wire import frames, values
@@ -73,9 +72,8 @@ class Lookout:
 
     def _search(self) -> Mistake | None:
         namespace = self._interpreter.namespace
-        if (
-            not (places := next(filter(None, self._stacks()), None))
-            or namespace.get("__name__") != "__main__"
+        if namespace.get("__name__") != "__main__" or not (
+            places := next(filter(None, self._stacks()), None)
         ):
             return None
         path = CertainPath(self._body, places)
@@ -96,12 +94,21 @@ class Lookout:
 
         Or it has failed, and the call is to write a file that it left open.
         """
-        yield self._places([*walk_stack(sys._getframe())][::-1])
+        yield self._places(self._own_stack(sys._getframe()))
         if waiting := getattr(self._interpreter.coroutine, "cr_frame", None):
             yield self._places([(waiting, waiting.f_lineno)])
         for top in sys._current_frames().values():
-            yield self._places([*walk_stack(top)][::-1])
+            yield self._places(self._own_stack(top))
         yield self._places([*walk_tb(getattr(sys.exception(), "__traceback__", None))])
+
+    def _own_stack(self, frame: FrameType | None) -> list[tuple[FrameType, int]]:
+        """`walk_stack` would work out the line of every frame, which is most of what a short search costs."""
+        stack = []
+        while frame is not None:
+            if frame.f_code.co_filename == self._filename:
+                stack.append((frame, frame.f_lineno))
+            frame = frame.f_back
+        return stack[::-1]
 
     def _places(self, stack: list[tuple[FrameType, int]]) -> list[Place]:
         own = [(frame.f_code, line) for frame, line in stack if frame.f_code.co_filename == self._filename]
@@ -147,26 +154,19 @@ class Lookout:
         return InvalidCall(problem) if problem and not path.may_change(root.id, attributes) else None
 
     def _misfit(self, name: str, call: ast.Call) -> str:
-        keywords = dict.fromkeys(each.arg for each in call.keywords)
-        if None in keywords or any(type(each) is ast.Starred for each in call.args):
+        keywords = tuple([each.arg for each in call.keywords])
+        if None in keywords or ast.Starred in map(type, call.args):
             return ""
-        if not (problem := self._mismatch(name, call.args, keywords)):
+        if not (problem := menu.mismatch(self._calls.menu, name, len(call.args), keywords)):
             return ""
         signature = menu.stubs(self._calls.menu)[name].partition("\n")[0][:_SIGNATURE_CHARS]
         return f"{name}: {problem}. Signature: {signature}"
 
     def _can_bind(self, name: str, request: bytes) -> bool:
-        return not (request.startswith(frames.REFUSED) or self._mismatch(name, *values.decode(request)))
-
-    def _mismatch(self, name: str, args: list[Any], keywords: dict[Any, Any]) -> str:
-        try:
-            if arguments := menu.untyped_arguments(self._calls.menu, name):
-                arguments.bind([0] * len(args), dict.fromkeys(keywords, 0))
-        except UnknownArgument as unknown:
-            return f"there is no argument {unknown.name!r}"
-        except Mismatch as mismatch:
-            return str(mismatch)
-        return ""
+        if request.startswith(frames.REFUSED):
+            return False
+        args, keywords = values.decode(request)
+        return not menu.mismatch(self._calls.menu, name, len(args), tuple(keywords))
 
 
 def _is_sure_map(call: ast.Call) -> bool:
