@@ -75,7 +75,7 @@ class Attempts:
     def conversation(self, row: SessionRow, *, variables: bool | None = True) -> Block:
         """The row's session: warm, new, or rebuilt from its log. `variables` is that of a block."""
         log = self.logs.log(row.id)
-        if row.started and self.conversations.shared and log.is_leased():  # The block would wait for it.
+        if self.store.database.shared and log.is_leased():  # A block would wait for it, without a limit.
             raise SessionBusy(f"The session {row.id} is open elsewhere. Try again in a moment.")
         if row.started and not log.size():
             # A new log would forget what ran, and what the policy has counted.

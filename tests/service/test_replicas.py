@@ -133,3 +133,15 @@ def test_while_the_database_is_away_requests_get_503_and_then_all_goes_on(
             assert (task := server.wait(id))["status"] == "done", task["result"] or task["error"]
             assert verify_log(server.log(id), None).ok
         assert sorted(server.effects) == ["order 1", "order 2", "order new", "refund paused"]
+
+
+def test_a_task_starts_whenever_the_lease_on_its_empty_log_lapses(tmp_path, postgres, monkeypatch, caplog):
+    """A server froze just after it made the log. Its lease ends at the worst moment, if there is one."""
+    with Served(tmp_path, postgres, replicas=1) as server:
+        session_id, resume = server.session(), server.runtime.resume
+        lease = server.log(session_id).lease(create=True)
+        monkeypatch.setattr(server.runtime, "resume", lambda *a, **k: lease.release() or resume(*a, **k))
+        task_id = server.submit("caps.shop.order('once')", session_id=session_id)
+        until(lambda: "tried again" in caplog.text or server.get(task_id)["finished_at"])
+        lease.release()
+        assert (server.wait(task_id)["error"], server.effects) == (None, ["order once"])
