@@ -1,7 +1,7 @@
 """Find the guards of a policy that protect nothing, or less than they say. No decision rests on this."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 from coderuntime.authoring.rule_faults import Actions, contains, impossible, named_by, unknown_action
@@ -74,11 +74,11 @@ def _without_resources(rule: Rule, named: Sequence[Action], actions: Actions) ->
     by_resource = rule.resources if rule.limited and rule.resources else _guarding(rule)
     for text, trigger in rule.after.items():
         meant = [each for each in actions.values() if any(map(trigger.call, (each.name, *each.operations)))]
-        if trigger.resources and rule.decision != "allow" and (missed := _missed(meant)):
+        if trigger.resources and rule.decision != "allow" and (missed := _missed(meant, [trigger.name])):
             yield f"after = {text!r} misses {missed}, which names no resource. Add the bare name to after."
-    if by_resource and any(map(_has_resources, named)) and (missed := _missed(named)):
+    if by_resource and any(map(_has_resources, named)) and (missed := _missed(named, rule.calls)):
         yield f"its patterns miss {missed}, which names no resource. Give that a rule, or resource=."
-    elif rule.except_resources and rule.decision == "allow" and (missed := _missed(named)):
+    elif rule.except_resources and rule.decision == "allow" and (missed := _missed(named, rule.calls)):
         yield f"its except_resources miss {missed}, which names no resource. Use args, or give it resource=."
 
 
@@ -86,11 +86,20 @@ def _has_resources(action: Action) -> bool:
     return action.resolve is not None or (action.needs_context and bool(action.operations))
 
 
-def _missed(actions: Sequence[Action]) -> str:
-    """Under a glob such as `*`, a capability that has no resources at all is plainly not what was meant."""
-    having = {each.name.partition(".")[0] for each in actions if _has_resources(each)}
-    meant = (each for each in actions if not having or each.name.partition(".")[0] in having)
-    return some(each.name for each in meant if not _has_resources(each))
+def _missed(actions: Sequence[Action], calls: Iterable[str]) -> str:
+    """Those that have no resource. `*:**/.env` is meant only for any that look like one which has."""
+    meant = {call.partition(".")[0] for call in calls}
+    firsts = {(each.name.partition(".")[0], each.parameters[:1]) for each in actions if _has_resources(each)}
+    return some(
+        each.name
+        for each in actions
+        if not _has_resources(each)
+        and (
+            (owner := each.name.partition(".")[0]) in meant
+            or not firsts
+            or ((owner, each.parameters[:1]) in firsts and not each.needs_context)
+        )
+    )
 
 
 def _ways_round(rule: Rule, named: Sequence[Action], policy: Policy) -> Iterator[str]:

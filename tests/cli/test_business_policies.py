@@ -70,6 +70,7 @@ DEAD = {
     DENY + '"mail.send", resources = "*@a.test, *@b.test"': "a comma does not separate",
     DENY + '"shop.refund", resources = "${label.customer}/*"': "only ${labels.NAME}",
     DENY + '"files.*", resources = "hr/**"': "miss files.read_file,",
+    DENY + '"*", resources = "hr/**"': "miss files.read_file, which",
     DENY + '"hr.staff", resources = "ceo"': "name no resource",
     DENY + '"mail.send", effects = "write"': "have the effect external",
     DENY + '"mail.send", except_resources = "**"': "take in all",

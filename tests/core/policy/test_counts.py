@@ -126,6 +126,16 @@ def test_a_folder_deletes_the_counts_whose_window_has_passed(tmp_path):
         assert database.execute("SELECT count(*) FROM counts").fetchall() == [(1,)]
 
 
+def test_a_folder_that_another_process_keeps_locked_denies_in_the_end(tmp_path, monkeypatch):
+    own = ledger(DAILY, counts=StoredCounts(FolderStore(tmp_path)))
+    assert refund(own, 1) == "allow"
+    monkeypatch.setattr("coderuntime.core.journal.counters._PATIENCE", 0.05)
+    with closing(sqlite3.connect(tmp_path / ".counts/counts.sqlite")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert "can't be read now" in refund(own, 1)
+    assert refund(own, 499) == "allow"
+
+
 def test_vouched_values_are_bounded_for_each_source():
     vouched = Vouched()
     vouched.add({"user": vouched.digests(["kept"])})
