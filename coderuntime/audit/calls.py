@@ -1,7 +1,7 @@
 """A log in order, with each call in one piece, as the views show it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -163,8 +163,10 @@ class RepeatedRequest(Record):
     answer: Record | None = None
 
 
-def walk(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[Record | CallView]:
-    """A log in order, with one `CallView` in place of a call's `call.*` records."""
+def walk(
+    log: StoredLog, on_damage: OnDamage | None = None, records: Iterable[Record] | None = None
+) -> Iterator[Record | CallView]:
+    """A log in order, or these `records` of it, with one `CallView` in place of a call's `call.*` records."""
     labels: dict[str, str] = {}
     joiner, line = CallJoiner(), deque[Record | CallView]()
     views: dict[int | None, CallView] = {}
@@ -174,7 +176,7 @@ def walk(log: StoredLog, on_damage: OnDamage | None = None) -> Iterator[Record |
         if not view.in_line:
             line.append(view)
 
-    for record in read(log, on_damage):
+    for record in read(log, on_damage) if records is None else records:
         if (call := joiner.take(record)) is None:
             labels = labels_of(record) if record.event == "session.start" else labels
             line.append(record)

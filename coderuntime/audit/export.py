@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from coderuntime.audit.display import dump, small_field
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.masking import mask_json
-from coderuntime.core.journal.reader import OnDamage, read
+from coderuntime.core.journal.reader import OnDamage, Record, read
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.text import visible
 
@@ -44,7 +44,11 @@ def select_records(
     for log in filter(chosen.may_hold, logs):
         for record in read(log, on_damage):
             if chosen.spans(record.text("ts")):
-                yield {name: small_field(record, name) for name in record.fields}
+                yield record_row(record)
+
+
+def record_row(record: Record) -> dict[str, Any]:
+    return {name: small_field(record, name) for name in record.fields}
 
 
 def _cell(value: Any) -> str:

@@ -6,16 +6,18 @@ one can finish. Where the disk has no room for the record, a note in the log's n
 
 import errno
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from coderuntime.audit.cursor import Cursor
 from coderuntime.audit.filters import has_labels, stamp
 from coderuntime.audit.locating import exists, is_session_log, log_of
-from coderuntime.audit.removals import Head, has_note, head_in_note, note
+from coderuntime.audit.removals import Author, Head, has_note, head_in_note, note
 from coderuntime.audit.sessions import SessionSummary, summarise
+from coderuntime.audit.signing import SigningKey
 from coderuntime.audit.verify import verify_log
 from coderuntime.core.errors import AuditError, ConfigError, NoSuchSession, SessionBusy, StoreUnavailable
 from coderuntime.core.journal.chain import Chain
@@ -43,17 +45,19 @@ def prune(
     labels: Mapping[str, str] | None = None,
     key: bytes | None = None,
     user: str = "",
+    signer: SigningKey | None = None,
+    cursors: Sequence[Cursor] = (),
     dry_run: bool = False,
 ) -> Iterator[Pruned]:
     """Remove the logs last written before `before` that have all of `labels`, with their values.
 
     Live and paused sessions stay, with their children. So does a log that fails verification: it is
-    evidence, and its dates and labels can't be trusted.
+    evidence, and its dates and labels can't be trusted. So does one that a cursor has yet to pass.
     """
     if before is None and not labels:
         raise ConfigError("Say what to prune: --older-than AGE, --before TIME or --label KEY=VALUE.")
     rule = {"before": before and stamp(before), "labels": dict(labels or {})}
-    with closing(_Remover(store, key, user)) as remover:
+    with closing(_Remover(store, Author(user, key, signer))) as remover:
         yield from () if dry_run else remover.finish_retired()
         for log in logs:
             summary = summarise(log)
@@ -64,7 +68,7 @@ def prune(
             if not dry_run:
                 remover.open()
             if exists(log):  # Or another prune, which we waited for, has removed it.
-                action, detail = _prune_one(log, summary, key, None if dry_run else remover, rule)
+                action, detail = _prune_one(log, summary, key, None if dry_run else remover, rule, cursors)
                 yield Pruned(log.session, action, summary.ended, detail)
         if remover.retired and not remover.commit():
             raise AuditError(
@@ -79,7 +83,12 @@ def prune_mark(store: Store) -> int:
 
 
 def _prune_one(
-    log: StoredLog, summary: SessionSummary, key: bytes | None, remover: "_Remover | None", rule: Any
+    log: StoredLog,
+    summary: SessionSummary,
+    key: bytes | None,
+    remover: "_Remover | None",
+    rule: Any,
+    cursors: Sequence[Cursor],
 ) -> tuple[Action, str]:
     if not is_session_log(log):
         return "failed", "its name is not that of a session's log"
@@ -103,6 +112,8 @@ def _prune_one(
             return "spared", "it is paused" if now.state == "paused" else "it has just been written to"
         if verdict.keyed and key is None:
             return "failed", "it is keyed: give --key-file, so that its removal is signed"
+        if not all(cursor.has_passed(log, verdict.head.digest) for cursor in cursors):
+            return "spared", "not all of it has been exported yet"
         if remover is None:
             return "would remove", ""
         return remover.remove(log, verdict.head, {"ended": now.ended, "rule": rule})
@@ -121,8 +132,8 @@ def _ancestor_in_use(store: Store, summary: SessionSummary) -> SessionSummary | 
 class _Remover:
     """Holds the prune log from the first removal on, so that two prunes take turns."""
 
-    def __init__(self, store: Store, key: bytes | None, user: str) -> None:
-        self._log, self._key, self._user = store.prune_log(), key, user
+    def __init__(self, store: Store, author: Author) -> None:
+        self._log, self._author = store.prune_log(), author
         self._lease: Lease | None = None
         self._writer: LogWriter | None = None
         self._records: list[dict[str, Any]] = []
@@ -141,7 +152,7 @@ class _Remover:
                 raise AuditError(f"{self._log}, {verdict.finding}. Restore or move it.")
             size = sum(len(line) for line in self._log.lines() if line.endswith(b"\n"))
             self._lease.cut(size)  # What a torn record was for is still there, or has its note.
-            chain = Chain(self._key, verdict.head.records, verdict.head.digest)
+            chain = Chain(self._author.key, verdict.head.records, verdict.head.digest)
             self._writer = LogWriter(self._log, self._lease, chain)
 
     def finish_retired(self) -> Iterator[Pruned]:
@@ -149,20 +160,25 @@ class _Remover:
         if self._log.store.logs(retired=True):
             self.open()
         for log in self._log.store.logs(retired=True):
-            if (head := head_in_note(log)) and has_note(log, head, self._key):
+            if (head := head_in_note(log)) and has_note(log, head, self._author.note_key):
                 action, detail = self.remove(log, head, {"ended": None, "rule": None})
                 yield Pruned(log.session, action, "", detail or "an earlier prune had begun to")
             elif head:
-                yield Pruned(log.session, "failed", "", "give the --key-file of the prune that began on it")
+                yield Pruned(
+                    log.session,
+                    "failed",
+                    "",
+                    "give the --key-file or --sign-key of the prune that began on it",
+                )
 
     def remove(self, log: StoredLog, head: Head, why: dict[str, Any]) -> tuple[Action, str]:
         what = {"removed": log.session, "records": head.records, "head": head.digest}
-        self._records.append({"event": "prune", "user": self._user, **what, **why})
+        self._records.append(self._author.record(self._log, "prune", what | why))
         try:
             if self.commit():
                 log.remove()
             else:
-                retired = log if head_in_note(log) else log.retire(note(log, head, self._key))
+                retired = log if head_in_note(log) else log.retire(note(log, head, self._author.note_key))
                 self.retired.append(retired)
                 retired.remove(keep_name=True)
                 self.commit()

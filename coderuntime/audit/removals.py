@@ -1,14 +1,16 @@
-"""What is on record of the logs that were pruned."""
+"""Who removes something, and what is on record of the logs that were pruned."""
 
 import hmac
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from coderuntime.audit.filters import stamp
 from coderuntime.audit.locating import ignore
-from coderuntime.core.journal.chain import Chain, is_signed
+from coderuntime.audit.signing import PublicKeys, SigningKey
+from coderuntime.core.journal.chain import Chain, every_key, key_of
 from coderuntime.core.journal.reader import NOT_JSON, read
 from coderuntime.core.journal.store import Store, StoredLog
 from coderuntime.core.wire.values import dump_json
@@ -25,8 +27,26 @@ class Head:
 
 
 @dataclass(frozen=True, slots=True)
+class Author:
+    """Whoever prunes or erases. `key` is that of the logs."""
+
+    user: str = ""
+    key: bytes | None = None
+    signer: SigningKey | None = None
+
+    def record(self, log: StoredLog, event: str, fields: dict[str, Any]) -> dict[str, Any]:
+        record = {"event": event, "user": self.user, **fields}
+        return self.signer.signed(log.session, record) if self.signer else record
+
+    @property
+    def note_key(self) -> bytes | None:
+        """A later prune signs for a note, so whoever lacks the signing key must be unable to make one."""
+        return self.signer.note_key if self.signer else self.key
+
+
+@dataclass(frozen=True, slots=True)
 class Removal:
-    """`signed` says that its record holds under the key that was given."""
+    """`signed` says that a key was given, and that its record holds under each kind that was."""
 
     ts: str
     user: str
@@ -34,22 +54,32 @@ class Removal:
     signed: bool
 
 
-def removals(store: Store, key: bytes | None, wanted: Collection[str]) -> dict[str, Removal]:
+def removals(
+    store: Store, key: bytes | None, wanted: Collection[str], public: PublicKeys | None = None
+) -> dict[str, Removal]:
     """The last removal of each `wanted` session: from the prune log as far as its chain holds, or a note."""
     found = {}
     for record in read(store.prune_log(), ignore, Chain()):
         if (session := record.text("removed")) in wanted:
-            try:  # Each record's MAC stands alone, since a folder may have gained its key late.
-                signed = key is not None and is_signed(dump_json(record.fields), key)
-            except NOT_JSON:
-                signed = False
+            signed = _is_signed(record.fields, key, public)
             head = Head(record.integer("records") or 0, record.text("head"))
-            found[session] = Removal(record.text("ts"), record.text("user"), head, signed)
+            found[session] = Removal(
+                record.text("signed_at") or record.text("ts"), record.text("user"), head, signed
+            )
     for log in store.logs(retired=True):
         if log.session in wanted and (noted := head_in_note(log)):
-            signed = key is not None and has_note(log, noted, key)
+            signed = key is not None and public is None and has_note(log, noted, key)
             found[log.session] = Removal(stamp(datetime.now(UTC)), "a prune on a full disk", noted, signed)
     return found
+
+
+def _is_signed(fields: dict[str, Any], key: bytes | None, public: PublicKeys | None) -> bool:
+    try:  # Each record's MAC stands alone, since a folder may have gained or changed its key.
+        if key is not None and key_of(dump_json(fields), key) is None:
+            return False
+    except NOT_JSON:
+        return False
+    return public.accept_record(fields) if public else key is not None
 
 
 def note(log: StoredLog, head: Head, key: bytes | None) -> str:
@@ -61,7 +91,7 @@ def note(log: StoredLog, head: Head, key: bytes | None) -> str:
 
 
 def has_note(retired: StoredLog, head: Head, key: bytes | None) -> bool:
-    return str(retired).endswith(f"-{note(retired, head, key)}")
+    return any(str(retired).endswith(f"-{note(retired, head, each)}") for each in every_key(key) or [None])
 
 
 def head_in_note(retired: StoredLog) -> Head | None:

@@ -9,7 +9,10 @@ from coderuntime.core.journal.reader import OnDamage, Record, read
 from coderuntime.core.journal.store import StoredLog
 
 STATE_AFTER = {"session.end": "finished", "run.pause": "paused"}
-"""By a log's last event, apart from answers, which leave a paused session paused. Else it is unfinished."""
+"""By a log's last event, apart from the `ASIDES`. Else it is unfinished."""
+ERASE = "session.erase"
+ASIDES = ("approval.decision", ERASE)
+"""These come from outside a session, and leave it in the state that it was in."""
 
 
 @dataclass(slots=True)
@@ -41,10 +44,11 @@ def summarise(log: StoredLog, on_damage: OnDamage | None = None) -> SessionSumma
     """Summarise a log. Damage shows in `state`, and goes to `on_damage` if there is one."""
     summary, joiner, event = SessionSummary(log.session), CallJoiner(), ""
     damage: list[AuditError] = []
-    record = None
+    last = None
     for record in read(log, damage.append):
         summary.started = summary.started or record.text("ts")
-        event = event if record.event == "approval.decision" else record.event
+        event = event if record.event in ASIDES else record.event
+        last = last if record.event == ERASE else record  # Or erasing would put off its pruning.
         if (call := joiner.take(record)) is None:
             _add(summary, record)
         elif record is call.first:
@@ -52,7 +56,7 @@ def summarise(log: StoredLog, on_damage: OnDamage | None = None) -> SessionSumma
         elif record is call.end:
             summary.refused += record.fields.get("status") == "denied"
             summary.unknown += record.fields.get("status") == "unknown"
-    summary.ended, state = record.text("ts") if record else "", STATE_AFTER.get(event, "unfinished")
+    summary.ended, state = last.text("ts") if last else "", STATE_AFTER.get(event, "unfinished")
     live = state == "unfinished" and log.is_leased()
     for call in joiner.open.values():
         if call.start:

@@ -229,6 +229,7 @@ def _stage(step: LogStep, get: Get, record: Record) -> None:
 def _other(step: LogStep, get: Get, record: Record) -> None:
     step.title = {
         "session.end": "session ended",
+        "session.erase": "values erased",
         "session.reset": "variables reset",
         "session.checkpoint": "variables saved",
         "session.vouch": "values vouched for",
@@ -237,7 +238,10 @@ def _other(step: LogStep, get: Get, record: Record) -> None:
     for name in list(record.fields)[:50]:
         if name not in ("v", "seq", "ts", "session", "prev", "event", "mac"):
             step.add(
-                shown(name, 20), get(name), 2000, minor=name in ("menu", "signatures", "data", "wall_ms")
+                shown(name, 20),
+                get(name),
+                2000,
+                minor=name in ("menu", "signatures", "data", "wall_ms", "erased", "signature"),
             )
 
 

@@ -1,4 +1,4 @@
-"""Check one log: its chain, its MACs, its value files, and its head as a seal recorded it."""
+"""Check one log: its chain, its MACs and signatures, its value files, and its head as a seal recorded it."""
 
 import hashlib
 import re
@@ -10,7 +10,8 @@ from typing import Any, Literal, TypedDict
 import msgspec
 
 from coderuntime.audit.removals import Head, removals
-from coderuntime.audit.sessions import STATE_AFTER
+from coderuntime.audit.sessions import ASIDES, ERASE, STATE_AFTER
+from coderuntime.audit.signing import PublicKeys, fault_of
 from coderuntime.core.journal.chain import GENESIS, Chain, is_signed
 from coderuntime.core.journal.reader import NOT_JSON, blob_digest, could_be_torn
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, SESSION_ID, StoredLog
@@ -18,7 +19,16 @@ from coderuntime.core.text import marked_encoding
 from coderuntime.core.wire.values import load_json
 
 Status = Literal[
-    "intact", "live", "paused", "unfinished", "torn", "tampered", "unreadable", "missing", "pruned"
+    "intact",
+    "live",
+    "paused",
+    "unfinished",
+    "torn",
+    "tampered",
+    "unreadable",
+    "missing",
+    "pruned",
+    "unsigned",
 ]
 
 _MAC_MARK = b',"mac":"'
@@ -40,7 +50,8 @@ class Verdict:
     """What verification found. `line` is the first bad line; `head` is that of the lines read before it.
 
     `keyed` says that the log carries MACs, whether or not a key was given to check them. `erased` counts
-    the encrypted values that are not in the store, which the chain does not need.
+    the encrypted values that are not in the store, which the chain does not need, and `unexplained` those
+    of them that no `session.erase` names.
     """
 
     session: str
@@ -52,6 +63,7 @@ class Verdict:
     keyed: bool = False
     sealed: bool = False
     erased: int = 0
+    unexplained: int = 0
 
     @property
     def finding(self) -> str:
@@ -74,20 +86,50 @@ class _Bad(Exception):
         self.line, self.detail, self.lost = line, detail, lost
 
 
+class _Removals:
+    """What has left a log, and what its records say of that."""
+
+    def __init__(self, public: PublicKeys | None) -> None:
+        self._public = public
+        self.absent: set[str] = set()
+        self._named: set[str] = set()
+        self._unsigned: tuple[int, str] | None = None
+
+    def take(self, line: bytes, number: int, sealed: bool) -> None:
+        """A `prune` or `session.erase`. A seal that is signed vouches for those before it."""
+        fields = _fields(line, number)
+        if type(named := fields.get("erased")) is list:
+            self._named.update(map(str, named))
+        if self._public and not (sealed or self._unsigned or self._public.accept_record(fields)):
+            self._unsigned = number, f"this record of a removal {fault_of(fields.get('signature'))}"
+
+    def judge(self, verdict: Verdict) -> None:
+        verdict.erased, verdict.unexplained = len(self.absent), len(self.absent - self._named)
+        if self._unsigned:
+            verdict.status, verdict.ok, (verdict.line, verdict.detail) = "unsigned", False, self._unsigned
+        elif self._public and verdict.unexplained:
+            verdict.status, verdict.ok, verdict.line = "unsigned", False, None
+            verdict.detail = f"{_values_are(verdict.unexplained)} gone, with no record of an erasure"
+
+
 _envelope: Callable[[bytes], Any] = msgspec.json.Decoder(_Envelope).decode
 
 
-def verify_log(log: StoredLog, key: bytes | None = None, sealed: Head | None = None) -> Verdict:
+def verify_log(
+    log: StoredLog, key: bytes | None = None, sealed: Head | None = None, public: PublicKeys | None = None
+) -> Verdict:
     """Verify a log in constant memory. Whatever is wrong with it is in the verdict, not raised."""
     verdict = Verdict(log.session, "unfinished", sealed=sealed is not None)
+    removed = _Removals(public)
     try:
         try:
-            _follow(log, key, sealed or _EMPTY, verdict)
+            _follow(log, key, sealed or _EMPTY, verdict, removed)
+            removed.judge(verdict)
         except _Bad as bad:
-            removal = removals(log.store, key, {log.session}).get(log.session) if bad.lost else None
-            if removal is None or (key is not None and not removal.signed):
+            removal = removals(log.store, key, {log.session}, public).get(log.session) if bad.lost else None
+            if removal is None or ((key or public) and not removal.signed):
                 raise
-            _follow(log, key, sealed or _EMPTY, verdict, removal.head)
+            _follow(log, key, sealed or _EMPTY, verdict, removed, removal.head)
             verdict.status, verdict.line = "pruned", None
             verdict.detail = "a prune began to remove it, and must be run again"
     except _Bad as bad:
@@ -97,12 +139,23 @@ def verify_log(log: StoredLog, key: bytes | None = None, sealed: Head | None = N
     if verdict.status in ("torn", "unfinished") and log.is_leased():
         verdict.status, verdict.line, verdict.detail = "live", None, "a process is still writing it"
     if verdict.ok and verdict.erased:
-        gone = f"{verdict.erased:,} of its encrypted values {'is' if verdict.erased == 1 else 'are'}"
-        verdict.detail = "; ".join(filter(None, [verdict.detail, f"{gone} erased or missing"]))
+        how = "erased or missing" if verdict.unexplained else "erased, as it records"
+        verdict.detail = "; ".join(filter(None, [verdict.detail, f"{_values_are(verdict.erased)} {how}"]))
     return verdict
 
 
-def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, pruned: Head = _EMPTY) -> None:
+def _values_are(number: int) -> str:
+    return f"{number:,} of its encrypted values {'is' if number == 1 else 'are'}"
+
+
+def _follow(
+    log: StoredLog,
+    key: bytes | None,
+    sealed: Head,
+    verdict: Verdict,
+    removed: _Removals,
+    pruned: Head = _EMPTY,
+) -> None:
     """Up to the head that was `pruned`, values may be missing."""
     chain, source = Chain(key), log.lines()
     count, before, session, event = 0, GENESIS, "", ""
@@ -129,9 +182,11 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
             if record["session"] != session:
                 raise _Bad(count + 1, "it belongs to another session")
             if line.find(b'"$') >= 0 and _STORED_APART.search(line):  # The first test is the quicker.
-                verdict.erased += _check_values(log, line, count + 1, checked, count < pruned.records)
+                removed.absent |= _check_values(log, line, count + 1, checked, count < pruned.records)
+            if record["event"] in ("prune", ERASE):
+                removed.take(line, count + 1, count < sealed.records)
             count, before, last = count + 1, head, line
-            event = event if record["event"] == "approval.decision" else record["event"]
+            event = event if record["event"] in ASIDES else record["event"]
             if count == sealed.records and chain.head != sealed.digest:
                 raise _Bad(count, "it differs from the seal: this line was edited, or the chain rewritten")
             if count == pruned.records and chain.head != pruned.digest:
@@ -140,7 +195,7 @@ def _follow(log: StoredLog, key: bytes | None, sealed: Head, verdict: Verdict, p
         verdict.head = Head(count, hashlib.sha256(last).hexdigest()) if count else _EMPTY
     if count < pruned.records:
         raise _Bad(count + 1, _NOT_PRUNED)
-    if torn and (len(torn) >= MAX_LINE or not could_be_torn(torn) or _is_forged(torn, key)):
+    if torn and (len(torn) >= MAX_LINE or not could_be_torn(torn) or _is_forged(torn, chain.key)):
         raise _Bad(count + 1, "it is neither a sound record nor the start of one")
     if count < sealed.records:
         raise _Bad(
@@ -186,15 +241,12 @@ def _locate(line: bytes, record: _Envelope, chain: Chain, before: str, after: by
     return _Bad(count, f"it was edited or replaced: its digest is not the prev of line {number}")
 
 
-def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], pruned: bool) -> int:
-    """Gives how many of the line's encrypted values are not there."""
-    try:
-        fields = load_json(line)
-    except NOT_JSON:
-        raise _Bad(number, "it is not a record") from None
+def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], pruned: bool) -> set[str]:
+    """Gives those of the line's encrypted values that are not there."""
+    fields = _fields(line, number)
     if len(checked) > _REMEMBERED_FILES:
         checked.clear()
-    erased = 0
+    erased = set()
     for name, field, digest in _stored_apart(fields):
         if digest in checked:
             continue
@@ -210,12 +262,20 @@ def _check_values(log: StoredLog, line: bytes, number: int, checked: set[str], p
             lost = isinstance(error, FileNotFoundError)
             if not (lost and (pruned or blob or field.get("encrypted") is True)):
                 raise _Bad(number, f"{what} can't be read: {error.strerror}", lost) from None
-            erased += not (pruned or blob)
+            if not (pruned or blob):
+                erased.add(digest)
             continue
         if actual != digest:
             raise _Bad(number, f"{what} was altered or swapped")
         checked.add(digest)
     return erased
+
+
+def _fields(line: bytes, number: int) -> dict[str, Any]:
+    try:
+        return dict(load_json(line))
+    except NOT_JSON:
+        raise _Bad(number, "it is not a record") from None
 
 
 def _stored_apart(fields: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:

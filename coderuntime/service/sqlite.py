@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,20 @@ class SqliteDatabase:
     shared, lease_seconds = False, 60
     clock = "(julianday('now') * 86400)"
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, serving: bool = True) -> None:
+        """Unless `serving`, it may be open beside a server, so it stays in the format that it has."""
         self._path = folder / "tasks.sqlite"
         self._writing, self._reading = threading.RLock(), threading.Lock()
-        self._claim = _claim(folder / "tasks.lock")
+        self._claim = ExitStack()
+        if serving:
+            self._claim.callback(os.close, _claim(folder / "tasks.lock"))
         try:
             os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
             self._writer = _connect(self._path)
-            _prepare(self._writer, self._path)
+            _prepare(self._writer, self._path, serving)
             self._reader = _connect(self._path)
         except BaseException as error:
-            os.close(self._claim)
+            self._claim.close()
             if isinstance(error, (OSError, sqlite3.Error)):
                 fix = "Restore it, or move it away to start with no tasks."
                 raise ConfigError(f"Can't open the task store {self}: {error}. {fix}") from None
@@ -74,7 +77,7 @@ class SqliteDatabase:
         with self._writing, self._reading:
             self._reader.close()
             self._writer.close()
-            os.close(self._claim)
+            self._claim.close()
 
 
 def _execute(connection: sqlite3.Connection, query: str, values: tuple[Any, ...]) -> Executed:
@@ -107,7 +110,7 @@ def _connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def _prepare(connection: sqlite3.Connection, path: Path) -> None:
+def _prepare(connection: sqlite3.Connection, path: Path, migrate: bool) -> None:
     version = connection.execute("PRAGMA user_version").fetchone()[0]
     if not 0 <= version <= len(MIGRATIONS):
         raise ConfigError(
@@ -116,6 +119,6 @@ def _prepare(connection: sqlite3.Connection, path: Path) -> None:
         )
     for pragma in _PRAGMAS:
         connection.execute(f"PRAGMA {pragma}").fetchall()
-    for number, step in enumerate(MIGRATIONS[version:], version + 1):
+    for number, step in enumerate(MIGRATIONS[version:] if migrate else (), version + 1):
         connection.executescript(f"BEGIN; {step.format(**_WORDS)} PRAGMA user_version = {number}; COMMIT;")
     connection.executescript(SCRATCH.format(**_WORDS))

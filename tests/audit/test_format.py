@@ -41,6 +41,7 @@ def test_todays_logs_and_the_stored_ones_fit_the_schema(fresh):
         absent = (
             {"agent.resume"} if folder is fresh else {"call.check", "session.checkpoint", "session.vouch"}
         )
+        absent.add("session.erase")  # The tests of `audit erase` check it.
         absent.add("agent.snippet")  # Only adapters write it, and their tests check it.
         assert {each.event for each in records} | absent == EVENTS
         for each in records:

@@ -8,8 +8,8 @@ import typer
 
 from coderuntime.audit.copying import copy_logs
 from coderuntime.audit.display import shown
-from coderuntime.cli.audit.printing import Column, print_array, print_table, tell
-from coderuntime.cli.logs import logs_of, store_named
+from coderuntime.cli.audit.printing import Column, Damage, print_array, print_table, tell
+from coderuntime.cli.logs import check_key, logs_of, store_named
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
@@ -28,6 +28,7 @@ def copy(
     (store, logs, whole), other = logs_of(source, settings), store_named(target, settings)
     if other == open_store(store.where):
         raise ConfigError(f"The logs are in {store} already. Give another place to copy them to.")
+    check_key(logs, settings, damage := Damage())  # One that fails is evidence, so it is copied all the same.
     outcomes = list(copy_logs(store, logs, other, whole=whole))
     tally = Counter(each.action for each in outcomes)
     if as_json:
@@ -37,5 +38,4 @@ def copy(
         print_table(_COLUMNS, ([shown(each.session), each.action, shown(each.detail)] for each in odd))
         summary = ", ".join(f"{action} {number:,}" for action, number in tally.items()) or "there is no log"
         tell(f"{summary.capitalize()}.")
-    if tally["failed"]:
-        raise typer.Exit(1)
+    damage.exit(failed=bool(tally["failed"]))

@@ -1,6 +1,7 @@
 """`audit report` and `audit export`: logs for a browser, a spreadsheet or a collector."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from coderuntime.cli.audit.printing import (
     Damage,
     tell,
 )
-from coderuntime.cli.logs import logs_to_view
+from coderuntime.cli.logs import check_key, logs_to_view
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.chain import read_key
@@ -56,6 +57,12 @@ def export(
     endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="For otel: the collector's OTLP/HTTP traces address.")
     ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep exporting as the logs grow. jsonl only.")
+    ] = False,
+    cursor: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Go on where the last export with this file stopped.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Export calls as CSV or JSON Lines, or send sessions as OpenTelemetry spans."""
@@ -65,11 +72,19 @@ def export(
         raise ConfigError(f"There is no format {form!r}. Use csv, jsonl or otel.")
     if (as_json or records) and form != "jsonl":
         raise ConfigError(f"--json and --records are for JSON Lines, not {form}.")
+    if (follow or cursor) and form != "jsonl":
+        raise ConfigError(f"--follow and --cursor are for JSON Lines, not {form}.")
     if records and chosen.picks_calls:
         raise ConfigError("--records takes only the filters --since, --until and --label.")
     if output if form == "otel" else endpoint:
         raise ConfigError("Spans go to --endpoint, and csv and jsonl to -o. Give the one that fits.")
-    logs, damage = logs_to_view(log, settings, need_values=chosen.needs_values).logs, Damage()
+    found = logs_to_view(log, settings, need_values=chosen.needs_values)
+    if follow or cursor:
+        from coderuntime.cli.audit.follow import export_new
+
+        key = read_key(settings.audit_key_file)
+        return export_new(found, chosen, key, cursor, output, records=records, follow=follow)
+    check_key(logs := found.logs, settings, damage := Damage())
     if form == "otel":
         from coderuntime.audit.spans import send_spans
 

@@ -5,14 +5,19 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any, Literal, TextIO
 
 import typer
 
 from coderuntime.audit.filters import Filter, parse_time
 from coderuntime.audit.locating import own_logs
+from coderuntime.audit.removals import Author
+from coderuntime.audit.signing import SigningKey
 from coderuntime.cli.options import Command, Flag, split_pair, with_flags
+from coderuntime.cli.terminal import user_name
+from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.chain import read_key
 from coderuntime.core.journal.store import SUFFIX, StoredLog
 
 Target = Annotated[
@@ -29,6 +34,8 @@ Labels = Annotated[
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to stdout.")
 ]
+SignKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Sign with this key from `audit keygen`.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")]
 _SESSION_FILTERS: dict[str, Flag] = {
     "since": ("--since", str, "TIME", None, "From this age (7d), date or time; UTC by default."),
     "until": ("--until", str, "TIME", None, "Up to this age or time, or through this date."),
@@ -65,20 +72,28 @@ def labels_from(pairs: list[str] | None) -> dict[str, str]:
     return labels
 
 
-@contextmanager
-def writing(path: Path | None, logs: Sequence[StoredLog]) -> Iterator[TextIO]:
-    """Stdout, or a file that is as private as the logs that it is made from."""
-    if path is None or str(path) == "-":
-        yield sys.stdout
-        return
+def author_from(settings: Settings, sign_key: Path | None) -> Author:
+    return Author(user_name(), read_key(settings.audit_key_file), SigningKey.read(sign_key))
+
+
+def check_apart(path: Path, logs: Sequence[StoredLog]) -> None:
     real = path.resolve()
     for store in {log.store for log in logs}:
         taken = {each.name for each in (*logs, *own_logs(store))}
         like_a_log = real.name in taken or real.suffix == SUFFIX
         if like_a_log and isinstance(store.where, Path) and real.parent == store.where.resolve():
             raise ConfigError(f"{path} would replace a log, or be taken for one. Write it to another folder.")
+
+
+@contextmanager
+def writing(path: Path | None, logs: Sequence[StoredLog], mode: Literal["w", "a"] = "w") -> Iterator[TextIO]:
+    """Stdout, or a file that is as private as the logs that it is made from."""
+    if path is None or str(path) == "-":
+        yield sys.stdout
+        return
+    check_apart(path, logs)
     try:
-        with open(path, "w", encoding="utf-8", newline="", opener=lambda p, f: os.open(p, f, 0o600)) as file:
+        with open(path, mode, encoding="utf-8", newline="", opener=lambda p, f: os.open(p, f, 0o600)) as file:
             yield file
     except OSError as error:
         raise ConfigError(f"Can't write {path}: {error.strerror}.") from None

@@ -2,20 +2,22 @@
 
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from coderuntime.audit import prune as pruning
+from coderuntime.audit.cursor import Cursor
 from coderuntime.audit.display import moment, shown
 from coderuntime.audit.filters import parse_time
-from coderuntime.cli.audit.options import Labels, Target, labels_from
+from coderuntime.cli.audit.options import DryRun, Labels, SignKey, Target, author_from, labels_from
 from coderuntime.cli.audit.printing import Column, print_array, print_table, tell
 from coderuntime.cli.logs import logs_of
 from coderuntime.cli.options import AsJson
-from coderuntime.cli.terminal import user_name
 from coderuntime.config import Settings
-from coderuntime.core.journal.chain import read_key
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.store import Store
 
 _PRUNE_COLUMNS = (
     Column("SESSION"),
@@ -35,9 +37,11 @@ def prune(
         ),
     ] = None,
     label: Labels = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")
-    ] = False,
+    cursor: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Spare what this export has yet to send.")
+    ] = None,
+    sign_key: SignKey = None,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove logs by age or label, and record that. Live and paused sessions stay."""
@@ -46,8 +50,12 @@ def prune(
         "before": None if before is None else parse_time(before),
         "labels": labels_from(label),
     }
-    key = read_key(settings.audit_key_file)
-    outcomes = list(pruning.prune(store, logs, **rule, key=key, user=user_name(), dry_run=dry_run))
+    by, cursors = author_from(settings, sign_key), [_cursor(path, store) for path in cursor or ()]
+    outcomes = list(
+        pruning.prune(
+            store, logs, **rule, key=by.key, user=by.user, signer=by.signer, cursors=cursors, dry_run=dry_run
+        )
+    )
     tally = Counter(each.action for each in outcomes)
     if as_json:
         print_array(map(asdict, outcomes))
@@ -62,3 +70,9 @@ def prune(
         tell(f"{summary.capitalize()}.{recorded}")
     if tally["failed"]:
         raise typer.Exit(1)
+
+
+def _cursor(path: Path, store: Store) -> Cursor:
+    if (cursor := Cursor.load(path, store)) is None:
+        raise ConfigError(f"There is no cursor at {path}. `coderuntime audit export --cursor` writes one.")
+    return cursor

@@ -1,4 +1,4 @@
-"""`audit verify` and `audit seal`."""
+"""`audit verify`, `audit seal` and `audit keygen`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,9 +11,10 @@ import typer
 from coderuntime.audit.display import count, dump, shown
 from coderuntime.audit.locating import exists, own_logs
 from coderuntime.audit.seal import Seal, take_seal, verify_entry, verify_store
+from coderuntime.audit.signing import PublicKeys, SigningKey, make_pair
 from coderuntime.audit.verify import Verdict
-from coderuntime.cli.audit.options import Output, Target, writing
-from coderuntime.cli.audit.printing import Column, Damage, print_table, print_wrapped
+from coderuntime.cli.audit.options import Output, SignKey, Target, writing
+from coderuntime.cli.audit.printing import Column, Damage, print_table, print_wrapped, tell
 from coderuntime.cli.logs import log_named, logs_of
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
@@ -36,6 +37,10 @@ def verify(
     seal: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Compare with what `audit seal` printed earlier.")
     ] = None,
+    public_key: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Require the seal and each removal to be signed by one of these."),
+    ] = None,
     accept_pruned: Annotated[
         bool, typer.Option("--accept-pruned", help="Pass sealed logs whose prune record is unsigned.")
     ] = False,
@@ -45,12 +50,17 @@ def verify(
 
     A bare chain shows edits. A rewritten chain takes --key-file, and a cut tail or a deleted log --seal.
     """
-    key, sealed = read_key(settings.audit_key_file), Seal.load(seal) if seal else None
-    verdicts = _verdicts(log, settings, key, sealed, accept_pruned)
+    key, public = read_key(settings.audit_key_file), PublicKeys.read(public_key)
+    if public and accept_pruned:
+        raise ConfigError("--public-key requires each removal to be signed. Drop it, or --accept-pruned.")
+    sealed = Seal.load(seal, public) if seal else None
+    verdicts = _verdicts(log, settings, key, sealed, accept_pruned, public)
     if not verdicts:
         raise AuditError(f"There is no log in {logs_of(log, settings).store}, so nothing was verified.")
     failed = sum(not verdict.ok for verdict in verdicts)
     limits = list(_limits(verdicts, key is not None, sealed is not None))
+    if sealed and sealed.signature and not public:
+        limits.append("The seal's signature was not checked. Give --public-key.")
     if as_json:
         print(dump({"ok": not failed, "logs": list(map(asdict, verdicts)), "limits": limits}))
     else:
@@ -68,20 +78,38 @@ def verify(
         raise typer.Exit(1)
 
 
-def seal(settings: Settings, log: Target = None, output: Output = None, as_json: AsJson = False) -> None:
+def seal(
+    settings: Settings,
+    log: Target = None,
+    output: Output = None,
+    sign_key: SignKey = None,
+    as_json: AsJson = False,
+) -> None:
     """Print the head of every log. Keep it where the logs' host can't write, for `verify --seal`."""
     (store, logs, whole), damage = logs_of(log, settings), Damage()
     if whole:
         logs = [*logs, *filter(exists, own_logs(store))]
 
-    taken = take_seal(logs, read_key(settings.audit_key_file), damage)
+    signer = SigningKey.read(sign_key)
+    taken = take_seal(logs, read_key(settings.audit_key_file), damage).signed(signer)
     with writing(output, logs) as out:
         out.write(taken.to_json() if as_json else taken.to_text())
     damage.exit()
 
 
+def keygen(name: Annotated[Path, typer.Argument(metavar="NAME", help="The private key's file.")]) -> None:
+    """Make an Ed25519 pair: NAME for --sign-key, and NAME.pub for whoever verifies."""
+    public = make_pair(name)
+    tell(f"Wrote {name} and {public}. Keep the first away from the hosts that run sessions.")
+
+
 def _verdicts(
-    target: str | None, settings: Settings, key: bytes | None, sealed: Seal | None, accept_pruned: bool
+    target: str | None,
+    settings: Settings,
+    key: bytes | None,
+    sealed: Seal | None,
+    accept_pruned: bool,
+    public: PublicKeys | None,
 ) -> list[Verdict]:
     try:
         store, logs, whole = logs_of(target, settings)
@@ -94,13 +122,13 @@ def _verdicts(
         if sealed is None or not entries:
             raise
         store = settings.store() if given.name == target else log_named(target or "", settings).store
-        return list(verify_store(store, [], key, Seal(sealed.taken, entries), accept_pruned))
+        return list(verify_store(store, [], key, Seal(sealed.taken, entries), accept_pruned, public))
     if whole:
-        return list(verify_store(store, logs, key, sealed, accept_pruned))
+        return list(verify_store(store, logs, key, sealed, accept_pruned, public))
     name = logs[0].name
     if sealed and name not in sealed.logs:
         raise ConfigError(f"The seal has no entry for {name}. Is it newer than the seal, or renamed?")
-    return [verify_entry(logs[0], key, sealed.logs[name] if sealed else None, accept_pruned)]
+    return [verify_entry(logs[0], key, sealed.logs[name] if sealed else None, accept_pruned, public)]
 
 
 def _limits(verdicts: list[Verdict], keyed: bool, sealed: bool) -> Iterable[str]:
@@ -120,7 +148,7 @@ def _limits(verdicts: list[Verdict], keyed: bool, sealed: bool) -> Iterable[str]
         yield since + (f", and has no entry for {count(newer, 'log')} here." if newer else ".")
     if not keyed and (unchecked := sum(verdict.keyed for verdict in verdicts)):
         yield f"The MACs in {count(unchecked, 'log')} were not checked. Give --key-file."
-    if erased := sum(verdict.erased > 0 for verdict in verdicts):
+    if erased := sum(verdict.unexplained > 0 for verdict in verdicts):
         yield f"Encrypted values are erased or missing in {count(erased, 'log')}. The chain does not say why."
 
 

@@ -1,0 +1,147 @@
+"""Whether a value holds some text, in any of the spellings that the text gets on its way into a log."""
+
+import base64
+import html
+import re
+import struct
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from io import BytesIO
+from typing import IO, Any
+from urllib.parse import unquote_to_bytes
+
+from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.reader import NOT_JSON
+from coderuntime.core.wire.values import load_json
+
+_SHORTEST, _LONGEST = 3, 500
+_BLOCK, _OVERLAP = 1 << 20, 1 << 15
+_NESTING = 3  # Such as a URL, in JSON, in a web page.
+_UNSEEN = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
+_ESCAPE = re.compile(
+    r"\\++(?:u([\da-fA-F]{4})|U(000[\da-fA-F]{5})|(x[\da-fA-F]{2}(?:\\++x[\da-fA-F]{2})*+)|([nrt]))?"
+)
+_PERCENT = re.compile(r"(?:%[\da-fA-F]{2})++")
+_WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_NUMBERS = {"i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "f4": "f", "f8": "d"}
+
+
+class Needles:
+    """Case, Unicode form and the kind of white space don't count. Any one of the texts is a match."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        folded = [_folded(text) for text in texts]
+        if not folded or not all(len(each.encode(errors="replace")) >= _SHORTEST for each in folded):
+            raise ConfigError(
+                f"Give a text of at least {_SHORTEST} letters. Less would match nearly every value."
+            )
+        if max(map(len, folded)) > _LONGEST:
+            raise ConfigError(
+                f"The text is over {_LONGEST} characters long. Give a name, an address or an id."
+            )
+        self._texts = {*folded, *(each.replace(" ", "+") for each in folded)}  # As a form sends a space.
+        self._numeric = any(re.fullmatch(r"[-\d.]+", each) for each in folded)
+
+    def in_text(self, text: str) -> bool:
+        for _ in range(_NESTING + 1):
+            folded = _folded(text)
+            if any(each in folded for each in self._texts):
+                return True
+            if text == (text := _unescaped(text)):
+                break
+        return False
+
+    def in_bytes(self, data: bytes) -> bool:
+        return self.in_file(BytesIO(data))
+
+    def in_file(self, file: IO[bytes]) -> bool:
+        tail = b""
+        while block := file.read(_BLOCK):
+            if any(map(self.in_text, _readings(tail + block))):
+                return True
+            tail = block[-_OVERLAP:]
+        return False
+
+    def in_json(self, data: bytes) -> bool:
+        """For a value in the log's encoding."""
+        try:
+            return self.in_tree(load_json(data))
+        except NOT_JSON:
+            return self.in_bytes(data)
+
+    def in_tree(self, tree: Any) -> bool:
+        """What the value says counts, and not its tags, or base64 that spells a name by chance."""
+        texts, pending = list[str](), [tree]
+        while pending:
+            if type(item := pending.pop()) is list:
+                pending += item
+            elif type(item) is not dict:
+                texts.append(str(item) if item is not None and type(item) is not bool else "")
+            elif (data := _bytes_in(item)) is not None:
+                if self.in_bytes(data):
+                    return True
+            elif item.get("$type") == "int":
+                with suppress(ValueError):
+                    texts.append(str(int(str(item.get("value")), 16)))
+            elif "$type" in item:
+                pending += [each for name, each in item.items() if name != "$type"]
+            else:
+                pending += [*item, *item.values(), *(_numbers_in(item) if self._numeric else ())]
+        return self.in_text("\0".join(texts))
+
+
+def _folded(text: str) -> str:
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", _UNSEEN.sub("", text)).casefold())
+    return " ".join(text.lower().split())
+
+
+def _unescaped(text: str) -> str:
+    """Undo one layer each of backslashes, percent signs and HTML's entities."""
+    if "\\" in text:
+        halves = _ESCAPE.sub(_character, text)  # JSON spells some characters as two.
+        text = halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    text = _PERCENT.sub(lambda found: _as_text(unquote_to_bytes(found[0])), text)
+    with suppress(ValueError):  # An entity with thousands of digits.
+        text = html.unescape(text)
+    return text
+
+
+def _character(escape: re.Match[str]) -> str:
+    if escape[3]:
+        return _as_text(bytes.fromhex(re.sub(r"[\\x]", "", escape[3])))
+    return chr(int(code, 16)) if (code := escape[1] or escape[2]) else " " * bool(escape[4])
+
+
+def _as_text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def _readings(data: bytes) -> Iterator[str]:
+    yield (text := data.decode(errors="replace"))
+    if not_utf8 := "\ufffd" in text:
+        yield data.decode("cp1252", "replace")
+    for encoding in _WIDE if not_utf8 or b"\0" in data else ():
+        for start in range(4 if "32" in encoding else 2):  # In a checkpoint, text can begin at any byte.
+            yield data[start:].decode(encoding, "ignore")
+
+
+def _bytes_in(tagged: dict[str, Any]) -> bytes | None:
+    with suppress(KeyError, TypeError, ValueError):
+        if tagged.get("$type") in ("bytes", "str"):
+            return base64.b64decode(tagged["value"])
+    return None
+
+
+def _numbers_in(parts: dict[str, Any]) -> list[str]:
+    """Those of an array or a table's column, where a customer's number is not text."""
+    dtype, tagged = str(parts.get("dtype")), parts.get("bytes")
+    if dtype[1:] in _NUMBERS and type(tagged) is dict:
+        with suppress(struct.error):
+            numbers = struct.iter_unpack(dtype[0] + _NUMBERS[dtype[1:]], _bytes_in(tagged) or b"")
+            return ["\0".join(str(each) for (each,) in numbers)]
+    return []
