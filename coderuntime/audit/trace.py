@@ -8,7 +8,7 @@ from typing import Any
 
 from coderuntime.audit.calls import CallView, walk
 from coderuntime.audit.display import count, shown
-from coderuntime.audit.findings.decoding import leaves, readings
+from coderuntime.audit.findings.decoding import has_digest, leaves, readings
 from coderuntime.audit.findings.finding import Place
 from coderuntime.audit.findings.matching import ENOUGH, Haystack, Parts, parts_of
 from coderuntime.audit.findings.sends import Outgoing, is_command, is_send, is_unread, value_of
@@ -172,11 +172,11 @@ _Earlier = tuple[CallView | None, Place, str, _Given]
 
 
 def _match(given: _Given, parts: Parts, values: Leaves, haystack: Haystack, is_text: bool) -> str:
-    if given.digest and any(data == given.digest.encode() for _, data in values):
+    if given.digest and any(has_digest(data, given.digest) for _, data in values):
         return "the same SHA-256"
     if given.hidden and any(_MARKER in data for _, data in values):
         return f"perhaps: the log has {REDACTED} for both"
-    texts = [data for _, data in given.leaves]
+    texts = {data: None for _, data in given.leaves}
     telling = [data for _, data in values if len(data) > 3 and data != _MARKER]
     if same := [data for data in telling if data in texts]:
         return "the same value" if len(same) == 1 else f"{len(same):,} equal values"

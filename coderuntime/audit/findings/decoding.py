@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hashlib
 import html
 import re
 import string
@@ -13,6 +14,7 @@ from urllib.parse import unquote_to_bytes
 
 MOST_BYTES = 2 << 20
 """How much of one value is examined, and how far compressed data is unpacked."""
+LARGE = 1 << 16
 
 _DEEPEST, _MOST_NESTING, _MOST_ARCHIVES = 3, 60, 16
 _LETTERS = (string.ascii_lowercase + string.ascii_uppercase).encode()
@@ -88,6 +90,15 @@ def readings(data: bytes) -> list[Reading]:
     return found
 
 
+def has_digest(data: bytes, sha256: str) -> bool:
+    """Whether it names the large file of that digest, or is that file: as it is, in base64 or in hex."""
+    forms = [data] * (len(data) > LARGE)
+    for decode in (base64.urlsafe_b64decode, binascii.a2b_hex) if forms else ():
+        with suppress(ValueError):
+            forms.append(decode(data))
+    return data == sha256.encode() or any(hashlib.sha256(form).hexdigest() == sha256 for form in forms)
+
+
 def _turned(reading: Reading) -> tuple[Reading, Reading]:
     steps, data = reading
     backwards = data[::-1]
@@ -107,7 +118,7 @@ def _undone(data: bytes) -> Iterator[tuple[str, bytes]]:
         for offset in range(2):
             even = (run[offset : len(run) - (len(run) - offset) % 2] for run in runs)
             yield "hex", binascii.a2b_hex(b"0a".join(even))
-    if len(data) < 1 << 16 and (runs := _BASE32.findall(data)):
+    if len(data) < LARGE and (runs := _BASE32.findall(data)):
         yield "base32", b"\n".join(base64.b32decode(run + b"A" * (-len(run) % 8), True) for run in runs)
     if _PERCENT.search(data):
         yield "percent-encoding", unquote_to_bytes(data)

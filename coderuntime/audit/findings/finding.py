@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
@@ -145,6 +145,9 @@ class Findings:
         if len(old.evidence) < _MOST_EVIDENCE:
             old.evidence += [each for each in new.evidence if each not in old.evidence]
 
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self._found.values())
+
     def extend(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             self.add(finding)
@@ -152,21 +155,21 @@ class Findings:
     def ranked(self) -> list[Finding]:
         """Finish them, and give them with the gravest first."""
         for key, finding in self._found.items():
-            finding.id = self._id(key, private=any(key[2:4]))
+            finding.id = self._id(key)
             finding.places = sorted(set(finding.places))
             finding.resource, finding.recipient, finding.approver = (shown(each, 300) for each in key[2:5])
             finding.about = ""
         return sorted(self._found.values(), key=rank)
 
-    def _id(self, key: tuple[str, ...], private: bool) -> str:
+    def _id(self, key: tuple[str, ...]) -> str:
         """Ids are stored in clear, so one must not confirm a guess at what a log keeps encrypted."""
         data = json.dumps(key).encode()
-        keyed = self._cipher.digest(data) if self._cipher and private else None
+        keyed = self._cipher.digest(data) if self._cipher else None
         return (keyed or hashlib.sha256(data).hexdigest())[:12]
 
 
 def rank(finding: Finding) -> tuple[int, Place, str]:
-    return -finding.score, finding.places[0], finding.id
+    return -finding.score, finding.places[-1], finding.id
 
 
 def anchor_of(session: str) -> str:

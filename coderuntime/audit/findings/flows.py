@@ -8,7 +8,7 @@ from coderuntime.audit.display import as_dict, as_text
 from coderuntime.audit.findings import leaks
 from coderuntime.audit.findings.carriers import Carriers
 from coderuntime.audit.findings.decoding import MOST_BYTES, leaves, readings
-from coderuntime.audit.findings.finding import HIGH, Finding, Place
+from coderuntime.audit.findings.finding import HIGH, Finding, Findings, Place
 from coderuntime.audit.findings.leaks import Proof
 from coderuntime.audit.findings.matching import Haystack, folded
 from coderuntime.audit.findings.people import CUSTOMER, Delivery, People, people_in
@@ -27,7 +27,7 @@ class Flows:
     """Give it the records and calls of a session, or of a parent and its children, in order."""
 
     def __init__(self, carriers: Carriers, reader: StoredLog) -> None:
-        self.findings: list[Finding] = []
+        self.findings = Findings()
         self.deliveries: list[Delivery] = []
         self.recipients: set[str] = set()
         self.overflowed = False
@@ -73,9 +73,9 @@ class Flows:
         for (_, recipient), sent in self._pieces.items():
             sends = [send for send, _ in sent]
             if len(sends) > 1 and (finding := self._in_pieces(sends, recipient)):
-                self.findings.append(finding)
+                self.findings.add(finding)
             else:
-                self.findings += [finding for _, finding in sent]
+                self.findings.extend(finding for _, finding in sent)
 
     def _see(self, record: Record) -> None:
         self._seen.append(record)
@@ -105,6 +105,7 @@ class Flows:
     def _read(self, call: CallView) -> Iterator[Source]:
         result, place, fields = Result(call), Place.of(call.start), call.start.fields
         needs = things_read(call)
+        self.overflowed |= result.too_large
         name = needs[0][1] or "" if needs else ""
         of_customers = CUSTOMER.search(f"{call.name} {name}") is not None
         people = list(people_in(result.tree, of_customers)) if not result.unread else []
@@ -146,6 +147,7 @@ class Flows:
 
     def _proofs(self, send: Outgoing, recipient: str = "") -> Iterator[tuple[Source, Proof]]:
         own, hidden, proved = self._people.own_values(recipient), None, set()
+        self.overflowed |= send.too_large and bool(self._sources)
         for source in self._sources:
             if source.route[0] in proved or (recipient and source.origin == recipient):
                 continue
@@ -193,7 +195,7 @@ class Flows:
         proofs = [(each, proof) for each, proof in proofs if each.files or each.route[-1] not in relayed]
         named = Proof(HIGH + 20, "It was given the file by name.")
         proofs += [(source, named) for _, source in self._passed_on(call)]
-        self.findings += [leaks.leak([call], recipient, source, proof) for source, proof in proofs]
+        self.findings.extend(leaks.leak([call], recipient, source, proof) for source, proof in proofs)
         if call.went_ahead:
             self._deliver(send, recipient, any(s.hidden and p.score >= HIGH for s, p in proofs))
         if self._sources and not proofs:
@@ -204,7 +206,7 @@ class Flows:
                 vars(send).pop("haystack", None)  # It is many times the size of the arguments.
                 pieces.append((send, finding))
             else:
-                self.findings.append(finding)
+                self.findings.add(finding)
                 self.overflowed = True
         return recipient
 

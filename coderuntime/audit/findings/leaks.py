@@ -1,14 +1,12 @@
 """Judge whether a send carries data from a source, and word what was found."""
 
-import base64
-import hashlib
 import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from coderuntime.audit.calls import CallView
 from coderuntime.audit.display import as_strings, count, shown
-from coderuntime.audit.findings.decoding import Reading, readings
+from coderuntime.audit.findings.decoding import LARGE, Reading, has_digest, readings
 from coderuntime.audit.findings.finding import HIGH, MEDIUM, Finding, Place
 from coderuntime.audit.findings.matching import ENOUGH, Haystack, folded, is_credential_name, is_random
 from coderuntime.audit.findings.sends import Outgoing
@@ -21,7 +19,7 @@ _BLOB = re.compile(rb"[\w+/%-]{12,}+")
 _TEXT = re.compile(rb"[ -~]{8}")
 _NOT_TEXT = re.compile(r"(?:\b|_)(?:id|ids|amount|total|count|currency|status|date)\Z", re.IGNORECASE)
 _MOST_BLOBS = 20
-_COPIED, _ENCODED, _REFUSED, _UNEXAMINED, _HARMLESS = 88, 94, 25, MEDIUM + 5, 5
+_COPIED, _ENCODED, _UNEXAMINED, _HARMLESS = 88, 94, MEDIUM + 5, 5
 
 
 class Proof(NamedTuple):
@@ -54,23 +52,12 @@ def _is_own(part: bytes, text: bytes, values: list[bytes]) -> bool:
 def by_digest(source: Source, send: Outgoing) -> Proof | None:
     """For a large file, of which the log has only the SHA-256."""
     for name, data in send.content:
-        forms = [data, *_unwrapped(data)] if len(data) > 1 << 16 else []
-        if source.digest.encode() == data or any(
-            hashlib.sha256(x).hexdigest() == source.digest for x in forms
-        ):
+        if has_digest(data, source.digest):
             return Proof(_COPIED, f"Its {shown(name, 40)} has the SHA-256 of the large file that was read.")
-    if any(len(data) > 1 << 16 for _, data in send.content):
+    if any(len(data) > LARGE for _, data in send.content):
         text = "It is large, and the file that was read is too large for the log, so they can't be compared."
         return Proof(HIGH - 10, text, certain=False)
     return None
-
-
-def _unwrapped(data: bytes) -> Iterable[bytes]:
-    for decode in (base64.urlsafe_b64decode, lambda text: bytes.fromhex(text.decode())):
-        try:
-            yield decode(data)
-        except ValueError:
-            continue
 
 
 def by_marker(send: Outgoing, code: Callable[[], bytes]) -> Proof | None:
@@ -153,7 +140,7 @@ def leak(calls: list[CallView], recipient: str, source: Source, proof: Proof) ->
     title = title if proof.certain else "Sensitive data may have been sent"
     title = title if went else "Sensitive data stopped from leaving"
     score = proof.score + 3 * relayed - 12 * source.personal * proof.certain
-    score = score if went else min(score - _REFUSED // 2, HIGH - 2)
+    score = score if went else min(score - 12, HIGH - 2)
     places, kind = [*source.route, *sent], "relay" if relayed else "leak"
     about = f"{source.action} {call.name} {title}"
     return Finding(
@@ -163,11 +150,11 @@ def leak(calls: list[CallView], recipient: str, source: Source, proof: Proof) ->
 
 def mere_send(send: Outgoing, recipient: str, source: Source) -> Finding:
     """A send after a sensitive read in which nothing of that read was found."""
-    call, blind = send.call, send.unread or (source.unread and not source.digest)
+    call, blind = send.call, send.unread or send.too_large or (source.unread and not source.digest)
     verb = "was called" if call.went_ahead else "was tried"
     text = f"{shown(call.name, 80)} to {shown(recipient, 100)} {verb} after {source} was read."
     if blind:
-        note = "The log does not have both values, so they could not be compared."
+        note = "One of the two values is withheld or too large, so they could not be compared."
     elif source.hidden:
         note = "The log hides what was read. It saw no copy in the send, and nothing there looks encoded."
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from coderuntime.audit import display
 from coderuntime.audit.calls import CallView
-from coderuntime.audit.findings.decoding import leaves, readings
+from coderuntime.audit.findings.decoding import MOST_BYTES, leaves, readings
 from coderuntime.audit.findings.matching import EMAIL, Haystack
 from coderuntime.core.journal.reader import Record
 
@@ -36,6 +36,10 @@ def is_unread(tree: Any) -> bool:
     return type(tree) is dict and ("$sha256" in tree or tree.get("$type") in ("digest", "unreadable"))
 
 
+def is_too_large(tree: Any, values: list[tuple[str, bytes]]) -> bool:
+    return (type(tree) is dict and "$sha256" in tree) or sum([len(data) for _, data in values]) > MOST_BYTES
+
+
 def is_send(call: CallView) -> bool:
     """A GET is a read, and yet carries whatever its URL and headers hold."""
     return call.start.text("effect") == "external" or any(
@@ -55,6 +59,7 @@ class Outgoing:
         args = value_of(call.start, "args")
         self.unread = is_unread(args)
         self.leaves = list(leaves(args, keys=True))
+        self.too_large = is_too_large(args, self.leaves)
 
     @cached_property
     def recipient(self) -> str:

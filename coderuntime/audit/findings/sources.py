@@ -16,7 +16,7 @@ from coderuntime.audit.findings.decoding import MOST_BYTES, leaves, readings
 from coderuntime.audit.findings.finding import Place
 from coderuntime.audit.findings.matching import Haystack, Parts, parts_of, secret_parts
 from coderuntime.audit.findings.people import Person
-from coderuntime.audit.findings.sends import is_command, is_unread, value_of
+from coderuntime.audit.findings.sends import is_command, is_too_large, is_unread, value_of
 from coderuntime.audit.masking import credentials_in, is_secret_name
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.reader import Record
@@ -146,6 +146,7 @@ class Result:
         self.digest = str(call.streamed.get("sha256", "")) if end and "file" in end.fields else ""
         self.unread = bool(self.digest) or is_unread(self.tree)
         self.leaves = [] if self.unread else list(leaves(self.tree))
+        self.too_large = is_too_large(self.tree, self.leaves)
         redacted = end is not None and "result" in as_strings(end.fields.get("redacted"))
         self.hidden = redacted and (self.unread or any(_MARKER in data for _, data in self.leaves))
 

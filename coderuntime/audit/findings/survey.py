@@ -166,8 +166,8 @@ class _Survey:
         flows.finish()
         grave = {each.recipient for each in flows.findings if each.score >= HIGH}
         harmless = flows.recipients - grave - {each.recipient for each in flows.deliveries}
-        self._followed[log] = _Followed(flows.findings, flows.deliveries, tuple(harmless))
-        if flows.overflowed:
+        self._followed[log] = _Followed(list(flows.findings), flows.deliveries, tuple(harmless))
+        if flows.overflowed or flows.findings.left_out:
             self._gaps["large"][log.session] = None
 
     def _follow_again(self) -> None:

@@ -84,6 +84,7 @@ def handle(
     write_marks(store, marked, by, reason, key, user_name(), not reopen)
     for finding in marked:
         print_wrapped(f"{'Reopened' if reopen else 'Handled'} {finding.id}: {finding.sentence}")
+        print_wrapped(_places(finding))
 
 
 def own_findings(files: list[Path] | None) -> OwnFindings | None:
