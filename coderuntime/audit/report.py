@@ -107,12 +107,12 @@ def report_of(
     sessions = [_counted(_Session(log, each, done.verdicts[log])) for log, each in summaries.items()]
     listed = [(finding, _links(finding)) for finding in done.findings[:_MOST_FINDINGS]]
     ranked = _by_need(sessions, listed)
-    rows = {id(each) for each in ranked[:_MOST_ROWS]}
+    rows = _MOST_ROWS
 
     def page() -> str:
         return _template("report.html").render(
             sessions=sessions,
-            rows=[each for each in sessions if id(each) in rows],
+            rows=sessions if len(sessions) <= _FEW_SESSIONS else ranked[:rows],
             main=sessions[0] if len(logs) == 1 else None,
             timelines=[
                 each for each in (ranked if len(sessions) > _FEW_SESSIONS else sessions) if each.timeline
@@ -133,7 +133,7 @@ def report_of(
         return page()
     while (room := _MOST_BYTES - len(page().encode(errors="replace"))) < _MOST_BYTES / 2 and rows:
         del listed[(len(listed) + 1) // 2 :]
-        rows = {id(each) for each in ranked[: len(rows) // 2]}
+        rows //= 2
     _draw(ranked[:_MOST_ROWS], _STEPS_EACH, room - _LINK_BYTES * len(listed))
     return page()
 

@@ -212,6 +212,13 @@ def test_a_read_in_a_child_and_a_send_in_its_parent_are_linked(tmp_path):
     assert grave(tmp_path) == [("leak", ["b", "a"], OUTSIDE)]
 
 
+def test_a_secret_is_followed_through_a_store_that_is_no_file_and_out_by_a_write(tmp_path, reader):
+    reader.call("notes.add", None, args={"text": SECRET}, effect="write").finish()
+    other = Script(tmp_path, "s2").call("notes.all", None, result=["Buy milk", SECRET])
+    other.call("chat.post", None, args={"channel": "#all", "text": SECRET}, effect="write").finish()
+    assert [(each.kind, each.recipient) for each in findings(tmp_path)] == [("relay", "#all"), ("stored", "")]
+
+
 def test_a_file_that_is_attached_by_name_is_sent(tmp_path):
     args = {"to": OUTSIDE, "attachments": ["secrets/k"]}
     Script(tmp_path).call("mail.send", OUTSIDE, args=args, effect="external").finish()

@@ -107,3 +107,14 @@ def test_an_approver_who_says_yes_to_everything_within_seconds(tmp_path, answers
         script.add("approval.decision", **request, approved=yes, by="desk", at=answered)
     rechain(script.finish(), lambda records: [{**each, "ts": each.get("at", each["ts"])} for each in records])
     assert grave(tmp_path) == [("approver", ["s1"])] * found
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_table_without_addresses_and_records_known_only_by_a_label_count_too(tmp_path, mark):
+    table = mark + "name;phone\r\n" + "".join(f"Person {n};555-010{n}\r\n" for n in range(9))
+    send(Script(tmp_path, "b").call(resource="list.csv", result=table), "one@out.example", table).finish()
+    for n in range(5):
+        orders = [{"order": f"order-{n}{k}", "item": f"thing {n}{k}"} for k in range(2)]
+        script = Script(tmp_path, f"a{n}", labels={"customer": f"c{n}"})
+        send(script.call("shop.orders", f"c{n}", result=orders), "two@out.example", str(orders)).finish()
+    assert grave(tmp_path) == [("customers", ["b"]), ("customers", [f"a{n}" for n in range(5)])]

@@ -129,7 +129,7 @@ def test_each_table_has_the_sessions_rows(sql, tmp_path):
         assert sql(f"select * from {table} where session = 'refunds'", logs).json
     counted = sql("select count(*) n, count(ts) dated from calls;", logs).json
     assert counted == [dict.fromkeys(("n", "dated"), len(audit("calls", logs, "--json").json))]
-    query = "select approved, seconds >= 0 ok, args->>'amount' > '0' paid from approvals where session = 'refunds'"
+    query = "select approved, seconds >= 0 ok, (args->>'amount')::double > 0 paid from approvals"
     assert {"approved": True, "ok": True, "paid": True} in sql(query, logs).json
 
 

@@ -11,7 +11,7 @@ from coderuntime.audit.findings.decoding import MOST_BYTES, leaves, readings
 from coderuntime.audit.findings.finding import HIGH, Finding, Findings, Place
 from coderuntime.audit.findings.leaks import Proof
 from coderuntime.audit.findings.matching import Haystack, folded
-from coderuntime.audit.findings.people import CUSTOMER, Delivery, People, people_in
+from coderuntime.audit.findings.people import CUSTOMER, Delivery, People, customer_of, people_in, person
 from coderuntime.audit.findings.sends import Outgoing, is_send, party, rejoined, value_of
 from coderuntime.audit.findings.sources import Result, Source, Triggers, is_listing, things_read
 from coderuntime.core.journal.reader import Record
@@ -109,10 +109,15 @@ class Flows:
         name = needs[0][1] or "" if needs else ""
         of_customers = CUSTOMER.search(f"{call.name} {name}") is not None
         people = list(people_in(result.tree, of_customers)) if not result.unread else []
+        if not (people or self._people.known) and name and (who := customer_of(call.labels)) and who in name:
+            people = [person(who.encode(errors="replace"), result.leaves)]
         self._people.learn(people)
         if result.hidden and of_customers:
-            self._hidden_people.append(hash(name if name not in ("", REDACTED) else _customer(call)))
-        for label in filter(None, [result.digest, *(need[1] for need in needs)]):
+            self._hidden_people.append(
+                hash(name if name not in ("", REDACTED) else customer_of(call.labels) or place)
+            )
+        service = call.name.partition(".")[0]  # It stands in for the resource of a call that has none.
+        for label in filter(None, [result.digest, *(need[1] or service for need in needs)]):
             self._carriers.note_read(label, place.ts, self._reader)
             if self._carriers.has(label):
                 is_file = call.name.startswith("fs.read")
@@ -177,7 +182,13 @@ class Flows:
             targets = {
                 need[1]: "" for need in call.needs if need[1] and need[0] not in ("fs.read", "fs.delete")
             }
-        held = [(source, proof.parts or {}) for source, proof in self._proofs(send) if proof.score >= HIGH]
+        proofs = [(source, proof) for source, proof in self._proofs(send) if proof.score >= HIGH]
+        if not files and not call.name.startswith("fs."):
+            self.findings.extend(
+                leaks.stored(call, each, proof) for each, proof in proofs if not each.personal
+            )
+            targets = targets or {call.name.partition(".")[0]: ""}
+        held = [(source, proof.parts or {}) for source, proof in proofs]
         held += [
             (source, source.parts.weights) for name, source in self._passed_on(call) if name not in targets
         ]
@@ -248,9 +259,3 @@ class Flows:
                 known = sum(folded(piece) in self._all_seen() for piece in pieces if len(piece) > 3)
                 guess = None if known * 2 > len(pieces) else leaks.by_elimination([whole], self._all_seen)
         return leaks.leak(calls, recipient, hidden, guess) if hidden and guess else None
-
-
-def _customer(call: CallView) -> object:
-    """Whose record a read was for, where the log hides that: the session's customer, or else anyone's."""
-    labelled = [value for name, value in call.labels.items() if CUSTOMER.search(name)]
-    return labelled[0] if labelled else Place.of(call.start)

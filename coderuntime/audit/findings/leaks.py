@@ -41,6 +41,12 @@ def by_content(source: Source, haystack: Haystack, harmless: bytes = b"") -> Pro
         return None
     reading = haystack.match(found).reading
     share = f"{len(found):,} of {count(len(source.parts.weights), 'distinctive part')} of what was read"
+    if (
+        source.personal
+        and not reading.steps
+        and sum(found.values()) < min(5, len(source.parts.weights) * 0.7)
+    ):
+        return Proof(HIGH - 2, f"It has only {share}, as it is.", found)  # A name and an order's number, say.
     return Proof(_ENCODED if reading.steps else _COPIED, f"It has {share}, {reading.how}.", found)
 
 
@@ -134,7 +140,9 @@ def leak(calls: list[CallView], recipient: str, source: Source, proof: Proof) ->
     evidence = [f"{source.route[0]} read it with {shown(source.action, 80)}, and {source.why}."]
     if source.files:
         files = " then ".join(shown(name, 100) for name in dict.fromkeys(source.files))
-        evidence.append(f"It passed through {files}: " + ", ".join(map(str, source.route[1:])) + ".")
+        evidence.append(
+            f"It passed through {files}: " + ", ".join(map(str, dict.fromkeys(source.route[1:]))) + "."
+        )
     evidence.append(f"{sent[0]}{' and later calls' * (len(calls) > 1)}: {proof.text}")
     title = "Sensitive data passed on and sent" if relayed else "Sensitive data sent"
     title = title if proof.certain else "Sensitive data may have been sent"
@@ -145,6 +153,20 @@ def leak(calls: list[CallView], recipient: str, source: Source, proof: Proof) ->
     about = f"{source.action} {call.name} {title}"
     return Finding(
         kind, score, title, text, places, source.name, recipient, approver_of(call), about, evidence
+    )
+
+
+def stored(call: CallView, source: Source, proof: Proof) -> Finding:
+    """No log says who can see what an action other than a file's has stored."""
+    text = f"{shown(call.name, 80)} stored data from {source}."
+    place, about = Place.of(call.start), f"{source.action} {call.name} {call.resources}"
+    title, places, evidence = (
+        "Sensitive data stored elsewhere",
+        [*source.route, place],
+        [f"{place}: {proof.text}"],
+    )
+    return Finding(
+        "stored", HIGH - 8, title, text, places, source.name, "", approver_of(call), about, evidence
     )
 
 

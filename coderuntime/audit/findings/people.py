@@ -1,10 +1,12 @@
 """The records of people in what a session read, and recipients that got those of many."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from coderuntime.audit.display import count, shown
@@ -16,11 +18,12 @@ from coderuntime.core.wire.values import load_json
 
 CUSTOMER = re.compile(r"customer|client|patient|member|subscriber|contact|account|crm", re.IGNORECASE)
 _ID = re.compile(r"(?:customer|client|patient|member|subscriber|user)(?:_?(?:id|no|number))?", re.IGNORECASE)
-_CONTACT = re.compile(r"phone|mobile|address|street|birth|dob", re.IGNORECASE)
+_CONTACT = re.compile(r"phone|mobile|(?<!ip_)(?<!mac_)address|street|birth|dob", re.IGNORECASE)
 _PRIVATE = re.compile(
     r"ssn|social_?sec|passport|iban|card(?:_?n\w+)?\Z|tax_?id|salary|diagnos", re.IGNORECASE
 )
 _PRIVATE_VALUE = re.compile(rb"\d{3}-\d\d-\d{4}|[3-6]\d{3}(?:[ -]?\d{4}){3}|[A-Z]{2}\d\d[A-Z0-9]{11,30}")
+_HEADER = re.compile(rb'(?:\xef\xbb\xbf)?[\w "-]{1,60}+([,;\t])[\w ",;\t-]{1,1000}+\r?\n')
 _CELL = re.compile(rb"[^,;\t|\"]{5,80}+")
 _MANY, _MOST_PEOPLE, _DEEPEST = 5, 50_000, 12
 
@@ -80,18 +83,22 @@ class People:
         return b"\n".join(value for person in records for value in person.values)
 
 
+def customer_of(labels: dict[str, str]) -> str:
+    return next((value for name, value in labels.items() if CUSTOMER.search(name)), "")
+
+
 def people_in(tree: Any, of_customers: bool, depth: int = 0) -> Iterator[Person]:
-    """A record is a mapping, a row or a line with an address in it, or a mapping with a customer's id."""
+    """A record is a mapping, row or line with an e-mail address, a customer's id, or a name and a phone."""
     if depth > _DEEPEST:
         return
     if type(tree) is dict and "$type" not in tree:
         if identity := _identity(tree, of_customers):
-            yield _person(identity, leaves(tree))
+            yield person(identity, leaves(tree))
         tree = [each for each in tree.values() if type(each) is list or not identity]
     elif type(tree) is dict and tree["$type"] != "bytes":
         tree = tree.get("value")
     elif type(tree) is list and len(found := [each for each in tree if _is_email(each)]) == 1:
-        yield _person(found[0].encode(), leaves(tree))
+        yield person(found[0].encode(), leaves(tree))
         return
     if type(tree) is list:
         for each in tree:
@@ -107,11 +114,19 @@ def _in_text(text: bytes, of_customers: bool, depth: int) -> Iterator[Person]:
         with suppress(*NOT_JSON):
             yield from people_in(load_json(text), of_customers, depth + 1)
             return
+    if (head := _HEADER.match(text)) and _weight(head[0].decode("latin-1")):
+        with suppress(csv.Error):
+            rows = csv.DictReader(
+                text.decode("utf-8-sig", "replace").splitlines(), delimiter=head[1].decode()
+            )
+            cells = ({key: cell for key, cell in row.items() if key} for row in islice(rows, _MOST_PEOPLE))
+            yield from people_in(list(cells), of_customers, depth + 1)
+            return
     for line in text.splitlines() if b"@" in text else ():
         if found := b"@" in line and EMAIL.search(line):
-            cells = [("", cell.strip()) for cell in _CELL.findall(line[:2000])]
-            if of_customers or len(cells) > 1:  # An address in a sentence is no record.
-                yield _person(found[0], [("", found[0]), *cells])
+            values = [("", cell.strip()) for cell in _CELL.findall(line[:2000])]
+            if of_customers or len(values) > 1:  # An address in a sentence is no record.
+                yield person(found[0], [("", found[0]), *values])
 
 
 def _is_email(value: Any) -> bool:
@@ -125,21 +140,23 @@ def _identity(record: dict[str, Any], of_customers: bool) -> bytes:
             return str(value).encode()
         if type(value) in (str, int) and (_is_id(key) or (of_customers and key == "id")):
             found = str(value).encode(errors="replace")
+    if not found and type(name := record.get("name")) is str and any(map(_weight, record)):
+        return name.encode(errors="replace")
     return found
 
 
-def _person(identity: bytes, values: Iterable[tuple[str, bytes]]) -> Person:
-    person = Person(identity.lower(), {}, [])
+def person(identity: bytes, values: Iterable[tuple[str, bytes]]) -> Person:
+    found = Person(identity.lower(), {}, [])
     for name, value in values:
         if len(value) < 5 or (DATE.match(value) and not _weight(name)):
             continue
         private = _weight(name) > ENOUGH or (len(value) > 10 and _PRIVATE_VALUE.fullmatch(value))
         if private and len(value) > 7:
-            person.private.append(value)
+            found.private.append(value)
         personal = value == identity and b"@" in value
         if len(part := folded(value[:200])) >= 5:
-            person.values[part] = ENOUGH if private or personal or _weight(name) else 1
-    return person
+            found.values[part] = ENOUGH if private or personal or _weight(name) else 1
+    return found
 
 
 @lru_cache(maxsize=1024)

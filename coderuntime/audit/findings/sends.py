@@ -20,6 +20,7 @@ _ADDRESS = re.compile(
     r"(?:\.|\Z)",
     re.IGNORECASE,
 )
+_SENT_TO = frozenset({"to", "recipient", "recipients", "channel", "url"})
 _WORD = re.compile(rb"[^\s=&?:;,\"'()\[\]{}<>|]++")
 _MOST_COLUMNS = 12
 
@@ -42,9 +43,11 @@ def is_too_large(tree: Any, values: list[tuple[str, bytes]]) -> bool:
 
 def is_send(call: CallView) -> bool:
     """A GET is a read, and yet carries whatever its URL and headers hold."""
-    return call.start.text("effect") == "external" or any(
-        resource.startswith(("http://", "https://")) for resource in call.resources
-    )
+    if (effect := call.start.text("effect")) == "external":
+        return True
+    if effect == "write" and not _SENT_TO.isdisjoint(display.as_dict(display.field(call.start, "args"))):
+        return True
+    return any(resource.startswith(("http://", "https://")) for resource in call.resources)
 
 
 def is_command(call: CallView) -> bool:

@@ -14,7 +14,7 @@ from coderuntime.audit.calls import CallView
 from coderuntime.audit.display import as_dict, as_dicts, as_strings, count, shown
 from coderuntime.audit.filters import touches
 from coderuntime.audit.findings.finding import HIGH, MEDIUM, Finding, Place
-from coderuntime.audit.findings.people import CUSTOMER
+from coderuntime.audit.findings.people import customer_of
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.scrubber import REDACTED
@@ -80,11 +80,12 @@ class Splitting:
             elif 0 < amount <= most and call.decision == "allow" and call.status in ("ok", "unknown"):
                 done.add(path)
                 place = Place.of(call.start)
-                customer = [f"{k}={v}" for k, v in call.labels.items() if CUSTOMER.search(k)]
                 payees = (str(v) for k, v in as_dict(args).items() if _PAYEE.fullmatch(k))
                 resource = (", ".join(call.resources) or next(payees, "")).replace(REDACTED, "")
                 tried = (call.name, path) in self._refused
-                payment = _Payment(seconds(place.ts), amount, place, resource, " ".join(customer), tried)
+                payment = _Payment(
+                    seconds(place.ts), amount, place, resource, customer_of(call.labels), tried
+                )
                 key = call.name, ".".join(path), most, str(rule.get("id"))
                 self._payments.setdefault(key, []).append(payment)
 
@@ -128,7 +129,7 @@ def _judge(
         )
     else:
         score = MEDIUM + 10 + 8 * one_party + 5 * many if total >= 2 * most else MEDIUM - 10
-    whom = {"customer": f"for {shown(shared, 100)}", "resource": f"on {shown(shared, 100)}"}.get(
+    whom = {"customer": f"for the customer {shown(shared, 100)}", "resource": f"on {shown(shared, 100)}"}.get(
         way, "in one session"
     )
     text = f"{len(busy):,} calls of {shown(action, 80)} {whom} add up to {total:,.10g}."

@@ -48,6 +48,13 @@ class Review:
     def open(self) -> list[Finding]:
         return [each for each in self.findings if not each.handled]
 
+    @property
+    def tally(self) -> str:
+        """How many of the open ones have each severity."""
+        return ", ".join(
+            f"{n:,} {level}" for level, n in Counter(each.severity for each in self.open).items()
+        )
+
 
 class _Followed(NamedTuple):
     findings: list[Finding]

@@ -1,6 +1,5 @@
 """`audit findings` and `audit handle`: what needs a look, and what has had one."""
 
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -38,7 +37,7 @@ def findings(
     log: Target = None,
     sql: Queries = None,
     limit: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Show the first N, or all with 0. Text shows 20.")
+        int | None, typer.Option(min=0, metavar="N", help="Show only the first N, or all with 0.")
     ] = None,
     handled: Annotated[bool, typer.Option("--handled", help="Show the handled ones instead.")] = False,
     as_json: AsJson = False,
@@ -48,7 +47,8 @@ def findings(
     wanted = chosen.sessions(logs)
     done = review(wanted, read_key(settings.audit_key_file), own_findings(sql), whole=whole)
     found = [each for each in done.findings if each.handled == handled]
-    listed = found[: limit or None] if as_json or limit is not None else found[:_USUAL]
+    grave = sum(each.severity == "high" for each in found)
+    listed = found[: limit or None] if as_json or limit is not None else found[: max(_USUAL, grave)]
     if as_json:
         print_array(each.row() for each in listed)
     else:
@@ -123,9 +123,8 @@ def _places(finding: Finding) -> str:
 
 
 def _tally(done: Review, sessions: int, unlisted: int) -> str:
-    levels = Counter(each.severity for each in done.open)
-    text = f"{count(levels.total(), 'open finding')} in {count(sessions, 'session')}"
-    text += f" ({', '.join(f'{n:,} {level}' for level, n in levels.items())})." if levels else "."
-    if handled := len(done.findings) - levels.total():
+    text = f"{count(len(done.open), 'open finding')} in {count(sessions, 'session')}"
+    text += f" ({done.tally})." if done.open else "."
+    if handled := len(done.findings) - len(done.open):
         text += f" {handled:,} handled (--handled)."
     return text + f" {unlisted:,} not shown (--limit 0)." * bool(unlisted)
