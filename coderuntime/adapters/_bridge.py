@@ -123,9 +123,8 @@ class Bridge:
     def describe(self, tools: Sequence[Tool]) -> str:
         runtime, narrowing = self.runtime, self._narrowing.get("policy")
         offered = [*runtime.capabilities, *filter(None, [self._capability(tools)])]
-        menu = Menu(
-            offered, runtime.policy.narrow(narrowing) if narrowing else runtime.policy, runtime.protected
-        )
+        policy = runtime.policy.narrow(narrowing) if narrowing else runtime.policy
+        menu = Menu(offered, policy._given(self._labels), runtime.protected)
         note = "\n\nThe actions of `caps.tools` can also be called by their bare names." if tools else ""
         zone = self._timezone or runtime.timezone
         return describe(menu.offered, imports=runtime.imports, native=runtime.native, timezone=zone) + note

@@ -190,8 +190,13 @@ class Runtime(RuntimeForms[Session]):
 
     def describe(self, max_chars: int = 6000) -> str:
         """The text for the model's prompt."""
+        return self._describe({}, max_chars)
+
+    def _describe(self, labels: Mapping[str, str], max_chars: int = 6000) -> str:
+        """Without the actions that these labels rule out."""
         self._take_up_skills()
-        offered, native = self._shared.menu.offered, self.native
+        menu, policy = self._shared.menu, self.policy._given(labels)
+        offered, native = (menu if policy is self.policy else menu.replacing((), policy)).offered, self.native
         return describe(
             offered, imports=self.imports, native=native, timezone=self.timezone, max_chars=max_chars
         )

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from itertools import pairwise
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = _warning
     try:
         sys.exit(_dispatch(list(sys.argv[1:] if argv is None else argv)))
     except CodeRuntimeError as error:
@@ -44,6 +46,11 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _warning(message: object, *where: object, **line: object) -> str:
+    """The line of ours that gave it means nothing to someone at a terminal."""
+    return f"coderuntime: {visible(str(message))}\n"
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 from mcp import types
@@ -18,10 +19,10 @@ _SESSION = {"type": "string", "description": "The session named in an earlier re
 _QUERY = {"type": "string", "description": "A few words, or an action's name."}
 
 
-def tools(runtime: Runtime, *, handles: bool) -> list[types.Tool]:
-    description, offered = runtime.describe(), _offered(runtime)
+def tools(runtime: Runtime, labels: Mapping[str, str], *, handles: bool) -> list[types.Tool]:
+    description, offered = runtime._describe(labels), _offered(runtime, labels)
     uncut = len(description.encode("utf-16-le", "surrogatepass")) // 2 <= _CLIENTS_SHOW
-    complete = uncut and description == runtime.describe(max_chars=1 << 30)
+    complete = uncut and description == runtime._describe(labels, max_chars=1 << 30)
     run = types.Tool(
         name=RUN,
         description=description if complete else f"{_directions(offered)}\n\n{description}",
@@ -45,7 +46,7 @@ def _directions(offered: list[Action]) -> str:
     )
 
 
-def search(runtime: Runtime, query: str) -> str:
+def search(runtime: Runtime, labels: Mapping[str, str], query: str) -> str:
     words = {word.removesuffix("s") or word for word in re.findall(r"[^\W_]+", query[:500].casefold())} - {
         "cap"
     }
@@ -54,7 +55,7 @@ def search(runtime: Runtime, query: str) -> str:
         name, stub = action.name.casefold(), action.stub.casefold()
         return sum(3 * (word in name) + (word in stub) for word in words)
 
-    offered = _offered(runtime)
+    offered = _offered(runtime, labels)
     found = sorted(filter(score, offered), key=lambda action: (-score(action), len(action.name), action.name))
     if not found:
         names = sorted({action.name.partition(".")[0] for action in offered})
@@ -63,9 +64,10 @@ def search(runtime: Runtime, query: str) -> str:
     return "\n".join([*(action.stub for action in found[:_SHOWN]), *rest])
 
 
-def _offered(runtime: Runtime) -> list[Action]:
+def _offered(runtime: Runtime, labels: Mapping[str, str]) -> list[Action]:
+    policy = runtime.policy._given(labels)
     actions = (action for capability in runtime.capabilities for action in capability.actions.values())
-    return [each for each in actions if runtime.policy.might_allow(each.name, each.effect, each.operations)]
+    return [each for each in actions if policy.might_allow(each.name, each.effect, each.operations)]
 
 
 def _schema(required: str, **properties: Any) -> dict[str, Any]:

@@ -34,13 +34,16 @@ class CodeServer:
         self, runtime: Runtime, *, max_sessions: int, idle_seconds: float, labels: Mapping[str, str] | None
     ) -> None:
         self._runtime = runtime
-        self.clients = Clients(runtime, max_sessions, idle_seconds, labels or {})
+        self._labels = labels or {}
+        self.clients = Clients(runtime, max_sessions, idle_seconds, self._labels)
         self.server: Server[Any] = Server(
             "coderuntime", version=__version__, on_list_tools=self._list_tools, on_call_tool=self._call_tool
         )
 
     async def _list_tools(self, ctx: Request, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=menu.tools(self._runtime, handles=_connection(ctx) is None))
+        return types.ListToolsResult(
+            tools=menu.tools(self._runtime, self._labels, handles=_connection(ctx) is None)
+        )
 
     async def _call_tool(self, ctx: Request, params: types.CallToolRequestParams) -> Answer:
         wanted = {menu.RUN: "code", menu.SEARCH: "query"}.get(params.name)
@@ -50,7 +53,7 @@ class CodeServer:
         if not isinstance(text, str):
             return _text(f"{params.name} needs the argument {wanted}, a string.", failed=True)
         if params.name == menu.SEARCH:
-            return _text(menu.search(self._runtime, text))
+            return _text(menu.search(self._runtime, self._labels, text))
         try:
             async with self.clients.calling(self._key(ctx, params)) as client:
                 return await self._run(ctx, params, client, text)

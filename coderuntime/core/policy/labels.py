@@ -10,6 +10,17 @@ from coderuntime.core.policy.templates import Filled
 _ANY = Resources(["**"])
 
 
+def given(rule: Rule, labels: Mapping[str, str]) -> Rule | None:
+    """Without the conditions that these labels meet, or None if they fail one. Others may yet come."""
+    if _contradicts(labels, rule):
+        return None
+    return replace(rule, labels={name: each for name, each in rule.labels.items() if name not in labels})
+
+
+def _contradicts(labels: Mapping[str, str], rule: Rule) -> bool:
+    return any(labels[name] not in values for name, values in rule.labels.items() if name in labels)
+
+
 def for_labels(rule: Rule, labels: Mapping[str, str]) -> Rule | None:
     """None if it does not apply. A missing label fails an allow, and matches a deny or an ask."""
     if not (needed := rule.label_names):
@@ -17,7 +28,7 @@ def for_labels(rule: Rule, labels: Mapping[str, str]) -> Rule | None:
     missing = needed - labels.keys()
     if missing and rule.decision == "allow":
         return None
-    if any(labels[name] not in values for name, values in rule.labels.items() if name in labels):
+    if _contradicts(labels, rule):
         return None
 
     def filled(resources: Resources | None, in_doubt: Resources | None) -> Resources | None:

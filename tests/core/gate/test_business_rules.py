@@ -253,6 +253,14 @@ def test_the_menu_and_the_advice_follow_a_sessions_labels(start):
         assert {"shop.refund", "mail.send"} & session.actions().keys() == {"shop.refund"}
 
 
+def test_an_mcp_servers_menu_follows_the_labels_that_it_gives_its_sessions(start):
+    menu = pytest.importorskip("coderuntime.adapters.mcp.menu", reason="needs the extra `mcp`")
+    runtime = start({**DAILY, "labels": {"role": "support"}})
+    for labels, offered in (({"role": "guest"}, False), ({"role": "support"}, True), (ACME, True)):
+        assert ("refund(" in menu.tools(runtime, labels, handles=False)[0].description) is offered
+        assert ("refund(" in menu.search(runtime, labels, "refund")) is offered
+
+
 def sends(session, to):
     return session.call("mail.send", {"to": to}).ok
 
