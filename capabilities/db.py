@@ -1,6 +1,7 @@
 """`caps.db`: SQLite, with the model's SQL held to one file and bounded in rows, bytes and time."""
 
 import errno
+import hashlib
 import math
 import os
 import time
@@ -181,10 +182,20 @@ class Database(Capability):
             if isinstance(params, dict)
             else [_bindable(value) for value in params or ()]
         )
+        # In storage, not in state, so that no resume or reload turns them on between two steps of a rebuild.
+        marker = f"foreign-keys-off-{hashlib.sha256(os.fsencode(file)).hexdigest()}"
+        matters = action == "execute" or "foreign_keys" in sql.lower()
+        enforced = not (matters and marker in ctx.storage.names())
         try:
             with working(ctx):
                 seconds = max(min(self._timeout, ctx.deadline - time.monotonic()), 0)
-                job = {"action": action, "sql": sql, "params": bound, "seconds": seconds}
+                job = {
+                    "action": action,
+                    "sql": sql,
+                    "params": bound,
+                    "seconds": seconds,
+                    "foreign_keys": enforced,
+                }
                 job |= {"max_rows": self._max_rows, "max_bytes": self._max_bytes, "most": largest_load(ctx)}
                 file_is = os.fspath(self._disk.root.path / file), self._identity(ctx, file)
                 outcome, value = self._engine(ctx, seconds + _GRACE_SECONDS, _ENGINE, "handle", *file_is, job)
@@ -199,6 +210,11 @@ class Database(Capability):
             raise PermissionDenied(value)
         if outcome != "ok":
             raise CapabilityError(value, retryable=outcome == "busy")
+        if action == "execute" and value.pop("foreign_keys") != enforced:
+            if enforced:
+                ctx.storage.write(marker, [b"off"])
+            else:
+                ctx.storage.remove(marker)
         return value
 
     def _identity(self, ctx: Context, file: str) -> tuple[int, int]:

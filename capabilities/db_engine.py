@@ -15,7 +15,9 @@ _DESCRIBING_PRAGMAS = {
     "table_info", "table_xinfo", "table_list", "index_list", "index_info", "index_xinfo", "foreign_key_list",
     "foreign_key_check", "integrity_check", "quick_check",
 }  # fmt: skip
-_PLAIN_PRAGMAS = {"data_version", "user_version", "schema_version", "page_size", "page_count", "encoding"}
+_PLAIN_PRAGMAS = {
+    "data_version", "user_version", "schema_version", "page_size", "page_count", "encoding", "foreign_keys",
+}  # fmt: skip
 _REFUSED_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
 _CELL_BYTES = 8  # What a value costs at the least, so that many small ones count too.
 _SPARE_DISK = 256 << 20
@@ -77,7 +79,7 @@ def _connect(path: str, identity: tuple[int, int], job: dict[str, Any]) -> sqlit
     connection = _open(path, identity, "rw" if writing else "ro", min(job["seconds"], 5))
     connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min(max(job["max_bytes"], 1 << 20), 1 << 30))
-    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute(f"PRAGMA foreign_keys = {job['foreign_keys']:d}")
     connection.execute("PRAGMA cell_size_check = ON")
     return connection
 
@@ -95,7 +97,7 @@ def _open(path: str, identity: tuple[int, int], mode: str, patience: float) -> s
     raise _Refusal("denied", "The database file was replaced after it was checked.")
 
 
-def _authorizer(writing: bool, reasons: list[str]) -> Callable[..., int]:
+def _authorizer(writing: bool, reasons: list[str], switches: list[str]) -> Callable[..., int]:
     def objection(action: int, first: str | None, second: str | None) -> str | None:
         if action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH):
             return "ATTACH, DETACH and VACUUM are not available: only this database can be used."
@@ -105,6 +107,9 @@ def _authorizer(writing: bool, reasons: list[str]) -> Callable[..., int]:
             return f"{second}() is not available." if str(second).lower() in _REFUSED_FUNCTIONS else None
         if action == sqlite3.SQLITE_PRAGMA:
             name = str(first).lower()
+            if name == "foreign_keys" and second is not None:
+                switches.append(second)
+                return None if writing else "query only reads. Use execute to set foreign_keys."
             harmless = name in _DESCRIBING_PRAGMAS or (name in _PLAIN_PRAGMAS and second is None)
             return None if harmless else f"PRAGMA {name} is not available here."
         # Declaring a virtual table such as json_each asks this. SQLite refuses a real update of that table.
@@ -128,7 +133,8 @@ def _statement(connection: sqlite3.Connection, job: dict[str, Any], reasons: lis
         )  # Closing without COMMIT rolls back, so an error changes nothing.
     else:
         _connect_virtual_tables(connection)
-    connection.set_authorizer(_authorizer(writing, reasons))
+    switches: list[str] = []
+    connection.set_authorizer(_authorizer(writing, reasons, switches))
     with closing(connection.cursor()) as cursor:
         cursor.execute(job["sql"], job["params"])
         rows = _rows(cursor, job["max_rows"], min(job["max_bytes"], job["most"]))
@@ -138,7 +144,10 @@ def _statement(connection: sqlite3.Connection, job: dict[str, Any], reasons: lis
         changed, last = connection.execute("SELECT changes(), last_insert_rowid()").fetchone()
     connection.set_progress_handler(None, 0)
     connection.execute("COMMIT")
-    return {"rowcount": changed, "lastrowid": last or None, "rows": rows}
+    if switches:  # SQLite ignores this pragma inside a transaction.
+        connection.execute(job["sql"]).fetchall()
+    enforced = bool(connection.execute("PRAGMA foreign_keys").fetchone()[0])
+    return {"rowcount": changed, "lastrowid": last or None, "rows": rows, "foreign_keys": enforced}
 
 
 def _connect_virtual_tables(connection: sqlite3.Connection) -> None:

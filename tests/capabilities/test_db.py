@@ -86,6 +86,59 @@ def test_query_only_reads_however_the_sql_looks(open_db, path):
     assert len(db("query", sql="PRAGMA table_info(item)")) == 2
 
 
+REBUILD = [
+    "PRAGMA foreign_keys=OFF",
+    "CREATE TABLE new (id INTEGER PRIMARY KEY, name TEXT NOT NULL)",
+    "INSERT INTO new SELECT * FROM item",
+    "DROP TABLE item",
+    "ALTER TABLE new RENAME TO item",
+    "PRAGMA foreign_key_check",
+    "PRAGMA foreign_keys=ON",
+]
+ORPHAN = "INSERT INTO sale VALUES (99)"
+
+
+@pytest.fixture
+def with_sales(path):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(
+            "CREATE TABLE sale (item REFERENCES item ON DELETE CASCADE); INSERT INTO sale VALUES (1), (2);"
+        )
+    return path
+
+
+def test_foreign_keys_go_off_for_one_session_and_one_file(open_db, with_sales):
+    fill(with_sales.parent, {"other.db": with_sales.read_bytes()})
+    shared = Database(root=with_sales.parent)
+    db, other, shop = open_db(shared), open_db(shared), {"database": "shop.db"}
+    assert "Use execute" in db.refused("query", sql=REBUILD[0], **shop)
+    assert "one statement" in db.fails("execute", sql=f"{REBUILD[0]}; SELECT 1", **shop).message
+    for value, enforced in (("= OFF", 0), ("= 1", 1), ("(false)", 0), ("= 'yes'", 1), ("=0;", 0)):
+        db("execute", sql=f"/* step */ pragma main.FOREIGN_KEYS{value}", **shop)
+        assert db("query", sql="PRAGMA foreign_keys", **shop) == [{"foreign_keys": enforced}]
+    assert "FOREIGN KEY" in other.fails("execute", sql=ORPHAN, **shop).message
+    assert "FOREIGN KEY" in db.fails("execute", sql=ORPHAN, database="other.db").message
+    db("execute", sql=ORPHAN, database="./shop.db")
+    assert len(db("query", sql="PRAGMA foreign_key_check", **shop)) == 1
+
+
+def test_the_recipe_for_changing_a_column_loses_no_row_across_a_resume(with_sales, either_store):
+    def start():
+        return Runtime([Database(with_sales)], policy=Policy(allow=["db.*"]), audit=either_store)
+
+    with start() as first, first.session() as session:
+        assert session.run(f"for step in {REBUILD[:3]}: caps.db.execute(step)").ok
+    with start() as second, second.resume(session.id) as session:
+        assert session.run(f"for step in {REBUILD[3:]}: assert not caps.db.execute(step)['rows']").ok
+        db = Caller(session, "db")
+        assert db("query", sql="SELECT name FROM sale JOIN item ON item = id") == [
+            {"name": "tea"},
+            {"name": "café"},
+        ]
+        assert "NOT NULL" in db("schema")[0]["sql"]
+        assert "FOREIGN KEY" in db.fails("execute", sql=ORPHAN).message
+
+
 def test_virtual_tables_can_be_queried(open_db, path):
     db = open_db(Database(path))
     assert db("query", sql="SELECT sum(value) n FROM json_each('[1, 2]')") == [{"n": 3}]
