@@ -24,7 +24,7 @@ _FLAGS: dict[str, Flag] = {
     "name": ("--model", str, "NAME", _MODEL, "The model's name at the endpoint."),
     "protocol": ("--protocol", str, "NAME", _MODEL, "chat (the default), responses or messages."),
     "dialect": ("--dialect", str, "NAME", _MODEL, "For chat: openai, deepseek, vllm, ollama or llama.cpp."),
-    "effort": ("--effort", str, "LEVEL", _MODEL, "Reasoning: none, low, medium, high, xhigh or max."),
+    "effort": ("--effort", str, "LEVEL", _MODEL, "One of none, minimal, low, medium, high, xhigh, max."),
     "max_tokens": ("--max-tokens", int, "N", _MODEL, "The longest reply."),
     "temperature": ("--temperature", float, "N", _MODEL, "The sampling temperature."),
     "stream": ("--stream/--no-stream", bool, None, _MODEL, "Stream replies, which is the default."),

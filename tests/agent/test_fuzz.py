@@ -102,7 +102,7 @@ def test_event_data_arrives_as_it_was_sent(texts):
     st.text(),
 )
 def test_any_error_response_gives_one_printable_line(status, body, header):
-    attempt = RequestFacts("http://127.0.0.1/v1", "m", "chat", None, "", "KEY")
+    attempt = RequestFacts("http://127.0.0.1/v1", "m", "chat", "", "KEY")
     message = str(attempt.status(status, {"retry-after": header, "location": header}, body))
     assert len(message.splitlines()) == 1
     assert "\x1b" not in message

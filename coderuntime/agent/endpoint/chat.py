@@ -1,12 +1,14 @@
 """OpenAI Chat Completions, and the dialects of DeepSeek, vLLM, Ollama and llama.cpp."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from typing import Any
 
 from coderuntime import Output, pictures
 from coderuntime.agent.arguments import argument_text
 from coderuntime.agent.endpoint import wire
+from coderuntime.agent.endpoint.opaque import OpaqueFields, of_call
 from coderuntime.agent.endpoint.wire import Json, RequestOptions, count, table, tables, text
 from coderuntime.agent.model import Delta, Message, Reply, Request, Stop, ToolCall, Usage
 
@@ -21,26 +23,36 @@ def body(request: Request, options: RequestOptions) -> Json:
     always_reasoning = options.dialect == "deepseek" and options.effort != "none"
     # DeepSeek wants the field on every assistant turn, even empty, and may stand behind any address.
     everywhere = always_reasoning or any(
-        wire.native("chat", message) == "reasoning_content" for message in request.messages
+        _kept(message).get("reasoning") == "reasoning_content" for message in request.messages
     )
     system = [{"role": "system", "content": request.system}] if request.system else []
-    limit = "max_completion_tokens" if options.dialect == "openai" else "max_tokens"
     return wire.without_none(
         model=options.model,
         messages=[*system, *_turns(request.messages, everywhere)],
         tools=[{"type": "function", "function": dict(tool)} for tool in request.tools] or None,
         tool_choice="required" if request.force_tool and request.tools and not always_reasoning else None,
         stream=options.stream,
-        stream_options={"include_usage": True} if options.stream else None,
+        stream_options={"include_usage": True} if options.stream and options.asks_usage else None,
         temperature=options.temperature,
-        **{limit: options.max_tokens},
+        **{options.limit_field: options.max_tokens},
         **_effort(options.dialect, options.effort),
     )
+
+
+def adapted(options: RequestOptions, refusal: str) -> RequestOptions:
+    """The options without what a server's refusal names. Its address seldom says which server it is."""
+    if "stream_options" in refusal:
+        options = replace(options, asks_usage=False)
+    if "max_completion_tokens" in refusal:  # Mistral names it to refuse it, and OpenAI to ask for it.
+        other = "max_completion_tokens" if options.limit_field == "max_tokens" else "max_tokens"
+        options = replace(options, limit_field=other)
+    return options
 
 
 def _effort(dialect: str, effort: str | None) -> Json:
     if effort is None or dialect == "openai":
         return {"reasoning_effort": effort}
+    effort = "low" if effort == "minimal" else effort
     if dialect == "deepseek":
         thinking = {"type": "disabled" if effort == "none" else "enabled"}
         return {"thinking": thinking, "reasoning_effort": _DEEPSEEK_EFFORTS.get(effort)}
@@ -77,16 +89,25 @@ def _message(message: Message, reasoning_everywhere: bool) -> Json:
     turn: Json = {"role": message.role, "content": message.content}
     if message.role == "tool":
         turn["tool_call_id"] = message.call_id
+    kept = _kept(message)
     if message.calls:
+        opaque = chain(kept.get("calls", ()), repeat({}))
         turn["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | next(opaque)
             for call in message.calls
         ]
     if message.role == "assistant":
-        name = "reasoning_content" if reasoning_everywhere else wire.native("chat", message)
+        name = "reasoning_content" if reasoning_everywhere else kept.get("reasoning")
         if name:
             turn[name] = message.reasoning
-    return turn
+    return {**turn, **kept.get("message", {})}
+
+
+def _kept(message: Message) -> Json:
+    """The name of the turn's reasoning field, and the opaque fields of its `message` and its `calls`."""
+    kept = wire.native("chat", message)
+    return kept if isinstance(kept, dict) else {"reasoning": kept}
 
 
 @dataclass(slots=True)
@@ -94,6 +115,7 @@ class _Call:
     id: str
     name: str = ""
     arguments: list[str] = field(default_factory=list)
+    opaque: Json = field(default_factory=dict)
 
 
 class ChatReader:
@@ -103,6 +125,7 @@ class ChatReader:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._reasoning_field = ""
+        self._opaque = OpaqueFields()
         self._calls: list[_Call] = []
         self._open: dict[Any, _Call] = {}
         self._finish = ""
@@ -121,6 +144,8 @@ class ChatReader:
             raise wire.Reported(chunk["error"])
         self._usage = table(chunk, "usage") or self._usage
         for choice in tables(chunk, "choices")[:1]:
+            if choice.get("error"):  # OpenRouter's place for a provider that failed in mid-reply.
+                raise wire.Reported(choice["error"])
             self._chosen = True
             self._finish = text(choice, "finish_reason") or self._finish
             if not streamed and not isinstance(choice.get("message"), dict):
@@ -128,6 +153,7 @@ class ChatReader:
             self._add(table(choice, "delta" if streamed else "message"), streamed)
 
     def _add(self, part: Json, streamed: bool) -> None:
+        self._opaque.add(part, streamed)
         for name in ("reasoning_content", "reasoning"):
             if isinstance(part.get(name), str):
                 self._reasoning_field = name
@@ -144,11 +170,14 @@ class ChatReader:
         self._on_delta("text", said + refusal)
         for position, fragment in enumerate(tables(part, "tool_calls")):
             key = count(fragment, "index") if streamed and "index" in fragment else position
-            self._add_call(key, text(fragment, "id"), table(fragment, "function"))
+            function = table(fragment, "function")
+            if "index" not in fragment and not fragment.get("id") and function.get("name"):
+                self._open.pop(key, None)  # Gemini sends each call whole, and may not tell them apart.
+            self._add_call(key, text(fragment, "id"), function).opaque.update(of_call(fragment))
         if (legacy := table(part, "function_call")) and not part.get("tool_calls"):
             self._add_call("legacy", "", legacy)
 
-    def _add_call(self, key: Any, call_id: str, function: Json) -> None:
+    def _add_call(self, key: Any, call_id: str, function: Json) -> _Call:
         call, name = self._open.get(key), text(function, "name")
         # Ollama gives every call index 0, so a named fragment with a new id starts a new call too.
         if call is None or (name and call_id and call.id and call_id != call.id):
@@ -158,6 +187,14 @@ class ChatReader:
         if name != call.name:  # Some servers repeat the name in every fragment.
             call.name += name
         call.arguments.append(argument_text(function.get("arguments")))
+        return call
+
+    def _native(self) -> str:
+        message, calls = self._opaque.whole(), [call.opaque for call in self._calls]
+        if message or any(calls):
+            kept = {"reasoning": self._reasoning_field, "message": message, "calls": calls}
+            return wire.keep_native("chat", kept)
+        return wire.keep_native("chat", self._reasoning_field) if self._reasoning_field else ""
 
     def reply(self) -> Reply:
         if not (self.done or self._finish) or self._finish in _ABORTED:
@@ -177,7 +214,7 @@ class ChatReader:
                 count(table(usage, "completion_tokens_details"), "reasoning_tokens"),
             ),
             reasoning=wire.joined(self._reasoning),
-            native=wire.keep_native("chat", self._reasoning_field) if self._reasoning_field else "",
+            native=self._native(),
         )
 
 

@@ -14,15 +14,16 @@ from coderuntime import ConfigError, __version__
 from coderuntime.agent.endpoint import chat, messages, refused, responses
 from coderuntime.agent.endpoint.failures import RequestFacts, RequestFailed, is_secret
 from coderuntime.agent.endpoint.keys import Key, KeySource, key_variables
-from coderuntime.agent.endpoint.transport import ModelExchange, proxy_from_environment
+from coderuntime.agent.endpoint.transport import ModelExchange
 from coderuntime.agent.endpoint.wire import RequestOptions
 from coderuntime.agent.model import ModelError, Reply, Request
 from coderuntime.api.options import one_of, positive
 
 _WIRES = {"chat": chat.WIRE, "responses": responses.WIRE, "messages": messages.WIRE}
-_EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _LONGEST_WAIT = 120
 _OLLAMA_PORT = 11434
+_OPENAI_HOSTS = (".openai.com", ".openai.azure.com")
 
 
 class Endpoint:
@@ -67,17 +68,20 @@ class Endpoint:
         if key_env and not key_env.isidentifier():
             raise ConfigError("key_env takes the name of an environment variable, not the key itself.")
         url = _address(base_url, protocol)
+        # Others refuse OpenAI's newer name, or ignore it and so have no limit.
+        is_openai = dialect == "openai" or url.host.endswith(_OPENAI_HOSTS)
+        limit_field = "max_completion_tokens" if is_openai else "max_tokens"
         dialect = dialect or _guess_dialect(url, model)
         self.name = model
         self._url = str(url)
         self._shown = str(url.copy_with(query=None))  # Some gateways take a key in the query.
         self._protocol = protocol
-        self._options = RequestOptions(model, dialect, stream, effort, max_tokens, temperature)
+        self._options = RequestOptions(model, dialect, stream, effort, max_tokens, temperature, limit_field)
         self._timeout = timeout
         self._retries = retries
         variables = (key_env,) if key_env else key_variables(url.host, protocol, dialect)
         self._keys = KeySource(key, Path(key_file).expanduser() if key_file else None, variables)
-        self._proxy = _checked_proxy(proxy or proxy_from_environment(url))
+        self._proxy = _checked_proxy(proxy or None)
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._extra = dict(extra or {})
         self._debug = Path(debug) if debug else None
@@ -104,14 +108,22 @@ class Endpoint:
         return reply
 
     async def _ask(self, request: Request) -> Reply:
-        body = _WIRES[self._protocol].body(request, self._options) | self._extra
-        body = {name: value for name, value in body.items() if value is not None}
+        options = self._options
+        sent = [body := self._body(request, options)]
         retried, refreshed = 0, False
         key = await self._keys.read()
         while True:
             try:
-                return await self._attempt(request, body, key)
+                reply = await self._attempt(request, body, key)
+                self._options = options
+                return reply
             except RequestFailed as failure:
+                if failure.status in (400, 422) and not failure.overflow:
+                    other = chat.adapted(options, failure.said)
+                    if (changed := self._body(request, other)) not in sent:
+                        options, body = other, changed
+                        sent.append(body)
+                        continue
                 if failure.status == 401 and not refreshed and (fresh := await self._keys.read()) != key:
                     key, refreshed = fresh, True
                     continue
@@ -125,6 +137,10 @@ class Endpoint:
                 request.on_delta("retry", f"{failure} Retry {retried} of {self._retries} in {wait:.1f} s.")
                 await asyncio.sleep(wait)
 
+    def _body(self, request: Request, options: RequestOptions) -> dict[str, Any]:
+        body = _WIRES[self._protocol].body(request, options) | self._extra
+        return {name: value for name, value in body.items() if value is not None}
+
     async def _attempt(self, request: Request, body: dict[str, Any], key: str) -> Reply:
         if is_secret(key):
             request.conceal(key)
@@ -137,8 +153,8 @@ class Endpoint:
             **({"authorization": f"Bearer {key}"} if key else {}),
             **self._headers,
         }
-        attempt = RequestFacts(self._shown, self.name, self._protocol, self._proxy, key, str(self._keys))
-        exchange = ModelExchange(attempt, self._url, headers, body)
+        attempt = RequestFacts(self._shown, self.name, self._protocol, key, str(self._keys))
+        exchange = ModelExchange(attempt, self._url, headers, body, self._proxy)
         error = None
         try:
             # A server that has never answered is most likely a wrong address, which waiting won't mend.
@@ -181,9 +197,7 @@ def _checked_proxy(proxy: str | None) -> str | None:
             return proxy
     except httpx.InvalidURL:
         pass
-    raise ConfigError(
-        "The proxy must be an http:// or https:// URL. Check --proxy, HTTPS_PROXY and ALL_PROXY."
-    )
+    raise ConfigError("The proxy must be an http:// or https:// URL. Check --proxy.")
 
 
 def _guess_dialect(url: httpx.URL, model: str) -> str:

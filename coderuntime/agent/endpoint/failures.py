@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-import httpx
-
 from coderuntime.agent.model import ModelError
 from coderuntime.text import Scrubber, to_text, visible
 
@@ -39,6 +37,8 @@ class RequestFailed(ModelError):
         self.retry = retry
         self.wait = wait
         self.status = 0
+        self.said = ""
+        """The server's own words, uncut. They may quote the key."""
 
 
 def is_secret(key: str) -> bool:
@@ -57,7 +57,6 @@ class RequestFacts:
     url: str
     model: str
     protocol: str
-    proxy: str | None
     key: str
     key_source: str
 
@@ -78,7 +77,7 @@ class RequestFacts:
         fix = self._fix(status, headers, said, page is not None, overflow)
         cause = f"{self.url} answered {status}" + (f" ({self._quote(said)})" if said.strip() else "")
         failure = RequestFailed(f"{cause}. {fix}", retry=retry, overflow=overflow, wait=retry_after(headers))
-        failure.status = status
+        failure.status, failure.said = status, said
         return failure
 
     def _fix(self, status: int, headers: Mapping[str, str], said: str, page: bool, overflow: bool) -> str:
@@ -140,7 +139,7 @@ class RequestFacts:
             retry=True,
         )
 
-    def unreachable(self, error: Exception, *, retry: bool) -> RequestFailed:
+    def unreachable(self, error: Exception, proxy: str | None, *, retry: bool) -> RequestFailed:
         """No connection was made."""
         causes = _causes(error)
         why = self._quote(str(error)) or "no answer"
@@ -153,8 +152,7 @@ class RequestFacts:
             why = "connection refused"
         elif any(isinstance(cause, socket.gaierror) for cause in causes):
             why = "unknown host"
-        if self.proxy:
-            proxy = httpx.URL(self.proxy).copy_with(userinfo=b"")
+        if proxy:
             fix = "Check --proxy, HTTPS_PROXY and HTTP_PROXY, or add the host to NO_PROXY."
             return RequestFailed(
                 f"Can't reach {self.url} through the proxy {proxy}: {why}. {fix}", retry=retry
@@ -184,9 +182,11 @@ def _page_title(text: str) -> str | None:
 def _error_text(text: str) -> str:
     try:
         body = json.loads(text)
+        if isinstance(body, list) and len(body) == 1:  # Gemini puts its error in a list.
+            body = body[0]
+        return _describe(body.get("error") or body if isinstance(body, dict) else body)
     except (ValueError, RecursionError):
         return text
-    return _describe(body.get("error") or body if isinstance(body, dict) else body)
 
 
 def _describe(error: Any) -> str:
@@ -194,6 +194,9 @@ def _describe(error: Any) -> str:
         return str(error)
     kind = next((error[key] for key in ("code", "type") if isinstance(error.get(key), str)), "")
     message = error.get("message") or error.get("detail") or error
+    # OpenRouter's own message says only that the provider failed.
+    if isinstance(metadata := error.get("metadata"), dict) and (raw := metadata.get("raw")):
+        message = f"{message}: {_error_text(raw if isinstance(raw, str) else json.dumps(raw))}"
     return f"{kind}: {message}" if kind else str(message)
 
 

@@ -46,7 +46,9 @@ def body(request: Request, options: RequestOptions) -> Json:
         cache_control={"type": "ephemeral"} if request.system else None,
         stream=options.stream,
         thinking=options.effort and {"type": "adaptive" if thinks else "disabled"},
-        output_config={"effort": options.effort} if thinks else None,
+        output_config={"effort": "low" if options.effort == "minimal" else options.effort}
+        if thinks
+        else None,
     )
 
 

@@ -6,7 +6,6 @@ import ipaddress
 import json
 import os
 import ssl
-import urllib.request
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +32,8 @@ class ModelExchange:
     url: str
     headers: dict[str, str]
     body: dict[str, Any]
+    proxy: str | None
+    dialled_proxy: str | None = None
     status: int = 0
     response_headers: dict[str, str] = field(default_factory=dict)
     received: bytearray = field(default_factory=bytearray)
@@ -46,7 +47,8 @@ class ModelExchange:
         except TimeoutError:
             raise attempt.idle(idle_seconds) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, ssl.SSLError) as error:
-            raise attempt.unreachable(error, retry=retry_connect) from None
+            proxy = str(httpx.URL(self.proxy).copy_with(userinfo=b"")) if self.proxy else self.dialled_proxy
+            raise attempt.unreachable(error, proxy, retry=retry_connect) from None
         except (httpx.TransportError, wire.Unfinished):
             raise attempt.dropped() from None
         except wire.Reported as error:
@@ -61,16 +63,11 @@ class ModelExchange:
     async def _send(self, body: ResponseBody, clock: asyncio.Timeout, idle_seconds: float) -> Reply:
         # A connection per request: llama.cpp breaks one that is reused after a stream, and a handshake is
         # small beside a model's latency.
-        client = httpx.AsyncClient(
-            verify=_certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
-            proxy=self.attempt.proxy,
-            trust_env=False,
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-        )
+        client, trace = self._client(), {"trace": self._note_proxy}
         content = json.dumps(self.body).encode()
         async with (
             client,
-            client.stream("POST", self.url, headers=self.headers, content=content) as got,
+            client.stream("POST", self.url, headers=self.headers, content=content, extensions=trace) as got,
         ):
             self.status, self.response_headers = got.status_code, dict(got.headers)
             packed = got.headers.get("content-encoding") in ("gzip", "deflate")
@@ -89,6 +86,28 @@ class ModelExchange:
         if not got.is_success:
             raise self.attempt.status(self.status, self.response_headers, bytes(self.received[:_ERROR_BYTES]))
         return body.reply()
+
+    def _client(self) -> httpx.AsyncClient:
+        try:
+            return httpx.AsyncClient(
+                verify=_certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+                proxy=self.proxy,
+                trust_env=not _is_this_machine(httpx.URL(self.url).host),
+                timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            )
+        except (ValueError, ImportError, httpx.InvalidURL):  # Their text may quote the proxy's password.
+            raise RequestFailed(
+                "The proxy settings can't be used: check HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY. "
+                "A SOCKS proxy needs pip install 'httpx[socks]'."
+            ) from None
+
+    async def _note_proxy(self, event: str, facts: dict[str, Any]) -> None:
+        """httpx chooses the proxy, and only its trace says which."""
+        if event.endswith(".connect_tcp.started"):
+            url = httpx.URL(self.url)
+            direct = url.raw_host.decode(), url.port or (443 if url.scheme == "https" else 80)
+            if (facts["host"], facts["port"]) != direct:
+                self.dialled_proxy = f"{facts['host']}:{facts['port']}"
 
     def save(self, path: Path, error: str | None) -> None:
         """Append the exchange to a JSON Lines file that only its owner can read, without the key."""
@@ -122,14 +141,9 @@ def _certificates(file: str | None, folder: str | None) -> ssl.SSLContext:
         ) from None
 
 
-def proxy_from_environment(url: httpx.URL) -> str | None:
-    """The usual proxy variables, which never apply to a server on this machine."""
+def _is_this_machine(host: str) -> bool:
+    """The proxy variables never apply to it, since a proxy elsewhere could not reach it."""
     try:
-        local = ipaddress.ip_address(url.host).is_loopback
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        local = url.host == "localhost"
-    if local or urllib.request.proxy_bypass(url.host):
-        return None
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+        return host == "localhost"

@@ -20,6 +20,10 @@ class RequestOptions:
     effort: str | None
     max_tokens: int | None
     temperature: float | None
+    limit_field: str = "max_tokens"
+    """What a chat server calls the longest reply."""
+    asks_usage: bool = True
+    """Whether a chat server takes `stream_options`."""
 
 
 class MalformedReply(Exception):

@@ -6,7 +6,6 @@ import stat
 import time
 from email.utils import formatdate
 
-import httpx
 import pytest
 from agent.model_server import PROTOCOLS, Raw, Turn, chat, python, sse
 
@@ -102,7 +101,12 @@ def test_a_response_that_filled_its_limit_is_cut_whatever_it_claims(serve):
 @pytest.mark.parametrize(
     ("options", "fields"),
     [
-        ({"effort": "xhigh", "max_tokens": 9}, {"reasoning_effort": "xhigh", "max_completion_tokens": 9}),
+        ({"effort": "xhigh", "max_tokens": 9}, {"reasoning_effort": "xhigh", "max_tokens": 9}),
+        ({"dialect": "openai", "max_tokens": 9}, {"max_completion_tokens": 9, "max_tokens": None}),
+        ({"effort": "minimal"}, {"reasoning_effort": "minimal"}),
+        ({"dialect": "ollama", "effort": "minimal"}, {"reasoning_effort": "low"}),
+        ({"dialect": "deepseek", "effort": "minimal"}, {"reasoning_effort": "low"}),
+        ({"protocol": "messages", "effort": "minimal"}, {"output_config": {"effort": "low"}}),
         (
             {"dialect": "deepseek", "effort": "none"},
             {"thinking": {"type": "disabled"}, "reasoning_effort": None},
@@ -192,12 +196,18 @@ def test_a_dead_proxy_is_named_without_its_password(serve, dead_url):
     assert "hunter22" not in message
 
 
-def test_proxy_variables_spare_this_machine(monkeypatch):
-    monkeypatch.setenv("http_proxy", "proxy.invalid:3128")
-    monkeypatch.setenv("no_proxy", "near.invalid")
-    hosts = ["127.0.0.1", "localhost", "[::1]", "near.invalid", "far.invalid"]
-    proxies = [transport.proxy_from_environment(httpx.URL(f"http://{host}/")) for host in hosts]
-    assert proxies == [None, None, None, None, "http://proxy.invalid:3128"]
+def test_proxy_variables_apply_but_not_to_this_machine_or_what_no_proxy_names(serve, monkeypatch):
+    def loopback(host, port, *_, **__):
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", port))]
+
+    proxy, near, far = serve(Turn("proxied")), serve(Turn("near")), serve(Turn("direct"))
+    monkeypatch.setattr(socket, "getaddrinfo", loopback)
+    monkeypatch.setenv("http_proxy", f"127.0.0.1:{proxy.server_port}")
+    monkeypatch.setenv("no_proxy", f"gpu.test:{near.server_port}")
+    urls = [near.url.replace("127.0.0.1", "gpu.test"), far.url.replace("127.0.0.1", "gpu.test"), far.url]
+    assert [ask(url).text for url in urls] == ["near", "proxied", "direct"]
+    monkeypatch.setenv("http_proxy", "ftp://user:hunter22@127.0.0.1")
+    assert "HTTP_PROXY" in (message := fails(urls[1])) and "hunter22" not in message
 
 
 @pytest.mark.parametrize("drip", [b"", b"\n", b": keep-alive\n\n", b'data: {"type": "ping"}\n\n'])
