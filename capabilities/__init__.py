@@ -12,11 +12,20 @@ if TYPE_CHECKING:
     from coderuntime.capabilities.git import Git
     from coderuntime.capabilities.http import Http
     from coderuntime.capabilities.mcp import McpServer
+    from coderuntime.capabilities.openapi import OpenApi
     from coderuntime.capabilities.shell import Shell
 
-__all__ = ["Database", "Files", "Git", "Http", "McpServer", "Shell"]
+__all__ = ["Database", "Files", "Git", "Http", "McpServer", "OpenApi", "Shell"]
 
-_HOMES = {"Database": "db", "Files": "fs", "Git": "git", "Http": "http", "McpServer": "mcp", "Shell": "shell"}
+_HOMES = {
+    "Database": "db",
+    "Files": "fs",
+    "Git": "git",
+    "Http": "http",
+    "McpServer": "mcp",
+    "OpenApi": "openapi",
+    "Shell": "shell",
+}
 
 if not TYPE_CHECKING:
 

@@ -28,7 +28,7 @@ __all__ = ["Http", "Response"]
 _Fields = dict[str, Any] | None
 _Headers = dict[str, str] | None
 # These would change the framing, or make the server act on another host, path or method than rules saw.
-_RESERVED = re.compile(
+RESERVED_HEADERS = re.compile(
     "host|connection|upgrade|te|trailer|expect|content-length|(transfer|accept)-encoding|forwarded|proxy-.*"
     "|x-(http-method|method-override|http-method-override|original-.*|rewrite-url|forwarded-.*|host)"
 )
@@ -60,24 +60,8 @@ class Http(Capability):
         retries: int = 3,
     ) -> None:
         super().__init__("http", f"Web requests. {_REPLY}")
-        if type(timeout) not in (int, float) or not timeout > 0:
-            raise ConfigError(f"http: timeout must be a number of seconds above zero, not {timeout!r}.")
-        for name, value in (("max_bytes", max_bytes), ("max_redirects", max_redirects), ("retries", retries)):
-            if type(value) is not int or value < 0:
-                raise ConfigError(f"http: {name} must be a whole number, zero or more, not {value!r}.")
-        try:
-            tls = None if ca_file is None else ssl.create_default_context(cafile=ca_file)
-        except OSError as error:
-            raise ConfigError(f"http: can't load certificates from {ca_file}: {error.strerror}.") from None
-        self._settings = HttpSettings(
-            Credentials(credentials or {}),
-            PrivateHosts(private_hosts),
-            timeout,
-            max_bytes,
-            max_redirects,
-            retries,
-            tls,
-            Offload("http"),
+        self._settings = http_settings(
+            credentials or {}, private_hosts, timeout, max_bytes, max_redirects, ca_file, retries
         )
         self.on_close(self._settings.offload.close)
         for method in (*SAFE_METHODS, "post", "put", "patch", "delete"):
@@ -103,7 +87,7 @@ class Http(Capability):
                 else _body(json, data)
             )
             request = Outgoing(
-                method, parse(ctx.resources[0].name), described | _checked(headers or {}), body
+                method, parse(ctx.resources[0].name), described | checked_headers(headers or {}), body
             )
             return await Exchange(self._settings, ctx, request, timeout, raw).run()
 
@@ -127,6 +111,36 @@ class Http(Capability):
             register(fetch, effect="read")
         else:
             register(send, effect="external")
+
+
+def http_settings(
+    credentials: Mapping[str, Mapping[str, Source]],
+    private_hosts: Sequence[str],
+    timeout: float,
+    max_bytes: int,
+    max_redirects: int,
+    ca_file: str | os.PathLike[str] | None,
+    retries: int,
+) -> HttpSettings:
+    if type(timeout) not in (int, float) or not timeout > 0:
+        raise ConfigError(f"http: timeout must be a number of seconds above zero, not {timeout!r}.")
+    for name, value in (("max_bytes", max_bytes), ("max_redirects", max_redirects), ("retries", retries)):
+        if type(value) is not int or value < 0:
+            raise ConfigError(f"http: {name} must be a whole number, zero or more, not {value!r}.")
+    try:
+        tls = None if ca_file is None else ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ConfigError(f"http: can't load certificates from {ca_file}: {error.strerror}.") from None
+    return HttpSettings(
+        Credentials(credentials),
+        PrivateHosts(private_hosts),
+        timeout,
+        max_bytes,
+        max_redirects,
+        retries,
+        tls,
+        Offload("http"),
+    )
 
 
 def _resource(url: str, params: _Fields) -> str:
@@ -165,12 +179,12 @@ def _body(json: Any, data: str | bytes | _Fields) -> tuple[bytes | None, dict[st
         raise InvalidCall(f"The body can't be sent: {error}") from None
 
 
-def _checked(headers: Mapping[str, str]) -> dict[str, str]:
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
     for name, value in headers.items():
         if not HEADER_NAME.fullmatch(name) or not value.replace("\t", " ").isprintable():
             raise InvalidCall(f"The header {name!r} holds a character that headers can't.")
         if (name.lower(), value) == ("accept-encoding", "identity"):
             continue
-        if _RESERVED.fullmatch(name.lower().replace("_", "-")):  # CGI-style servers read _ as -.
+        if RESERVED_HEADERS.fullmatch(name.lower().replace("_", "-")):  # CGI-style servers read _ as -.
             raise InvalidCall(f"The header {name} is the host's to set. Leave it out.")
     return {name.lower(): value.strip() for name, value in headers.items()}

@@ -39,6 +39,9 @@ class Credentials:
                 _check(source, f"http: the {name} header for {url.origin}")
                 self._origins.setdefault(url.origin, {})[name.lower()] = source
 
+    def names(self, origin: str) -> list[str]:
+        return list(self._origins.get(origin, ()))
+
     def headers(self, origin: str, context: Any) -> dict[str, str]:
         headers = {}
         for name, source in self._origins.get(origin, {}).items():

@@ -167,11 +167,14 @@ class Exchange:
                     f"{self._first.url} redirects more than {self._settings.max_redirects} times."
                 )
             try:
-                self._ctx.require(f"http.{answer.method}", str(answer.url))
+                self._permit(answer)
             except PermissionDenied as error:
                 raise PermissionDenied(f"{request.url} redirects, and {error}") from None
             request = answer
         return answer
+
+    def _permit(self, redirect: Outgoing) -> None:
+        self._ctx.require(f"http.{redirect.method}", str(redirect.url))
 
     async def _persist(self, request: Outgoing) -> Response | Outgoing:
         """Send it, and again while the server is busy and there is time to wait for it."""
@@ -199,14 +202,17 @@ class Exchange:
             ) from None
         named = any(self._ctx.named(f"http.{each.method}", str(url)) for each in (request, self._first))
         if not all(self._settings.private_hosts.admits(url, address, named=named) for address in addresses):
-            fixed = literal(url.host) or url.host == "localhost"
-            fix = (
-                f"a rule that spells out {url.origin}"
-                if fixed
-                else f"{url.host} in the private_hosts setting"
-            )
+            fix = self._way_to_reach(url)
             raise PermissionDenied(f"{url.host} is not at a public address. Reaching it takes {fix}.")
         return addresses
+
+    def _way_to_reach(self, url: Url) -> str:
+        if literal(url.host) or url.host == "localhost":
+            return f"a rule that spells out {url.origin}"
+        return f"{url.host} in the private_hosts setting"
+
+    def _with_credentials(self, headers: dict[str, str], credentials: dict[str, str]) -> dict[str, str]:
+        return headers | credentials
 
     async def _send(self, request: Outgoing) -> Response | Outgoing:
         url = request.url
@@ -215,7 +221,7 @@ class Exchange:
         if secrets := secrets_in(credentials):
             self._ctx.conceal(*secrets)
             self._scrubber.add(secrets)
-        headers = {"host": url.authority, **_DEFAULTS, **request.headers, **credentials}
+        headers = self._with_credentials({"host": url.authority, **_DEFAULTS, **request.headers}, credentials)
         connection, response = await self._deliver(replace(request, headers=headers), addresses)
         try:
             status, address = response.status_code, str(connection.address)
@@ -325,7 +331,7 @@ class Exchange:
             if size > _SMALL_BODY:
                 text, value, content = await in_thread(self._interpret_large, body, size, kind)
             else:
-                text, value, content = bodies.interpret(body.read(), kind, self._scrubber, json.loads)
+                text, value, content = self._interpret(body.read(), kind, json.loads)
         headers = self._headers(url, response.headers)
         result = Response(
             status=response.status_code, url=str(url), headers=headers, text=text, json=value, content=content
@@ -362,4 +368,9 @@ class Exchange:
         parse = functools.partial(self._settings.offload, self._ctx, self._settings.timeout, "json", "loads")
         # The body is held as bytes, as text, and as parsed objects, which are many times larger.
         with working(self._ctx, loads=8 * size):
-            return bodies.interpret(body.read(), content_type, self._scrubber, parse)
+            return self._interpret(body.read(), content_type, parse)
+
+    def _interpret(
+        self, body: bytes, content_type: str, parse: Callable[[str], Any]
+    ) -> tuple[str | None, Any, bytes | None]:
+        return bodies.interpret(body, content_type, self._scrubber, parse)

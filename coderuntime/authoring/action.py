@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     names_only: bool
     streams: str | None
     brief: str | None
+    area: str | None
     unlisted: str | Iterable[str]
 
 
@@ -53,10 +54,11 @@ def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> 
         raise ConfigError(
             "an added parameter would take the place of an older one. Put it last, or make it keyword-only."
         )
+    is_json = arguments.json_only and not arguments.binary
     return Action(
         arguments=arguments,
         added=added,
-        write_schema=lambda _: shown(arguments) if arguments.json_only else export(shown(arguments)),
+        write_schema=lambda _: shown(arguments) if is_json else export(shown(arguments)),
         write_stub=write_stub,
         write_refusal=write_refusal,
         **fields,
@@ -105,7 +107,10 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
     refuse_unknown([streams] if streams else [], parameters, "streams names no argument {}")
     if not isinstance(brief := options.get("brief"), str | None):
         raise ConfigError(f"brief must be text, or None for the whole description, not {brief!r}.")
+    if not isinstance(area := options.get("area"), str | None):
+        raise ConfigError(f"area must be text, not {area!r}.")
     return {
+        "area": area,
         "brief": brief,
         "unlisted": _several(options.get("unlisted", ())),
         "streams": streams,

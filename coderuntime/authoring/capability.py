@@ -96,6 +96,7 @@ class Capability:
             added: Optional parameters that came after a release, so that earlier sessions still resume.
             streams: A parameter for bytes that may get a large file's size and digest. See `ctx.sent_blocks`.
             brief: What the prompt says in place of the description, which `help` and tool lists keep.
+            area: What an overview of a large menu counts it under, in place of the start of its name.
             unlisted: Optional parameters that stubs and tool lists leave out. A call may still pass them.
         """
 

@@ -13,6 +13,7 @@ from coderuntime.authoring.foreign import adopt
 from coderuntime.authoring.hints import Shapes
 from coderuntime.authoring.names import python_name
 from coderuntime.authoring.scope import Scope
+from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.coercion import own_copy
@@ -76,6 +77,7 @@ def tool_action(name: str, tool: Mapping[str, Any], handler: Callable[..., Any],
     original = tool["name"]
     schema = _arguments_schema(next((tool[key] for key in _SCHEMA_KEYS if tool.get(key) is not None), None))
     fields, required = schema["properties"], schema.get("required", [])
+    binary = frozenset(key for key in fields if _admit_bytes(fields[key], "string"))
     # JSON Schema lets unlisted names pass. A misspelt argument should not, unless the tool asks for them.
     open_ended = schema.get("additionalProperties", False) is not False or "patternProperties" in schema
     settings = checked_options(options, fields, open_ended)
@@ -101,6 +103,7 @@ def tool_action(name: str, tool: Mapping[str, Any], handler: Callable[..., Any],
             open_ended=open_ended,
             sensitive=settings["sensitive_args"],
             json_only=True,
+            binary=binary,
         ),
         returns=_returns(tool),
         invoke=awaiting(invoke, handler),
@@ -150,6 +153,14 @@ def _mentioned(root: Schema) -> Iterable[tuple[str, Any]]:
         queue += [(part, False) for part in conditional]
 
 
+def _admit_bytes(schema: Any, *others: str) -> bool:
+    """Give each part that has `"x-bytes": true` that type, or these others. Says whether there was one."""
+    marked = [node for node in walk(schema) if node.pop("x-bytes", None) is True]
+    for node in marked:
+        node["anyOf"] = [{"type": each} for each in (*others, "bytes")]
+    return bool(marked)
+
+
 def _spellings(names: list[str]) -> dict[str, str]:
     spellings: dict[str, str] = {}
     taken = set(names)
@@ -168,6 +179,7 @@ def _returns(tool: Mapping[str, Any]) -> Schema | None:
         if isinstance(given, Returned):
             shapes = Shapes(Scope(Returned), returned=True, lenient=True)
             return {**shapes.of(given.hint).schema, **shapes.root}
-        return adopt(given) if given else None
+        _admit_bytes(schema := adopt(given) if given else None)
+        return schema
     except ConfigError:
         return None  # It only informs the stub, so it is no reason to refuse the tool.

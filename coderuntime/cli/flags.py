@@ -21,6 +21,7 @@ FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
     "--root": (("root",), Path | None, "DIR", _RIGHTS, "Give the snippet caps.fs, in this folder."),
     "--capability": (("load",), _MANY, "NAME_OR_FILE", _RIGHTS, "Load a capability: a name or a .py file."),
     "--mcp-config": (("mcp_config",), list[Path] | None, "FILE", _RIGHTS, "Load an mcpServers JSON file."),
+    "--openapi": ((), _MANY, "NAME=FILE", _RIGHTS, "Load an OpenAPI document as caps.NAME."),
     "--allow": (("policy", "allow"), _MANY, "RULE", _RIGHTS, "Allow calls, as in 'fs.read:src/**'."),
     "--ask": (("policy", "ask"), _MANY, "RULE", _RIGHTS, "Ask before these calls."),
     "--deny": (("policy", "deny"), _MANY, "RULE", _RIGHTS, "Deny these calls, whatever else allows them."),
@@ -62,6 +63,9 @@ def settings_from(given: dict[str, Any]) -> Settings:
     for text in given.get("--label", ()):
         name, value = split_pair(text, "--label")
         flags.append((("labels", name), value))
+    for text in given.get("--openapi", ()):
+        name, value = split_pair(text, "--openapi")
+        flags.append((("openapi", name, "spec"), value))
     if "--digests-only" in given:
         flags.append((("audit_values",), "digests"))
     flags += [(FLAGS[flag][0], value) for flag, value in given.items() if FLAGS[flag][0]]
@@ -81,6 +85,9 @@ def as_argv(given: dict[str, Any]) -> Iterator[str]:
                 yield from filter(None, [flag if value else opposite])
             elif flag == "--set" and value.startswith("audit="):
                 yield from as_argv({"--audit": value.removeprefix("audit=")})
+            elif flag == "--openapi":
+                name, path = split_pair(value, flag)
+                yield from (flag, f"{name}={os.path.abspath(os.path.expanduser(path))}")
             elif flag == "--audit":  # A URL goes without its password.
                 yield from (flag, str(open_store(value)))
             elif isinstance(value, Path) or (flag in ("--capability", "--hook") and is_file_spec(value)):

@@ -41,6 +41,8 @@ class ConfigFile:
                 found += map(file_of, entry.value)
             elif option(entry.key).kind == "paths":
                 found += entry.value
+            elif entry.key[::2] == ("openapi", "spec"):
+                found.append(entry.value)
         return [path for path in found if is_file_spec(path)]
 
     @property

@@ -79,7 +79,7 @@ OPTIONS: dict[Key, Option] = {
     ("model", "max_seconds"): Option("number", untrusted="lower"),
     ("model", "max_depth"): Option("whole"),
 }
-_TABLES = ("policy", "limits", "model", "labels", "capabilities")
+_TABLES = ("policy", "limits", "model", "labels", "capabilities", "openapi")
 _KEY_NAMES = ("key", "api_key", "apikey", "token", "secret", "audit_key", "audit_secret")
 _SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -95,7 +95,11 @@ def option(key: Key) -> Option:
             return Option("table")
         case ("capabilities", _, "enabled"):
             return Option("switch")
-        case ("capabilities", _, _):
+        case ("openapi", _):
+            raise ConfigError(f"{dotted(key)} is a table. Give the document as {dotted(key)}.spec.")
+        case ("openapi", _, "spec"):
+            return Option("path")
+        case ("capabilities" | "openapi", _, _):
             return Option("any")
     if key[-1].lower() in _KEY_NAMES:
         raise ConfigError(
@@ -120,7 +124,7 @@ def flatten(table: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, An
         key = (*above, name)
         if isinstance(value, dict) and above == ("capabilities",):
             yield from flatten({"enabled": True, **value}, key)
-        elif isinstance(value, dict) and not above and name in _TABLES:
+        elif isinstance(value, dict) and (above == ("openapi",) or (not above and name in _TABLES)):
             yield from flatten(value, key)
         else:
             yield key, value

@@ -163,11 +163,19 @@ class Settings:
         return [*(each for spec in self.specs() for each in self.load(spec)), *self.servers()]
 
     def servers(self) -> list["Capability"]:
+        """Those of MCP and of OpenAPI."""
+        from coderuntime.authoring.loading import load
+
+        tables = [{**self.table("openapi", name), "name": name} for name in self.api_names()]
+        apis = [api for each in tables for api in load("coderuntime.capabilities:OpenApi", settings=each)]
         if not (paths := self.get("mcp_config")):
-            return []
+            return apis
         from coderuntime.capabilities.mcp import from_config
 
-        return [each for path in paths for each in from_config(path)]
+        return [*apis, *(each for path in paths for each in from_config(path))]
+
+    def api_names(self) -> list[str]:
+        return [*{each.key[1]: 0 for each in self.entries if each.key[0] == "openapi" and each.use == "all"}]
 
     def specs(self) -> list[str]:
         """What to load: `fs` for a root, those under `load`, and those that have a table of settings."""

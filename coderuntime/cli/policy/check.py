@@ -39,7 +39,7 @@ def check(
     layers = rules_of(policy)
     calls = [call for rules in layers for rule in rules for call in rule.all_calls]
     actions = catalog(settings, calls)
-    if not settings.specs() and not settings.get("mcp_config"):
+    if not (settings.specs() or settings.get("mcp_config") or settings.api_names()):
         unchecked = _strangers(calls, actions)
     for rules in layers:
         for rule in rules:

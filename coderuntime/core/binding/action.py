@@ -29,6 +29,8 @@ class Action:
     description: str
     brief: str | None
     """What the prompt says in place of the description."""
+    area: str | None
+    """What an overview of a large menu counts it under."""
     arguments: Arguments
     returns: Schema | None
     invoke: Bound

@@ -42,7 +42,7 @@ class Arguments:
     """The parameters of one action.
 
     `spellings` maps each name, in positional order, to how a snippet writes it: `from` is `from_`.
-    `json_only` is for tools, whose handlers expect nothing but JSON's types.
+    `json_only` is for tools, whose handlers expect nothing but JSON's types, except in the `binary` ones.
     `vet` raises Mismatch for what only the author's own classes can judge.
     """
 
@@ -55,6 +55,7 @@ class Arguments:
         open_ended: bool,
         sensitive: frozenset[str],
         json_only: bool = False,
+        binary: frozenset[str] = frozenset(),
         vet: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         self.schema = schema
@@ -62,7 +63,7 @@ class Arguments:
         self.positional = positional
         self.open_ended = open_ended
         self.sensitive = sensitive
-        self.json_only = json_only
+        self.json_only, self.binary = json_only, binary
         self.checker = Checker(schema)
         self._coerce = Coercer(self.checker).coerce
         self._vet = vet
@@ -121,7 +122,7 @@ class Arguments:
 
     def _accept(self, name: str, schema: Any, value: Any, effort: Effort) -> Any:
         try:
-            if self.json_only:
+            if self.json_only and name not in self.binary:
                 try:
                     value = as_json(value)
                 except ValueError as error:
