@@ -24,6 +24,7 @@ from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.policy import Need
 from coderuntime.core.policy.globs import Matcher, compile_glob
 from coderuntime.core.policy.resources import Resources
+from coderuntime.core.policy.templates import SLOT
 
 _SECRET_PLACE = re.compile(
     r"(?:^|/)(?:[\w-]*\.env(?:\.(?!example|sample|template)[\w-]+)?|\.netrc|\.npmrc|\.pypirc|\.pgpass|\.ssh|\.aws"
@@ -94,7 +95,7 @@ class Triggers:
 
 @lru_cache(maxsize=256)
 def _trigger(text: str) -> tuple[Matcher, Resources | None]:
-    action, _, place = text.partition(":")
+    action, _, place = SLOT.sub("*", text).partition(":")  # What one tenant must not leak, none may.
     return compile_glob(action.strip()), Resources([place.strip()]) if place else None
 
 

@@ -1,6 +1,8 @@
 import pytest
 
 from coderuntime import ConfigError, Policy
+from coderuntime.audit.findings.sources import _trigger
+from coderuntime.core.policy import CountedCall
 
 
 def verdict(rules, labels, resource=None, name="shop.refund"):
@@ -86,6 +88,15 @@ def test_a_label_that_cannot_be_literal_there_is_doubtful(pattern, label, resour
     assert verdict([rule(resources=pattern)], labels, resource, name) == "deny"
     assert verdict([rule(except_resources=pattern)], labels, resource, name) == "deny"
     assert verdict([rule(), rule("deny", resources=pattern)], labels, resource, name) == "deny"
+
+
+def test_after_takes_a_label_in_the_policy_and_in_the_review():
+    after, need = "crm.read:${labels.c}/pay", ("crm.read", "a/pay")
+    for labels, expected in (({"c": "a"}, "deny"), ({"c": "b"}, "allow"), ({}, "deny")):
+        ledger = Policy(rules=[rule(), rule("deny", after=after)]).ledger(labels)
+        ledger.apply(CountedCall("crm.read", "read", {}, [need], went_ahead=True, status="ok"))
+        assert ledger.decide("mail.send", "external", {}, [("mail.send", None)]).verdict == expected
+    assert _trigger(after)[1].matches(need, True)
 
 
 def test_an_exception_is_read_against_its_rule():
