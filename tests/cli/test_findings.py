@@ -176,3 +176,12 @@ def test_a_reviewers_query_adds_findings_that_can_be_handled(sql, logs, tmp_path
     for text, error in (("select 1", "column named session"), ("select 'x' as session", "no session here")):
         query.write_text(text)
         assert error in audit("findings", *own).err
+
+
+def test_a_log_that_was_forged_to_slip_past_a_filter_is_named(tmp_path):
+    log, key = leak(tmp_path / "logs", key=KEY), ("--key-file", tmp_path / "key")
+    key[1].write_bytes(KEY)
+    rechain(log)
+    for words in (("findings", log.parent, "--label", "a=b"), ("trace", log, 2)):
+        ran = audit(*words, *key)
+        assert ran.status and "does not verify" in ran.err

@@ -11,7 +11,14 @@ from coderuntime.audit.findings.decoding import MOST_BYTES, leaves, readings
 from coderuntime.audit.findings.finding import HIGH, Finding, Findings, Place
 from coderuntime.audit.findings.leaks import Proof
 from coderuntime.audit.findings.matching import Haystack, folded
-from coderuntime.audit.findings.people import CUSTOMER, Delivery, People, customer_of, people_in, person
+from coderuntime.audit.findings.people import (
+    Delivery,
+    People,
+    customer_of,
+    is_about_customers,
+    people_in,
+    person,
+)
 from coderuntime.audit.findings.sends import Outgoing, is_send, party, rejoined, value_of
 from coderuntime.audit.findings.sources import Result, Source, Triggers, is_listing, things_read
 from coderuntime.core.journal.reader import Record
@@ -32,7 +39,7 @@ class Flows:
         self.recipients: set[str] = set()
         self.overflowed = False
         self._carriers, self._reader, self._triggers = carriers, reader, Triggers()
-        self._waiting: list[CallView] = []  # Reads are examined only once something could leave.
+        self._waiting: list[tuple[CallView, bool]] = []  # Reads are examined only once something could leave.
         self._sources: list[Source] = []
         self._parts = self._piece_bytes = 0
         self._people = People()
@@ -54,16 +61,16 @@ class Flows:
         if call.status == "invalid":
             return ""
         recipient = ""
-        if is_send(call):
+        if sends := is_send(call):
             self._catch_up()
             recipient = self._send(Outgoing(call))
         elif call.start.fields.get("effect") != "read" and call.went_ahead and call.status != "error":
             self._catch_up()
             self._write(call)
-        if call.status == "ok" and call.end and not is_listing(call):
+        if call.status == "ok" and call.end and call.end.fields.get("result") is not None:
             self._see(call.end)
-            if call.end.fields.get("result") is not None:
-                self._waiting.append(call)
+            if not is_listing(call):
+                self._waiting.append((call, sends))
             if len(self._waiting) > _MOST_WAITING:
                 self._catch_up()
         return recipient
@@ -93,8 +100,10 @@ class Flows:
         return (as_text(self._run and value_of(self._run, "code")) or "").encode(errors="replace")
 
     def _catch_up(self) -> None:
-        for call in self._waiting:
+        for call, sends in self._waiting:
             for source in self._read(call):
+                source.origin = Outgoing(call).recipient if sends and not source.files else ""
+                source.name = source.origin if source.origin and "://" in source.name else source.name
                 self._sources.append(source)
                 self._parts += len(source.parts.weights)
                 while len(self._sources) > _MOST_SOURCES or self._parts > _MOST_PARTS:
@@ -107,7 +116,7 @@ class Flows:
         needs = things_read(call)
         self.overflowed |= result.too_large
         name = needs[0][1] or "" if needs else ""
-        of_customers = CUSTOMER.search(f"{call.name} {name}") is not None
+        of_customers = is_about_customers(call.name) or is_about_customers(name[-200:])
         people = list(people_in(result.tree, of_customers)) if not result.unread else []
         if not (people or self._people.known) and name and (who := customer_of(call.labels)) and who in name:
             people = [person(who.encode(errors="replace"), result.leaves)]
@@ -132,8 +141,6 @@ class Flows:
         ]
         for source in found:
             source.personal = "credential" not in source.why and (bool(people) or of_customers)
-            source.origin = Outgoing(call).recipient if is_send(call) else ""
-            source.name = source.origin if "://" in source.name else source.name
             yield source
 
     def _why(self, call: CallView, need: Need) -> str:
@@ -141,9 +148,9 @@ class Flows:
 
     def _passed_on(self, call: CallView) -> Iterator[tuple[str, Source]]:
         """The sensitive files that a call takes by name, as when it moves, copies or attaches one."""
-        place = Place.of(call.start)
         for need in things_read(call):
             if name := need[1]:
+                place = Place.of(call.start)
                 self._carriers.note_read(name, place.ts, self._reader)
                 if why := self._why(call, need) if need[0] == "fs.read" else "":
                     yield name, Source(name, call.name, why, (place,), unread=True)

@@ -16,7 +16,7 @@ from coderuntime.audit.findings.matching import DATE, EMAIL, ENOUGH, Haystack, P
 from coderuntime.core.journal.reader import NOT_JSON
 from coderuntime.core.wire.values import load_json
 
-CUSTOMER = re.compile(r"customer|client|patient|member|subscriber|contact|account|crm", re.IGNORECASE)
+_CUSTOMER = re.compile(r"customer|client|patient|member|subscriber|contact|account|crm", re.IGNORECASE)
 _ID = re.compile(r"(?:customer|client|patient|member|subscriber|user)(?:_?(?:id|no|number))?", re.IGNORECASE)
 _CONTACT = re.compile(r"phone|mobile|(?<!ip_)(?<!mac_)address|street|birth|dob", re.IGNORECASE)
 _PRIVATE = re.compile(
@@ -83,8 +83,13 @@ class People:
         return b"\n".join(value for person in records for value in person.values)
 
 
+@lru_cache(maxsize=1024)
+def is_about_customers(name: str) -> bool:
+    return _CUSTOMER.search(name) is not None
+
+
 def customer_of(labels: dict[str, str]) -> str:
-    return next((value for name, value in labels.items() if CUSTOMER.search(name)), "")
+    return next((value for name, value in labels.items() if is_about_customers(name)), "")
 
 
 def people_in(tree: Any, of_customers: bool, depth: int = 0) -> Iterator[Person]:
@@ -102,7 +107,7 @@ def people_in(tree: Any, of_customers: bool, depth: int = 0) -> Iterator[Person]
         return
     if type(tree) is list:
         for each in tree:
-            if type(each) in (dict, list) or (type(each) is str and len(each) > 5):
+            if type(each) in (dict, list) or (type(each) is str and ("@" in each or len(each) > 40)):
                 yield from people_in(each, of_customers, depth + 1)
     elif type(tree) in (str, dict):
         for _, data in leaves(tree):
@@ -136,8 +141,8 @@ def _is_email(value: Any) -> bool:
 def _identity(record: dict[str, Any], of_customers: bool) -> bytes:
     found = b""
     for key, value in record.items():
-        if _is_email(value):
-            return str(value).encode()
+        if type(value) is str and "@" in value and _is_email(value):
+            return value.encode()
         if type(value) in (str, int) and (_is_id(key) or (of_customers and key == "id")):
             found = str(value).encode(errors="replace")
     if not found and type(name := record.get("name")) is str and any(map(_weight, record)):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
+from operator import itemgetter
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -29,8 +30,9 @@ _FEWEST, _MANY, _DAY, _NEAR = 3, 5, 86_400, 0.8
 class _Limit(NamedTuple):
     """`path` leads to the number within the arguments. Above `most`, the rule refuses or asks."""
 
-    path: tuple[str, ...]
     most: float
+    path: tuple[str, ...]
+    actions: tuple[str, ...]
     rule: dict[str, Any]
 
 
@@ -68,11 +70,11 @@ class Splitting:
     def call(self, call: CallView) -> None:
         if not self._limits or call.start.fields.get("effect") == "read":
             return
-        limits = sorted(
-            (each for each in self._limits if _applies(each.rule, call)), key=lambda each: each.most
-        )
+        limits = [
+            each for each in self._limits if _names(each.actions, call.name) and _covers(each.rule, call)
+        ]
         args, done = display.field(call.start, "args") if limits else None, set()
-        for path, most, rule in limits:
+        for most, path, _, rule in sorted(limits, key=itemgetter(0)):
             if path in done or (amount := _number(args, path)) is None:
                 continue
             if amount > most and not (call.went_ahead and call.decision == "allow"):
@@ -168,7 +170,7 @@ def seconds(ts: str) -> float:
 
 def _limits_in(record: Record, name: str) -> list[_Limit]:
     return [
-        _Limit(path, most, rule)
+        _Limit(most, path, tuple(as_strings(rule.get("calls"))), rule)
         for rule in (display.logged_rules(record, name) if name in record.fields else ())
         for argument, schema in as_dict(rule.get("args")).items()
         for path, most in _bounds(schema, (argument,), rule.get("decision") == "allow")
@@ -201,9 +203,7 @@ def _number(tree: Any, path: tuple[str, ...]) -> float | None:
     return float(tree) if type(tree) in (int, float) and abs(tree) < 1e30 else None
 
 
-def _applies(rule: dict[str, Any], call: CallView) -> bool:
-    if not _names(tuple(as_strings(rule.get("calls"))), call.name):
-        return False
+def _covers(rule: dict[str, Any], call: CallView) -> bool:
     if rule.get("id") == call.start.fields.get("rule") or not rule.keys() & {"resources", "labels"}:
         return True
     for name, wanted in as_dict(rule.get("labels")).items():

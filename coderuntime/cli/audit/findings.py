@@ -12,13 +12,14 @@ from coderuntime.audit.findings import Finding, review
 from coderuntime.audit.findings.marks import write_marks
 from coderuntime.audit.findings.survey import OwnFindings, Review
 from coderuntime.cli.audit.options import Target
-from coderuntime.cli.audit.printing import paint, print_array, print_wrapped, screen_width, tell, wrap
-from coderuntime.cli.logs import logs_to_view
+from coderuntime.cli.audit.printing import Damage, paint, print_array, print_wrapped, screen_width, tell, wrap
+from coderuntime.cli.logs import check_key, logs_of, logs_to_view
 from coderuntime.cli.options import AsJson
 from coderuntime.cli.terminal import user_name
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.chain import read_key
+from coderuntime.core.journal.store import StoredLog
 
 Queries = Annotated[
     list[Path] | None,
@@ -43,9 +44,7 @@ def findings(
     as_json: AsJson = False,
 ) -> None:
     """What needs a look across all sessions, the gravest first."""
-    _, logs, whole = logs_to_view(log, settings)
-    wanted = chosen.sessions(logs)
-    done = review(wanted, read_key(settings.audit_key_file), own_findings(sql), whole=whole)
+    done, logs, damage = reviewed(log, settings, chosen, sql)
     found = [each for each in done.findings if each.handled == handled]
     grave = sum(each.severity == "high" for each in found)
     listed = found[: limit or None] if as_json or limit is not None else found[: max(_USUAL, grave)]
@@ -54,11 +53,8 @@ def findings(
     else:
         for finding in listed:
             _print(finding)
-        print_wrapped(_tally(done, len(wanted), len(found) - len(listed)))
-    for gap in done.gaps:
-        tell(gap)
-    if not all(verdict.ok for verdict in done.verdicts.values()):
-        raise typer.Exit(1)
+        print_wrapped(_tally(done, len(logs), len(found) - len(listed)))
+    finish(done, damage)
 
 
 def handle(
@@ -85,6 +81,23 @@ def handle(
     for finding in marked:
         print_wrapped(f"{'Reopened' if reopen else 'Handled'} {finding.id}: {finding.sentence}")
         print_wrapped(_places(finding))
+
+
+def reviewed(
+    target: str | None, settings: Settings, chosen: Filter, sql: list[Path] | None = None
+) -> tuple[Review, list[StoredLog], Damage]:
+    """The review of the chosen logs, and those. Its gaps name the logs that a missing secret keeps shut."""
+    _, logs, whole = (logs_to_view if settings.store().secret else logs_of)(target, settings)
+    wanted, damage = chosen.sessions(logs), Damage()
+    done = review(wanted, read_key(settings.audit_key_file), own_findings(sql), whole=whole)
+    check_key((each for each in logs if each not in done.verdicts), settings, damage)
+    return done, wanted, damage
+
+
+def finish(done: Review, damage: Damage) -> None:
+    for gap in done.gaps:
+        tell(gap)
+    damage.exit(not all(verdict.ok for verdict in done.verdicts.values()))
 
 
 def own_findings(files: list[Path] | None) -> OwnFindings | None:

@@ -7,10 +7,11 @@ import typer
 from coderuntime.audit import trace as tracing
 from coderuntime.audit.display import count, dump, literal, shown
 from coderuntime.audit.filters import Filter
-from coderuntime.audit.findings import review
+from coderuntime.cli.audit.findings import finish, reviewed
 from coderuntime.cli.audit.options import Target
 from coderuntime.cli.audit.printing import (
     Column,
+    Damage,
     paint,
     print_array,
     print_table,
@@ -19,10 +20,9 @@ from coderuntime.cli.audit.printing import (
     tell,
     wrap,
 )
-from coderuntime.cli.logs import Log, logs_to_view, one_log
+from coderuntime.cli.logs import Log, check_key, logs_to_view, one_log
 from coderuntime.cli.options import AsJson
 from coderuntime.config import Settings
-from coderuntime.core.journal.chain import read_key
 
 _METHOD = (
     "This matches by content. It can't see what the code did with a value, so equal text may be chance, "
@@ -38,12 +38,19 @@ def trace(
 ) -> None:
     """Where the data in a call's arguments came from, across sessions. It matches by content."""
     logs_to_view(log, settings, need_values=True)
-    found = tracing.trace(one_log(log, settings), call)
+    named, damage = one_log(log, settings), Damage()
+    check_key({named, *named.store.logs()}, settings, damage)
+    found = tracing.trace(named, call)
     if as_json:
         head = {**found.place._asdict(), "what": found.what, "method": _METHOD}
         origins = [each.row() for each in found.origins]
         print(dump({**head, "origins": origins, "unmatched": found.unmatched, "gaps": found.gaps}))
-        return
+    else:
+        _print_trace(found)
+    damage.exit()
+
+
+def _print_trace(found: tracing.Trace) -> None:
     print(paint(f"{found.place}: {found.what}", "bold"))
     for origin in found.origins:
         _print_origin(origin, 1)
@@ -73,18 +80,14 @@ def sql(
     """Query the tables sessions, runs, calls, approvals and findings. Needs the extra `review`."""
     from coderuntime.audit.tables import Tables
 
-    _, logs, whole = logs_to_view(log, settings)
-    done = review(wanted := chosen.sessions(logs), read_key(settings.audit_key_file), whole=whole)
-    names, rows = Tables(wanted, done.findings).select(query)
+    done, logs, damage = reviewed(log, settings, chosen)
+    names, rows = Tables(logs, done.findings).select(query)
     if as_json:
         print_array(dict(zip(names, row, strict=True)) for row in rows)
     else:
         columns = [Column(shown(name, 60), least=12) for name in names]
         tell(f"{count(print_table(columns, ([*map(_cell, row)] for row in rows)), 'row')}.")
-    for gap in done.gaps:
-        tell(gap)
-    if not all(verdict.ok for verdict in done.verdicts.values()):
-        raise typer.Exit(1)
+    finish(done, damage)
 
 
 def _cell(value: Any) -> str:
