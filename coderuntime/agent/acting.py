@@ -36,7 +36,11 @@ class Performer:
         return {tool: every[name] for tool, name in names.items()}
 
     def conceal(self, secret: str) -> None:
-        self.session.conceal(secret)
+        """A model's credential. No snippet is given it, so the session can go on taking checkpoints."""
+        if isinstance(self.session, Session):
+            self.session._state.log.scrubber.add(secret, seen=False)
+        else:
+            self.session.conceal(secret)
 
     def conceal_arguments(self, reply: Reply, mode: Mode) -> None:
         """A reply is logged before its calls reach the gate, which would conceal these too late."""

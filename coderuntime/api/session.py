@@ -179,7 +179,9 @@ class Session(SessionForms):
 
     def conceal(self, *secrets: Any) -> None:
         """Keep these strings, or the strings in these values, out of the log from now on."""
-        self._state.log.scrubber.add(secrets, seen=False)
+        scrubber = self._state.log.scrubber
+        scrubber.add(secrets, seen=False)
+        scrubber.was_given_any |= any(each is not None for each in secrets)  # They are meant for a snippet.
 
     def vouch(self, *values: Any) -> None:
         """Say that the user gave these values, for rules with `vouched`. A list stands for its items."""

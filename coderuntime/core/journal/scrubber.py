@@ -39,7 +39,7 @@ class Scrubber:
         self.seen: list[str] = []
         """The secrets that a snippet may hold, of which a resumed session must know too."""
         self.was_given_any = False
-        """Also one that is too short to look for, or is no text."""
+        """Whether a snippet may hold a secret, even one that is too short to look for, or is no text."""
         self._shortest = shortest
         self._adding = threading.Lock()  # Searching needs no lock, since the lists only grow.
         self._known: dict[str, str] = {}  # The secret behind each spelling.
@@ -57,9 +57,9 @@ class Scrubber:
 
         The host's own credentials are not `seen` until one turns up in a value.
         """
-        self.was_given_any |= (
-            any(each is not None for each in value) if type(value) in (list, tuple) else True
-        )
+        for each in value if type(value) in (list, tuple, set) else [value]:
+            would_show = not seen and isinstance(each, str) and len(each) >= self._shortest
+            self.was_given_any |= each is not None and not would_show
         with self._adding:
             for secret in _texts(value, 0):
                 if self._is_full():
@@ -101,6 +101,7 @@ def scrub_value(scrubber: Scrubber, encoded: bytes) -> bytes:
         clean = search.scrub_tree(load_json(encoded), in_text)
         return dump_json(clean) if search.changes else encoded
     except _TooMuch:
+        scrubber.was_given_any = True
         return dump_json(REDACTED)
     finally:
         scrubber.add({scrubber._known[each] for each in search.found} - scrubber._seen)

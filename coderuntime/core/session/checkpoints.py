@@ -64,6 +64,8 @@ def take(session: SessionState, run: Run, job: frames.Job) -> tuple[Fields, list
         data = data or sandbox.descriptors.read(frames.CHECKPOINT, min(report.size, job.most))
     finally:
         sandbox.descriptors.drop(frames.CHECKPOINT)
+    if not session.log.encrypted and session.log.scrubber.scrub(data) != data:  # As from a large file.
+        session.log.scrubber.was_given_any = True
     if not 0 < len(data) == report.size <= job.most or not may_take(session):
         return None
     blob = session.log.put_blob(data)

@@ -3,11 +3,13 @@
 import os
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 from sessions import eventually, kit, records
 
-from coderuntime import Capability, Limits, Policy, ReplayError, Runtime
+from coderuntime import Agent, Capability, Context, Limits, Policy, ReplayError, Runtime
+from coderuntime.agent import Reply
 from coderuntime.audit.replay import replay
 from coderuntime.audit.verify import verify_log
 from coderuntime.capabilities import Files
@@ -18,6 +20,7 @@ BY_ADDRESS = "class Node: pass\nv = [id(Node()), str(Node)]"
 OPEN = (
     "import sqlite3\ndb = sqlite3.connect(':memory:')\ndb.execute('create table t as select random() as r')\n"
 )
+TOKEN = "tok-12345678"
 effects = []
 vault = Capability("vault", "Secrets.")
 
@@ -25,6 +28,12 @@ vault = Capability("vault", "Secrets.")
 @vault.action(effect="read", sensitive=True)
 def pin() -> int:
     return 42
+
+
+@vault.action(effect="read")
+def sign_in(ctx: Context, echo: str = "", length: int = 12) -> str:
+    ctx.conceal(TOKEN[:length])
+    return {"plainly": TOKEN, "reversed": TOKEN[::-1]}.get(echo, "")
 
 
 @pytest.fixture(scope="module")
@@ -276,6 +285,34 @@ def test_none_is_taken_once_the_session_has_seen_a_secret(runtime, secret):
     with runtime.resume(session.id, variables=False) as resumed:
         assert resumed.run(BY_ADDRESS).ok
     assert not records(session.log, "session.checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("code", "taken"),
+    [
+        ("caps.vault.sign_in()", 1),
+        ("caps.vault.sign_in('plainly')[::-1]", 0),
+        ("caps.vault.sign_in('reversed')[::-1]", 0),
+        ("caps.vault.sign_in(length=3)", 0),
+    ],
+)
+def test_a_credential_counts_as_seen_once_it_turns_up(runtime, code, taken):
+    session, result = closed_after(runtime, f"x = [{code}]")
+    assert result.ok and len(records(session.log, "session.checkpoint")) == taken
+
+
+@pytest.mark.parametrize(("code", "taken"), [("x = {1}", 1), (f"x = {{len({TOKEN!r})}}", 0)])
+def test_so_does_the_key_of_an_agents_model(runtime, code, taken):
+    scripted = iter([f"```python\n{code}\n```", "Done."])
+
+    def complete(request):
+        request.conceal(TOKEN)
+        return Reply(next(scripted))
+
+    log = (
+        runtime.audit / f"{Agent(runtime, SimpleNamespace(complete=complete)).run('Count.').session_id}.jsonl"
+    )
+    assert records(log, "run.end") and len(records(log, "session.checkpoint")) == taken
 
 
 def test_an_encrypted_session_takes_them_after_a_secret_too(make_runtime, either_store):
