@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -72,7 +72,7 @@ class Runtime(RuntimeForms[Session]):
         *,
         policy: Policy | None = None,
         audit: StrPath | None = None,
-        audit_key: bytes | StrPath | None = None,
+        audit_key: bytes | StrPath | Sequence[bytes | StrPath] | None = None,
         audit_values: Literal["full", "digests", "encrypted"] = "full",
         audit_secret: bytes | StrPath | None = None,
         limits: Limits | None = None,
@@ -101,7 +101,8 @@ class Runtime(RuntimeForms[Session]):
                 raise ConfigError(f"{name} must be a number above zero, not {number!r}.")
         self._timezone = as_timezone(timezone)
         self._store = open_store(default_audit_dir() if audit is None else audit, Secret.read(audit_secret))
-        if isinstance(audit_key, str) and os.path.isfile(audit_key):
+        keys = audit_key if isinstance(audit_key, (list, tuple)) else [audit_key]
+        if any(isinstance(key, str) and os.path.isfile(key) for key in keys):
             warnings.warn(
                 "audit_key is a str, so it is the key itself, but it also names a file. "
                 "To use that file's content as the key, pass a pathlib.Path.",

@@ -58,7 +58,8 @@ def _erase_in(
     copies = find_copies(log, needles)
     if not copies.encrypted:
         if copies.apart or copies.in_chain:
-            yield "kept", "it is not encrypted, so it can only be removed whole, with `audit prune`"
+            advice = ", so it can only be removed whole, with `audit prune`" * is_session_log(log)
+            yield "kept", f"it is not encrypted{advice}"
         return
     for name, line in copies.in_chain.items():
         yield "kept", f"`{name}` is in clear, as on line {line}. Only `audit prune` removes that"
@@ -69,7 +70,8 @@ def _erase_in(
     with ExitStack() as stack:
         if not dry_run:
             stack.callback((lease := log.lease()).release)
-            copies = find_copies(log, needles)  # It may have gone on meanwhile.
+            if not (copies := find_copies(log, needles)).apart:  # It may have changed meanwhile.
+                return
         if obstacle := _obstacle(log, author):
             yield "kept", obstacle
             return

@@ -1,8 +1,10 @@
 """Export what a store's logs have gained since a cursor last passed over them."""
 
 import hashlib
+import sys
 from array import array
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -34,6 +36,7 @@ class Follower:
     ) -> None:
         self._store, self._only, self.cursor = store, only, cursor
         self._chosen, self._key, self._on_damage = chosen, key, on_damage
+        self._unreadable: set[str] = set()
         self.moved = False
         """Whether the cursor has changed. Whoever saves it resets this."""
 
@@ -63,29 +66,29 @@ class Follower:
             self.moved = True
 
     def _rows(self, log: StoredLog, mark: str) -> Iterator[Row]:
-        place = self.cursor.logs.get(log.name, Place())
         try:
-            place, ends, head = self._look(log, place)
+            place, ends, head = self._look(log, self.cursor.logs.get(log.name, Place()))
             moved = Place(place.first, head, ends[-1], ends[-2] if len(ends) > 1 else 0, [], mark)
-            damage: list[AuditError] = []
-            records = read(log, damage.append, start=ends[0], end=ends[-1])
-            if not log.name.endswith(SUFFIX):
-                records = records if self.cursor.rows == "records" else iter(())
+            records = read(log, partial(self._damaged, log), start=ends[0], end=ends[-1])
             if self.cursor.rows == "calls":
                 yield from self._calls(log, records, ends, place, moved)
             elif self._chosen.may_hold(log):
                 new = (each for each in records if ends[each.line] > place.end)
                 yield from (record_row(each) for each in new if self._chosen.spans(each.text("ts")))
-            if damage:
-                self._report(log, "has lines that can't be read")
-                if any(isinstance(each.__context__, OSError) for each in damage):
-                    return
         except FileNotFoundError:
-            moved = place if place.first else Place(mark=mark)
-        except OSError as error:  # It is tried again when it has changed, as by a chmod.
-            self._report(log, f"can't be read: {error.strerror}")
-            moved = Place(place.first, place.head, place.end, place.start, place.running, mark)
+            moved = self.cursor.logs.get(log.name, Place(mark=mark))
+        except OSError as error:  # Its place stays, so each poll tries again.
+            if log.name not in self._unreadable:
+                self._report(log, f"can't be read: {error.strerror}")
+            self._unreadable.add(log.name)
+            return
+        self._unreadable.discard(log.name)
         self.cursor.logs[log.name], self.moved = moved, True
+
+    def _damaged(self, log: StoredLog, _: AuditError) -> None:
+        if isinstance(cause := sys.exception(), OSError):  # The reader has stopped short.
+            raise cause
+        self._report(log, "has lines that are not records")
 
     def _look(self, log: StoredLog, place: Place) -> tuple[Place, "array[int]", str]:
         """Gives the place that still holds, where each whole line from there on ends, and the last digest."""

@@ -22,6 +22,8 @@ _UNSEEN = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 _ESCAPE = re.compile(
     r"\\++(?:u([\da-fA-F]{4})|U(000[\da-fA-F]{5})|(x[\da-fA-F]{2}(?:\\++x[\da-fA-F]{2})*+)|([nrt]))?"
 )
+# Normalising sorts a run of combining marks in quadratic time, and no name has 30 in a row.
+_PILED_MARKS = re.compile(r"((?:[^\x00-\x7f\w\s]|[\uff9e\uff9f]){30})(?:[^\x00-\x7f\w\s]|[\uff9e\uff9f])++")
 _PERCENT = re.compile(r"(?:%[\da-fA-F]{2})++")
 _WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _NUMBERS = {"i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "f4": "f", "f8": "d"}
@@ -41,6 +43,8 @@ class Needles:
                 f"The text is over {_LONGEST} characters long. Give a name, an address or an id."
             )
         self._texts = {*folded, *(each.replace(" ", "+") for each in folded)}  # As a form sends a space.
+        openings = {opening for each in folded for opening in _openings(each)}
+        self._wide = {name: [each.encode(name, "replace") for each in openings] for name in _WIDE}
         self._numeric = any(re.fullmatch(r"[-\d.]+", each) for each in folded)
 
     def in_text(self, text: str) -> bool:
@@ -58,7 +62,7 @@ class Needles:
     def in_file(self, file: IO[bytes]) -> bool:
         tail = b""
         while block := file.read(_BLOCK):
-            if any(map(self.in_text, _readings(tail + block))):
+            if any(map(self.in_text, self._readings(tail + block))):
                 return True
             tail = block[-_OVERLAP:]
         return False
@@ -90,10 +94,21 @@ class Needles:
                 pending += [*item, *item.values(), *(_numbers_in(item) if self._numeric else ())]
         return self.in_text("\0".join(texts))
 
+    def _readings(self, data: bytes) -> Iterator[str]:
+        yield (text := data.decode(errors="replace"))
+        if "\ufffd" in text:
+            yield data.decode("cp1252", "replace")
+        for encoding, openings in self._wide.items():
+            # Reading all binary data in all twelve ways would take several times as long.
+            if data.startswith("\ufeff".encode(encoding)) or any(each in data for each in openings):
+                for start in range(4 if "32" in encoding else 2):  # In a checkpoint it can begin at any byte.
+                    yield data[start:].decode(encoding, "ignore")
+
 
 def _folded(text: str) -> str:
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", _UNSEEN.sub("", text)).casefold())
+        text = _PILED_MARKS.sub(r"\1", _UNSEEN.sub("", text))
+        text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
     return " ".join(text.lower().split())
 
 
@@ -121,13 +136,11 @@ def _as_text(data: bytes) -> str:
         return data.decode("cp1252", "replace")
 
 
-def _readings(data: bytes) -> Iterator[str]:
-    yield (text := data.decode(errors="replace"))
-    if not_utf8 := "\ufffd" in text:
-        yield data.decode("cp1252", "replace")
-    for encoding in _WIDE if not_utf8 or b"\0" in data else ():
-        for start in range(4 if "32" in encoding else 2):  # In a checkpoint, text can begin at any byte.
-            yield data[start:].decode(encoding, "ignore")
+def _openings(text: str) -> Iterator[str]:
+    """Its first two characters, in each case and Unicode form."""
+    for form in ("NFC", "NFD"):
+        for cased in (text, text.upper(), text.title()):
+            yield unicodedata.normalize(form, cased)[:2]
 
 
 def _bytes_in(tagged: dict[str, Any]) -> bytes | None:

@@ -130,6 +130,7 @@ def test_the_text_is_found_in_tables_and_as_a_number():
 
 def test_the_encoding_itself_is_no_match_and_a_tiny_text_is_refused():
     assert not Needles(["anna", "bytes", "tuple"]).in_json(encode((base64.b64decode("anna"),)))
+    assert not Needles(["Jose"]).in_text("Jos\u00e9 " + "\u0301\u0316" * 200_000)
     for text in ("", "  ", "a"):
         with pytest.raises(ConfigError, match="at least"):
             Needles([text])

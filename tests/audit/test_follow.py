@@ -1,6 +1,9 @@
+import errno
 import json
+import math
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ from audit_support import Script, audit, rechain
 from coderuntime.audit.cursor import Cursor
 from coderuntime.audit.filters import Filter
 from coderuntime.audit.follow import Follower
+from coderuntime.core.journal.folder import LogFile
 from coderuntime.core.journal.writer import LogWriter
 from coderuntime.stores.opening import open_store
 
@@ -119,6 +123,21 @@ def test_a_rewritten_log_is_reported_and_exported_again():
     new_rows("logs")
     rechain(log, lambda records: records[:2] + records[4:])
     assert [row["call"] for row in new_rows("logs", status=1)] == [2]
+
+
+def test_a_log_that_fails_in_the_middle_of_a_read_is_read_again(monkeypatch):
+    Script(Path("logs")).call().call().finish()
+    lines = LogFile.lines
+
+    def failing(log, start=0, end=math.inf):
+        yield from islice(lines(log, start, end), None if end == math.inf else 4)
+        if end != math.inf:
+            raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LogFile, "lines", failing)
+        assert [row["call"] for row in new_rows("logs", status=1)] == [1]
+    assert [row["call"] for row in new_rows("logs")] == [1, 2]
 
 
 def test_an_idle_poll_reads_no_log(store, monkeypatch):
