@@ -37,7 +37,9 @@ class PostgresDatabase:
     def execute(self, query: str, *values: Any) -> Executed:
         ours = self._thread.connection
         with self._pool.connection() if ours is None else nullcontext(ours) as connection:
-            cursor = connection.cursor(row_factory=dict_row).execute(_translated(query), values, binary=True)
+            # Unless it is prepared, a statement that we stop sending halfway keeps its transaction's locks.
+            cursor = connection.cursor(row_factory=dict_row)
+            cursor.execute(_translated(query), values, binary=True, prepare=True)
             return Executed([] if cursor.rownumber is None else cursor.fetchall(), cursor.rowcount)
 
     def read(self, query: str, *values: Any) -> list[dict[str, Any]]:

@@ -202,9 +202,13 @@ class PostgresLease:
         self._unsynced, self._unsynced_values, self._kept_value_bytes = bytearray(), {}, 0
 
     def _put_rows(self, digest: str, data: memoryview, connection: "Connection") -> bool:
+        """If we stop halfway through sending a row, the server must end the transaction, which locks the log.
+
+        It does so only while it waits for a statement's first message. In a prepared one that is the row.
+        """
         for start in range(0, len(data), ROW_BYTES):
             row = {"digest": digest, "start": start, "data": data[start : start + ROW_BYTES]}
-            if (added := connection.execute(_PUT, self._numbered(row)).fetchone()) is None:
+            if (added := connection.execute(_PUT, self._numbered(row), prepare=True).fetchone()) is None:
                 raise self._lost()
             if not added[0]:
                 return False

@@ -292,3 +292,28 @@ def test_a_thousand_open_sessions_share_a_small_pool(postgres, postgres_server, 
         assert all(result.ok for result in results)
         assert postgres_server.sql(ours.format(postgres.rpartition("/")[2]))[0][0] <= 3 + 1
     assert sorted(paid(book)) == list(range(1000))
+
+
+def test_a_host_that_is_cut_off_part_way_through_a_large_value_does_not_keep_the_log_locked(
+    postgres, postgres_proxy
+):
+    quick = "/s.jsonl?lease_seconds=0.5&timeout_seconds=0.5"
+    (log := log_at(postgres_proxy.url + quick)).store.make()
+    lease, rows_begun = log.lease(create=True), []
+
+    def cut(data):
+        """The server gets all of the first row, and only the start of the second."""
+        while len(rows_begun) > 1 and postgres_proxy.hung:
+            time.sleep(0.01)
+        if b"a" * 64 in data:
+            rows_begun.append(data)
+            postgres_proxy.hung = len(rows_begun) > 1
+
+    postgres_proxy.cut = cut
+    with pytest.raises(StoreUnavailable):
+        lease.put_value("a" * 64, bytes(3 << 20))
+    assert len(rows_begun) == 2
+    other = log_at(postgres + "/s.jsonl").lease()
+    other.append(bytearray(b"mine\n"))
+    other.release(), lease.release()
+    assert log_at(postgres + "/s.jsonl").values() == []
