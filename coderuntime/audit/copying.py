@@ -3,6 +3,7 @@
 A log's values go first and its lines last, so a copy that was cut short is finished by the next.
 """
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from coderuntime.core.journal.store import INLINE_BYTES, Lease, Store, StoredLog
 from coderuntime.core.journal.waiting import Waiting
 
 Action = Literal["copied", "unchanged", "spared", "failed"]
+_COUNTS = "(counts)"
 _BATCH_BYTES = 1 << 20
+_BATCH_COUNTS = 50  # PostgreSQL takes a lock for each, and has room for 64 a connection.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,7 @@ class Copied:
 
 
 def copy_logs(source: Store, logs: Iterable[StoredLog], target: Store, *, whole: bool) -> Iterator[Copied]:
-    """Copy `logs` and their children, and if they are the `whole` store, its own logs."""
+    """Copy `logs` and their children, and if they are the `whole` store, its own logs and its counts."""
     target.make()
     logs = list(logs if whole else _with_children(logs))
     pruned = removals(target, None, {log.session for log in logs})
@@ -49,6 +52,37 @@ def copy_logs(source: Store, logs: Iterable[StoredLog], target: Store, *, whole:
         for log, copy in zip(own_logs(source), own_logs(target), strict=True):
             if exists(log):
                 yield Copied(log.name, *_copy(log, copy))
+        yield from _copy_counts(source, target)
+
+
+def _copy_counts(source: Store, target: Store) -> Iterator[Copied]:
+    """Those of rules with `per`. They may be encrypted, so one can replace another but not add to it."""
+    now = time.time()
+    try:
+        ours, theirs = source.counts(), target.counts()
+        ours = {key: count for key, count in ours.items() if count[1] is None or count[1] > now}
+        new = [key for key in ours if ours[key] != theirs.get(key)]
+        kept = theirs.keys() & new
+        if kept and all(_is_copy(each, source) for each in target.logs()):  # So an earlier copy wrote them.
+            kept = set()
+        new = [key for key in new if key not in kept]
+        for at in range(0, len(new), _BATCH_COUNTS):
+            batch = {key: ours[key] for key in new[at : at + _BATCH_COUNTS]}
+            target.change_counts(list(batch), lambda *_, batch=batch: batch)  # type: ignore[misc]
+    except StoreUnavailable:
+        raise
+    except (AuditError, OSError) as error:
+        yield Copied(_COUNTS, "failed", str(error))
+    else:
+        if kept:
+            yield Copied(_COUNTS, "spared", f"sessions have run there, so {len(kept):,} stay as they are")
+        elif ours:
+            yield Copied(_COUNTS, "copied" if new else "unchanged")
+
+
+def _is_copy(log: StoredLog, source: Store) -> bool:
+    original = log_of(source, log.session)
+    return original is not None and log.size() <= original.size() and _agree(original, log)
 
 
 def _with_children(logs: Iterable[StoredLog]) -> list[StoredLog]:

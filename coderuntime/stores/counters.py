@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from coderuntime.core.policy.counts import Update
+from coderuntime.core.policy.counts import Changed, Update
 
 if TYPE_CHECKING:
     from coderuntime.stores.connection import Connection
@@ -15,6 +15,7 @@ _READ = """
     SELECT extract(epoch FROM clock_timestamp())::float8, key, data
     FROM (SELECT) AS always LEFT JOIN coderuntime_counts ON key = ANY(%s)
 """
+_PAGE = "SELECT key, data, expires FROM coderuntime_counts WHERE key > %s ORDER BY key LIMIT 1000"
 _WRITE = """
     INSERT INTO coderuntime_counts SELECT * FROM unnest(%s::text[], %s::bytea[], %s::float8[])
     ON CONFLICT (key) DO UPDATE SET data = excluded.data, expires = excluded.expires
@@ -37,3 +38,10 @@ def change_counts(database: "Database", keys: Sequence[str], update: Update) -> 
             connection.execute(_SWEEP, [now])
 
     database.repeatable(change)
+
+
+def all_counts(database: "Database") -> Changed:
+    found: dict[str, tuple[bytes, float | None]] = {}
+    while rows := database.execute(_PAGE, [next(reversed(found), "")]):
+        found |= {key: (data, expires) for key, data, expires in rows}
+    return found

@@ -17,7 +17,7 @@ from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import default_audit_dir
 from coderuntime.core.journal.storage import PieceReader
 from coderuntime.core.journal.store import DIGEST, MAX_LINE, PRUNE_LOG, REVIEW_LOG, SUFFIX, log_name
-from coderuntime.core.policy.counts import Update
+from coderuntime.core.policy.counts import Changed, Update
 from coderuntime.stores import counters, tables
 from coderuntime.stores.lease import PostgresLease
 from coderuntime.stores.state import PostgresState
@@ -116,6 +116,9 @@ class PostgresStore:
 
     def change_counts(self, keys: Sequence[str], update: Update) -> None:
         counters.change_counts(self.database, keys, update)
+
+    def counts(self) -> Changed:
+        return counters.all_counts(self.database)
 
     def prune_log(self) -> "PostgresLog":
         return PostgresLog(self, PRUNE_LOG)

@@ -210,6 +210,35 @@ def test_a_paused_session_goes_on_in_its_copy_and_a_second_copy_adds_what_is_new
     assert "already" in ok("audit", "copy", source, source, status=2).err
 
 
+@pytest.mark.parametrize("to_database", [True, False])
+@pytest.mark.parametrize("secret", [None, b"0123456789abcdef" * 2], ids=["clear", "encrypted"])
+def test_a_copy_resumes_from_its_checkpoint_and_has_the_counts_of_rules(postgres, to_database, secret):
+    source, target = ("logs", postgres) if to_database else (postgres, "logs")
+    rule = {"decision": "allow", "calls": "shop.pay", "max_total": {"item": 10}, "per": "all"}
+    terms = {"policy": Policy(rules=[rule]), "audit_values": "encrypted" if secret else "full"}
+    old, new = (make_runtime(each, "book", audit_secret=secret, **terms) for each in (source, target))
+
+    def counts():
+        (found,) = [
+            each for each in ok("audit", "copy", source, target, "--json").json if "(" in each["session"]
+        ]
+        return found["action"]
+
+    with old, new:
+        with old.conversation("c") as session:
+            assert session.run("x = caps.shop.pay(4); sum(range(10**7))").ok
+        assert counts() == "copied"
+        assert old.run("caps.shop.pay(3)").ok
+        assert [counts(), counts()] == ["copied", "unchanged"]
+        assert new.run("caps.shop.pay(4)").error.kind == "denied"
+        with new.resume(session.id) as resumed:
+            assert resumed.recovery.checkpoint and not resumed.recovery.fallback
+            assert resumed.run("caps.shop.pay(3) + x").value == 7
+        assert counts() == "spared"
+        assert new.run("caps.shop.pay(1)").error.kind == "denied"
+    assert paid("book") == [4, 3, 3]
+
+
 def test_a_damaged_log_is_copied_as_it_is_and_named(postgres):
     shutil.copytree(RELEASED / "finished" / "logs", "logs")
     (log,) = Path("logs").glob("*.jsonl")

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 from coderuntime.core.errors import AuditError
-from coderuntime.core.policy.counts import Update
+from coderuntime.core.policy.counts import Changed, Update
 
 _PATIENCE, _GLANCE = 10, 0.001
 # Without a write-ahead log, SQLite shares no memory between processes, so the folder may be on a network.
@@ -55,3 +55,14 @@ def _begin(database: sqlite3.Connection, give_up: float) -> None:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
                 raise
         time.sleep(_GLANCE)
+
+
+def all_counts(path: Path) -> Changed:
+    try:
+        if not (path.exists() and path.stat().st_size):
+            return {}
+        with closing(sqlite3.connect(path, _PATIENCE)) as database:
+            rows = database.execute("SELECT key, data, expires FROM counts")
+            return {key: (data, expires) for key, data, expires in rows}
+    except (OSError, sqlite3.Error) as error:
+        raise AuditError(f"Can't read the counts in {path}: {error}.") from None

@@ -26,13 +26,14 @@ from coderuntime.core.journal.store import (
     SUFFIX,
     log_name,
 )
-from coderuntime.core.policy.counts import Update
+from coderuntime.core.policy.counts import Changed, Update
 
 try:
     import fcntl
 except ImportError:  # Windows can read logs, but never runs a session.
     fcntl = None  # type: ignore[assignment]
 
+_COUNTS = ".counts/counts.sqlite"
 _RETIRED = ".pruned-"
 # Only after a session's id: a name such as `...pruned-` has the stem `..`, and pruning removes that folder.
 _RETIRED_NAME = re.compile(rf"{SESSION_ID.pattern}{re.escape(_RETIRED)}[^.]*")
@@ -100,7 +101,12 @@ class FolderStore:
     def change_counts(self, keys: Sequence[str], update: Update) -> None:
         from coderuntime.core.journal.counters import change_counts  # Few policies need SQLite.
 
-        change_counts(self.folder / ".counts" / "counts.sqlite", keys, update)
+        change_counts(self.folder / _COUNTS, keys, update)
+
+    def counts(self) -> Changed:
+        from coderuntime.core.journal.counters import all_counts
+
+        return all_counts(self.folder / _COUNTS)
 
     def prune_log(self) -> "LogFile":
         return LogFile(self.folder / PRUNE_LOG)

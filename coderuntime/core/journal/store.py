@@ -8,7 +8,7 @@ from typing import BinaryIO, Protocol
 
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.cipher import Secret
-from coderuntime.core.policy.counts import Counters
+from coderuntime.core.policy.counts import Changed, Counters
 
 SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,127}")
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -50,6 +50,9 @@ class Store(Counters, Protocol):
 
     def waiting(self) -> Sequence["StoredLog"]:
         """The logs with a mark from `Lease.mark_waiting` that has not run out."""
+
+    def counts(self) -> Changed:
+        """All that `change_counts` has written."""
 
     def prune_log(self) -> "StoredLog": ...
 
