@@ -1,11 +1,13 @@
 """Where one session's staged changes are kept: a line per change, and a file per content."""
 
+import errno
 import io
 import json
 import os
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from hashlib import sha256
 from typing import BinaryIO, NamedTuple
 
 from coderuntime import CapabilityError, Storage
@@ -91,9 +93,12 @@ class Journal:
     def in_memory(self, entry: StagedEntry) -> bool:
         return entry.blob in self._memory
 
+    def is_lost(self, entry: StagedEntry) -> bool:
+        return entry.blob.startswith(_IN_MEMORY) and not self.in_memory(entry)
+
     def lost(self) -> list[str]:
         """The files whose content went with the memory of an earlier session."""
-        return sorted(name for name, entry in self.entries.items() if self._is_lost(entry))
+        return sorted(name for name, entry in self.entries.items() if self.is_lost(entry))
 
     def keep(self, size: int, blocks: Iterable[bytes], *, replacing: str, secret: bool) -> str:
         """Store content for an entry that is about to be recorded."""
@@ -117,18 +122,25 @@ class Journal:
         self._add(entry.blob, entry.size, blocks)
 
     def open(self, name: str) -> BinaryIO:
-        entry = self.entries[name]
-        if self._is_lost(entry):
-            raise LostContent(loss([name]))
-        if self.in_memory(entry):
-            return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
-        file = self.storage.open(f"{entry.blob}.blob")
-        if file.seek(0, os.SEEK_END) <= entry.size:
+        """Only for the holder of the lease, since it may mend the file."""
+        entry, file = self.entries[name], self._open(name)
+        if (size := file.seek(0, os.SEEK_END)) == entry.size:
             file.seek(0)
             return file
-        file.close()  # An append was cut short.
-        self._add(entry.blob, entry.size, [])
-        return self.storage.open(f"{entry.blob}.blob")
+        file.close()
+        if size < entry.size:
+            raise OSError(f"The staged copy of {name} is damaged. Discard the staged changes.")
+        self._add(entry.blob, entry.size, [])  # An append was cut short.
+        return self._open(name)
+
+    def read(self, name: str) -> bytes:
+        """Exactly what a commit would write. It changes nothing, as another process may be appending."""
+        entry = self.entries[name]
+        with self._open(name) as file:
+            data = file.read(entry.size)
+        if sha256(data).hexdigest() != entry.after:
+            raise OSError(errno.EBADMSG, "its staged copy is damaged")
+        return data
 
     def record(self, changed: dict[str, StagedEntry]) -> None:
         """Take several entries at once: after a crash there are all or none."""
@@ -159,6 +171,14 @@ class Journal:
             if name.endswith(".blob"):
                 self.storage.remove(name)
 
+    def _open(self, name: str) -> BinaryIO:
+        entry = self.entries[name]
+        if self.is_lost(entry):
+            raise LostContent(loss([name]))
+        if self.in_memory(entry):
+            return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
+        return self.storage.open(f"{entry.blob}.blob")
+
     def _add(self, blob: str, at: int, blocks: Iterable[bytes]) -> None:
         if blob not in self._memory:
             return self.storage.write(f"{blob}.blob", blocks, at=at)
@@ -180,9 +200,6 @@ class Journal:
                 self.entries[name] = entry
                 self._bytes += entry.size
                 self.children.setdefault(folder, set()).add(leaf)
-
-    def _is_lost(self, entry: StagedEntry) -> bool:
-        return entry.blob.startswith(_IN_MEMORY) and not self.in_memory(entry)
 
     def _size(self, name: str) -> int:
         return self.entries[name].size if name in self.entries else 0

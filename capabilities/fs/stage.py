@@ -109,10 +109,9 @@ class StagedFiles:
             old = read_all(self._disk, name, diff.LARGEST_INPUT) if before else None
             if after is None:
                 return diff_aside(self._offload, ctx, name, old, None, _REVIEW_CHARS)
-            with journal.open(name) as stream:
-                if entry.size > diff.LARGEST_INPUT:
-                    return notice(f"too large to show: {describe(entry.size, after)}")
-                return diff_aside(self._offload, ctx, name, old, stream.read(), _REVIEW_CHARS)
+            if entry.size > diff.LARGEST_INPUT and not journal.is_lost(entry):
+                return notice(f"too large to show: {describe(entry.size, after)}")
+            return diff_aside(self._offload, ctx, name, old, journal.read(name), _REVIEW_CHARS)
         except LostContent:
             return notice(LOST)
         except HardLinked:
