@@ -111,6 +111,7 @@ LOG = {
     "52 the configuration's password": ("config/settings.py", ", *configs]", "]", "test_the_password_shows_nowhere[0]"),
     "42 private fields": ("core/journal/private.py", "if name in _READABLE or", "if True or", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
     "42 stored files": ("core/gate/state.py", "self.log.state_files, self.log.cipher", "self.log.state_files, None", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
+    "42 no going on in clear": ("core/session/opening.py", "shared.store.secret is not None and not log.encrypted", "False", "test_a_session_that_began_in_clear_does_not_go_on_under_a_secret"),
     "42 blobs": ("core/journal/writer.py", 'data = self.cipher.encrypt_with(salt, data, b"blob")', "pass", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
     "42 keyed digests": ("core/journal/private.py", "cipher.digest(shown)", "shown[27:91].decode()", "test_nothing_that_was_said_is_stored_in_clear[folder-encrypted]"),
     "46 encrypted tasks": ("cli/serve.py", "secret=settings.store().secret,", "", "test_nothing_said_to_the_service_is_on_disk_in_clear[sqlite-encrypted]"),

@@ -450,8 +450,44 @@ def test_a_conversation_keeps_its_restrictions_and_does_not_resume_once_they_are
     assert start.paid == [("bob", "1234")]
 
 
-def test_a_session_that_began_in_clear_goes_on_so_with_a_warning(start, caplog):
-    ok(start(audit_values="full", audit_secret=None).run("caps.fs.write('a', 'staged in clear')", id="s"))
-    with start().resume("s") as session:
+def test_a_session_that_began_in_clear_does_not_go_on_under_a_secret(start, tmp_path):
+    clear = start(audit_values="full", audit_secret=None)
+    with clear.conversation("c") as session:
+        ok(session.run("caps.fs.write('a', 'staged in clear')"))
+    before = session.log.read_bytes()
+    for options in ({}, {"variables": False}, {"accept_changes": True}):
+        with pytest.raises(AuditError, match="began without encryption"):
+            start().resume(session.id, **options)
+    with pytest.raises(AuditError, match="began without encryption"), start().conversation("c"):
+        pass
+    assert session.log.read_bytes() == before
+    with clear.conversation("c") as session:
         assert "+staged in clear" in session.changes()
-    assert "began without encryption" in caplog.text
+
+
+def test_a_request_in_clear_does_not_hide_that_the_secret_is_wrong(start, tmp_path):
+    asking = {"policy": Policy(ask=["*"])}
+    clear, right = start(audit_values="full", audit_secret=None, **asking), start(**asking)
+    other = start(audit_secret=tmp_path / "wrong", **asking)
+    in_clear, ours = (each.session().call("shop.photo", {}).pending for each in (clear, right))
+    with pytest.raises(AuditError, match="another secret"):
+        other.pending()
+    theirs = other.session().call("shop.photo", {}).pending
+    for runtime, requests in ((clear, in_clear), (right, in_clear + ours), (other, in_clear + theirs)):
+        assert {each.id for each in runtime.pending()} == {each.id for each in requests}
+
+
+def test_a_review_shows_what_would_be_committed_and_changes_no_file(start):
+    with start().session() as session:
+        ok(session.run("caps.fs.write('a', 'harmless'); caps.fs.write('b', 'ruinous!')"))
+        one, other = session.log.with_suffix("").rglob("*.blob")
+        stored = one.read_bytes(), other.read_bytes()
+        one.write_bytes(stored[1]), other.write_bytes(stored[0])
+        assert session.changes().count("damaged") == 2
+
+        one.write_bytes(stored[0][:-1]), other.write_bytes(stored[1][:-1])
+        assert "damaged" in session.run("caps.fs.read('a')").error.message
+
+        one.write_bytes(stored[0] * 2), other.write_bytes(stored[1])  # As while another process appends.
+        assert "+harmless" in session.changes() and "+ruinous!" in session.changes()
+        assert one.read_bytes() == stored[0] * 2

@@ -3,15 +3,20 @@
 from functools import partial
 
 import psutil
+import pytest
 from postgres_server import PASSWORD
 from ray_shop import shop
 
 from coderuntime import Policy, Runtime
 
 
-def test_a_session_outlives_its_actor_and_is_approved_and_finished_on_another(make_pool, postgres, book):
+@pytest.mark.parametrize("secret", [None, b"0123456789abcdef" * 2], ids=["clear", "encrypted"])
+def test_a_session_outlives_its_actor_and_is_approved_and_finished_on_another(
+    make_pool, postgres, book, secret
+):
+    values = {"audit_values": "encrypted", "audit_secret": secret} if secret else {}
     policy = Policy(allow=["shop.order"], ask=["shop.refund"])
-    make_runtime = partial(Runtime, [shop], policy=policy, audit=postgres, approver="pause")
+    make_runtime = partial(Runtime, [shop], policy=policy, audit=postgres, approver="pause", **values)
     with make_pool(make_runtime) as pool, make_pool(make_runtime) as other:
         with pool.session() as session:
             pid = session.run("pid = caps.shop.order(book, 'first'); pid", inputs=book.inputs).value
@@ -26,5 +31,6 @@ def test_a_session_outlives_its_actor_and_is_approved_and_finished_on_another(ma
             assert resumed.proceed().value == "refunded"
         assert book.items() == ["first", "second"]
         assert resumed.log.read_text().count('"call.start"') == 2
+        assert ("second" in resumed.log.read_text()) == (secret is None)
         assert pool.audit.startswith("postgresql://app@")
         assert PASSWORD[:6] not in f"{pool.audit!r} {resumed.log!r}"

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from coderuntime.core import logs
 from coderuntime.core.binding.action import Provider
+from coderuntime.core.errors import AuditError
 from coderuntime.core.gate.context import CallContext
 from coderuntime.core.gate.menu import Menu
 from coderuntime.core.gate.state import Approver, SessionState, Shared
@@ -86,7 +87,10 @@ def resume_session(
         undo.callback(log.release)
         log.scrubber = log.scrubber if scrubber is None else scrubber
         if shared.store.secret is not None and not log.encrypted:
-            logs.logger().warning("this session began without encryption, and goes on so", session=id)
+            raise AuditError(  # Or whoever can write to the store could begin a conversation in clear.
+                f"The session {id} began without encryption, so what it went on to say would be stored in "
+                "clear. Finish it without audit_secret= or --secret-file, or open a new one."
+            )
         history = History(log.log, with_children(iter(records), log.read_back))
         with (start := history.start).blamed():
             limits = shared.limits.narrow(replace(shared.limits, **start.fields["limits"]))
