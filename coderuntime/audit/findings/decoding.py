@@ -20,7 +20,7 @@ _DEEPEST, _MOST_NESTING, _MOST_ARCHIVES = 3, 60, 16
 _LETTERS = (string.ascii_lowercase + string.ascii_uppercase).encode()
 _ROT13 = bytes.maketrans(_LETTERS, _LETTERS[13:26] + _LETTERS[:13] + _LETTERS[39:] + _LETTERS[26:39])
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_TEXT = re.compile(rb"[ -~]{8}")
+_TEXT, _LONG_TEXT = re.compile(rb"[ -~]{8}"), re.compile(rb"[ -~]{24}")  # Much noise has a little by chance.
 _BASE64 = re.compile(rb"[\w+/-]{10,}+(?:\r?\n[\w+/-]++)*+|[\w+/-]{8,9}+(?==)")
 _BASE32 = re.compile(rb"[A-Z2-7]{16,4096}+|[a-z2-7]{24,4096}+")
 _HEX = re.compile(rb"[0-9a-fA-F]{12,}+|(?:[0-9a-fA-F]{2}[ :]){5,}+[0-9a-fA-F]{2}")
@@ -78,7 +78,7 @@ def readings(data: bytes) -> list[Reading]:
     for at, reading in enumerate(found):  # It grows as it goes, so the plainest readings come first.
         if at == 1 and len(found) == 3 and b"%" not in data:
             break  # Turning text round makes no encoding of what had none.
-        is_text = at < 3 or _TEXT.search(reading.data)
+        is_text = at < 3 or (_TEXT if len(reading.data) < 4096 else _LONG_TEXT).search(reading.data)
         if at >= 3 and is_text and not {"reversed text", "rot13"}.intersection(reading.steps):
             found += _turned(reading)
         if len(reading.steps) >= _DEEPEST:
