@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from coderuntime.worker.caps import Action, Capability
-from coderuntime.worker.checkpoints import definitions, objects
+from coderuntime.worker.checkpoints import definitions, objects, sets
 from coderuntime.worker.checkpoints.definitions import Call
 from coderuntime.worker.checkpoints.known import Known
 from coderuntime.worker.checkpoints.settings import Refilled, reduce_content
@@ -41,13 +41,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._reducers: dict[type, Reducer] = {}
         self._frames_open = 0
         self._columns: dict[int, Any] = {}
-        sets, name_of = self.sets, names.get
+        met, name_of = self.sets, names.get
 
         def persistent_id(value: Any) -> Any:  # This runs for each number and string, so it does no more.
             if (kind := type(value)) in _SCALARS:
                 return None
             if issubclass(kind, (set, frozenset)):
-                sets[id(value)] = value
+                sets.check(value)
+                met[id(value)] = value
             return name_of(id(value))
 
         self._persistent_id = persistent_id

@@ -2,11 +2,14 @@
 
 A set iterates in the order of its table, which depends on all that was ever added and removed. Pickle would
 build another table, so a loop over the set would make its calls in another order, and the replay would fail.
+No order of `add` calls gives every table back, and rebuilding the live set too would part it from a replay
+that starts at the beginning. On a Python whose sets look otherwise, no checkpoint holds one.
 """
 
 import ctypes
 from array import array
 from itertools import compress
+from pickle import PickleError
 from typing import Any
 
 Layout = tuple[bytes, int, int, list[Any]]
@@ -31,12 +34,16 @@ class _Set(ctypes.Structure):
 _allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("PyMem_Malloc", ctypes.pythonapi))
 _free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyMem_Free", ctypes.pythonapi))
 _ENTRY_BYTES = 2 * ctypes.sizeof(ctypes.c_ssize_t)
-_KNOWN = ctypes.sizeof(_Set) == set.__basicsize__
+
+
+def check(members: Any) -> None:
+    if not _KNOWN and _items(members)[1:]:
+        raise PickleError("this build of Python can't keep the order of a set")
 
 
 def layout_of(members: Any) -> Layout | None:
-    raw = _Set.from_address(id(members))
-    if not (_KNOWN and raw.fill):
+    check(members)
+    if not (_KNOWN and (raw := _Set.from_address(id(members))).fill):
         return None
     keys, hashes = (table := _table(raw))[::2], table[1::2]
     slots = bytes(
@@ -48,6 +55,7 @@ def layout_of(members: Any) -> Layout | None:
 
 def lay_out(members: Any, layout: Layout | None) -> None:
     """Members that are hashed by their address have moved, and such a set stays as it is."""
+    check(members)
     if layout is None or not _KNOWN:
         return
     slots, finger, checksum, order = layout
@@ -80,3 +88,17 @@ def _table(raw: _Set) -> "array[int]":
 def _removed_entry() -> "array[int]":
     (probe := {0}).remove(0)
     return _table(_Set.from_address(id(probe)))[:2]
+
+
+def _looks_as_expected() -> bool:
+    """It follows no pointer before it has seen where that leads."""
+    if ctypes.sizeof(_Set) != set.__basicsize__:
+        return False
+    (probe := {1, 2, 5}).pop()
+    raw = _Set.from_address(id(probe))
+    if (raw.fill, raw.used, raw.mask, raw.finger, raw.table) != (3, 2, 7, 2, ctypes.addressof(raw.small)):
+        return False
+    return [*_table(raw)[3:]] == [-1, id(2), 2, 0, 0, 0, 0, id(5), 5, 0, 0, 0, 0]
+
+
+_KNOWN = _looks_as_expected()
