@@ -141,6 +141,18 @@ def test_a_paused_run_goes_on_once_decided(pool, book, how):
     assert book.items() == ["a", "b"]
 
 
+def test_a_resume_takes_the_runtimes_keywords_and_only_a_session_has_checkpoints(pool):
+    with pool.session() as session:
+        mark = session.run("mark = id([])\nmark").value
+    alone = pool.audit / f"{pool.run('mark = id([])').session_id}.jsonl"
+    assert "session.checkpoint" not in alone.read_text()
+    with pool.resume(session.id, accept_changes=True) as resumed:
+        assert resumed.run("mark").value == mark
+    assert '"accept_changes":true' in session.log.read_text()
+    with pool.resume(session.id, variables=False) as resumed:
+        assert resumed.run("mark").error.type == "NameError"
+
+
 def test_an_abandoned_run_makes_no_call(pool, book):
     paused = pool.run("caps.shop.refund(book, 'b')", inputs=book.inputs)
     pool.decide(paused.session_id, paused.pending[0].id, True)
