@@ -1,36 +1,64 @@
 """Notice when a run may have used something that the tape lacks, so that its replay could differ.
 
-The host then takes a checkpoint. If it can't, this names the cause and the variables. It goes by the words in
-the code that ran, so it can raise a false alarm, and it misses text that the code put together as it went.
+The host then takes a checkpoint. If it can't, this names the cause and the variables. It goes by the code
+that ran and what that can reach, so it can raise a false alarm, and it can miss text that was put together.
 """
 
 import dis
+import gc
 import re
 import sys
+from collections import deque
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from itertools import islice
 from opcode import opmap
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from coderuntime.core.wire import frames
-from coderuntime.worker import sqlite_tape
+from coderuntime.worker import allowlist, packages, sqlite_tape
 from coderuntime.worker.refusals import is_own
 
 _BUILD_SET = opmap["BUILD_SET"]
 _SETS = frozenset({"frozenset", "hash", "set"})
-_IDENTITIES = frozenset({"get_ident", "getpid", "getrefcount"})
-_NUMPY = frozenset({"array", "astype", "busday_count", "busday_offset", "datetime64"})
-_POLARS = frozenset({"group_by", "join", "sample", "shuffle", "unique", "value_counts"})
-_WORDS = _SETS | _IDENTITIES | _NUMPY | {"id"}
+_IDENTITIES = frozenset({"get_ident", "get_native_id", "getpid", "getrefcount"})
+_EVALUATING = frozenset({"eval", "exec"})
+_NUMPY = frozenset({"array", "astype", "busday_count", "busday_offset", "datetime64", "numpy"})
+_POLARS = frozenset(
+    {"group_by", "join", "mode", "pivot", "sample", "shuffle", "sql", "unique", "value_counts"}
+)
+_ARROW = frozenset({"group_by", "join", "random"})
+_WORDS = _SETS | _IDENTITIES | _EVALUATING | _NUMPY | {"id", "object", "uuid1"}
 _QUERIED = ("duckdb", "polars", "sqlite3")
+_FAMILIAR = sys.stdlib_module_names.union(
+    allowlist.WEB,
+    packages.OPTIONAL,
+    packages.LAZY,
+    *packages.OPTIONAL.values(),
+    ("caps", "coderuntime", "joblib"),
+)
 _PLAIN = frozenset({type(None), bool, bytes, dict, float, int, list, str})
+_WRAPPERS = (
+    CellType,
+    MethodType,
+    cached_property,
+    classmethod,
+    partial,
+    property,
+    staticmethod,
+    type(cache(id)),
+)
 _NOW = re.compile("now|today", re.IGNORECASE)
 _SQL = re.compile(
     r"\b(?:(?:random|now|today|uuid\w*|gen_random_uuid|get_current_\w+|transaction_timestamp) *\("
-    r"|(?:current_(?:date|\w*time\w*)|localtime\w*|using sample|tablesample)\b)|'now'",
+    r"|(?:current_(?:date|\w*time\w*)|localtime\w*|using sample|tablesample)\b)|'now'"
+    r"|^(?:random|now)$",  # For a query that is put together.
     re.IGNORECASE,
 )
 _TEXT_CHARS = 20_000
 _MOST_NAMED = _NAME_CHARS = 100
+_MOST_PARTS, _MOST_IN_ALL = 20, 100  # Of data, which unlike code is only sampled.
 
 
 class Doubts:
@@ -58,7 +86,11 @@ class Doubts:
         if code is None:
             return
         done.risk = "low" if len(self._variables) > self._empty else ""
-        if self._cause or not self._is_plain(code):
+        if (
+            self._cause
+            or not self._is_plain(code)
+            or (self._ever and not self._ever.isdisjoint(code.co_names))
+        ):
             self._examine(code, done)
 
     def _is_plain(self, code: CodeType) -> bool:
@@ -76,7 +108,8 @@ class Doubts:
             self._ever |= self._doubted
         if self._cause:
             done.doubt, done.doubted = self._cause, sorted(self._doubted)[:_MOST_NAMED]
-        if reach.has_sets or "duckdb" in self._views or "polars" in self._views:  # Their threads order rows.
+        threaded = not self._views.keys().isdisjoint(allowlist.NEED_NATIVE)  # Threads order their rows.
+        if reach.has_sets or threaded or not _FAMILIAR.issuperset(self._views.keys() & reach.libraries):
             done.risk = "some"
 
     def _holds_data(self, name: str) -> bool:
@@ -85,64 +118,111 @@ class Doubts:
 
     def _cause_in(self, reach: "_Reach") -> str:
         names, views = reach.names, self._views
-        if "id" in reach.globals - self._variables.keys() or names & _IDENTITIES:
+        if reach.has_id or names & _IDENTITIES or any(" at 0x" in text for text in reach.texts):
             return "object addresses"
         if reach.has_sets and (reach.has_own_objects or "object" in names):
             return "object addresses"
+        if "hash" in names and reach.holds_none and sys.version_info < (3, 12):
+            return "object addresses"
+        if "uuid1" in names:
+            return "the clock of uuid1"
         if names & _NUMPY and "numpy" in views and any(map(_NOW.fullmatch, reach.texts)):
             return "numpy's clock"
         if "duckdb" in views and any(map(_SQL.search, reach.texts)):
             return "DuckDB's clock or random numbers"
         if "sqlite3" in views and not sqlite_tape.records() and any(map(_SQL.search, reach.texts)):
             return "SQLite's clock or random numbers"
-        if "polars" in views and names & _POLARS:
+        if "polars" in views and "polars" in names and names & _POLARS:
             return "the order of rows in polars"
+        if "pyarrow" in views and "pyarrow" in names and names & _ARROW:
+            return "pyarrow's random numbers or order of rows"
         return ""
 
 
 class _Reach:
-    """The names and texts in a snippet, and in the session's functions, classes and strings that it names."""
+    """The names and texts in a snippet, and in all of the session's code and some of its data that it names.
+
+    A library's function, class or module adds its own name, so an alias hides nothing.
+    """
 
     def __init__(self, variables: dict[str, Any], code: CodeType) -> None:
         self.names: set[str] = set()
-        self.globals: set[str] = set()
-        """Only those that matter here, since `row.id` is no call of `id`."""
+        self.libraries: set[str] = set()
         self.texts: list[str] = []
-        self.has_sets = self.has_own_objects = False
-        self._builtins, self._seen = variables["__builtins__"], set[int]()
-        self._waiting: list[Any] = [code]
+        self.has_id = self.has_sets = self.has_own_objects = self.holds_none = False
+        self._builtins, self._scopes, self._room = variables["__builtins__"], [variables], _MOST_IN_ALL
+        self._waiting, seen = deque[Any]([code]), set[int]()
         while self._waiting:
-            value = self._waiting.pop()
+            value = self._waiting.popleft()
             if type(value) is str:
                 self.texts.append(value[:_TEXT_CHARS])
-            elif id(value) not in self._seen:
-                self._seen.add(id(value))
-                self._visit(value, variables)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                with suppress(Exception):  # A snippet's class can have anything for a name.
+                    self._visit(value)
+        if self.names & _EVALUATING:
+            self.names.update(re.findall(r"(\w+)\(", calls := " ".join(self.texts)))
+            self.has_id |= bool(re.search(r"(?<![\w.])id\(", calls))
+        self.has_id |= {"builtins", "id"} <= self.names  # Before the libraries join them.
         self.has_sets |= not _SETS.isdisjoint(self.names)
+        self.names |= self.libraries
 
-    def _visit(self, value: Any, variables: dict[str, Any]) -> None:
+    def _visit(self, value: Any) -> None:
         kind = type(value)
         if kind is CodeType:
-            new = set(value.co_names) - self.names
-            self.names |= new
-            self.has_sets |= _BUILD_SET in value.co_code[::2]
-            self._waiting += (*value.co_consts, *(variables[name] for name in new if name in variables))
-            if "id" in value.co_names:
-                self.globals |= _globals_of(value)
-        elif kind is FunctionType:
-            if value.__builtins__ is self._builtins:
-                self._waiting.append(value.__code__)
-        elif kind in (set, frozenset):
-            self.has_sets = True
-            self._waiting += [each for each, _ in zip(value, range(1), strict=False)]
-        elif kind is tuple:
-            self._waiting += value[:20]
-        elif kind is ModuleType:
-            self._waiting += vars(value).values() if is_own(value) else ()
+            self._code(value)
+        elif kind is FunctionType and value.__builtins__ is self._builtins:
+            self._enter(value.__globals__)
+            self._waiting += (
+                value.__code__,
+                value.__defaults__,
+                value.__kwdefaults__,
+                *(value.__closure__ or ()),
+            )
+        elif kind is FunctionType or kind is BuiltinFunctionType:
+            self.has_id |= value is id
+            self._library(value.__module__, value.__name__)
+            self._waiting += (
+                value.__closure__ or () if "__wrapped__" in getattr(value, "__dict__", ()) else ()
+            )
+        elif issubclass(kind, ModuleType):
+            self._enter(vars(value)) if is_own(value) else self._library(value.__name__, value.__name__)
+        elif kind is dict or kind is list or kind is tuple or kind is set or kind is frozenset:
+            self.has_sets |= kind is set or kind is frozenset
+            self._sample(value.values() if kind is dict else value)
+        elif issubclass(kind, _WRAPPERS):
+            self._waiting += gc.get_referents(value)[:_MOST_PARTS]
         elif is_own(sys.modules.get((cls := value if issubclass(kind, type) else kind).__module__)):
             self.has_own_objects |= cls.__hash__ is object.__hash__
-            self._waiting += (*vars(cls).values(), *cls.__bases__)
+            self._waiting += (*vars(cls).values(), *cls.__bases__) if cls is value else [cls]
+            self._sample(() if cls is value else gc.get_referents(value))
+        elif cls.__module__ != "builtins":
+            self._library(cls.__module__, cls.__name__)
 
+    def _code(self, code: CodeType) -> None:
+        new = set(code.co_names) - self.names
+        self.names |= new
+        self.has_sets |= _BUILD_SET in code.co_code[::2]
+        self._waiting += code.co_consts
+        self._waiting += (scope[name] for scope in self._scopes for name in new if name in scope)
+        self._waiting += filter(is_own, filter(None, map(sys.modules.get, new)))  # Imported in a function.
+        if "id" in code.co_names and "id" not in self._scopes[0]:  # `row.id` is no use of `id`.
+            loads = (
+                each for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            )
+            self.has_id |= any(each.argval == "id" for each in loads)
 
-def _globals_of(code: CodeType) -> set[str]:
-    return {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    def _enter(self, scope: dict[str, Any]) -> None:
+        if not any(scope is each for each in self._scopes):
+            self._scopes.append(scope)
+            self._waiting += (scope[name] for name in self.names if name in scope)
+
+    def _library(self, module: str | None, name: str) -> None:
+        self.names.add(name)
+        self.libraries.update([module.partition(".")[0]] if module else ())
+
+    def _sample(self, parts: Any) -> None:
+        some = [*islice(parts, min(_MOST_PARTS, self._room))]
+        self._room -= len(some)
+        self.holds_none |= any(each is None for each in some)
+        self._waiting += some

@@ -370,6 +370,7 @@ def plain(tmp_path_factory):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     imports = [name for name in ("pandas", "matplotlib", "sklearn") if importlib.util.find_spec(name)]
+    imports += ["sklearn.pipeline"] * ("sklearn" in imports)  # Or each worker would load it.
     with open_runtime(tmp_path_factory.mktemp("data"), imports) as runtime:
         yield runtime
 

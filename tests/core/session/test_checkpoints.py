@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -15,11 +16,12 @@ from coderuntime.audit.verify import verify_log
 from coderuntime.capabilities import Files
 
 POLICY = Policy(allow=["kit.echo", "fs.*", "vault.*"], ask=["kit.act"])
-QUICK = Limits(cpu_seconds=0.1)
+QUICK = Limits(cpu_seconds=0.05)
 BY_ADDRESS = "class Node: pass\nv = [id(Node()), str(Node)]"
 OPEN = (
     "import sqlite3\ndb = sqlite3.connect(':memory:')\ndb.execute('create table t as select random() as r')\n"
 )
+ESCAPE = "real = type(caps).__getattr__.__getattribute__('__glo' + 'bals__')['sys'].modules"
 TOKEN = "tok-12345678"
 effects = []
 vault = Capability("vault", "Secrets.")
@@ -45,6 +47,14 @@ def work(tmp_path_factory):
 def runtime(tmp_path_factory, work):
     options = {"policy": POLICY, "audit": tmp_path_factory.mktemp("logs"), "approver": "pause"}
     with Runtime([kit(effects), vault, Files(work)], **options) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+def with_libraries(tmp_path_factory):
+    imports = [name for name in ("numpy", "duckdb") if find_spec(name)]
+    options = {"policy": POLICY, "audit": tmp_path_factory.mktemp("logs"), "approver": "pause"}
+    with Runtime([kit(effects)], imports=imports, **options) as runtime:
         yield runtime
 
 
@@ -197,6 +207,13 @@ def test_saving_and_loading_get_no_calls_and_no_more_time(runtime, work, hook, b
     assert not records(session.log, "call.start") and not (work / "made.txt").exists()
 
 
+def test_where_the_order_of_a_set_cannot_be_kept_it_is_replayed(runtime):
+    unknown = "\nreal['coderuntime.worker.checkpoints.sets']._KNOWN = False\ndel real"
+    session, before = closed_after(runtime, ESCAPE + unknown, "s = set(range(0, 999, 64))\ns.pop()\n[*s]")
+    with runtime.resume(session.id) as resumed:
+        assert "could not hold s" in resumed.recovery.fallback and resumed.run("[*s]").value == before.value
+
+
 def test_a_call_while_saving_is_refused(runtime):
     code = """class Sly:
     def __reduce__(self):
@@ -268,11 +285,10 @@ def test_a_checkpoint_is_bounded(runtime):
 
 
 def test_the_host_does_not_take_the_workers_word_for_the_size(runtime):
-    escape = "import sys\nreal = type(caps).__getattr__.__getattribute__('__glo' + 'bals__')['sys'].modules\n"
     lie = "real['coderuntime.worker.checkpoints.keeper'].Keeper.do = lambda *_: b'[%d,[]]\\n' % n + bytes(n)"
     for size, stored in ((1 << 10, 1), (2 << 20, 0)):
         session, result = closed_after(
-            runtime, f"{escape}n = {size}\n{lie}\nid(n)", limits=Limits(checkpoint_mb=1)
+            runtime, f"{ESCAPE}\nn = {size}\n{lie}\nid(n)", limits=Limits(checkpoint_mb=1)
         )
         assert result.ok and len(blobs(session)) == stored
 
@@ -309,9 +325,8 @@ def test_so_does_the_key_of_an_agents_model(runtime, code, taken):
         request.conceal(TOKEN)
         return Reply(next(scripted))
 
-    log = (
-        runtime.audit / f"{Agent(runtime, SimpleNamespace(complete=complete)).run('Count.').session_id}.jsonl"
-    )
+    result = Agent(runtime, SimpleNamespace(complete=complete)).run("Count.")
+    log = runtime.audit / f"{result.session_id}.jsonl"
     assert records(log, "run.end") and len(records(log, "session.checkpoint")) == taken
 
 
@@ -410,9 +425,9 @@ def test_sqlite_is_on_the_tape(runtime, sql):
         ("DuckDB", "import duckdb\nv = duckdb.sql('select epoch_us(now())').fetchall()"),
     ],
 )
-def test_a_library_that_cannot_be_recorded_is_named(make_runtime, library, code):
+def test_a_library_that_cannot_be_recorded_is_named(with_libraries, library, code):
     pytest.importorskip(library.lower())
-    runtime = make_runtime([kit(effects)], policy=POLICY, approver="pause", imports=[library.lower()])
+    runtime = with_libraries
     paused = runtime.run(code + "\ncaps.kit.act(str(v))")
     threading.Event().wait(1.05 * (library == "numpy"))  # Its clock has whole seconds.
     with (
@@ -423,9 +438,9 @@ def test_a_library_that_cannot_be_recorded_is_named(make_runtime, library, code)
     assert not effects
 
 
-def test_duckdbs_default_connection_is_not_forgotten(make_runtime):
+def test_duckdbs_default_connection_is_not_forgotten(with_libraries):
     pytest.importorskip("duckdb")
-    runtime = make_runtime(imports=["duckdb"])
+    runtime = with_libraries
     steady, _ = closed_after(runtime, "import duckdb\nduckdb.sql('create table t as select 7')")
     with runtime.resume(steady.id) as session:
         assert session.run("duckdb.sql('from t').fetchall()").value == [(7,)]
