@@ -31,6 +31,6 @@ def test_a_session_outlives_its_actor_and_is_approved_and_finished_on_another(
             assert resumed.proceed().value == "refunded"
         assert book.items() == ["first", "second"]
         assert resumed.log.read_text().count('"call.start"') == 2
-        assert ("second" in resumed.log.read_text()) == (secret is None)
+        assert ("'second'" in resumed.log.read_text()) == (secret is None)
         assert pool.audit.startswith("postgresql://app@")
         assert PASSWORD[:6] not in f"{pool.audit!r} {resumed.log!r}"
