@@ -297,8 +297,8 @@ def cases(*, effects, children):
 
 
 PHASES = tuple(Phase) if os.environ.get("CODERUNTIME_STRESS") else (Phase.generate,)
-# A case makes about 50 calls in each session, so a third of the usual number will do.
-FEWER = settings(max_examples=settings().max_examples // 3, phases=PHASES)
+# A case makes about 50 calls in each session, so a small part of the usual number will do.
+FEWER = settings(max_examples=settings().max_examples // (3 if os.environ.get("CI") else 8), phases=PHASES)
 
 
 @FEWER

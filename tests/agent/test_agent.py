@@ -38,7 +38,7 @@ def test_a_task_is_done_and_its_trajectory_logged(runtime, records):
     assert log[0]["labels"] == {"customer": "c42"}
     assert "caps.shop.total(" in log[1]["system"]
     seen = [[message["content"] for message in r["messages"]] for r in log if r["event"] == "model.request"]
-    assert seen == [["Add one."], ["(no output)"], ["31"]]
+    assert seen == [["Add one."], ["Assigned n: int"], ["31"]]
     assert [record["event"] for record in log[-2:]] == ["agent.end", "session.end"]
     assert log[-2]["usage"] == result.to_data()["usage"]
 

@@ -16,7 +16,7 @@ PAGE = (ROOT / "docs" / "authoring.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```$", PAGE, re.M | re.S)
 FILES = {found[1]: text for _, text in BLOCKS if (found := re.match(r"# (\w+\.py)\n", text))}
 PROGRAMS = [
-    (text, BLOCKS[at + 1][1])
+    (text, BLOCKS[at + 1][1] if BLOCKS[at + 1][0] == "text" else "")
     for at, (language, text) in enumerate(BLOCKS)
     if language == "python" and text not in FILES.values()
 ]

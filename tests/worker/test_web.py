@@ -365,6 +365,7 @@ def test_they_go_through_the_gate_on_any_machine(make_runtime, site, options):
 
 
 def test_pandas_reads_urls(make_runtime, site):
+    pytest.importorskip("pyarrow")
     pandas = pytest.importorskip("pandas")
     frame, workbook = pandas.DataFrame({"name": ["é"], "n": [1]}), io.BytesIO()
     frame.to_excel(workbook, index=False)

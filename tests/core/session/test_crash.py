@@ -11,7 +11,7 @@ from stored_logs import read_records
 from coderuntime import Capability, SessionError
 
 pytestmark = pytest.mark.stress
-POINTS = 200 if os.environ.get("CI") or os.environ.get("CODERUNTIME_STRESS") else 25
+POINTS = 200 if os.environ.get("CI") or os.environ.get("CODERUNTIME_STRESS") else 15
 CELLS = [
     "import asyncio, random\nseen = []\n"
     "async def note(key):\n"

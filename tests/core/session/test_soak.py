@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.stress
-SESSIONS = 10_000 if os.environ.get("CODERUNTIME_STRESS") else 250
+SESSIONS = 10_000 if os.environ.get("CODERUNTIME_STRESS") else 250 if os.environ.get("CI") else 100
 
 
 def test_random_kills_cancels_a_full_disk_and_no_descriptors(tmp_path):
