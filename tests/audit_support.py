@@ -39,8 +39,10 @@ class Script:
         self.add("run.start", {"code": code}, run=1)
 
     def add(self, event, values=None, **fields):
+        if event.startswith("approval."):
+            fields.setdefault("id", f"r{fields['call']}")
         if event == "approval.request":
-            fields = {"id": f"r{fields['call']}", "expires_at": "2999-01-01T00:00:00+00:00", **fields}
+            fields.setdefault("expires_at", "2999-01-01T00:00:00+00:00")
         self.log.append({"event": event, **fields}, {k: encode(v) for k, v in (values or {}).items()})
         self.log.commit()
         return self

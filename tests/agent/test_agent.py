@@ -39,8 +39,8 @@ def test_a_task_is_done_and_its_trajectory_logged(runtime, records):
     assert "caps.shop.total(" in log[1]["system"]
     seen = [[message["content"] for message in r["messages"]] for r in log if r["event"] == "model.request"]
     assert seen == [["Add one."], ["Assigned n: int"], ["31"]]
-    assert [record["event"] for record in log[-2:]] == ["agent.end", "session.end"]
-    assert log[-2]["usage"] == result.to_data()["usage"]
+    assert [record["event"] for record in log[-3:]] == ["agent.end", "session.checkpoint", "session.end"]
+    assert log[-3]["usage"] == result.to_data()["usage"]
 
 
 def test_every_mode_gives_the_same_decisions_and_call_records(runtime, records, refunded):
