@@ -68,7 +68,7 @@ def _copy_counts(source: Store, target: Store) -> Iterator[Copied]:
         new = [key for key in new if key not in kept]
         for at in range(0, len(new), _BATCH_COUNTS):
             batch = {key: ours[key] for key in new[at : at + _BATCH_COUNTS]}
-            target.change_counts(list(batch), lambda *_, batch=batch: batch)  # type: ignore[misc]
+            target.change_counts(list(batch), lambda *_, batch=batch: batch)
     except StoreUnavailable:
         raise
     except (AuditError, OSError) as error:
