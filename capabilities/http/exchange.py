@@ -173,8 +173,8 @@ class Exchange:
             request = answer
         return answer
 
-    def _permit(self, redirect: Outgoing) -> None:
-        self._ctx.require(f"http.{redirect.method}", str(redirect.url))
+    def _permit(self, answer: Outgoing) -> None:
+        self._ctx.require(f"http.{answer.method}", str(answer.url))
 
     async def _persist(self, request: Outgoing) -> Response | Outgoing:
         """Send it, and again while the server is busy and there is time to wait for it."""

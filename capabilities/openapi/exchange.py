@@ -41,18 +41,18 @@ class ApiExchange(Exchange):
             return reply["json"]
         return text
 
-    def _permit(self, redirect: Outgoing) -> None:
+    def _permit(self, answer: Outgoing) -> None:
         """The rules for the operation at that path decide, and outside the API those for `caps.http`."""
-        base, first, url = self._operation.base, self._first, redirect.url
+        base, first, url = self._operation.base, self._first, answer.url
         prefix = base.path.rstrip("/")
         if url.origin != base.origin or not url.path.startswith(f"{prefix}/"):
-            return super()._permit(redirect)
-        if redirect.method == first.method and url.path.rstrip("/") == first.url.path.rstrip("/"):
+            return super()._permit(answer)
+        if answer.method == first.method and url.path.rstrip("/") == first.url.path.rstrip("/"):
             return None
         path = unquote(url.path.removeprefix(prefix))
-        for route in [*self._routes.find(redirect.method, path)] or [self._operation.route]:
+        for route in [*self._routes.find(answer.method, path)] or [self._operation.route]:
             if route.action is None or ".." in path.split("/"):
-                super()._permit(redirect)
+                super()._permit(answer)
             else:
                 self._ctx.require(route.action, path)
         return None

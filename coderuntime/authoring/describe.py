@@ -7,6 +7,7 @@ from coderuntime.authoring import skills
 from coderuntime.authoring.stubs import write_stub
 from coderuntime.core.binding.action import Action
 from coderuntime.text import visible
+from coderuntime.worker import areas
 from coderuntime.worker.allowlist import NEED_NATIVE
 
 Menu = Mapping[str, tuple[str, Sequence[Action]]]
@@ -27,7 +28,7 @@ _SEARCH = 'Not all is shown. Run help(caps, "words") to search the actions, or h
 # nothing. At this share of the default, the prompt for any menu is under twice that for a dozen actions.
 _OVERVIEW_SHARE = 0.23
 _OVERVIEW_LEAST = 1400
-_LONG_RESULT = 100
+_LONG_RESULT, _FEW = 100, 20
 
 
 def describe(
@@ -102,21 +103,25 @@ def _title(name: str, about: str) -> str:
 
 
 def _overview(offered: Menu, room: int) -> str:
-    """A line for each capability. The room that is left goes to the smallest: names, then signatures."""
+    """A line for each capability. Spare room goes to the smallest: names or areas, then signatures."""
     titles = {name: _title(name, _cut(about, 80)) for name, (about, _) in offered.items()}
     shown = {name: f"{titles[name]} ({len(actions)} actions)" for name, (_, actions) in offered.items()}
     spare = room - len("\n".join(shown.values()))
     if spare < 0:
         return _cut(f"{len(offered)} capabilities: {', '.join(offered)}", room)
-    for signatures in (False, True):
-        for name in sorted(offered, key=lambda name: len(offered[name][1])):
-            actions = offered[name][1]
-            if signatures:
-                fuller = "\n".join([titles[name], *(action.signature for action in actions)])
-            else:
-                fuller = f"{titles[name]}\n{', '.join(action.name.partition('.')[2] for action in actions)}"
-            if (growth := len(fuller) - len(shown[name])) <= spare:
-                shown[name], spare = fuller, spare - growth
+    order = sorted(offered, key=lambda name: len(offered[name][1]))
+    for at, name in enumerate(order):
+        stated = {action.name.partition(".")[2]: action.area for action in offered[name][1]}
+        fuller = f"{titles[name]}\n{', '.join(stated)}"
+        share = spare // (len(order) - at)
+        if len(fuller) - len(shown[name]) > (share if len(stated) > _FEW else spare):
+            fuller = f"{shown[name]}\n{visible(areas.overview(stated, share - 1), one_line=True)}".rstrip()
+        if (growth := len(fuller) - len(shown[name])) <= spare:
+            shown[name], spare = fuller, spare - growth
+    for name in order:
+        fuller = "\n".join([titles[name], *(action.signature for action in offered[name][1])])
+        if (growth := len(fuller) - len(shown[name])) <= spare:
+            shown[name], spare = fuller, spare - growth
     return "\n".join(shown.values())
 
 

@@ -51,11 +51,22 @@ _PUT = f"""
         ON CONFLICT DO NOTHING RETURNING 1
     ) SELECT (SELECT count(*) FROM part) FROM held
 """
+# It gives -1 if no log holds the value yet.
+_SHARE = f"""
+    WITH {HELD}, known AS (
+        SELECT digest FROM coderuntime_shared WHERE digest = %(digest)s AND start = 0 FOR KEY SHARE
+    ), added AS (
+        INSERT INTO coderuntime_shares SELECT id, digest FROM held, known ON CONFLICT DO NOTHING RETURNING 1
+    ) SELECT (SELECT count(*) FROM known) + (SELECT count(*) FROM added) - 1 FROM held
+"""
+_PUT_SHARED = "INSERT INTO coderuntime_shared VALUES (%s, %s, %b) ON CONFLICT DO NOTHING"
 _DROP = f"""
-    WITH {HELD}, gone AS (
-        DELETE FROM coderuntime_values USING held WHERE log = id AND digest = %(digest)s
-        RETURNING length(data)
-    ) SELECT (SELECT coalesce(sum(length), 0) FROM gone) FROM held
+    WITH {HELD}, gone AS (DELETE FROM coderuntime_values USING held WHERE log = id AND digest = %(digest)s),
+    unshared AS (DELETE FROM coderuntime_shares USING held WHERE log = id AND digest = %(digest)s)
+    SELECT (
+        SELECT coalesce(sum(length(data)), 0) FROM coderuntime_all_values
+        WHERE log = id AND digest = %(digest)s
+    ) FROM held
 """
 _CUT = f"""
     WITH held AS (
@@ -67,7 +78,7 @@ _CUT = f"""
     ) SELECT 1 FROM held
 """
 _SIZE = f"SELECT size FROM coderuntime_logs WHERE {_OURS}"
-_VALUE_BYTES = "SELECT coalesce(sum(length(data)), 0) FROM coderuntime_values WHERE log = %(id)s"
+_VALUE_BYTES = "SELECT coalesce(sum(length(data)), 0) FROM coderuntime_all_values WHERE log = %(id)s"
 _MARK = (
     f"UPDATE coderuntime_logs SET waits_until = greatest(waits_until, %(until)s) WHERE {_OURS} RETURNING 1"
 )
@@ -125,6 +136,13 @@ class PostgresLease:
             return bool(self.change(_PUT, digest=digest, start=0, data=data))
         with self._lock:
             return self._database.repeatable(partial(self._put_rows, digest, memoryview(data)))
+
+    def share_value(self, digest: str, data: bytes) -> bool:
+        added = self.change(_SHARE, digest=digest)
+        while added < 0:  # Again if the last other log let go of it meanwhile.
+            with self._lock:
+                added = self._database.repeatable(partial(self._put_shared, digest, memoryview(data)))
+        return bool(added)
 
     def drop_value(self, digest: str) -> int:
         with self._lock:
@@ -213,6 +231,13 @@ class PostgresLease:
             if not added[0]:
                 return False
         return True
+
+    def _put_shared(self, digest: str, data: memoryview, connection: "Connection") -> int:
+        for start in range(0, len(data) or 1, ROW_BYTES):
+            connection.execute(_PUT_SHARED, [digest, start, data[start : start + ROW_BYTES]], prepare=True)
+        if (added := connection.execute(_SHARE, self._numbered({"digest": digest})).fetchone()) is None:
+            raise self._lost()
+        return int(added[0])
 
     def change(self, statement: str, **given: Any) -> int:
         self.check()

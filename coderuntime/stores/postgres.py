@@ -47,7 +47,7 @@ _PAGE = f"""
         )
     ) AS page (start, data) ON true
 """
-_VALUE = f"FROM coderuntime_values WHERE log = ({_ID}) AND digest = %(digest)s"
+_VALUE = f"FROM coderuntime_all_values WHERE log = ({_ID}) AND digest = %(digest)s"
 # Its size, and all of it if it is small.
 _VALUE_END = f"""
     SELECT start + length(data), CASE WHEN start = 0 AND length(data) < %(small)s THEN data END
@@ -173,7 +173,7 @@ class PostgresLog:
                 yield line
 
     def values(self) -> list[str]:
-        found = self._ask(f"SELECT digest FROM coderuntime_values WHERE log = ({_ID}) AND start = 0")
+        found = self._ask(f"SELECT digest FROM coderuntime_all_values WHERE log = ({_ID}) AND start = 0")
         return sorted(digest for (digest,) in found)
 
     def open_value(self, digest: str) -> BinaryIO:

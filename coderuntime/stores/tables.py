@@ -67,6 +67,35 @@ STEPS = (
     CREATE TABLE coderuntime_counts (key text COLLATE "C" PRIMARY KEY, data bytea NOT NULL, expires float8);
     CREATE INDEX ON coderuntime_counts (expires) WHERE expires IS NOT NULL;
     """,
+    """
+    -- A value that many logs hold, such as a menu. Whoever adds or drops a share locks its first row.
+    CREATE TABLE coderuntime_shared (
+        digest text COLLATE "C" NOT NULL,
+        start bigint NOT NULL,
+        data bytea NOT NULL,
+        PRIMARY KEY (digest, start)
+    );
+    ALTER TABLE coderuntime_shared ALTER data SET STORAGE EXTERNAL;
+    CREATE TABLE coderuntime_shares (
+        log bigint NOT NULL REFERENCES coderuntime_logs ON DELETE CASCADE,
+        digest text COLLATE "C" NOT NULL,
+        PRIMARY KEY (log, digest)
+    );
+    CREATE INDEX ON coderuntime_shares (digest);
+    CREATE FUNCTION coderuntime_drop_unshared() RETURNS trigger LANGUAGE plpgsql AS $$
+    BEGIN
+        PERFORM FROM coderuntime_shared WHERE digest = OLD.digest AND start = 0 FOR UPDATE;
+        DELETE FROM coderuntime_shared
+        WHERE digest = OLD.digest AND NOT EXISTS (SELECT FROM coderuntime_shares WHERE digest = OLD.digest);
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER drop_unshared AFTER DELETE ON coderuntime_shares
+        FOR EACH ROW EXECUTE FUNCTION coderuntime_drop_unshared();
+    CREATE VIEW coderuntime_all_values AS
+        SELECT log, digest, start, data FROM coderuntime_values
+        UNION ALL
+        SELECT log, digest, start, data FROM coderuntime_shares JOIN coderuntime_shared USING (digest);
+    """,
 )
 
 ROW_BYTES = 1 << 20

@@ -36,5 +36,5 @@ def overview(stated: Mapping[str, str | None], room: int) -> str:
     names = [area for area in areas if area != OTHER]
     if len(line := f"Areas: {', '.join(names)}") <= room:
         return line
-    start = line[: max(room - len(f" and {len(names)} more"), 0)].rpartition(", ")[0]
+    start = line[: max(room - len(f" and {len(names)} more") + 2, 0)].rpartition(", ")[0]
     return start and f"{start} and {len(names) - start.count(', ') - 1} more"

@@ -33,7 +33,7 @@ class Calls:
     def __init__(self, channel: Channel, tape: Tape) -> None:
         self._channel, self._tape = channel, tape
         self.setup = frames.Setup(b"", 0, 0, 0, 0, 0)
-        self.menu = b"{}"
+        self.take_menu(b"{}")
         self.before: Callable[[str], None] | None = None
         """Called with the name of each call that the snippet is about to make, once files are in play."""
         self._queued: deque[tuple[str, int | None, bytes, asyncio.Future[bytes]]] = deque()
@@ -47,8 +47,20 @@ class Calls:
         self._awaited: dict[int, tuple[asyncio.Future[bytes], int]] = {}
         self._queued.clear()
 
+    def take_menu(self, offered: bytes) -> None:
+        self.menu = offered
+        """Of a large one this is only an outline, which has the capabilities but not their actions."""
+        self._parts: dict[str, bytes] = {}
+
     def offered(self) -> dict[str, Any]:
         return menu.decode(self.menu)
+
+    def menu_with(self, action: str) -> bytes:
+        """A menu that has this action if there is one. With no name, the whole menu."""
+        if action not in self._parts:
+            is_whole = all("actions" in each for each in self.offered().values())
+            self._parts[action] = self.menu if is_whole else self._channel.ask(frames.MENU, action.encode())
+        return self._parts[action]
 
     def action(self, name: str, purpose: str) -> "Action":
         """The action that a library's work comes down to. `purpose` completes "can't ...", for a refusal."""
@@ -234,7 +246,7 @@ class Capability:
         return Action(self.__calls__, _printable(self.__name__))(*args, **kwargs)
 
     def __dir__(self) -> list[str]:
-        return list(self.__calls__.offered().get(self.__name__, {}).get("actions", ()))
+        return list(menu.decode(self.__calls__.menu_with("")).get(self.__name__, {}).get("actions", ()))
 
     def __repr__(self) -> str:
         return f"<capability caps.{self.__name__}: {', '.join(dir(self))}>"
@@ -251,7 +263,7 @@ class Caps:
         return capability
 
     def __dir__(self) -> list[str]:
-        return [name for name, entry in self.__calls__.offered().items() if entry["actions"]]
+        return [name for name, entry in menu.decode(self.__calls__.menu_with("")).items() if entry["actions"]]
 
     def __repr__(self) -> str:
         return f"<caps: {', '.join(dir(self))}>"

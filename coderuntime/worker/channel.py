@@ -74,24 +74,29 @@ class Channel:
             raise Stopped
 
     def descriptor(self, request: bytes) -> int:
-        """Ask the host for a file. Replies to calls that come meanwhile are kept."""
+        """Ask the host for a file."""
         if self._socket is None:  # Sessions that never get here pay for neither.
             self._socket = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, FD)
             self.lock = HeldOff(self.lock)
         with self.lock:
+            answer = self.ask(frames.FILE, request, passed := list[int]())
+        if not passed:
+            raise OSError(number := int(answer or errno.EMFILE), os.strerror(number))
+        return passed[0]
+
+    def ask(self, kind: int, request: bytes, passed: list[int] | None = None) -> bytes:
+        """The host's answer, in a frame of the same kind. Replies to calls that come meanwhile are kept."""
+        with self.lock:
             if self.stopped or not self.running:
                 raise Stopped
-            self.send(frames.FILE, request)
-            passed: list[int] = []
-            while (answer := next((each for each in self._frames if each[0] == frames.FILE), None)) is None:
+            self.send(kind, request)
+            while (answer := next((each for each in self._frames if each[0] == kind), None)) is None:
                 if self.stopped:
                     raise Stopped
                 self._wait(None)
                 self._read(passed)
             self._frames.remove(answer)
-        if not passed:
-            raise OSError(number := int(answer[1] or errno.EMFILE), os.strerror(number))
-        return passed[0]
+        return answer[1]
 
     def receive(self, timeout: float | None = None) -> tuple[int, bytes] | None:
         """The next frame, or None if there is none within `timeout` seconds."""

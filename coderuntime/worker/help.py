@@ -2,27 +2,30 @@
 
 import ast
 import inspect
-import re
 import textwrap
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
-from coderuntime.worker import levels, menu
-from coderuntime.worker.caps import Action, Capability, Caps
+from coderuntime.worker import areas, levels, menu, old_search, search
+from coderuntime.worker.caps import Action, Calls, Capability, Caps
 from coderuntime.worker.own_modules import OwnModules
 
-_MATCHES = 12
+_NO_MATCH = "No action matches. help(caps) lists the capabilities."
 
 
-def describe(subject: Any, words: str, offered: bytes, own: OwnModules) -> str:
-    skills = {_module_name(path): text for path, text in menu.skills(offered).items()}
+def describe(subject: Any, words: str, calls: Calls, own: OwnModules) -> str:
+    skills = _skills(calls.menu)
     if type(subject) is str and subject in skills:
         return outline(subject, skills[subject])
+    if type(subject) is str and levels.has("search"):
+        subject, words = Caps(calls), f"{subject} {words}".strip()
     if not isinstance(subject, (Caps, Capability, Action)):
         return _of_own_code(subject, own) or str(
             getattr(subject, "__doc__", None) or f"No help for {type(subject).__name__}."
         )
+    offered = calls.menu_with("")
     if isinstance(subject, Caps) and not words:
         entries = [(name, entry) for name, entry in menu.decode(offered).items() if entry["actions"]]
         lines = [f"caps.{name}: {e['doc']} ({len(e['actions'])} actions)" for name, e in entries]
@@ -32,12 +35,44 @@ def describe(subject: Any, words: str, offered: bytes, own: OwnModules) -> str:
     stubs = {name: stub for name, stub in menu.stubs(offered).items() if f"{name}.".startswith(prefix)}
     if not prefix:
         stubs |= {name: stub for skill, text in skills.items() for name, stub in _definitions(skill, text)}
-    names = _best(stubs, words) if words else list(stubs)
-    if not names:
-        return "No action matches. help(caps) lists the capabilities."
-    shown = names[:_MATCHES] if words else names
-    more = [f"{len(names) - len(shown)} more match; add words to narrow."] if len(shown) < len(names) else []
-    return "\n".join([*(stubs[name] for name in shown), *more])
+    if not levels.has("search"):
+        return old_search.listing(stubs, words) or _NO_MATCH
+    if isinstance(subject, Capability) and sum(map(len, stubs.values())) > search.ROOM:
+        stated = menu.areas(offered)
+        shorts = {name.removeprefix(prefix): stated.get(name) for name in stubs}
+        if listing := _of_area(shorts, words) if words else _of_many(subject.__name__, shorts, stubs):
+            return listing
+    if not words:
+        return "\n".join(stubs.values()) or _NO_MATCH
+    return (
+        search.best([stubs[name] for name in _index(offered).find(str(words)) if name in stubs]) or _NO_MATCH
+    )
+
+
+def _of_many(capability: str, stated: dict[str, str | None], stubs: dict[str, str]) -> str:
+    """For a capability whose stubs would not fit in an observation."""
+    if len(outlines := "\n".join(map(search.outline, stubs.values()))) <= search.ROOM:
+        return f"{outlines}\nhelp(caps.{capability}.NAME) shows the whole of one."
+    listing = areas.overview(stated, search.ROOM) or textwrap.shorten(", ".join(stated), search.ROOM)
+    return (
+        f'{listing}\nhelp(caps.{capability}, "words") searches these {len(stubs)} actions, or lists an area.'
+    )
+
+
+def _of_area(stated: dict[str, str | None], words: str) -> str:
+    """Its actions' names, if the words are an area that is too large for a search to show."""
+    names = areas.by_area(stated).get(words, [])
+    return f"{words}: {', '.join(names)}" if len(names) > search.SHOWN else ""
+
+
+@lru_cache(1)
+def _index(offered: bytes) -> search.Index:
+    skills = (each for skill, text in _skills(offered).items() for each in _definitions(skill, text))
+    return search.Index(menu.stubs(offered) | dict(skills), menu.areas(offered))
+
+
+def _skills(offered: bytes) -> dict[str, str]:
+    return {_module_name(path): text for path, text in menu.skills(offered).items()}
 
 
 def outline(name: str, source: str) -> str:
@@ -80,14 +115,3 @@ def _stub(signature: str, doc: str | None) -> str:
 
 def _module_name(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-
-
-def _best(stubs: dict[str, str], words: str) -> list[str]:
-    """Names of the matching actions. A word counts most in a name, and the more the rarer it is."""
-    scores = dict.fromkeys(stubs, 0.0)
-    for word in re.findall(r"[^\W_]+", words.lower()):
-        stem = word.removesuffix("s") if len(word) > 3 else word
-        hits = [name for name, stub in stubs.items() if stem in stub.lower() or stem in name.lower()]
-        for name in hits:
-            scores[name] += (1 + 1 / len(hits)) * (2 if stem in name.lower() else 1)
-    return sorted((name for name in stubs if scores[name]), key=lambda name: -scores[name])

@@ -18,6 +18,7 @@ Feature = Literal[
     "modes",
     "own modules",
     "pictures",
+    "search",
     "sqlite tape",
     "tmp",
     "web",
@@ -36,6 +37,7 @@ _SINCE: dict[Feature, int] = {
     "modes": 3,  # chmod and utime work, stat shows a file's mode, and copying and touching use them.
     "own modules": 3,  # Files of the workspace import.
     "pictures": 2,  # display() exists, and showing a figure closes it.
+    "search": 3,  # help ranks with FTS5, takes words alone, and shows a large capability by area.
     "sqlite tape": 3,  # SQLite's clock and `random()` are on the tape.
     "tmp": 2,  # /tmp is a private folder, and tempfile uses it. A reader there sees later writes.
     "web": 3,  # requests, httpx, urllib.request and what they are built on import, and call caps.http.

@@ -127,7 +127,7 @@ class Worker:
             modules.reseed(run.setup.seed[:16])
             self._timezone = run.setup.timezone
         if offered:
-            self._calls.menu = offered
+            self._calls.take_menu(offered)
         channel, tape, stdout = self._channel, self._tape, self._stdout
         filename, done, value = f"{tracebacks.PREFIX} {run.number}>", frames.Done(), b"null"
         self._calls.start(filename, run.replayed)
@@ -205,7 +205,7 @@ class Worker:
         return encoded
 
     def _help(self, subject: Any, words: str) -> str:
-        return help.describe(subject, words, self._calls.menu, self._interpreter.importer.own)
+        return help.describe(subject, words, self._calls, self._interpreter.importer.own)
 
     def _fail(
         self, error: BaseException, filename: str, done: frames.Done, at: list[tracebacks.Frame] | None = None

@@ -8,10 +8,10 @@ from coderuntime.core.binding.arguments import Arguments, Mismatch, UnknownArgum
 from coderuntime.core.wire import frames
 from coderuntime.core.wire.values import load_json
 
-decode: Callable[[bytes], dict[str, Any]] = lru_cache(1)(load_json)
+decode: Callable[[bytes], dict[str, Any]] = lru_cache(32)(load_json)
 
 
-@lru_cache(1)
+@lru_cache(32)
 def with_effects(menu: bytes) -> frozenset[str]:
     """The names of the actions that are not reads."""
     entries = decode(menu).items()
@@ -24,6 +24,11 @@ def stubs(menu: bytes) -> dict[str, str]:
 
 
 @lru_cache(64)
+def areas(menu: bytes) -> dict[str, str]:
+    entries = decode(menu).items()
+    return {f"{name}.{key}": area for name, entry in entries for key, area in entry.get("areas", {}).items()}
+
+
 def exists(menu: bytes, name: str) -> bool:
     """Whether there is such an action, even one that the policy never allows."""
     capability, _, action = name.partition(".")

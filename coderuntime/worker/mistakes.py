@@ -50,7 +50,7 @@ class Lookout:
         self._calls.before_send = self._watch
 
     def _before_send(self, name: str, line: int | None, requests: bytes) -> None:
-        if name not in menu.with_effects(self._calls.menu):
+        if name not in menu.with_effects(self._calls.menu_with(name)):
             return
         mistake = None
         with suppress(RecursionError):
@@ -146,9 +146,9 @@ class Lookout:
                 return None
         if type(target) not in (Action, Capability):
             return None
-        name, offered = target.__name__, self._calls.menu
-        if not menu.exists(offered, name):
-            problem = menu.no_such_action(name, list(menu.stubs(offered)), False)
+        name = target.__name__
+        if not menu.exists(self._calls.menu_with(name), name):
+            problem = menu.no_such_action(name, list(menu.stubs(self._calls.menu_with(""))), False)
         else:
             problem = "" if is_map else self._misfit(name, call)
         return InvalidCall(problem) if problem and not path.may_change(root.id, attributes) else None
@@ -157,16 +157,16 @@ class Lookout:
         keywords = tuple([each.arg for each in call.keywords])
         if None in keywords or ast.Starred in map(type, call.args):
             return ""
-        if not (problem := menu.mismatch(self._calls.menu, name, len(call.args), keywords)):
+        if not (problem := menu.mismatch(self._calls.menu_with(name), name, len(call.args), keywords)):
             return ""
-        signature = menu.stubs(self._calls.menu)[name].partition("\n")[0][:_SIGNATURE_CHARS]
+        signature = menu.stubs(self._calls.menu_with(name))[name].partition("\n")[0][:_SIGNATURE_CHARS]
         return f"{name}: {problem}. Signature: {signature}"
 
     def _can_bind(self, name: str, request: bytes) -> bool:
         if request.startswith(frames.REFUSED):
             return False
         args, keywords = values.decode(request)
-        return not menu.mismatch(self._calls.menu, name, len(args), tuple(keywords))
+        return not menu.mismatch(self._calls.menu_with(name), name, len(args), tuple(keywords))
 
 
 def _is_sure_map(call: ast.Call) -> bool:

@@ -1,6 +1,5 @@
 """The tools that a client sees, and the search that stands in for a menu too large to show."""
 
-import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +8,9 @@ from mcp import types
 
 from coderuntime import Runtime
 from coderuntime.authoring import Action
+from coderuntime.worker.search import Index, best
 
 RUN, SEARCH = "run_python", "search_actions"
-_SHOWN = 10
 _CLIENTS_SHOW = 2048
 """Claude Code cuts a tool's description here. It counts as JavaScript does, in UTF-16 units."""
 _CODE = {"type": "string", "description": "The Python to run."}
@@ -47,21 +46,13 @@ def _directions(offered: list[Action]) -> str:
 
 
 def search(runtime: Runtime, labels: Mapping[str, str], query: str) -> str:
-    words = {word.removesuffix("s") or word for word in re.findall(r"[^\W_]+", query[:500].casefold())} - {
-        "cap"
-    }
-
-    def score(action: Action) -> int:
-        name, stub = action.name.casefold(), action.stub.casefold()
-        return sum(3 * (word in name) + (word in stub) for word in words)
-
     offered = _offered(runtime, labels)
-    found = sorted(filter(score, offered), key=lambda action: (-score(action), len(action.name), action.name))
+    stubs = {action.name: action.stub for action in offered}
+    found = Index(stubs, {action.name: action.area or "" for action in offered}).find(query)
     if not found:
         names = sorted({action.name.partition(".")[0] for action in offered})
         return f"No action matches. Try other words, or a capability's name: {', '.join(names)}."
-    rest = [f"{len(found) - _SHOWN} more match less well."] if len(found) > _SHOWN else []
-    return "\n".join([*(action.stub for action in found[:_SHOWN]), *rest])
+    return best([stubs[name] for name in found])
 
 
 def _offered(runtime: Runtime, labels: Mapping[str, str]) -> list[Action]:

@@ -2,19 +2,21 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from coderuntime.core.binding.action import Action, Provider
 from coderuntime.core.binding.arguments import Arguments
-from coderuntime.core.binding.context import Protected
+from coderuntime.core.binding.context import Protected, usual_kind
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.journal.common import Common
+from coderuntime.core.journal.store import INLINE_BYTES
 from coderuntime.core.policy import Ledger, Policy
 from coderuntime.core.wire.frames import unlisted
 from coderuntime.core.wire.values import encode
 
-_MOST_FITTED = 64
+_MOST_VARIANTS = 64
 
 
 class Menu:
@@ -50,28 +52,30 @@ class Menu:
         streamed = [action.streams for action, _ in self.entries.values() if action.streams]
         self.wants_content = not streamed or any(map(policy._tests, streamed))
         """Whether what a snippet writes must cross whole where it can, because no digest would do."""
-        self.signatures = encode({name: action.fingerprint for name, (action, _) in self.entries.items()})
-        self._fitted: dict[frozenset[str], Menu] = {}
+        self.signatures = Common(encode({name: each.fingerprint for name, (each, _) in self.entries.items()}))
+        self._rooted = dict.fromkeys(name for name in self.entries if usual_kind(name) == "path")
+        self._variants: dict[object, Menu] = {}
         self._take_offer()
+
+    def narrowed(self, policy: Policy) -> "Menu":
+        """Under a stricter policy. Sessions whose policies have one shape share the work."""
+        policy.validate(self._rooted)  # The one check that looks at resources.
+        key = "policy", policy.sources, *(layer.shape for layer in policy._layers)
+        return self._variant(key, lambda: self.replacing((), policy))
 
     def for_session(self, ledger: Ledger) -> "Menu":
         """Without the actions that the session's labels rule out."""
-        if not ledger.follows_labels:
-            return self
-        actions = self.actions().items()
-        kept = frozenset(
-            name for name, each in actions if ledger.might_allow(name, each.effect, each.operations)
-        )
-        if (menu := self._fitted.get(kept)) is None:
-            menu = copy.copy(self)
-            menu.offered = {
-                name: (doc, [each for each in offered if each.name in kept])
-                for name, (doc, offered) in self.offered.items()
-            }
-            menu._take_offer()
-            if len(self._fitted) < _MOST_FITTED:
-                self._fitted[kept] = menu
-        return menu
+        return self._variant(ledger.shape, lambda: self._fit(ledger)) if ledger.follows_labels else self
+
+    def part(self, name: str) -> bytes:
+        """For a worker: the menu with only this action, or with no name the whole of it."""
+        if not name:
+            return self.encoded.data
+        action, capability = self.entries.get(name, (None, None))
+        if action is None or capability is None:
+            return b"{}"
+        offered = [action] if name in self._actions else []
+        return encode({capability.name: _for_worker(offered, {action} - {*offered})})
 
     def replacing(self, capabilities: Iterable[Provider], policy: Policy) -> "Menu":
         added = list(capabilities)
@@ -80,27 +84,52 @@ class Menu:
         return Menu([*kept, *added], policy, self.protected)
 
     def actions(self) -> dict[str, Action]:
-        return {action.name: action for _, actions in self.offered.values() for action in actions}
+        return dict(self._actions)
+
+    def _variant(self, key: object, make: Callable[[], "Menu"]) -> "Menu":
+        if (menu := self._variants.get(key)) is None:
+            if len(self._variants) >= _MOST_VARIANTS:
+                self._variants.clear()
+            menu = make()
+            menu.base, self._variants[key] = self.base, menu
+        return menu
+
+    def _fit(self, ledger: Ledger) -> "Menu":
+        menu = copy.copy(self)
+        menu.offered = {
+            name: (
+                doc,
+                [each for each in offered if ledger.might_allow(each.name, each.effect, each.operations)],
+            )
+            for name, (doc, offered) in self.offered.items()
+        }
+        menu._take_offer()
+        return menu
 
     def _take_offer(self) -> None:
-        self.sensitive = {name: action for name, action in self.actions().items() if action.sensitive_args}
+        self._actions = {action.name: action for _, actions in self.offered.values() for action in actions}
+        self.sensitive = {name: action for name, action in self._actions.items() if action.sensitive_args}
         """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
-        self.encoded = encode({name: self._for_worker(name) for name in self.offered})
+        outline, whole = {}, {}
+        for name, (doc, offered) in self.offered.items():
+            capability = self.capabilities[name]
+            outline[name] = {"doc": doc, "modules": dict(capability.modules)}
+            whole[name] = outline[name] | _for_worker(offered, {*capability.actions.values()} - {*offered})
+        self.encoded = Common(encode(whole))
+        self.outline = self.encoded.data if len(self.encoded.data) <= INLINE_BYTES else encode(outline)
+        """What a new worker is sent. Of a large menu, it asks for each `part` that it needs."""
 
-    def _for_worker(self, name: str) -> dict[str, Any]:
-        """What `help` shows, and what the search for certain mistakes needs. No decision rests on it."""
-        (doc, offered), capability = self.offered[name], self.capabilities[name]
-        actions = {each.name.partition(".")[2]: each for each in offered}
-        return {
-            "doc": doc,
-            "actions": {short: each.stub for short, each in actions.items()},
-            "effects": [short for short, each in actions.items() if each.effect != "read"],
-            "parameters": {short: _parameters(each.arguments) for short, each in actions.items()},
-            "unlisted": sorted(
-                map(unlisted, {each.name for each in {*capability.actions.values()} - {*offered}})
-            ),
-            "modules": dict(capability.modules),
-        }
+
+def _for_worker(offered: list[Action], others: set[Action]) -> dict[str, Any]:
+    """What `help` shows, and what the search for certain mistakes needs. No decision rests on it."""
+    actions = {each.name.partition(".")[2]: each for each in offered}
+    return {
+        "actions": {short: each.stub for short, each in actions.items()},
+        "areas": {short: each.area for short, each in actions.items() if each.area},
+        "effects": [short for short, each in actions.items() if each.effect != "read"],
+        "parameters": {short: _parameters(each.arguments) for short, each in actions.items()},
+        "unlisted": sorted(unlisted(each.name) for each in others),
+    }
 
 
 def _parameters(arguments: Arguments) -> list[Any]:

@@ -29,6 +29,8 @@ class Sandbox:
         self.native = pool.facts["native"] is True
         self._pool = pool
         self._menu: bytes | None = None
+        self.menu_with: Callable[[str], bytes] = lambda _: b"{}"
+        """Answers a worker that was sent only the outline of its menu."""
 
     def start(self, seed: bytes, give_up: Callable[[], bool]) -> None:
         """Take a fresh worker, in place of any that it has."""
@@ -53,5 +55,5 @@ class Sandbox:
             room = (most.memory_mb, most.threads, most.disk_mb)
             head.setup = frames.Setup(self.seed, most.concurrency, *sizes, *room, self._timezone)
             self.seed = None
-        news, self._menu = b"" if menu is self._menu else menu, menu
+        news, self._menu = b"" if menu == self._menu else menu, menu
         return b"\n".join((dump_json(head), code, inputs, news))

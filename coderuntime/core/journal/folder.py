@@ -39,6 +39,8 @@ _RETIRED = ".pruned-"
 _RETIRED_NAME = re.compile(rf"{SESSION_ID.pattern}{re.escape(_RETIRED)}[^.]*")
 _MARK = re.compile(rf"({SESSION_ID.pattern})\.(\d{{1,12}})")
 _LOCK_PATIENCE = 0.25  # Readers probe the lock for an instant to see whether the session is live.
+_MOST_COPIES = 256
+_last_copies: dict[tuple[Path, str], tuple[Path, object]] = {}
 _sync = getattr(os, "fdatasync", os.fsync)
 
 
@@ -276,6 +278,31 @@ class FileLease:
         self._unsynced.append(path)
         return True
 
+    def share_value(self, digest: str, data: bytes) -> bool:
+        """By a hard link to this process's last copy. So each log's folder is still whole by itself."""
+        path, key = self._path.with_suffix("") / digest, (self._path.parent, digest)
+        last = _last_copies.get(key)
+        if not (last and self._link(*last, path)) and not self.put_value(digest, data):
+            return False
+        with suppress(OSError):
+            if len(_last_copies) > _MOST_COPIES:
+                _last_copies.clear()
+            _last_copies[key] = path, _version(path)
+        return True
+
+    def _link(self, source: Path, version: object, path: Path) -> bool:
+        """False if the copy is gone or has changed, or the file system has no more links to give."""
+        self.check()
+        try:
+            if _version(source) != version:
+                return False
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            os.link(source, path)
+        except OSError:
+            return False
+        self._unsynced.append(path)
+        return True
+
     def drop_value(self, digest: str) -> int:
         self.check()
         if not DIGEST.fullmatch(digest):
@@ -402,6 +429,11 @@ def _open_regular(path: Path | str, buffer: int = 1 << 16) -> BinaryIO:
         file.close()
         raise OSError(0, "not a regular file")
     return file
+
+
+def _version(path: Path) -> object:
+    found = path.lstat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def _sync_path(path: Path) -> None:

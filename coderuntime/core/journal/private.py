@@ -31,7 +31,9 @@ def is_private(name: str, field: Any) -> bool:
     """For a field that the host fills in. Users' data is always private, even a number."""
     if name in _READABLE or type(field) in (int, float, bool):
         return False
-    return not (type(field) is dict and field.get("$type") == "blob")
+    return not (
+        type(field) is dict and (field.get("$type") == "blob" or {"$sha256", "shared"} <= field.keys())
+    )
 
 
 def encrypted_field(cipher: Cipher, shown: bytes, whole: bytes | None, put: Callable[[bytes], str]) -> Any:

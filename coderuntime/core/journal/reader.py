@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from coderuntime.core.errors import AuditError, ConfigError, Unreplayable
+from coderuntime.core.journal import common
 from coderuntime.core.journal.chain import VERSION, Chain
 from coderuntime.core.journal.cipher import Bytes, Cipher, WrongSecret, session_cipher
 from coderuntime.core.journal.store import MAX_LINE, StoredLog
@@ -91,7 +92,7 @@ class Record:
             raise self.error(f"can't read {name}: its value file was altered, and does not match its digest")
         if not self.is_encrypted(name):
             return data
-        with self._decrypting() as cipher:
+        with self._decrypting(shared="shared" in field) as cipher:
             return cipher.decrypt(data)
 
     def json(self, name: str, max_bytes: int = values.MAX_BYTES) -> Any:
@@ -168,12 +169,12 @@ class Record:
         return None
 
     @contextmanager
-    def _decrypting(self) -> Iterator[Cipher]:
+    def _decrypting(self, shared: bool = False) -> Iterator[Cipher]:
         how = "with audit_secret= or --secret-file."
         if (secret := self.log.store.secret) is None:
             raise WrongSecret(f"The values of {self.log} are encrypted. Give their secret {how}")
         try:
-            yield session_cipher(secret, self.text("session"))
+            yield secret.cipher(common.PURPOSE) if shared else session_cipher(secret, self.text("session"))
         except WrongSecret:
             problem = f"The values of {self.log} were encrypted with another secret."
             raise WrongSecret(f"{problem} Give that one {how}") from None

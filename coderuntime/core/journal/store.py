@@ -118,6 +118,9 @@ class Lease(Protocol):
         One that may be `packed` with others is new, is under 32 KiB, and can wait for the next `append`.
         """
 
+    def share_value(self, digest: str, data: bytes) -> bool:
+        """As `put_value`, for one that other logs hold too. Its bytes stay until the last has let go."""
+
     def drop_value(self, digest: str) -> int:
         """Delete a value. Gives the bytes that this freed, which is 0 if there was no such value."""
 

@@ -16,6 +16,7 @@ from coderuntime.core.errors import AuditError, LogFull, NoSuchSession, SessionB
 from coderuntime.core.journal import private
 from coderuntime.core.journal.chain import VERSION, Chain, sign
 from coderuntime.core.journal.cipher import NONCE_BYTES, Bytes, Cipher, session_cipher
+from coderuntime.core.journal.common import Common
 from coderuntime.core.journal.reader import Record, blob_digest, could_be_torn, read
 from coderuntime.core.journal.scrubber import Scrubber, scrub_value
 from coderuntime.core.journal.store import INLINE_BYTES, Lease, StateFiles, StoredLog
@@ -31,8 +32,6 @@ _LONG_FIELDS = (
     "policy",
     "narrowing",
     "vouches",
-    "signatures",
-    "menu",
 )
 _SCRUBBED = ("reason", "resources", "checks")
 
@@ -183,6 +182,17 @@ class LogWriter:
         if self._forward is not None:
             facts = {name: value for name, value in record.items() if type(value) in (str, int, float, bool)}
             self._forward.info(record["event"], audit={"session": self._session, **facts})
+
+    def share(self, name: str, value: Common) -> Any:
+        """What to put in a record as that field. A long value costs a log no more than a short one."""
+        if len(value.data) <= INLINE_BYTES:
+            return Raw(value.data)
+        secret = self.log.store.secret if self.encrypted and private.is_private(name, value) else None
+        digest, data = value.stored(secret)
+        with self._lock:
+            if self._lease.share_value(digest, data):
+                self._used += len(data)
+        return {"$sha256": digest} | ({} if secret is None else {"encrypted": True, "shared": True})
 
     def put_blob(self, data: Bytes) -> Fields:
         """Store bytes that may be dropped later. Put what this gives in a record, as one of its own fields.

@@ -1,7 +1,7 @@
 """A set of rules that decide together, indexed by the calls that they name."""
 
 from collections.abc import Collection, Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from coderuntime.core.policy.globs import compile_glob, is_literal
 from coderuntime.core.policy.labels import for_labels
@@ -33,6 +33,14 @@ class Layer:
                 self._wild.append(rule)
         self.candidates = lru_cache(maxsize=4096)(self._candidates)
         self._fitted = lru_cache(maxsize=256)(self._fit)
+
+    @cached_property
+    def shape(self) -> frozenset[object]:
+        """All that a menu depends on. Rules that differ only in their resources or values share it."""
+        return frozenset(
+            (r.decision, (*r.calls,), r.effects, r.unconditional, r.max_calls == 0, frozenset(r.arguments))
+            for r in self.rules
+        )
 
     def for_labels(self, labels: Mapping[str, str]) -> "Layer":
         """The rules as they stand for a session with these labels."""

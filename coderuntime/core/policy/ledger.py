@@ -110,6 +110,11 @@ class Ledger:
         added = [Account(layer, labels or {}, self.vouched) for layer in policy._layers]
         return Ledger([*self._accounts, *added], self.shared, self.vouched)
 
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """Where this is equal, so are the answers of `might_allow`."""
+        return tuple(each.layer.shape for each in self._accounts)
+
     def might_allow(self, name: str, effect: str | None, operations: Collection[str]) -> bool:
         """As `Policy.might_allow`, given the session's labels."""
         return all(each.layer.might_allow(name, effect, operations) for each in self._accounts)

@@ -98,7 +98,7 @@ def _ask(session: SessionState, run: Run, job: frames.Job, data: bytes) -> tuple
     run.begin(limits.wall_seconds, limits.calls)
     head = frames.RunHead(session.runs, inline=session.inline, job=job)
     driver = Driver(NoCalls(), run, limits, session.shared.threads, threading.RLock())
-    driver.drive(sandbox, b"%b\n%b" % (sandbox.frame(head, b'""', b"", session.menu.encoded), data))
+    driver.drive(sandbox, b"%b\n%b" % (sandbox.frame(head, b'""', b"", session.menu.outline), data))
     salvaged = job.kind == "load" and job.insists and sandbox.worker is not None
     if (stopped := run.token.reason) is not ENDED and stopped is not None and not salvaged:
         raise CheckpointFailed(stopped.message.replace("the run", "it").rstrip("."))

@@ -248,6 +248,9 @@ class Driver(Supervisor):
                 return Event("stdout" if kind == frames.STDOUT else "stderr", text[:room])
         elif kind == frames.FILE and self._sandbox.native:
             self._serve_file(payload)
+        elif kind == frames.MENU:
+            part = self._sandbox.menu_with(payload[:2000].decode(errors="replace"))
+            self._worker.send(frames.MENU, part, self._patient)
         elif kind == frames.PICTURE:
             if (shown := pictures.picture(payload)) and pictures.fit([*self.outputs, shown]):
                 self.outputs.append(shown)
@@ -264,12 +267,14 @@ class Driver(Supervisor):
             return
         if not request.mode:
             return self._descriptors.drop(request.key)
-        patient = self._watch if threading.get_ident() == self._caller else self._going
         try:
             with self._descriptors.open(request) as file:
-                self._worker.send_descriptor(file.fileno(), lambda: patient() and self._going())
+                self._worker.send_descriptor(file.fileno(), lambda: self._patient() and self._going())
         except OSError as error:
-            self._worker.send(frames.FILE, b"%d" % (error.errno or errno.EIO), patient)
+            self._worker.send(frames.FILE, b"%d" % (error.errno or errno.EIO), self._patient)
+
+    def _patient(self) -> bool:
+        return self._watch() if threading.get_ident() == self._caller else self._going()
 
     def _parse(self, decode: Callable[[bytes], Any], head: bytes) -> Any:
         try:

@@ -5,8 +5,6 @@ from contextlib import ExitStack
 from dataclasses import fields, replace
 from typing import Any
 
-from msgspec import Raw
-
 from coderuntime.core import logs
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.errors import AuditError
@@ -108,7 +106,12 @@ def resume_session(
         undo.callback(session.sandbox.stop)
         log.scrubber.was_given_any |= history.has_secrets
         recovery, closing = restore(session, history, variables, changes)
-        record = {"event": "session.resume", "state_lost": session.state_lost, **shared.facts, **_offer(menu)}
+        record = {
+            "event": "session.resume",
+            "state_lost": session.state_lost,
+            **shared.facts,
+            **_offer(log, menu),
+        }
         record |= {"count_id": session.count_id} if session.count_id else {}
         record |= {"torn": torn.decode(errors="replace")} if torn else {}
         record |= {"checkpoint": recovery.checkpoint} if recovery.checkpoint else {}
@@ -154,8 +157,8 @@ def close_session(session: SessionState, last: Fields | None) -> None:
 
 def menu_for(shared: Shared, own: Sequence[Provider], narrowing: Policy | None, ledger: Ledger) -> Menu:
     base = shared.menu
-    if not own and narrowing is None:
-        return base.for_session(ledger)
+    if not own:
+        return (base if narrowing is None else base.narrowed(_policy(shared, narrowing))).for_session(ledger)
     menu = base.replacing(own, _policy(shared, narrowing))
     menu.base = base
     return menu.for_session(ledger)
@@ -166,7 +169,7 @@ def refresh(session: SessionState, own: Sequence[Provider]) -> None:
     old, new = session.menu.capabilities, menu_for(session.shared, own, session.narrowing, session.ledger)
     for name in sorted(old.keys() | new.capabilities.keys()):
         if old.get(name) is not new.capabilities.get(name):
-            session.log.append({"event": "session.reload", "capability": name, **_offer(new)})
+            session.log.append({"event": "session.reload", "capability": name, **_offer(session.log, new)})
             session.memory.states.pop(name, None)
     session.menu, session.own = new, own
 
@@ -200,8 +203,8 @@ def _start_record(session: SessionState, own_approver: bool) -> Fields:
         record["approver"] = "pause" if session.approver == "pause" else "own"
     if session.own:
         record["session_capabilities"] = sorted(each.name for each in session.own)
-    return record | shared.facts | _offer(session.menu)
+    return record | shared.facts | _offer(session.log, session.menu)
 
 
-def _offer(menu: Menu) -> Fields:
-    return {"signatures": Raw(menu.signatures), "menu": Raw(menu.encoded)}
+def _offer(log: LogWriter, menu: Menu) -> Fields:
+    return {"signatures": log.share("signatures", menu.signatures), "menu": log.share("menu", menu.encoded)}

@@ -64,7 +64,8 @@ class Runner:
         if run.token.reason:
             return self._end(Result("error", error=run.token.reason), {"skipped": True})
         run.code = code
-        parts = fields["code"], fields.get("inputs", b""), session.menu.encoded
+        parts = fields["code"], fields.get("inputs", b""), session.menu.outline
+        sandbox.menu_with = session.menu.part
         return self._drive(
             self._gate, sandbox.frame(frames.RunHead(run.number, inline=start["inline"]), *parts)
         )

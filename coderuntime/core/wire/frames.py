@@ -26,6 +26,8 @@ REPLY = 9  # The first answered call's number in the run; then per call a value,
 FILE = 10  # A `FileRequest`. The answer has a descriptor with it, or is an errno.
 # Worker to host.
 PICTURE = 11  # The bytes of its file.
+# Both ways.
+MENU = 12  # An action's name, or none for all. The answer is a menu that has it.
 
 LEVEL = 3  # Of the language. `worker/levels.py` has the differences.
 LARGE_FILE = 1 << 20  # From this size on, a file crosses by descriptor and is logged by size and digest.
@@ -193,7 +195,7 @@ class Reader:
         end = len(data)
         while end - at >= _HEADER_BYTES:
             magic, kind, size = _HEADER.unpack_from(data, at)
-            if magic != _MAGIC or not READY <= kind <= PICTURE:
+            if magic != _MAGIC or not READY <= kind <= MENU:
                 raise BadFrame("bytes that are no frame")
             if size > self.max_bytes:
                 raise BadFrame(f"a frame of {size:,} bytes")

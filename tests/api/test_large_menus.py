@@ -1,0 +1,167 @@
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from coderuntime import Capability, ConfigError, Policy, Runtime
+from coderuntime.capabilities import Files
+from coderuntime.core.gate.menu import Menu
+from coderuntime.stores.opening import open_store
+from coderuntime.worker import areas
+from coderuntime.worker.search import Index
+
+SCHEMA = {"properties": {"id": {"type": "string"}}, "required": ["id"]}
+ALL = Policy(allow=["*"], deny=["erp.get_invoice_0"])
+
+
+def erp(done=None):
+    names = [f"get_{area}_{n}" for area, count in (("invoice", 150), ("parcel", 100)) for n in range(count)]
+    tools = [
+        {"name": name, "description": f"Look up the record {name}. " * 3, "parameters": SCHEMA}
+        for name in names
+    ]
+    tools.append(
+        {"name": "giveMoneyBack", "description": "Refund a customer's payment.", "parameters": SCHEMA}
+    )
+    handler = lambda name, args: (done if done is not None else []).append(name) or name  # noqa: E731
+    return Capability.from_tools("erp", tools, handler, options={"giveMoneyBack": {"area": "billing"}})
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    done = []
+    with Runtime([erp(done)], policy=ALL, audit=tmp_path_factory.mktemp("logs")) as runtime:
+        yield runtime, done
+
+
+def test_the_prompt_and_help_give_an_overview_by_area(shared):
+    line = "Areas: invoice (149), parcel (100), billing (1)"
+    assert line in shared[0].describe()
+    with shared[0].session() as session:
+        assert session.run("help(caps.erp)").stdout.startswith(line)
+        assert session.run("help(caps.erp, 'parcel')").stdout.count("get_parcel_") == 100
+    stated = {f"svc{area}{n}": None for area in ("Alpha", "Beta", "Gamma", "Delta") for n in ("One", "Two")}
+    assert areas.overview(stated, 30) == "Areas: alpha, beta and 2 more"
+
+
+def test_help_finds_an_action_by_words(shared):
+    with shared[0].session() as session:
+        for call in ("'refunding my payments'", "caps, 'money back'", "caps.erp, 'caps.erp.giveMoneyBack'"):
+            assert session.run(f"help({call})").stdout.startswith("caps.erp.giveMoneyBack(id: str)\n  Refund")
+        assert session.run("help('get_parcel_7')").stdout.startswith("caps.erp.get_parcel_7(")
+        assert session.run("help('zebra')").stdout.startswith("No action matches")
+
+
+def test_words_are_text_and_never_fts_syntax():
+    index = Index({"a.cat": "a.cat()\n  Not near.", "a.dog": "a.dog()\n  查询订单"}, {})
+    for query in (
+        'cat"',
+        "name:cat",
+        "cat AND",
+        "(cat",
+        "-cat",
+        "^cat*",
+        "cat\0",
+        "cat \ud800",
+        "NOT",
+        "NEAR(",
+    ):
+        assert index.find(query) == ["a.cat"], query
+    assert sorted(index.find("cat NOT dog")) == ["a.cat", "a.dog"]
+    assert [index.find(each) for each in ("", '"', "*", "订单")] == [[], [], [], ["a.dog"]]
+
+
+def test_a_worker_is_told_only_of_the_actions_that_it_uses(shared, monkeypatch):
+    (runtime, done), asked, part = shared, [], Menu.part
+    monkeypatch.setattr(Menu, "part", lambda menu, name: asked.append(name) or part(menu, name))
+    with runtime.session() as session:
+        assert session.run("[caps.erp.get_parcel_1(n) for n in 'ab']").value == ["get_parcel_1"] * 2
+        assert asked == ["erp.get_parcel_1"]
+        done.clear()
+        for mistake in ("get_parcel_2(idd='x')", "get_parcels('x')"):
+            result = session.run(f"caps.erp.giveMoneyBack('a')\ncaps.erp.{mistake}")
+            assert result.error.kind == "invalid_call" and not done
+        assert session.run("len(dir(caps.erp))").value == 250
+    assert b"Look up" not in part(runtime._shared.menu, "erp.get_invoice_0")
+
+
+def test_sessions_whose_rules_have_one_shape_share_a_menu(tmp_path):
+    by_role = Policy(
+        rules=[
+            {"decision": "allow", "calls": ["*"], "labels": {"role": "clerk"}, "resources": ["${labels.who}"]}
+        ]
+    )
+    (tmp_path / "root").mkdir()
+    with Runtime([erp(), Files(tmp_path / "root")], policy=by_role, audit=tmp_path / "logs") as runtime:
+
+        def menu(who, role="clerk", **rules):
+            with runtime.session(labels={"who": who, "role": role}, policy=Policy(**rules)) as session:
+                return session._state.menu
+
+        first = menu("a", allow=["erp.get_parcel_*:a"], deny=["fs.read:a"])
+        assert (
+            menu("b", allow=["erp.get_parcel_*:b"], deny=["fs.read:b"]) is first
+            and len(first.actions()) == 100
+        )
+        assert not menu("a", "guest", allow=["erp.get_parcel_*:a"], deny=["fs.read:a"]).actions()
+        assert len(menu("a", allow=["erp.*"], deny=["erp.get_parcel_*"]).actions()) == 151
+        with pytest.raises(ConfigError, match="would protect nothing"):
+            menu("a", allow=["erp.get_parcel_*:a"], deny=["fs.read:/etc/passwd"])
+
+
+@pytest.mark.parametrize("secret", [None, b"s" * 40], ids=["plain", "encrypted"])
+def test_logs_share_a_menu_and_each_outlives_the_others(either_store, secret):
+    sealed = {"audit_values": "encrypted", "audit_secret": secret} if secret else {}
+    with Runtime([erp()], policy=ALL, audit=either_store, **sealed) as runtime:
+        store, fields = open_store(either_store), []
+        for name in "abc":
+            with runtime.session(id=name) as session:
+                assert session.run("help('refund')\nx = caps.erp.get_parcel_1('7')").ok
+            fields.append(json.loads(next(store.log(name).lines()))["menu"])
+        assert fields[0] == fields[1] == fields[2]
+        store.log("a").remove()
+        lease = store.log("c").lease()
+        digest = fields[0]["$sha256"]
+        assert lease.drop_value(digest) > 16_000
+        lease.release()
+        assert digest not in store.log("c").values() and digest in store.log("b").values()
+        with store.log("b").open_value(digest) as file:
+            assert (b"Refund" in file.read()) == (secret is None)
+        with runtime.resume("b") as session:
+            assert session.run("x").value == "get_parcel_1"
+        store.log("b").remove()
+        if hasattr(store, "database"):
+            assert not store.database.execute("SELECT 1 FROM coderuntime_shared WHERE digest = %s", [digest])
+        with runtime.session(id="d"):
+            assert digest in store.log("d").values()
+        store.close()
+
+
+def test_a_folder_links_a_menu_but_never_a_damaged_one(shared, tmp_path):
+    def opened():
+        with shared[0].session() as session:
+            session.run("help('refund')\nx = 1")
+        digest = json.loads(session.log.read_text().partition("\n")[0])["menu"]["$sha256"]
+        return session.log, session.log.with_suffix("") / digest
+
+    (_, first), (log, second) = opened(), opened()
+    assert first.samefile(second)
+    shutil.copy(log, tmp_path), shutil.copytree(second.parent, tmp_path / log.stem)
+    whole = second.read_bytes()
+    second.write_bytes(b"damaged")
+    assert opened()[1].read_bytes() == whole
+    with Runtime([erp()], policy=ALL, audit=tmp_path) as elsewhere, elsewhere.resume(log.stem) as session:
+        assert session.run("x").value == 1
+
+
+def test_help_in_a_released_log_replays_as_it_ran(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "help", tmp_path / "logs")
+    shop = runpy.run_path(str(stored / "make.py"))["SHOP"]
+    with (
+        Runtime([shop], policy=Policy(allow=["*"]), audit=stored) as runtime,
+        runtime.resume("help") as session,
+    ):
+        assert "2 more match; add words to narrow." in session.run("seen").value
+        assert "2 more match less well." in session.run("help('orders refund')").stdout
