@@ -39,6 +39,7 @@ _FAMILIAR = sys.stdlib_module_names.union(
     ("caps", "coderuntime", "joblib"),
 )
 _PLAIN = frozenset({type(None), bool, bytes, dict, float, int, list, str})
+_UNCHANGING = (type(None), bytes, float, int, str)
 _WRAPPERS = (
     CellType,
     MethodType,
@@ -84,7 +85,7 @@ class Doubts:
         """Look at the run that has ended."""
         code, self.code = self.code, None
         if code is None:
-            return
+            return self._tell(done)
         done.risk = "low" if len(self._variables) > self._empty else ""
         if (
             self._cause
@@ -104,16 +105,26 @@ class Doubts:
         cause = self._cause_in(reach)
         if cause or not self._doubted.isdisjoint(reach.names):
             self._cause, self._had_any = cause or self._cause, True
-            self._doubted |= {name for name in reach.names if self._holds_data(name)}
+            self._doubted |= {name for name in self._with_aliases(reach.names) if self._holds_data(name)}
             self._ever |= self._doubted
-        if self._cause:
-            done.doubt, done.doubted = self._cause, sorted(self._doubted)[:_MOST_NAMED]
+        self._tell(done)
         threaded = not self._views.keys().isdisjoint(allowlist.NEED_NATIVE)  # Threads order their rows.
         if reach.has_sets or threaded or not _FAMILIAR.issuperset(self._views.keys() & reach.libraries):
             done.risk = "some"
 
+    def _tell(self, done: frames.Done) -> None:
+        if self._cause:
+            done.doubt, done.doubted = self._cause, sorted(self._doubted)[:_MOST_NAMED]
+
+    def _with_aliases(self, names: set[str]) -> set[str]:
+        values = (self._variables[name] for name in names & self._variables.keys())
+        shared = {id(each) for each in values if not issubclass(type(each), _UNCHANGING)}
+        return names | {name for name, each in self._variables.items() if id(each) in shared}
+
     def _holds_data(self, name: str) -> bool:
-        is_plain = name in self._variables and not name.startswith("__") and len(name) <= _NAME_CHARS
+        is_plain = (
+            type(name) is str and name in self._variables and name[:2] != "__" and len(name) <= _NAME_CHARS
+        )
         return is_plain and not issubclass(type(self._variables[name]), (ModuleType, FunctionType, type))
 
     def _cause_in(self, reach: "_Reach") -> str:

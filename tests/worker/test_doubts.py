@@ -54,9 +54,10 @@ def last_report(monkeypatch):
         exec(SKILL, vars(skill))
         doubts = Doubts(vars(main), dict.fromkeys(views))
         for source in snippets:
-            doubts.settle()
-            doubts.code = compile(source, "<snippet>", "exec")
-            exec(doubts.code, vars(main))
+            if source is not None:  # Otherwise it stands for a snippet that did not compile.
+                doubts.settle()
+                doubts.code = compile(source, "<snippet>", "exec")
+                exec(doubts.code, vars(main))
             doubts.report(done := frames.Done())
         return done
 
@@ -86,3 +87,12 @@ def test_these_raise_no_alarm(last_report, earlier, code):
 def test_a_package_of_which_nothing_is_known_is_worth_a_checkpoint(last_report):
     assert last_report("from msgspec import json", "v = json.encode(1)", views=["msgspec"]).risk == "some"
     assert last_report("import json", "v = json.dumps(1)", views=["json"]).risk == "low"
+
+
+def test_a_snippet_that_does_not_compile_clears_no_doubt(last_report):
+    assert last_report("v = id([])", None).doubted == ["v"]
+
+
+def test_each_name_of_a_changed_value_is_doubted(last_report):
+    done = last_report("a = b = []\nn = m = 1", "b.append(id(n))")
+    assert done.doubted == ["a", "b", "n"]
