@@ -12,18 +12,22 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Protocol
 from weakref import WeakSet
 
-from coderuntime import CapabilityError, Context
+from coderuntime import CapabilityError
 from coderuntime.capabilities.offload_loop import NICENESS
 
 _LOOP = Path(__file__).with_name("offload_loop.py")
 _MOST_IDLE = 8
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 0.3
 _LONG_SECONDS = 1
+_DATA_CLASSES = {
+    "datetime": ("date", "time", "datetime", "timedelta", "timezone"),
+    "decimal": ("Decimal",),
+}
 _STOPPED = "The work was stopped: it ran out of time or memory, or was cancelled. Do less in one call."
 
 _no_fork = threading.RLock()
@@ -56,20 +60,38 @@ class JobStopped(CapabilityError):
     """The job ran out of time, was cancelled or died, and its process is gone."""
 
 
+class Caller(Protocol):
+    """What a job needs of its `Context`."""
+
+    @property
+    def session_id(self) -> str: ...
+
+    @property
+    def deadline(self) -> float: ...
+
+    @property
+    def cancelled(self) -> threading.Event: ...
+
+
 class _PlainData(pickle.Unpickler):
     """Pickle, unlike marshal, reads a large reply in pieces and lets other threads run between them."""
 
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(name)
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _DATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(name)
+        return super().find_class(module, name)
 
 
 class _Helper:
-    def __init__(self, purpose: str) -> None:
+    def __init__(self, purpose: str, grace: float, packages: tuple[str, ...]) -> None:
         import subprocess
 
         from coderuntime.kernel import fresh_python
 
-        argv, env = fresh_python(f"exec(open({os.fspath(_LOOP)!r}, 'rb').read())")
+        # Not all of sys.path, which may have a folder where snippets write.
+        origins = (spec.origin for spec in map(find_spec, packages) if spec and spec.origin)
+        folders = [os.path.dirname(each.removesuffix("/__init__.py")) for each in origins]
+        argv, env = fresh_python(f"sys.path += {folders!r}; exec(open({os.fspath(_LOOP)!r}, 'rb').read())")
         del env["TZ"]  # SQL's 'localtime' is the machine's.
         with starting():
             self._process = subprocess.Popen(
@@ -84,7 +106,7 @@ class _Helper:
             )
         assert self._process.stdin is not None and self._process.stdout is not None
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self._first_niceness = self._niceness()
+        self._first_niceness, self._grace = self._niceness(), grace
         os.set_blocking(self._requests.fileno(), False)
 
     def ask(self, request: tuple[Any, ...], deadline: float, cancelled: threading.Event) -> Any:
@@ -119,22 +141,25 @@ class _Helper:
                     os.setpriority(os.PRIO_PROCESS, self._process.pid, self._first_niceness + NICENESS)
             if cancelled.is_set() or time.monotonic() > deadline:
                 self._process.terminate()  # A job that can stop cleanly, and roll back, does so now.
-                if not ready.poll(_GRACE_SECONDS * 1000):
+                if not ready.poll(self._grace * 1000):
                     raise JobStopped(_STOPPED)
 
 
 class Offload:
-    """Helper processes, started on first use and kept for the next. `ps` shows their `purpose`."""
+    """Helper processes, started on first use and kept for the next. `ps` shows their `purpose`.
 
-    def __init__(self, purpose: str) -> None:
-        self._purpose = purpose
+    One that is told to stop has `grace` seconds before it is killed. A job may import the `packages`.
+    """
+
+    def __init__(self, purpose: str, grace: float = 0.3, *, packages: tuple[str, ...] = ()) -> None:
+        self._purpose, self._grace, self._packages = purpose, grace, packages
         self._idle: dict[_Helper, str] = {}  # With the session that each last served, the latest last.
         self._closings = 0
 
-    def __call__(self, ctx: Context, seconds: float, job: str | Path, function: str, *args: Any) -> Any:
+    def __call__(self, ctx: Caller, seconds: float, job: str | Path, function: str, *args: Any) -> Any:
         """Call a function of `job`: a standard module, or a file that imports those and `coderuntime.text`.
 
-        Arguments and results are plain data. A ValueError comes back as one.
+        Arguments and results are plain data, dates and Decimals. A ValueError comes back as one.
         """
         closings, deadline = self._closings, min(ctx.deadline, time.monotonic() + seconds)
         child, keep = self._take(ctx.session_id), False
@@ -167,6 +192,6 @@ class Offload:
                     return child
                 child.end()
         try:
-            return _Helper(self._purpose)
+            return _Helper(self._purpose, self._grace, self._packages)
         except OSError as error:
             raise CapabilityError(f"Can't start a process: {error.strerror}.", retryable=True) from None

@@ -193,6 +193,13 @@ CAPABILITIES = {
     "24 a call's own PATH": ("capabilities/shell", 'if "PATH" in env else allowed', "if False else allowed", "test_env_takes_only_the_names_that_the_host_allows"),
     "25 denied files in diffs": ("capabilities", ' and ctx.check("fs.read", name.removesuffix("/"))', "", "test_denied_files_stay_out_and_are_counted"),
     "26 query only reads": ("capabilities", "if writing or action in _READS", "if True or action in _READS", "test_query_only_reads_however_the_sql_looks"),
+    "26a read only": ("capabilities/db", 'else "READ ONLY"', 'else "READ WRITE"', "test_the_server_keeps_a_query_from_writing"),
+    "26a terminate": ("capabilities/db", "other.execute(_TERMINATE, [connection.pgconn.backend_pid])", "pass", "test_a_timeout_a_deadline_and_a_cancel_end_the_statement_on_the_server"),
+    "26a one huge value": ("capabilities/db", 'if sys.platform == "linux":', "if False:", "test_rows_are_bounded_as_they_arrive"),
+    "26b a connection for each session": ("capabilities/db", 'if owner == (job["session"], job["login"]):', "if True:", "test_nothing_that_a_session_set_stays_on_a_connection"),
+    "26b reset": ("capabilities/db", '_command(connection, "DISCARD ALL", _TIDY_SECONDS)', '_command(connection, "CLOSE ALL", _TIDY_SECONDS)', "test_nothing_that_a_session_set_stays_on_a_connection"),
+    "26b a login of the tenant's own": ("capabilities/db", "if url is None or not url.user:", "if url is None:", "test_the_context_chooses_the_login_and_no_other_is_tried"),
+    "26b the audit store": ("capabilities/db", "        if reach:", "        if False:", "test_a_login_that_can_reach_the_audit_store_is_refused[False]"),
     "26 no other file": ("capabilities", "if action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH):", "if False:", "test_no_other_file_and_no_extension_can_be_reached"),
     "26 no extension": ("capabilities", "str(second).lower() in _REFUSED_FUNCTIONS", "False", "test_no_other_file_and_no_extension_can_be_reached"),
 }  # fmt: skip

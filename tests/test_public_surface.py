@@ -26,6 +26,7 @@ MODULES = [
     ".capabilities.mcp",
     ".capabilities.shell",
     ".kernel",
+    ".stores",
     ".testing",
     ".text",
     ".matching",
@@ -34,7 +35,7 @@ MORE = [("coderuntime.config", "load_settings"), ("coderuntime.audit.report", "r
 # Reachable from public names, but only for the runtime's own use.
 INTERNAL = re.compile(
     r"coderuntime\.(Session\(|Policy\.(ledger|might_allow|validate)|capabilities\.(shell\.Shell|mcp\.McpServer))"
-    r"|coderuntime\.(agent\.Agent\b|cluster\.RaySession\.__init__)"
+    r"|coderuntime\.(agent\.Agent\b|cluster\.RaySession\.__init__|stores\.DatabaseUrl\.(at|of))"
 )
 
 

@@ -3,11 +3,14 @@
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from coderuntime.authoring.capability import wants_protected
 from coderuntime.core import forks, logs
 from coderuntime.core.binding.action import Provider
+from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import CodeRuntimeError, ConfigError
 from coderuntime.core.threads import Threads
 
@@ -31,8 +34,8 @@ class _Use:
 class Lifecycle:
     """Counts users: the runtime, sessions and open runs. A reload so closes the old one only when idle."""
 
-    def __init__(self, threads: Threads) -> None:
-        self._threads = threads
+    def __init__(self, threads: Threads, protected: Protected) -> None:
+        self._threads, self._protected = threads, protected
         self._uses: WeakKeyDictionary[Provider, _Use] = WeakKeyDictionary()
         forks.watch(self)
 
@@ -75,7 +78,8 @@ class Lifecycle:
         used = None
         try:
             for hook in capability.start_hooks:
-                used = self._call(hook, loop, None) or used
+                start = partial(hook, protected=self._protected) if wants_protected(hook) else hook
+                used = self._call(start, loop, None) or used
         except CodeRuntimeError:
             raise
         except Exception as error:

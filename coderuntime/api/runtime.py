@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -111,6 +112,8 @@ class Runtime(RuntimeForms[Session]):
         protected = protected_paths(
             [*private_paths(self._store), *several(hide)], several(protect), audit_key, audit_secret
         )
+        if isinstance(self._store.where, str):
+            protected = replace(protected, audit_url=self._store.where)
         modules, self._threads = tuple(several(imports)), Threads()
         self._skills = None if skills is None else SkillFolder(skills, modules)
         offered = [*as_capabilities(capabilities), *([self._skills.current] if self._skills else [])]
@@ -138,7 +141,7 @@ class Runtime(RuntimeForms[Session]):
                 modules, layers if _layers is None else _layers, _language
             ),  # Last, as it must be closed.
         )
-        self._lifecycle = Lifecycle(self._threads)
+        self._lifecycle = Lifecycle(self._threads, menu.protected)
         self._max_sessions, self._closed = max_sessions, False
         self._held: list[Provider] | None = None
         self._loop: AbstractEventLoop | None = None

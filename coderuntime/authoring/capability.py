@@ -107,7 +107,10 @@ class Capability:
         return register if function is None else register(function)
 
     def on_start(self, hook: F) -> F:
-        """Run `hook()` before the first call: the place to open connections."""
+        """Run `hook()` before the first call: the place to open connections.
+
+        A hook with the keyword-only parameter `protected` is given the runtime's `Protected`.
+        """
         return self._add_hook(self.start_hooks, hook, "on_start", ())
 
     def on_close(self, hook: F) -> F:
@@ -220,7 +223,8 @@ class Capability:
 
     def _add_hook(self, hooks: list[Callable[..., Any]], hook: F, kind: str, takes: tuple[str, ...]) -> F:
         try:
-            inspect.signature(hook).bind(*takes)
+            keywords = {"protected": None} if kind == "on_start" and wants_protected(hook) else {}
+            inspect.signature(hook).bind(*takes, **keywords)
         except ValueError:
             pass  # Some built-in methods have no signature to read.
         except TypeError:
@@ -238,6 +242,14 @@ class Capability:
             self._seen_files.add(file)
             if Path(file).is_file():
                 self.sources.append(Path(file).resolve())
+
+
+def wants_protected(hook: Callable[..., Any]) -> bool:
+    try:
+        wanted = inspect.signature(hook).parameters["protected"]
+    except (ValueError, KeyError):
+        return False
+    return wanted.kind is wanted.KEYWORD_ONLY and wanted.default is wanted.empty
 
 
 def _names(include: Any) -> list[str]:

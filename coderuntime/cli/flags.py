@@ -10,11 +10,13 @@ from typing import Any
 from coderuntime.config import Settings, load_settings
 from coderuntime.config.schema import Key, from_text, is_file_spec
 from coderuntime.core.errors import ConfigError
+from coderuntime.stores import DatabaseUrl, is_url
 from coderuntime.stores.opening import open_store
 from coderuntime.text import visible
 
 _RIGHTS, _LOG, _LIMITS, _CONFIG = "Capabilities and policy", "Log", "Sandbox", "Configuration"
 _MANY = list[str] | None
+_DATABASE = "capabilities.db.path="
 _ALLOW_ENV = ("capabilities", "shell", "allow_env")
 # Flag: the key that it sets, its type, its placeholder, its panel in --help, and its help.
 FLAGS: dict[str, tuple[Key, Any, str | None, str, str]] = {
@@ -85,6 +87,8 @@ def as_argv(given: dict[str, Any]) -> Iterator[str]:
                 yield from filter(None, [flag if value else opposite])
             elif flag == "--set" and value.startswith("audit="):
                 yield from as_argv({"--audit": value.removeprefix("audit=")})
+            elif flag == "--set" and value.startswith(_DATABASE) and is_url(url := value[len(_DATABASE) :]):
+                yield from (flag, f"{_DATABASE}{DatabaseUrl.parse(url)}")
             elif flag == "--openapi":
                 name, path = split_pair(value, flag)
                 yield from (flag, f"{name}={os.path.abspath(os.path.expanduser(path))}")

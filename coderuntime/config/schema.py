@@ -65,7 +65,9 @@ OPTIONS: dict[Key, Option] = {
     ("model", "extra"): Option("table"),
     ("model", "instructions"): Option("text"),
     ("model", "mode"): Option("text", None, ("code", "json", "tags"), "set"),
-    ("model", "effort"): Option("text", None, ("none", "low", "medium", "high", "xhigh", "max"), "set"),
+    ("model", "effort"): Option(
+        "text", None, ("none", "minimal", "low", "medium", "high", "xhigh", "max"), "set"
+    ),
     ("model", "stream"): Option("switch", untrusted="set"),
     ("model", "fenced"): Option("switch", untrusted="set"),
     ("model", "force_tool"): Option("switch", untrusted="set"),
@@ -133,7 +135,7 @@ def flatten(table: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, An
 def checked(key: Key, value: Any, folder: Path) -> Any:
     """`value` as `key` takes it, with paths made absolute from `folder`."""
     wanted = option(key)
-    if key == ("audit",) and is_url(value):
+    if key in (("audit",), ("capabilities", "db", "path")) and is_url(value):
         return DatabaseUrl.parse(value)
     if key == ("audit",) and isinstance(value, (list, dict)):  # Not quoted, as it may hold a password.
         raise ConfigError("audit takes one folder or URL, in quotes.")

@@ -37,6 +37,8 @@ class DatabaseUrl(str):
     secrets: dict[str, str]
     conninfo: str
     """The URL for libpq, without `secrets` and our own settings."""
+    user: str
+    database: str
     entry: str
     """The name of one log, if the URL has that after the database's name. It is no part of the text."""
     pool_size: int
@@ -68,6 +70,10 @@ class DatabaseUrl(str):
         base = f"postgresql://{user.replace('@', '%40')}{'@' * bool(user)}{found[1]}/{found[2] or ''}"
         url = cls(base + _as_query(shown))
         url._base, url._query, url.secrets, url.entry = base, _as_query(shown), secrets, found[3] or ""
+        url.user, url.database = (
+            unquote(shown.get("user", user)),
+            unquote(shown.get("dbname", found[2] or "")),
+        )
         numbers = {name: _number(name, shown.pop(name, usual)) for name, usual in _SETTINGS.items()}
         url.lease_seconds, url.timeout_seconds = numbers["lease_seconds"], numbers["timeout_seconds"]
         url.pool_size, url.conninfo = math.ceil(numbers["pool_size"]), base + _as_query(shown)

@@ -12,6 +12,7 @@ from workspaces import Caller, fill, snapshot
 from coderuntime import ConfigError, Policy, Runtime
 from coderuntime.authoring.loading import load
 from coderuntime.capabilities import Database, Files
+from coderuntime.capabilities.db.sqlite import Sqlite
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "
 
@@ -222,7 +223,7 @@ def test_with_a_root_the_snippet_names_a_file_under_the_fs_rules(open_db, path):
 
 def test_a_file_swapped_as_sqlite_opens_it_is_not_read(open_db, path, monkeypatch):
     fill(path.parent.parent, {"outside.db": path.read_bytes()})
-    identity = Database._identity
+    identity = Sqlite._identity
 
     def swap(*args):
         found = identity(*args)
@@ -230,7 +231,7 @@ def test_a_file_swapped_as_sqlite_opens_it_is_not_read(open_db, path, monkeypatc
         path.symlink_to("../outside.db")
         return found
 
-    monkeypatch.setattr(Database, "_identity", swap)
+    monkeypatch.setattr(Sqlite, "_identity", swap)
     assert "replaced" in open_db(Database(path)).refused("query", sql="SELECT * FROM item")
 
 

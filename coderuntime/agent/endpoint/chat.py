@@ -91,7 +91,7 @@ def _message(message: Message, reasoning_everywhere: bool) -> Json:
         turn["tool_call_id"] = message.call_id
     kept = _kept(message)
     if message.calls:
-        opaque = chain(kept.get("calls", ()), repeat({}))
+        opaque: Iterator[Json] = chain(kept.get("calls", ()), repeat({}))
         turn["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             | next(opaque)

@@ -44,3 +44,5 @@ class Protected:
     """Neither read nor written: logs and keys."""
     readonly: tuple[Path, ...] = ()
     """Not written: the policy, the config, capability sources and the Python installation."""
+    audit_url: str | None = None
+    """The `DatabaseUrl` of the logs, where they are in a database."""

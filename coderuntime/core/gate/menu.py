@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,8 @@ class Menu:
         )
         self.hooked = [each for each in self.capabilities.values() if each.start_hooks or each.close_hooks]
         sources = [*policy.sources, *(path for each in self.capabilities.values() for path in each.sources)]
-        self.protected = Protected(
-            protected.hidden, tuple(dict.fromkeys([*protected.readonly, *real_paths(sources)]))
+        self.protected = replace(
+            protected, readonly=tuple(dict.fromkeys([*protected.readonly, *real_paths(sources)]))
         )
         streamed = [action.streams for action, _ in self.entries.values() if action.streams]
         self.wants_content = not streamed or any(map(policy._tests, streamed))

@@ -1,4 +1,4 @@
-"""The part of `caps.db` that runs the model's SQL, in a child process (see `offload`)."""
+"""The part of `caps.db` that runs the model's SQL on SQLite, in a child process (see `offload`)."""
 
 import os
 import resource
@@ -28,8 +28,9 @@ class _Refusal(Exception):
     """Carries (kind, message) for the host."""
 
 
-def handle(path: str, identity: tuple[int, int], job: dict[str, Any]) -> tuple[str, Any]:
-    """("ok", the result), or ("denied" | "busy" | "error", a message). Only "ok" has changed anything."""
+def handle(job: dict[str, Any]) -> tuple[str, Any]:
+    """An outcome and its value, as `Engine.run` reads them."""
+    path, identity = job["path"], job["identity"]
     signal.signal(signal.SIGTERM, lambda number, frame: _stopping.append(number))
     deadline = time.monotonic() + job["seconds"]
     reasons: list[str] = []
@@ -49,7 +50,7 @@ def handle(path: str, identity: tuple[int, int], job: dict[str, Any]) -> tuple[s
         if reasons:
             return "denied", reasons[0]
         if code == sqlite3.SQLITE_INTERRUPT:
-            return "error", f"The statement was stopped after {job['seconds']:.3g} s, and changed nothing."
+            return "stopped", None
         if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_WRITE:
             limit = f"A statement may grow a file to {most_disk:,} bytes. Do less in one."
             return "error", f"SQLite could not write, and changed nothing. {limit}"
@@ -137,9 +138,10 @@ def _statement(connection: sqlite3.Connection, job: dict[str, Any], reasons: lis
     connection.set_authorizer(_authorizer(writing, reasons, switches))
     with closing(connection.cursor()) as cursor:
         cursor.execute(job["sql"], job["params"])
-        rows = _rows(cursor, job["max_rows"], min(job["max_bytes"], job["most"]))
+        names = [column[0] for column in cursor.description or ()]
+        table = {"names": names, "rows": _rows(cursor, names, job["max_rows"], job["most"])}
         if not writing:
-            return rows
+            return table
         connection.set_authorizer(None)
         changed, last = connection.execute("SELECT changes(), last_insert_rowid()").fetchone()
     connection.set_progress_handler(None, 0)
@@ -147,7 +149,7 @@ def _statement(connection: sqlite3.Connection, job: dict[str, Any], reasons: lis
     if switches:  # SQLite ignores this pragma inside a transaction.
         connection.execute(job["sql"]).fetchall()
     enforced = bool(connection.execute("PRAGMA foreign_keys").fetchone()[0])
-    return {"rowcount": changed, "lastrowid": last or None, "rows": rows, "foreign_keys": enforced}
+    return table | {"rowcount": changed, "lastrowid": last or None, "foreign_keys": enforced}
 
 
 def _connect_virtual_tables(connection: sqlite3.Connection) -> None:
@@ -158,22 +160,14 @@ def _connect_virtual_tables(connection: sqlite3.Connection) -> None:
             connection.execute("SELECT 1 FROM pragma_table_info(?)", (name,)).fetchall()
 
 
-def _rows(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> list[dict[str, Any]]:
-    names: list[str] = []
-    for column, *_ in cursor.description or ():
-        name, repeat = column, 0
-        while name in names:  # A join can give two columns one name, and a dict would lose the first.
-            repeat += 1
-            name = f"{column}:{repeat}"
-        names.append(name)
-    rows: list[dict[str, Any]] = []
+def _rows(cursor: sqlite3.Cursor, names: list[str], max_rows: int, max_bytes: int) -> list[tuple[Any, ...]]:
+    rows: list[tuple[Any, ...]] = []
     size, overhead = 0, sum(len(name) + _CELL_BYTES for name in names)
     for row in cursor:
         size += overhead + sum(len(value) for value in row if isinstance(value, str | bytes))
         if len(rows) == max_rows or size > max_bytes:
-            limit = f"{max_rows:,} rows" if len(rows) == max_rows else f"{max_bytes:,} bytes"
-            raise _Refusal("error", f"The result is over the limit of {limit}. Filter, group or add LIMIT.")
-        rows.append(dict(zip(names, row, strict=True)))
+            raise _Refusal("over", "max_rows" if len(rows) == max_rows else "most")
+        rows.append(row)
     return rows
 
 

@@ -1,0 +1,43 @@
+"""Number the placeholders of a statement as PostgreSQL wants them. The values never become SQL."""
+
+import re
+from typing import Any
+
+from coderuntime.capabilities.db.engine import Params
+
+_TOKEN = re.compile(
+    r"""
+    (?P<dollar>\$\d+) | (?P<question>\?) | (?P<percent>%s\b) | %\((?P<keyed>\w+)\)s | :(?P<colon>[^\W\d]\w*)
+    # The rest is matched only to be passed over.
+    | :: | %% | --[^\n]* | /\*.*?(?:\*/|\Z) | [eE]'(?:[^'\\]|\\.|'')*+'? | '[^']*+'? | "[^"]*+"?
+    | (?P<tag>\$(?:[^\W\d]\w*+)?\$).*?(?:(?P=tag)|\Z) | [^\W\d][\w$]*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
+    """A statement has one style, the first of these that it uses, so `?` can be an operator beside `$1`."""
+    if not params:
+        return sql, []
+    styles = ("keyed", "colon") if isinstance(params, dict) else ("dollar", "percent", "question")
+    used = {token.lastgroup for token in _TOKEN.finditer(sql)}
+    style = next((each for each in styles if each in used), None)
+    numbers: dict[str | int, int] = {}
+
+    def number(token: re.Match[str]) -> str:
+        if style in (None, "dollar") or token.lastgroup != style:
+            return token[0].replace("%%", "%") if style in ("percent", "keyed") else token[0]
+        key = token[style] if isinstance(params, dict) else len(numbers)
+        if isinstance(params, dict) and key not in params:
+            return token[0]  # As in the slice items[1:n].
+        return f" ${numbers.setdefault(key, len(numbers) + 1)} "
+
+    sql = _TOKEN.sub(number, sql)
+    if isinstance(params, dict):
+        return sql, [params[str(key)] for key in numbers]
+    if style != "dollar" and len(numbers) != len(params):
+        raise ValueError(
+            f"The statement has {len(numbers)} placeholders, and params has {len(params)} values."
+        )
+    return sql, params
