@@ -4,7 +4,7 @@ import ast
 import sys
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from coderuntime.worker import levels, magics
 from coderuntime.worker.source import parse
@@ -17,9 +17,8 @@ EXEC = "<exec>"
 _DEEP = 6000
 
 
-class Snippet(NamedTuple):
-    code: CodeType
-    body: list[ast.stmt]
+Snippet = tuple[CodeType, list[ast.stmt]]
+"""Its code, and its statements."""
 
 
 def compile_module(source: str, filename: str) -> CodeType:
@@ -47,31 +46,28 @@ def compile_snippet(source: str, filename: str) -> Snippet:
         sys.setrecursionlimit(limit)
 
 
-def _parse(source: str, filename: str) -> ast.Module:
+def _compile(source: str, filename: str) -> Snippet:
     try:
-        return parse(source, filename)
+        parsed = parse(source, filename)
     except SyntaxError:
         if not levels.has("magics") or (translated := magics.translate(source)) == source:
             raise
-    return parse(translated, filename)
-
-
-def _compile(source: str, filename: str) -> Snippet:
+        parsed = parse(translated, filename)
     policy = LanguagePolicy()
-    tree = policy.visit(_parse(source, filename))
+    tree = policy.node_contents_visit(parsed)
     body = tree.body
     last = body[-1] if body else None
     if policy.returns:
         if isinstance(last, ast.Expr):
             body[-1] = located(ast.Return(last.value), last)
-        return Snippet(_as_function(body, filename), body)
+        return _as_function(body, filename), body
     mode = "exec"
     if isinstance(last, ast.Expr):
         if len(body) == 1:
             tree, mode = ast.Expression(last.value), "eval"
         else:
             body[-1] = located(ast.Assign([located(ast.Name(VALUE, ast.Store()), last)], last.value), last)
-    return Snippet(compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True), body)
+    return compile(tree, filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True), body
 
 
 class _ModuleBody(ast.NodeTransformer):

@@ -93,7 +93,7 @@ class Interpreter:
         tracebacks.remember(filename, source)
         self._unneeded = filename
         snippet = compile_snippet(source, filename)
-        if CodeType in map(type, snippet.code.co_consts):  # Later tracebacks quote its functions.
+        if CodeType in map(type, snippet[0].co_consts):  # Later tracebacks quote its functions.
             self._unneeded = ""
         return snippet
 
@@ -113,7 +113,8 @@ class Interpreter:
         namespace, flags = self.namespace, code.co_flags
         settling.begin(not self._finished)
         fonts.follow_level()
-        self.importer.own.begin_run()
+        if self.importer.own.loaded:
+            self.importer.own.begin_run()
         self._finished, router.running = False, True
         try:
             value = FunctionType(code, namespace)() if flags & CO_OPTIMIZED else eval(code, namespace)

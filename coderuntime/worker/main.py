@@ -169,16 +169,16 @@ class Worker:
         if self._timezone is not None:
             interpreter.set_timezone(self._timezone)
             self._timezone = None
-        snippet = interpreter.compile(source, filename)
+        compiled, body = interpreter.compile(source, filename)
         if inputs:
             interpreter.namespace.update(values.from_json(values.load_json(inputs), importing=True))
-        value, last, answered_by = None, snippet.body[-1:], ""
-        self._doubts.code = snippet.code
-        self._lookout.begin(snippet.body, filename)
+        value, answered_by = None, ""
+        self._doubts.code = compiled
+        self._lookout.begin(body, filename)
         try:
-            value = interpreter.execute(snippet.code)
-            if value is None and last and not snippet.code.co_flags & CO_OPTIMIZED:
-                done.shown = shapes.assigned(last[0], interpreter.namespace)
+            value = interpreter.execute(compiled)
+            if value is None and body and not compiled.co_flags & CO_OPTIMIZED:
+                done.shown = shapes.assigned(body[-1], interpreter.namespace)
         except _Finished as finished:
             (value, answered_by), done.finished = finished.args, True
         except SystemExit as exit:

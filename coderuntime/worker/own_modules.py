@@ -70,7 +70,11 @@ class OwnModules:
         package, _, last = name.rpartition(".")
         parent = self.load(package) if package else None
         if name not in self._current and self._is_stale(name):
-            self._execute(name, self._source(name))
+            try:
+                self._execute(name, self._source(name))
+            except BaseException:
+                self._read.pop(name, None)  # The run may mend the file, and try again.
+                raise
         self._current.add(name)
         loaded = self.loaded[name]
         if parent is not None:
@@ -135,7 +139,6 @@ class OwnModules:
         except BaseException:
             loaded.made_from = {}
             self._current.discard(name)
-            self._read.pop(name, None)
             raise
         finally:
             self._running.pop()

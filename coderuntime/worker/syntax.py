@@ -5,6 +5,7 @@ Names are checked while compiling and no guard is emitted on a hot path, so code
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -33,6 +34,7 @@ _CHILDREN: dict[type, tuple[str, ...]] = {
     for name in _ADMITTED.split()
     if (kind := getattr(ast, name, None))
 }
+_LEAVES = frozenset({ast.Constant, bool, int, str, type(None)})
 _SCHEDULERS = frozenset(
     {"gather", "create_task", "wait_for", "ensure_future", "shield", "as_completed", "wait"}
 )
@@ -70,19 +72,20 @@ class LanguagePolicy(RestrictingNodeTransformer):
         raise Restricted(info, getattr(node, "lineno", None))
 
     def visit(self, node: Any) -> Any:
-        return _RULES.get(type(node), LanguagePolicy.generic_visit)(self, node)
+        return _RULES[type(node)](self, node)
 
     def generic_visit(self, node: ast.AST) -> NoReturn:
         self.error(node, f"{type(node).__name__} syntax is not supported. Write it as in Python 3.15.")
 
     def node_contents_visit(self, node: Any) -> Any:
+        """`visit` is written out here, since this is a third of what a short snippet costs the worker."""
         for field in _CHILDREN[type(node)]:
             child = getattr(node, field, None)
             if type(child) is list:
                 for index, item in enumerate(child):
-                    if isinstance(item, ast.AST):
-                        child[index] = self.visit(item)
-            elif isinstance(child, ast.AST) and (new := self.visit(child)) is not child:
+                    if type(item) not in _LEAVES:
+                        child[index] = _RULES[type(item)](self, item)
+            elif type(child) not in _LEAVES and (new := _RULES[type(child)](self, child)) is not child:
                 setattr(node, field, new)
         return node
 
@@ -201,7 +204,10 @@ def _may_be_own_class(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) and node.id not in ("object", "type")
 
 
-_RULES: dict[type, Callable[[Any, Any], Any]] = {
-    kind: vars(LanguagePolicy).get(f"visit_{kind.__name__}", LanguagePolicy.node_contents_visit)
-    for kind in _CHILDREN
-}
+_RULES: dict[type, Callable[[Any, Any], Any]] = defaultdict(
+    lambda: LanguagePolicy.generic_visit,
+    {
+        kind: vars(LanguagePolicy).get(f"visit_{kind.__name__}", LanguagePolicy.node_contents_visit)
+        for kind in _CHILDREN
+    },
+)

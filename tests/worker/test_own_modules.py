@@ -93,6 +93,8 @@ def test_a_module_that_failed_can_be_mended_and_imported_in_one_run(session, tmp
     )
     mended = "try: import m\nexcept ZeroDivisionError: caps.fs.write('m.py', 'x = 6')\nimport m\nm.x"
     assert session.run(mended).value == 6
+    lay(tmp_path, {"m.py": "def f(:"})
+    assert session.run(mended.replace("ZeroDivisionError", "SyntaxError")).value == 6
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def shown_args(call: Invocation) -> dict[str, Any]:
 
 def whole_args(session: SessionState, call: Invocation) -> Values:
     """The arguments with those that are sensitive, for a log that can keep them."""
-    if not (session.log.encrypted and call.action.sensitive_args and call.needs):
+    if not (call.needs and call.action.sensitive_args and session.log.encrypted):
         return NO_VALUES
     return {"args": encode(call.args, rich=True)}
 
