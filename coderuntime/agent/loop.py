@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from coderuntime import ApprovalRequest, CallRecord, Output
+from coderuntime import ApprovalRequest, Event, Output
 from coderuntime.agent import compaction, prompts, replies
 from coderuntime.agent.acting import Performer
 from coderuntime.agent.checks import Check, make_check
@@ -160,9 +160,7 @@ class Loop:
         if act.code is not None and not begun:
             self._emit("code", act.code)
         recalled = begun and not self.performer.session.open_run
-        result = await self.performer.do(
-            act, begun, lambda event: self._emit(event.kind, event.text, event.call)
-        )
+        result = await self.performer.do(act, begun, self._pass_on)
         if result.status == "paused":
             return Stop("paused", "A call is waiting for approval.", tuple(result.pending))
         answer = {"answer": prompts.answer_text(result.value)} if result.finished else {}
@@ -214,6 +212,11 @@ class Loop:
         if text:
             self._emit(kind, text)
 
-    def _emit(self, kind: EventKind, text: str = "", call: CallRecord | None = None) -> None:
+    def _emit(self, kind: EventKind, text: str = "") -> None:
         if self.on_event:
-            self.on_event(AgentEvent(kind, self._step, text, call))
+            self.on_event(AgentEvent(kind, self._step, text))
+
+    def _pass_on(self, event: Event) -> None:
+        if self.on_event:
+            counts: dict[str, Any] = {"done": event.done, "total": event.total}
+            self.on_event(AgentEvent(event.kind, self._step, event.text, event.call, **counts))

@@ -21,6 +21,7 @@ EventKind = Literal[
     "stderr",
     "call.start",
     "call.end",
+    "progress",
     "observation",
     "check",
     "end",
@@ -83,7 +84,7 @@ class AgentEvent:
     """Something that happened in `step`. A `retry` voids the text that the step had streamed so far.
 
     The events of calls carry `call`, and `end`, which is always last, carries `result`.
-    An `observation` carries the pictures that were shown, as `outputs`.
+    An `observation` carries the pictures that were shown, as `outputs`. `progress` is as in `Event`.
     """
 
     kind: EventKind
@@ -92,3 +93,5 @@ class AgentEvent:
     call: CallRecord | None = None
     result: AgentResult | None = None
     outputs: tuple[Output, ...] = ()
+    done: float | None = None
+    total: float | None = None

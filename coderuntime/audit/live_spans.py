@@ -102,7 +102,7 @@ class _Calls:
         self._names_resources = wanted and not session.log.encrypted
 
     def hear(self, event: Event) -> None:
-        if (call := event.call) is not None and self._run.is_recording():
+        if (call := event.call) is not None and event.kind != "progress" and self._run.is_recording():
             with _harmless():
                 self._start(call) if event.kind == "call.start" else self._end(call.call, call.status)
         if self._listener is not None:

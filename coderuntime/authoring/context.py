@@ -120,6 +120,13 @@ class Context(Protocol):
         The text follows the action's name, as in "answered 404". Calls with the same text share a line.
         """
 
+    def progress(self, done: float | None = None, total: float | None = None, message: str = "") -> None:
+        """Tell whoever watches the run how far this call is. Neither the snippet nor the log gets it.
+
+        Call it as often as you like. After the first ten, four reports a second are passed on, and so is the
+        one where `done` reaches `total`.
+        """
+
     def keep(self, make: Callable[[], Kept]) -> Kept:
         """This session's own `make()`, such as a pool of connections. The session's end calls `close()`.
 

@@ -38,6 +38,10 @@ def say(text: str) -> None:
     write("\n" * _line_is_open + text + "\n", sys.stderr)
 
 
+def show_progress(action: str, text: str) -> None:
+    say(visible(f"  {action} ... {text}", one_line=True))
+
+
 def print_json(data: Any) -> None:
     # ASCII only, so that escapes and bidi controls stay inert here too.
     print(json.dumps(data, indent=2 if sys.stdout.isatty() else None), flush=True)
@@ -66,7 +70,9 @@ class Printer:
         self._cancel = cancel
 
     def __call__(self, event: Event) -> None:
-        if (room := self._room.get(event.kind, -1)) >= 0:
+        if event.kind == "progress" and event.call:
+            show_progress(event.call.name, event.text)
+        elif (room := self._room.get(event.kind, -1)) >= 0:
             self._room[event.kind] -= len(event.text)
             self._send(event.kind, event.text[:room])
 

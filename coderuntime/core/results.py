@@ -86,11 +86,16 @@ class Approval:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """Something that happened during a run: `text` for output, `call` for the start or end of a call."""
+    """Something that happened during a run: `text` for output, `call` for the start or end of a call.
 
-    kind: Literal["stdout", "stderr", "call.start", "call.end"]
+    A handler's `progress` has both, and `done` and `total` if the handler gave them.
+    """
+
+    kind: Literal["stdout", "stderr", "call.start", "call.end", "progress"]
     text: str = ""
     call: CallRecord | None = None
+    done: float | None = None
+    total: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

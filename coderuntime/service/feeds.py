@@ -94,6 +94,8 @@ class Feed:
                 call["args"] = None
             call["resources"] = [each[:500] for each in call["resources"][:20]]
             call["error"] = call["error"] and call["error"][:2000]
+        if event.kind == "progress":
+            fields |= {"done": event.done, "total": event.total}
         if event.kind != "end":
             self.add(event.kind, event.text, **fields)
 

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from coderuntime import Approval, ApprovalRequest, Result, Runtime, SessionError
+from coderuntime import Approval, ApprovalRequest, Event, Result, Runtime, SessionError
 from coderuntime.api.awaiting import clean_up, finish
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.session_request import NoRoom, Unresumable
 
 Waiting = tuple[ApprovalRequest, "asyncio.Future[Approval]"]
+_UNSENT_REPORTS = 64
 
 
 @dataclass(eq=False)
@@ -25,17 +27,23 @@ class ClientRun:
     code: str
     task: "asyncio.Task[Result]" = field(init=False)
     _waiting: dict[str, Waiting] = field(default_factory=dict)
-    _asked: asyncio.Event = field(default_factory=asyncio.Event)
+    _news: asyncio.Event = field(default_factory=asyncio.Event)
     ticket: str | None = None
     """The `request_state` that proceeds, once. It is a random name for state that stays here."""
     shown: list[str] = field(default_factory=list)
     """The requests that have gone out with a ticket, the latest last."""
+    _reports: deque[Event] = field(default_factory=lambda: deque(maxlen=_UNSENT_REPORTS))
+
+    def hear(self, event: Event) -> None:
+        if event.kind == "progress":
+            self._reports.append(event)
+            self._news.set()
 
     async def ask(self, request: ApprovalRequest) -> Approval:
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Approval] = loop.create_future()
         self._waiting[request.id] = request, answer
-        self._asked.set()
+        self._news.set()
         left = (request.expires_at - datetime.now(UTC)).total_seconds()
         timer = loop.call_later(left - min(left / 2, 1), self._expire)
         try:
@@ -57,14 +65,17 @@ class ClientRun:
         if request_id in self._waiting and not (answer := self._waiting[request_id][1]).done():
             answer.set_result(approval)
 
-    async def question(self) -> Waiting | None:
-        """Wait for the next request, or for the run to end."""
-        while not self.task.done():
+    async def question(self, report: Callable[[Event], Awaitable[None]]) -> Waiting | None:
+        """Wait for the next request, or for the run to end, and `report` progress meanwhile."""
+        while self._reports or not self.task.done():
+            if self._reports:
+                await report(self._reports.popleft())
+                continue
             for request, answer in self._waiting.values():
                 if not answer.done():
                     return request, answer
-            self._asked.clear()
-            asked = asyncio.create_task(self._asked.wait())
+            self._news.clear()
+            asked = asyncio.create_task(self._news.wait())
             try:
                 await asyncio.wait([self.task, asked], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -143,7 +154,7 @@ class Clients:
         )
         try:
             async with block as session:
-                return await session.arun(run.code)
+                return await session.arun(run.code, on_event=run.hear)
         except NoRoom:
             raise SessionError(
                 f"All {self._most} sessions of this server are busy. Try again shortly."

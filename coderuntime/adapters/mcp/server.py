@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from mcp import types
@@ -10,7 +10,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.shared.exceptions import MCPError
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from coderuntime import ApprovalRequest, CodeRuntimeError, Runtime, SessionError, __version__, pictures
+from coderuntime import ApprovalRequest, CodeRuntimeError, Event, Runtime, SessionError, __version__, pictures
 from coderuntime.adapters.mcp import menu, questions
 from coderuntime.adapters.mcp.clients import Client, ClientRun, Clients, Waiting
 from coderuntime.text import visible
@@ -88,8 +88,9 @@ class CodeServer:
             run.answer(run.shown[-1], questions.approval(response, name))
         else:
             raise SessionError(_STALE)
+        report = _reporter(ctx)
         try:
-            while waiting := await run.question():
+            while waiting := await run.question(report):
                 if not questions.can_ask(ctx.session.client_capabilities):
                     run.answer(waiting[0].id, questions.CANNOT_ASK)
                 elif ctx.protocol_version in HANDSHAKE_PROTOCOL_VERSIONS:
@@ -117,6 +118,21 @@ class CodeServer:
                 types.TextContent(text=f'[Pass session="{handle}" to keep these variables.]')
             )
         return answer
+
+
+def _reporter(ctx: Request) -> Callable[[Event], Awaitable[None]]:
+    """A request's progress must always rise, though each call of its snippet counts from its own start."""
+    sent = -1.0
+
+    async def report(event: Event) -> None:
+        nonlocal sent
+        assert event.call is not None
+        done = event.done
+        sent, total = (done, event.total) if done is not None and done > sent else (sent + 1, None)
+        message = visible(f"{event.call.name}: {event.text}", one_line=True)
+        await ctx.session.report_progress(sent, total, message)
+
+    return report
 
 
 async def _elicit(ctx: Request, run: ClientRun, waiting: Waiting) -> None:

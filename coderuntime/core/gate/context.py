@@ -1,8 +1,10 @@
 """The `Context` that handlers receive."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -10,14 +12,22 @@ from coderuntime.core.binding.action import Provider
 from coderuntime.core.binding.context import Protected, Resource, usual_effect
 from coderuntime.core.errors import CapabilityError, PermissionDenied
 from coderuntime.core.gate import records
+from coderuntime.core.gate.failures import without_secrets
 from coderuntime.core.gate.run import Invocation, Run
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.storage import SessionStorage
 from coderuntime.core.limits import Limits
 from coderuntime.core.policy import Check, CountedCall, Decision
+from coderuntime.core.results import Event
+
+_REPORT_CHARS, _REPORTS_AT_ONCE, _SECONDS_PER_REPORT = 300, 10, 0.25
 
 
 class CallContext:
+    _reports_paid_at = 0.0
+    """When the reports so far would have been sent at the steady rate."""
+    _reported_last = False
+
     def __init__(self, session: SessionState, call: Invocation, usage: CountedCall) -> None:
         self.session, self.call, self._usage = session, call, usage
         self.checks: list[dict[str, Any]] = []
@@ -112,6 +122,20 @@ class CallContext:
 
     def remark(self, text: str) -> None:
         self.remarked = str(text)
+
+    def progress(self, done: float | None = None, total: float | None = None, message: str = "") -> None:
+        done, total = (float(x) if x is not None and math.isfinite(x) else None for x in (done, total))
+        call, now = self.call, time.monotonic()
+        if call.run.on_event is None or not call.started or self._usage.status or call.token.reason:
+            return
+        if done is not None and done == total and not self._reported_last:
+            self._reported_last = True
+        elif self._reports_paid_at - now > (_REPORTS_AT_ONCE - 1) * _SECONDS_PER_REPORT:
+            return
+        self._reports_paid_at = max(self._reports_paid_at, now) + _SECONDS_PER_REPORT
+        count = "" if done is None else " of ".join(f"{x:.12g}" for x in (done, total) if x is not None)
+        text = without_secrets(self.session, call.run, ": ".join(filter(None, (count, str(message or "")))))
+        call.run.emit(Event("progress", text[:_REPORT_CHARS] or "working", replace(call.record), done, total))
 
     def keep(self, make: Callable[[], Any]) -> Any:
         kept, key = self.session.kept, (self.call.capability, make)

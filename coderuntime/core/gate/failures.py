@@ -56,6 +56,11 @@ def failed(
     return status or (ours[1] if ours else "error"), fields
 
 
+def without_secrets(session: SessionState, run: Run, text: str) -> str:
+    """A handler's words, less what the log would redact and the credentials in the run's context."""
+    return scrub_message(session.log.scrubber, _context_secrets(run)[1].scrub(_text(text)))
+
+
 def is_declared(call: Invocation, error: BaseException) -> bool:
     return call.known and isinstance(error, call.action.errors)
 

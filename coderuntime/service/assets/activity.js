@@ -15,6 +15,7 @@ export class Activity {
   hear(kind, data) {
     if (kind in LABELS) return this.#write(kind, data.text);
     if (kind === "call.start" || kind === "call.end") return this.#call(data.call);
+    if (kind === "progress") return this.#call(data.call, data.text);
     if (kind === "reset") {
       this.list.replaceChildren();
       this.#calls.clear();
@@ -70,7 +71,7 @@ export class Activity {
     });
   }
 
-  #call(call) {
+  #call(call, progress) {
     if (!this.#calls.has(call.call)) this.#calls.set(call.call, this.#row("Call", el("div.call")).lastChild);
     const args = Object.entries(call.args ?? {}).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
     const ended = call.status !== "running";
@@ -79,6 +80,7 @@ export class Activity {
       el("code", el("b", call.name), " ", call.resources.join(", ") || args.join(", ")),
       el("span.dim", [call.line && `line ${call.line}`, ended && `${call.duration_ms.toFixed(1)} ms`].filter(Boolean).join(" · ")),
       pill(call.status),
+      progress && el("span.dim", visible(progress)),
       call.error && el("p.error", call.error),
     );
     if (ended) this.#calls.delete(call.call);
