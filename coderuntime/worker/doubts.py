@@ -59,7 +59,7 @@ _SQL = re.compile(
 )
 _TEXT_CHARS = 20_000
 _MOST_NAMED = _NAME_CHARS = 100
-_MOST_PARTS, _MOST_IN_ALL = 20, 100  # Of data, which unlike code is only sampled.
+_MOST_PARTS, _MOST_IN_ALL = 10, 30  # Of data, which unlike code is only sampled.
 
 
 class Doubts:
@@ -202,7 +202,7 @@ class _Reach:
             self.has_sets |= kind is set or kind is frozenset
             self._sample(value.values() if kind is dict else value)
         elif issubclass(kind, _WRAPPERS):
-            self._waiting += gc.get_referents(value)[:_MOST_PARTS]
+            self._waiting += gc.get_referents(value)[-_MOST_PARTS:]  # A cache's entries come first.
         elif is_own(sys.modules.get((cls := value if issubclass(kind, type) else kind).__module__)):
             self.has_own_objects |= cls.__hash__ is object.__hash__
             self._waiting += (*vars(cls).values(), *cls.__bases__) if cls is value else [cls]

@@ -19,6 +19,7 @@ ADDRESSES = [
     ("class A:\n    @staticmethod\n    def m(x): return id(x)", "v = A.m([])"),
     ("class A:\n    @property\n    def m(self): return id(self)\nall = [A()]", "v = [a.m for a in all]"),
     ("import functools\n@functools.cache\ndef g(n): return id([n])", "v = g(1)"),
+    ("import functools\n@functools.lru_cache\ndef g(n): return id(n)\n[*map(g, range(50))]", "v = g(99)"),
     ("def outer(f): return lambda: f([])\ng = outer(id)", "v = g()"),
     ("", "v = eval('id([])')"),
     ("class A: pass", "v = repr(A())"),
