@@ -101,6 +101,7 @@ LOG = {
     "60 a checkpoint's size": ("core/session/checkpoints.py", "== report.size <= job.most", "== report.size", "test_the_host_does_not_take_the_workers_word_for_the_size"),
     "60 a checkpoint's digest": ("core/journal/reader.py", "if blob_digest(salt, [data]) != digest:", "if False:", "test_a_damaged_checkpoint_reaches_no_worker_and_the_session_is_replayed[altered]"),
     "61 no checkpoint after a secret": ("core/session/checkpoints.py", "not log.encrypted and log.scrubber.was_given_any", "False", "test_none_is_taken_once_the_session_has_seen_a_secret"),
+    "61 a credential in a checkpoint": ("core/session/checkpoints.py", "scrubber.scrub(data) != data", "scrubber.scrub(data) is None", "test_a_credential_counts_as_seen_once_it_turns_up"),
     "61 secrets before a resume": ("core/session/opening.py", "|= history.has_secrets", "|= False", "test_none_is_taken_once_the_session_has_seen_a_secret"),
     "61 no checkpoint beside digests": ("core/session/checkpoints.py", "not (log.digests_only or in_clear", "not (in_clear", "test_none_is_taken_where_the_log_keeps_digests_only"),
     "62 an approval and its action": ("core/gate/approval.py", 'if not call.action.accepts(call.past.offer.value("signatures").get(call.name)):', "if False:", "test_an_approval_does_not_carry_over_to_a_call_that_means_something_else"),
