@@ -10,6 +10,7 @@ from coderuntime.api.session import Session
 from coderuntime.core import logs
 from coderuntime.core.errors import (
     AuditError,
+    NoSuchSession,
     ReplayError,
     SessionError,
     SessionExists,
@@ -55,8 +56,9 @@ class SessionRequest:
     def open(self, earlier: str | None) -> Session:
         """`earlier` is the session that the conversation had, if the terms give no id."""
         if earlier is None and not self.begun and not self._is_stored():
-            with contextlib.suppress(SessionExists):
-                return self.runtime.session(**self.terms)  # type: ignore[no-any-return]
+            with contextlib.suppress(NoSuchSession):  # Whoever held its empty log has just let go.
+                return self._create_or_resume()
+            return self._create_or_resume()
         try:
             return self._resume(earlier or self.terms["id"])  # type: ignore[no-any-return]
         except (AuditError, ReplayError, SessionError) as error:
@@ -95,6 +97,11 @@ class SessionRequest:
         if start:
             self._require("labels", lambda given: given == start.json("labels"))
         return bool(start)
+
+    def _create_or_resume(self) -> Session:
+        with contextlib.suppress(SessionExists):
+            return self.runtime.session(**self.terms)  # type: ignore[no-any-return]
+        return self._resume(self.terms["id"])  # type: ignore[no-any-return]
 
     def _resume(self, id: str) -> Any:
         options = self.unlogged | ({"accept_changes": True} if self.accept_changes else {})

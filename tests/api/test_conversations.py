@@ -225,6 +225,16 @@ def test_a_key_whose_log_is_gone_or_never_began_starts_anew(make_runtime, damage
     assert say(runtime, "a", "'n' in globals()").value is False
 
 
+def test_a_conversation_starts_when_another_host_lets_go_of_its_empty_log(make_runtime, monkeypatch):
+    runtime = make_runtime()
+    resume, log = runtime.resume, runtime._store.log(runtime.conversation("a").key)
+    runtime._store.make()
+    lease = log.lease(create=True)
+    monkeypatch.setattr(runtime, "resume", lambda *a, **k: lease.release() or resume(*a, **k))
+    with runtime.conversation("a") as session:
+        assert session.run("1 + 1").value == 2
+
+
 def test_a_block_that_would_wait_for_itself_is_refused(make_runtime):
     runtime = make_runtime()
     with runtime.conversation("a"), pytest.raises(SessionBusy, match="for ever"):
