@@ -1,7 +1,10 @@
-"""What to say when an adapter's framework is not installed."""
+"""What to say when an adapter's framework is not installed, or has changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from coderuntime import ConfigError
 
 
 @contextmanager
@@ -16,3 +19,18 @@ def needs(extra: str) -> Iterator[None]:
             f"Install it with: pip install 'coderuntime[{extra}]'",
             name=error.name,
         ) from error
+
+
+def private(package: str, owner: object, name: str) -> Any:
+    """An attribute that the framework does not promise to keep."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise unfit(package, name) from None
+
+
+def unfit(package: str, lacking: str) -> ConfigError:
+    return ConfigError(
+        f"This version of {package} lacks {lacking}, which the adapter needs, so no snippet was run. "
+        "Upgrade coderuntime, or install the version that its docs/integrations.md names."
+    )

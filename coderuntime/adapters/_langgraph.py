@@ -9,24 +9,23 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from langchain_core.runnables import ensure_config
-from langgraph._internal._constants import (
-    CONFIG_KEY_CHECKPOINT_MAP,
-    CONFIG_KEY_CHECKPOINTER,
-    CONFIG_KEY_SCRATCHPAD,
-)
 from langgraph.errors import GraphInterrupt
 from langgraph.func import task
 from langgraph.runtime import get_runtime
 from langgraph.types import interrupt
 
 from coderuntime import Approval
+from coderuntime.adapters._extras import private, unfit
 from coderuntime.adapters._questions import answers_in, question
 from coderuntime.adapters._steps import StepResult
 
 _CHANNEL = "langgraph"
+_SCRATCHPAD, _CHECKPOINTER, _CHECKPOINTS = "__pregel_scratchpad", "__pregel_checkpointer", "checkpoint_map"
+"""Private keys of a node's config."""
 _interrupting = threading.Lock()
 """A ToolNode's threads share one list of answers."""
 _settled: deque[str] = deque(maxlen=10_000)
@@ -47,8 +46,11 @@ class Visit:
     def __init__(self, runtime: Any, call: str | None) -> None:
         self.runtime, self.call, self.config = runtime, call, ensure_config()
         settings = self.config.get("configurable", {})
-        self._scratchpad = settings.get(CONFIG_KEY_SCRATCHPAD)
-        self._is_stored = self._scratchpad is not None and bool(settings.get(CONFIG_KEY_CHECKPOINTER))
+        self._scratchpad = settings.get(_SCRATCHPAD)
+        if self._scratchpad is not None or getattr(runtime, "execution_info", None) is not None:
+            for key in {_SCRATCHPAD, _CHECKPOINTER, _CHECKPOINTS} - settings.keys():
+                raise unfit("langgraph", key)  # Or a node that starts again would repeat its snippet.
+        self._is_stored = self._scratchpad is not None and bool(settings.get(_CHECKPOINTER))
         self.thread = None if settings.get("thread_id") is None else str(settings["thread_id"])
         self.namespace: str = settings.get("checkpoint_ns", "").rpartition("|")[0]
         """Of the graph that it is in. This differs from one call of a subgraph to the next."""
@@ -72,7 +74,7 @@ class Visit:
         """The turn and the call, as `Step` has them. Subgraphs that run side by side are in one turn."""
         if not (self._is_stored and self.call):
             return None, ""
-        checkpoint = self.config["configurable"][CONFIG_KEY_CHECKPOINT_MAP][""]
+        checkpoint = self.config["configurable"][_CHECKPOINTS][""]
         # `update_state` makes a new checkpoint, but leaves the model's message as it was.
         message, node = self._message_id(), self.config["configurable"]["checkpoint_ns"]
         return message if message and not self.namespace else checkpoint, f"{message or node} {self.call}"
@@ -111,4 +113,5 @@ class Visit:
         """`interrupt` would tell only by interrupting, and a snippet must not start before we know."""
         if self._scratchpad is None:
             return []
-        return [*self._scratchpad.resume, self._scratchpad.get_null_resume(False)]
+        own = partial(private, "langgraph", self._scratchpad)
+        return [*own("resume"), own("get_null_resume")(False)]

@@ -1,9 +1,11 @@
-"""The bridge for frameworks that store their own conversations: any process can take the next step.
+"""The bridge for frameworks that store their own conversations, so that any process may take a step.
 
 A step may pause for an approval, and may be delivered more than once. The log says how far it has got.
 """
 
 import json
+import os
+import sys
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
@@ -15,6 +17,7 @@ from coderuntime import (
     Approval,
     AuditError,
     Capability,
+    ConfigError,
     Limits,
     ReplayError,
     Result,
@@ -32,6 +35,8 @@ from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.api.stored import decide_waiting
 from coderuntime.core import logs
 from coderuntime.core.errors import NoSuchSession, StoreUnavailable
+from coderuntime.core.journal.folder import default_audit_dir
+from coderuntime.stores.url import is_url
 
 _POLL_SECONDS = 0.02
 _CONCESSIONS: list[dict[str, Any]] = [{"accept_changes": True}, {"variables": False}]
@@ -42,15 +47,32 @@ _UNUSABLE = "this conversation's log can't be used. Tell the user: the applicati
 _STRAY = (
     "These answers are for a snippet that this conversation's log does not have, so nothing was run. Resume "
     "with the audit store, conversation, user, labels and agent's name that it paused with. An agent without "
-    "a name is known by its tools and policy, so name an agent that must outlast a change to those."
+    "a name is known by its tools and policy, so name an agent that must outlast a change to those. "
+    "Two programs share conversations only if you give both the same audit=, other than the default."
 )
 
 
 class LastingBridge(Bridge):
-    lasting = True
+    """Unless it is `lasting`, its conversations are its own: a script's thread "1" is new at each start."""
 
-    def __init__(self, adapter: str, capabilities: Iterable[Capability] = (), **options: Any) -> None:
+    def __init__(
+        self,
+        adapter: str,
+        capabilities: Iterable[Capability] = (),
+        *,
+        lasting: bool | None = None,
+        **options: Any,
+    ) -> None:
+        approver, audit = (
+            getattr(options.get("runtime"), name, options.get(name)) for name in ("approver", "audit")
+        )
+        if approver == "pause" and lasting not in (None, True):
+            raise ConfigError("A conversation that can pause must be lasting. Leave out lasting=False.")
+        self.lasting = (approver == "pause" or is_url(audit)) if lasting is None else lasting
         super().__init__(adapter, capabilities, **options)
+        # All of a user's programs have the default folder, and many an agent is named "agent".
+        is_common = self.lasting and self.runtime.audit == default_audit_dir()
+        self._program = [os.getcwd(), os.path.realpath(sys.argv[0])] if is_common else []
         self._keys = Keys()
         self._logs: weakref.WeakKeyDictionary[Session, StepLog] = weakref.WeakKeyDictionary()
 
@@ -70,11 +92,13 @@ class LastingBridge(Bridge):
             terms["approver"] = (lambda _: _CANNOT_PAUSE) if step.turn is None else "pause"
         if not step.tools and all(each.name != "tools" for each in runtime.capabilities):
             terms["capabilities"] = [_NO_TOOLS]  # A conversation that once had tools must be given some.
-        block = runtime.conversation(self._key(key, step, terms), **terms)
-        if step.owner is not None:
-            self.conversations.after_collection(step.owner, partial(self.conversations.end, block.key))
-        # The same conversation, kept warm within this adapter's own bounds.
-        return self.conversations.block(runtime, block.key, **block.request.terms)
+        if self.lasting:  # The runtime's conversation, but kept warm within this adapter's own bounds.
+            block = runtime.conversation(self._key(key, step, terms), **terms)
+            key, terms = block.key, block.request.terms
+        if step.owner is not None:  # A lasting one may by then be serving a run that has resumed the owner.
+            let_go = self.conversations.set_aside if self.lasting else self.conversations.end
+            self.conversations.after_collection(step.owner, partial(let_go, key))
+        return super()._block(key, step, terms)
 
     def _key(self, key: Hashable, step: Step, terms: dict[str, Any]) -> str:
         """It holds all that tells two agents apart, and all that a session can't change once it is open."""
@@ -84,7 +108,9 @@ class LastingBridge(Bridge):
         lowered = limits and dict(asdict(limits).items() - asdict(Limits()).items())
         fixed = [terms["labels"], policy and policy.to_data(), lowered, terms["timezone"]]
         agent = step.agent or [sorted(step.traits), nameless]
-        return json.dumps([self._keys.as_json(key), agent, fixed], sort_keys=True, default=str)
+        return json.dumps(
+            [self._keys.as_json(key), agent, fixed, *self._program], sort_keys=True, default=str
+        )
 
     async def _open(self, calling: Calling, stack: AsyncExitStack, block: Block, step: Step) -> Session:
         try:

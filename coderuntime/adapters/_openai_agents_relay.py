@@ -20,6 +20,7 @@ from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseOutputText
 
 from coderuntime import Approval, Result
+from coderuntime.adapters._extras import unfit
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._steps import Step, StepResult
 from coderuntime.serialize import request_to_json
@@ -74,9 +75,9 @@ class Relay:
     @property
     def tool_fields(self) -> dict[str, Any]:
         """Those by which the SDK finds the agent behind a tool, to store and restore its state."""
-        return {
-            each.name: getattr(self._tool, each.name) for each in fields(self._tool) if "agent" in each.name
-        }
+        if not (names := [each.name for each in fields(self._tool) if "agent" in each.name]):
+            raise unfit("openai-agents", "the fields of an agent that is a tool")
+        return {name: getattr(self._tool, name) for name in names}
 
     async def perform(
         self, bridge: LastingBridge, ctx: ToolContext[Any], run: SdkRun, step: Callable[[SdkRun], Step]

@@ -2,7 +2,7 @@
 
 pydantic-ai approves a tool call by its id, and one snippet may ask several times under the same id. So the
 requests that were shown are noted in the metadata of the model's message, which the application stores and
-brings back. An approval answers those, and never a later one.
+brings back. A bare yes answers those only if they are the first: it could be an old one sent again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,8 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
 
-from coderuntime import Approval
+from coderuntime import Approval, ConfigError
+from coderuntime.adapters._extras import private
 from coderuntime.adapters._questions import KIND, answers_in, question
 from coderuntime.adapters._steps import Step, StepResult
 
@@ -19,6 +20,10 @@ _CHANNEL = "pydantic-ai"
 _QUEUED = (
     "This snippet has not started, because another of the same reply waits for approval. "
     "Approve it to run it afterwards."
+)
+_AMBIGUOUS = (
+    "This tool call was deferred before, so a bare approval could be for its earlier question. Nothing was "
+    "approved. Send the question back too: requests.build_results(..., metadata=requests.metadata)."
 )
 
 
@@ -41,10 +46,12 @@ class ModelCall:
         """Requests that the application names in the results' metadata come before those in the note."""
         if not ctx.tool_call_approved:
             return {}
-        by, given = ctx._answered_by, self._given
+        by, given = private("pydantic-ai", ctx, "_answered_by"), self._given
         if "approvals" in given:
             return answers_in(given, _CHANNEL, by)
         echoed = given.get("type") == KIND
+        if not echoed and self._note.get("later"):
+            raise ConfigError(_AMBIGUOUS)
         shown: list[str] = (
             [each["id"] for each in given["requests"]] if echoed else self._note.get("requests", ())
         )
@@ -59,7 +66,9 @@ class ModelCall:
         asked = question(result)
         if result.queued:
             asked.update(requests=[], how=_QUEUED)
-        note = {"turn": step.turn, "code": step.code, "requests": [each["id"] for each in asked["requests"]]}
+        shown = [each["id"] for each in asked["requests"]]
+        later = bool(shown and result.asked.difference(shown))
+        note = {"turn": step.turn, "code": step.code, "requests": shown, "later": later}
         assert self._response is not None
         # New dicts: a resumed run has a shallow copy of the application's message.
         self._response.metadata = {**(self._response.metadata or {}), KIND: {**self._notes(), self.id: note}}

@@ -6,7 +6,7 @@ from typing import Any
 
 from coderuntime import CapabilityError, ConfigError, InvalidCall, Output, PermissionDenied, pictures
 from coderuntime.adapters._bridge import Closing
-from coderuntime.adapters._extras import needs
+from coderuntime.adapters._extras import needs, private
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._steps import Step, StepResult
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, text_only
@@ -71,6 +71,7 @@ class CodeTool(Closing, BaseTool):
             handle_validation_error=BAD_ARGUMENTS,
         )
         self._node, self._conversation = ToolNode(given), conversation
+        private("langgraph", self._node, "_inject_tool_args")
         if len(self._node.tools_by_name) < len(given):
             raise ConfigError("Two of the tools have one name. Remove or rename one.")
         self._listed = [
@@ -119,7 +120,7 @@ class CodeTool(Closing, BaseTool):
         tools, owner = self._gated(call, runtime), visit.invocation if name is None else None
         key = name if owner is None else self._bridge.conversations.key_for(owner)
         # Subgraphs have their parent's thread, and their parent's invocation.
-        place = visit.namespace if name is None else visit.nodes
+        place = visit.namespace if name is None else visit.nodes if self._bridge.lasting else ""
         turn, call_name = (None, "") if name is None else visit.names()
         return Step(
             None if key is None else (named["user"], key, place, self.name),

@@ -10,7 +10,7 @@ from typing import Any
 
 from coderuntime import CapabilityError, ConfigError, Output, PermissionDenied, pictures
 from coderuntime.adapters._bridge import Closing
-from coderuntime.adapters._extras import needs
+from coderuntime.adapters._extras import needs, private
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._steps import Step
 from coderuntime.adapters._texts import BAD_ARGUMENTS, NAME, code_from, code_schema
@@ -171,7 +171,7 @@ async def _invoke(tool: FunctionTool, outer: ToolContext[Any], args: dict[str, A
 
 def _returned_by(tool: FunctionTool) -> Mapping[str, Any] | Returned | None:
     """With `output_type`, the result arrives with its Python types, where the schema describes its JSON."""
-    adapter = tool._output_type_adapter
+    adapter = private("openai-agents", tool, "_output_type_adapter")
     return Returned(adapter._type) if adapter else tool.output_json_schema
 
 

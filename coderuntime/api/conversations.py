@@ -118,9 +118,13 @@ class Conversations:
         if (conversation := self._all.get(key)) and (session := conversation.session):
             session.cancel()
 
+    def set_aside(self, key: Hashable) -> None:
+        """Close its session if that is idle. It can go on."""
+        self._set_aside_one(lambda each: each.key == key)
+
     def end(self, key: Hashable, *, forget: bool = True) -> None:
         """Close its session, at once or else when its block ends. Unless told to `forget`, it can go on."""
-        self._set_aside_one(lambda each: each.key == key)
+        self.set_aside(key)
         with self._lock:
             for block in self._all[key].queue if key in self._all else ():
                 block.keep = False

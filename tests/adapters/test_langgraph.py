@@ -8,7 +8,7 @@ import pytest
 from adapters.contract import run_documented, shop
 from sessions import records
 
-from coderuntime import Policy, Runtime
+from coderuntime import ConfigError, Policy, Runtime
 
 pytest.importorskip("langchain", reason="needs the extra langchain")
 
@@ -176,6 +176,28 @@ def test_agents_without_names_and_with_other_tools_share_no_thread(app, runtime)
         create_agent(scripted_model("secret = 1"), [app.code]).invoke(GO, app.config)
         state = create_agent(scripted_model("secret"), [other]).invoke(GO, app.config)
     assert "NameError" in state["messages"][-2].content
+
+
+def test_a_script_with_a_fixed_thread_starts_afresh_and_its_agents_count_together(tmp_path):
+    once = Policy(rules=[{"decision": "allow", "calls": ["tools.refund"], "max_calls": 1}])
+    (functions, done), config = shop(), {"configurable": {"thread_id": "1"}}
+    for _ in range(2):
+        with CodeTool(functions, policy=once, audit=tmp_path) as code:
+            first = create_agent(scripted_model("n", "n = 1; refund(n)"), [code], name="a")
+            second = create_agent(scripted_model("refund(n)"), [code], name="b")
+            graph = StateGraph(MessagesState).add_sequence([("a", first), ("b", second)]).add_edge(START, "a")
+            said = graph.compile(checkpointer=InMemorySaver()).invoke(GO, config)["messages"]
+        assert "NameError" in said[2].content and "PermissionDenied" in said[-2].content
+    assert done == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["_SCRATCHPAD", "_CHECKPOINTER", "_CHECKPOINTS"])
+def test_a_version_without_a_private_name_runs_nothing_and_says_so(app, monkeypatch, name):
+    monkeypatch.setattr(f"coderuntime.adapters._langgraph.{name}", "renamed")
+    agent = create_agent(scripted_model("refund(0)"), [app.code], checkpointer=InMemorySaver())
+    with pytest.raises(ConfigError, match="langgraph lacks renamed"):
+        agent.invoke(GO, app.config)
+    assert app.done == []
 
 
 def test_without_a_checkpointer_the_call_is_denied(app):

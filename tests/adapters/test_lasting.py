@@ -11,7 +11,7 @@ import pytest
 from adapters.contract import ROOT, last_events, shop
 from sessions import eventually, records
 
-from coderuntime import Approval, Limits, Policy, ReplayError, Runtime, SessionError
+from coderuntime import Approval, ConfigError, Limits, Policy, ReplayError, Runtime, SessionError
 from coderuntime.adapters._lasting import LastingBridge
 from coderuntime.adapters._questions import answers_in
 from coderuntime.adapters._steps import Step
@@ -44,7 +44,7 @@ class Chat:
         return Step(**{"key": self.key, "code": code, "tools": self.tools, "prelude": prelude, **more})
 
     def run(self, step, **options):
-        bridge = LastingBridge("test", runtime=self.runtime, **options)
+        bridge = LastingBridge("test", runtime=self.runtime, **{"lasting": True, **options})
         try:
             return bridge.run(step)
         finally:
@@ -150,6 +150,45 @@ def test_only_the_same_user_and_agent_get_a_conversation(chat):
     bridge.close()
 
 
+def test_a_conversation_outlasts_its_adapter_only_where_that_was_asked_for(chat, make_runtime):
+    plain = Chat(make_runtime(), "1")
+    for each, kept in ((plain, False), (chat, True)):
+        each.run(Step(each.key, "secret = 1"), lasting=None)
+        assert each.run(Step(each.key, "'secret' in globals()"), lasting=None).value is kept
+    with pytest.raises(ConfigError, match="lasting=False"):
+        chat.run(chat.step("1"), lasting=False)
+
+
+def test_programs_that_have_the_default_folder_share_no_conversation(make_runtime, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    chat = Chat(make_runtime(audit=None, approver="pause"), "1")
+
+    def knows(program, folder):
+        monkeypatch.setattr("sys.argv", [program])
+        monkeypatch.chdir(folder)
+        return chat.run(Step("1", "known = 'known' in globals(); known", agent="agent")).value
+
+    starts = [("a.py", tmp_path), ("b.py", tmp_path), ("/bin/serve", tmp_path), ("/bin/serve", "/")]
+    assert [knows(*each) for each in [*starts, starts[0]]] == [False, False, False, False, True]
+
+
+def test_the_end_of_a_frameworks_run_does_not_cancel_the_run_that_resumes_it(make_runtime):
+    bridge = LastingBridge("test", runtime=make_runtime(policy=Policy(allow=["tools.*"]), approver="pause"))
+    runs, tidied = [threading.Event(), threading.Event()], threading.Event()
+
+    def collect():
+        bridge.conversations.after_collection(after := threading.Event(), tidied.set)
+        del runs[0], after
+        return tidied.wait(60)
+
+    step = Step("a", "1", [function_tool("collect", collect)])
+    bridge.run(replace(step, owner=runs[0]))
+    assert bridge.run(replace(step, code="caps.tools.collect()", owner=runs[1])).value is True
+    runs.clear()
+    assert eventually(lambda: last_events(bridge.runtime.audit) == ["session.end"])
+    bridge.close()
+
+
 def test_a_log_of_digests_still_knows_a_step_and_what_the_policy_has_counted(make_runtime):
     twice = Policy(rules=[{"decision": "allow", "calls": ["tools.refund"], "max_calls": 2}])
     chat = Chat(make_runtime(policy=twice, audit_values="digests"), "a")
@@ -168,7 +207,7 @@ def test_a_damaged_log_refuses_the_steps(make_runtime, caplog):
 
 def test_its_own_bounds_hold(make_runtime):
     runtime = make_runtime()
-    bridge = LastingBridge("test", runtime=runtime, max_sessions=1, idle_seconds=0.5)
+    bridge = LastingBridge("test", runtime=runtime, lasting=True, max_sessions=1, idle_seconds=0.5)
     for key in "ab":
         asyncio.run(bridge.arun(Step(key, f"n = {key!r}")))
     assert "session.end" in last_events(runtime.audit)

@@ -1,6 +1,7 @@
 import asyncio
 import datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from adapters.contract import ANYTHING, Contract, calls, run_documented, shop
@@ -28,6 +29,7 @@ from pydantic_ai.capabilities import AbstractCapability, Capability, HandleDefer
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
 
+from coderuntime.adapters._pydantic_ai_calls import ModelCall
 from coderuntime.adapters.pydantic_ai import CodeMode
 
 pytestmark = pytest.mark.usefixtures("offline")
@@ -285,6 +287,25 @@ class TestApprovals:
         second = self.resume(first.all_messages(), yes)
         assert self.resume(second.all_messages(), yes).output.metadata == second.output.metadata
         assert self.done == [1]
+
+    @pytest.mark.parametrize("snippets", [["refund(1), refund(2)"], ["refund(1)", "refund(2)"]])
+    def test_an_old_bare_approval_does_not_count_for_a_newer_request(self, snippets):
+        sent = [ToolCallPart("run_python", {"code": each}) for each in snippets]
+        first = self.agent.run_sync("Go.", model=FunctionModel(lambda *_: ModelResponse(sent)))
+        second = self.resume(first.all_messages(), first.output.build_results(approve_all=True))
+        old = DeferredToolResults(approvals={sent[-1].tool_call_id: True})
+        with pytest.raises(ConfigError, match="Send the question back"):
+            self.resume(second.all_messages(), old)
+        assert self.done == [1]
+        yes = second.output.build_results(approve_all=True, metadata=second.output.metadata)
+        self.resume(second.all_messages(), yes)
+        assert self.done == [1, 2]
+
+    def test_a_version_without_the_private_name_approves_nothing(self):
+        first = run(self.agent, "refund(1)")
+        context = SimpleNamespace(tool_call_approved=True)
+        with pytest.raises(ConfigError, match="pydantic-ai lacks _answered_by"):
+            ModelCall(first.all_messages(), first.output.approvals[0].tool_call_id).answers(context)
 
     def test_messages_in_memory_can_be_resumed_twice(self):
         first = run(self.agent, "refund(1), refund(2)")

@@ -20,13 +20,12 @@ def scripted_model(messages, info):
 
 
 def results(waiting, answers):
-    """A plain yes or no where that says it all, and otherwise an answer for each request."""
+    """A plain yes or no to the question where that says it all, and otherwise an answer for each request."""
     made = DeferredToolResults(answered_by=dict.fromkeys(waiting, "boss"))
-    for call, ids in waiting.items():
-        said = {answers.get(id) for id in ids}
+    for call, question in waiting.items():
+        said = {answers.get(each["id"]) for each in question["requests"]}
         made.approvals[call] = ToolDenied("too much") if said == {False} else True
-        if said - {True} and said != {False}:
-            made.metadata[call] = {"approvals": answers}
+        made.metadata[call] = {"approvals": answers} if said - {True} and said != {False} else question
     return made
 
 
@@ -59,7 +58,7 @@ def handle(request):
         "seen": [part.content for part in parts if part.part_kind == "tool-return"],
         "state": {
             "messages": result.all_messages_json().decode(),
-            "waiting": {call: [each["id"] for each in asks["requests"]] for call, asks in questions.items()},
+            "waiting": questions,
         },
     }
 
