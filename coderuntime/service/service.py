@@ -255,7 +255,9 @@ def _database(logs: Store) -> Database:
         return SqliteDatabase(logs.folder)
     from coderuntime.service.postgres import PostgresDatabase
 
-    return PostgresDatabase(cast("PostgresStore", logs).database)
+    store = cast("PostgresStore", logs)
+    store.host.gives_up_leases = True  # Or after a brief outage, the log would say that the task had failed.
+    return PostgresDatabase(store.database)
 
 
 def _conversations(runtime: RuntimeForms[Any], most_idle: int, shared: bool) -> Conversations:

@@ -53,6 +53,8 @@ class Host:
 
     def __init__(self, database: Database) -> None:
         self.database, self.tables_checked = database, False
+        self.gives_up_leases = False
+        """Whether a failed write ends its lease. The log then stays as a crash leaves it, for a resume."""
         self._seconds = database.url.lease_seconds
         self.forked()
         forks.watch(self)

@@ -8,16 +8,18 @@ lines names the size that it expects, and any other has a number that must not b
 import contextlib
 import itertools
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from coderuntime.core.errors import AuditError, LeaseLost, NoSuchSession, SessionBusy
+from coderuntime.core.errors import AuditError, LeaseLost, NoSuchSession, SessionBusy, StoreUnavailable
 from coderuntime.stores.tables import ROW_BYTES
 
 if TYPE_CHECKING:
     from coderuntime.stores.database import Connection
     from coderuntime.stores.postgres import PostgresLog
+
+T = TypeVar("T")
 
 _MOST_UNSYNCED = 256 << 10
 _TRIES = 4
@@ -135,13 +137,17 @@ class PostgresLease:
         if len(data) <= ROW_BYTES:
             return bool(self.change(_PUT, digest=digest, start=0, data=data))
         with self._lock:
-            return self._database.repeatable(partial(self._put_rows, digest, memoryview(data)))
+            return bool(
+                self._ask(self._database.repeatable, partial(self._put_rows, digest, memoryview(data)))
+            )
 
     def share_value(self, digest: str, data: bytes) -> bool:
         added = self.change(_SHARE, digest=digest)
         while added < 0:  # Again if the last other log let go of it meanwhile.
             with self._lock:
-                added = self._database.repeatable(partial(self._put_shared, digest, memoryview(data)))
+                added = self._ask(
+                    self._database.repeatable, partial(self._put_shared, digest, memoryview(data))
+                )
         return bool(added)
 
     def drop_value(self, digest: str) -> int:
@@ -214,7 +220,7 @@ class PostgresLease:
             starts = itertools.accumulate(map(len, values.values()), initial=1)
             entries = (f"{name} {at} {len(values[name])}" for name, at in zip(values, starts, strict=False))
             given += [b"".join(values.values()), ",".join(entries).encode()]
-        return bool(self._database.count(_APPEND[bool(values), durable], given))
+        return bool(self._ask(self._database.count, _APPEND[bool(values), durable], given))
 
     def _forget_synced(self) -> None:
         self._unsynced, self._unsynced_values, self._kept_value_bytes = bytearray(), {}, 0
@@ -242,9 +248,17 @@ class PostgresLease:
     def change(self, statement: str, **given: Any) -> int:
         self.check()
         with self._lock:
-            if not (rows := self._database.execute(statement, self._numbered(given))):
+            if not (rows := self._ask(self._database.execute, statement, self._numbered(given))):
                 raise self._lost()
         return int(rows[0][0])
+
+    def _ask(self, how: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return how(*arguments)
+        except StoreUnavailable:
+            if self._host.gives_up_leases:
+                self._host.tokens.discard(self._token)
+            raise
 
     def _numbered(self, given: dict[str, Any]) -> dict[str, Any]:
         return {**self._ours, **given, "change": next(self._changes)}

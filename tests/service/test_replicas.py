@@ -135,6 +135,16 @@ def test_while_the_database_is_away_requests_get_503_and_then_all_goes_on(
         assert sorted(server.effects) == ["order 1", "order 2", "order new", "refund paused"]
 
 
+@pytest.mark.parametrize("kind", ["code", "task"])
+def test_a_task_goes_on_after_an_outage_that_costs_it_one_write(tmp_path, postgres_proxy, kind):
+    cuts = ["before"] * 2  # A write is sent twice before it counts as failed.
+    postgres_proxy.cut = lambda data: cuts.pop() if cuts and b'"item":"2"' in data else None
+    with Served(tmp_path, f"{postgres_proxy.url}?lease_seconds=3", replicas=1) as server:
+        task = server.run(**{kind: "# Order.\nfor n in '123':\n    caps.shop.order(n)"})
+        assert (task["status"], cuts, server.effects) == ("done", [], ["order 1", "order 2", "order 3"])
+        assert verify_log(server.log(task["session_id"]), None).ok
+
+
 def test_a_task_starts_whenever_the_lease_on_its_empty_log_lapses(tmp_path, postgres, monkeypatch, caplog):
     """A server froze just after it made the log. Its lease ends at the worst moment, if there is one."""
     with Served(tmp_path, postgres, replicas=1) as server:
