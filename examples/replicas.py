@@ -88,7 +88,7 @@ async def take_turn(user: User, chat: str, code: Annotated[str, Body(embed=True)
 @app.get("/approvals")
 async def list_approvals(manager: Manager) -> list[dict[str, Any]]:
     waiting = await runtime.apending()
-    return [{"id": each.id, "user": each.labels["user"], "call": each.name, **each.args} for each in waiting]
+    return [{**each.args, "id": each.id, "user": each.labels["user"], "call": each.name} for each in waiting]
 
 
 @app.post("/approvals/{id}")
