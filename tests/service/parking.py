@@ -4,6 +4,7 @@ While the folder `parked` exists, a task whose first line is `# POINT NAME` stop
 NAME there. One kill or freeze then finds a task at every point.
 """
 
+import gc
 import sys
 import threading
 import time
@@ -72,8 +73,9 @@ def wrap(owner, name, before="", after="", task=None):
 
 
 if __name__ == "__main__":
+    gc.disable()  # It would take a fifth of the start, and this process is short-lived.
     sys.path[0] = str(Path(__file__).parents[1])
-    from service.serving import EchoModel
+    from service.echo import EchoModel
 
     from coderuntime.cli import main, model_options
     from coderuntime.core.journal.writer import LogWriter

@@ -11,9 +11,9 @@ import time
 
 import httpx
 import pytest
+from service.echo import EchoModel
 
 from coderuntime import Agent, Capability, Policy, Runtime
-from coderuntime.agent.model import Reply, ToolCall
 from coderuntime.capabilities import Files
 
 pytest.importorskip("fastapi", reason="the extra `serve` is not installed")
@@ -34,27 +34,11 @@ POLICY = Policy(
 
 
 def until(condition, seconds=60):
-    give_up = time.monotonic() + seconds
+    give_up, pause = time.monotonic() + seconds, 0.005
     while not (found := condition()):
         assert time.monotonic() < give_up, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause := min(2 * pause, 0.1))
     return found
-
-
-class EchoModel:
-    """Scripted: it runs what follows the task's first line as code, then answers with what it saw."""
-
-    name = "scripted"
-
-    def complete(self, request):
-        if request.messages[-1].role == "tool":
-            reply = Reply(f"I saw: {request.messages[-1].content}")
-        else:
-            code = json.dumps({"code": request.messages[0].content.partition("\n")[2]})
-            reply = Reply("Let me work that out.", (ToolCall("run_python", code, "one"),))
-        for word in re.findall(r"\S+\s*", reply.text):
-            request.on_delta("text", word)
-        return reply
 
 
 class Api:
@@ -144,7 +128,7 @@ class Served(Api):
         self.effects, self.gates, self.replicas = [], {}, []
         self.root, self.logs = folder / "workspace", folder / "logs"
         self.root.mkdir(exist_ok=True)
-        options = ServiceOptions(root=self.root, upkeep_seconds=0.05, **options)
+        options = ServiceOptions(root=self.root, upkeep_seconds=0.2, **options)
         for _ in range(replicas if database else 1):
             capabilities = [self._shop(), Files(self.root, staged)]
             self.runtime = Runtime(

@@ -4,12 +4,12 @@ import contextlib
 import os
 import re
 import secrets
-import subprocess
-import sys
 
 import pytest
-from service.serving import Process, until
+from service.serving import Process, Served, until
 from service.test_recovery import FLAGS, PARKING
+
+from coderuntime.cli import main
 
 KINDS = {"code", "input", "output", "value", "key", "task", "path", "content", "reason"}
 CODE = """# said-code-{0}
@@ -48,13 +48,19 @@ def found_in(folders, mark):
 
 
 @pytest.mark.parametrize("encrypted", [True, False], ids=["encrypted", "control"])
-def test_nothing_said_to_the_service_is_on_disk_in_clear(request, tmp_path, new_database, encrypted):
+def test_nothing_said_to_the_service_is_on_disk_in_clear(
+    request, tmp_path, monkeypatch, capsys, new_database, encrypted
+):
     audit, mark, folders = new_database() or "logs", secrets.token_hex(4), [tmp_path]
     (tmp_path / "workspace").mkdir()
     (tmp_path / "secret").write_text(secrets.token_hex(32))
     flags = [*FLAGS, "--root", "workspace", "--allow", "fs.*", "--review", "--model", "scripted"]
-    flags += ["--secret-file", "secret"] * encrypted
-    with Process(tmp_path, *flags, audit=audit, entry=[PARKING]) as server:
+    flags += ["--secret-file", "secret"]
+    if encrypted:
+        started = Process(tmp_path, *flags, audit=audit, entry=[PARKING])
+    else:  # A thread costs less, and the control shows only that the search can find each kind.
+        started = Served(tmp_path, None if audit == "logs" else audit, replicas=1, staged=True)
+    with started as server:
         task = use_everything(server, tmp_path, mark)
         if audit != "logs":
             database = request.getfixturevalue("postgres_server")
@@ -67,15 +73,16 @@ def test_nothing_said_to_the_service_is_on_disk_in_clear(request, tmp_path, new_
         found = found_in(folders, mark)
     assert not found if encrypted else found >= KINDS
     if encrypted:
-        check_that_it_takes_the_secret(tmp_path, flags, audit, task)
+        monkeypatch.chdir(tmp_path)
+        check_that_it_takes_the_secret(tmp_path, flags, audit, task, capsys)
 
 
-def check_that_it_takes_the_secret(folder, flags, audit, task):
+def check_that_it_takes_the_secret(folder, flags, audit, task, capsys):
     (folder / "other").write_text(secrets.token_hex(32))
     for given, error in [(["--secret-file", "other"], "another secret"), ([], "are encrypted")]:
-        command = [sys.executable, "-m", "coderuntime", "serve", "--port", "0", "--audit", audit, *given]
-        refused = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
-        assert refused.returncode and error in refused.stderr and "Traceback" not in refused.stderr
+        with pytest.raises(SystemExit) as refused:
+            main.main(["serve", "--port", "0", "--audit", audit, *given])
+        assert refused.value.code and error in capsys.readouterr().err
     with Process(folder, *flags, audit=audit, entry=[PARKING]) as server:
         assert server.get(task["task_id"]) == task
         changes = server.alice.get(path := f"/api/sessions/{task['session_id']}/changes").json()

@@ -15,6 +15,7 @@ CHECKS = ["--checks", "all", "--exclude-checks", "positive_data_acceptance"]
 
 
 @pytest.mark.skipif(not find_spec("schemathesis"), reason="schemathesis is not installed")
+@pytest.mark.skipif(not (LONG or os.environ.get("CI")), reason="slow: set CI=true, or use `make stress`")
 @pytest.mark.parametrize("role", ["client", "approver"] if LONG else ["client"])
 def test_every_answer_fits_the_document_and_none_is_a_server_error(staging, tmp_path, role):
     task_id = staging.run("caps.fs.write('a.html', 'x')")["task_id"]
