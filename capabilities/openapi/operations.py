@@ -58,7 +58,7 @@ class Operation:
         schema = {"properties": self._fields, "required": self._required, "additionalProperties": others}
         if definitions := self._inputs.definitions():
             schema["$defs"] = definitions
-        tool = {"name": name, "description": self._description(), "inputSchema": schema}
+        tool: dict[str, Any] = {"name": name, "description": self._description(), "inputSchema": schema}
         with suppress(ConfigError):  # It only informs the stub.
             tool["outputSchema"] = self._result(results)
         return tool

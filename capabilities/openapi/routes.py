@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from coderuntime import InvalidCall
@@ -24,19 +25,26 @@ class Route:
 
     def __post_init__(self) -> None:
         self._segments = self.template.rstrip("/").split("/")
+        self.length = len(self._segments)
         self._patterns = [PLACEHOLDER.sub("?*", each.replace("[", "[[]")).lower() for each in self._segments]
 
     def __str__(self) -> str:
         return f"{self.method.upper()} {self.template}"
 
-    def matches(self, path: str) -> bool:
-        """As the most forgiving server would have it: decoded, in any case, with or without a last slash."""
+    def matches(self, path: str, *, wide: bool = False) -> bool:
+        """As the most forgiving server would have it: decoded, in any case, with or without a last slash.
+
+        With `wide`, its last parameter may span segments even if the document does not say so.
+        """
         given = path.lower().rstrip("/").split("/")
-        if (extra := len(given) - len(self._patterns)) > 0:
-            for at in (at for at, each in enumerate(self._segments) if each[1:-1] in self.wide):
-                given[at : at + extra + 1] = ["/".join(given[at : at + extra + 1])]
-                break
-        return len(given) == len(self._patterns) and all(map(fnmatchcase, given, self._patterns))
+        readings, extra = [given], len(given) - len(self._patterns)
+        if extra > 0:
+            places = [at for at, each in enumerate(self._segments) if PLACEHOLDER.fullmatch(each)]
+            starts = [at for at in places if self._segments[at][1:-1] in self.wide] + places[-1:] * wide
+            readings = [
+                [*given[:at], "/".join(given[at : at + extra + 1]), *given[at + extra + 1 :]] for at in starts
+            ]
+        return extra >= 0 and any(all(map(fnmatchcase, each, self._patterns)) for each in readings)
 
 
 class Routes:
@@ -45,7 +53,7 @@ class Routes:
     def __init__(self, encode_slashes: bool) -> None:
         self._encode_slashes = encode_slashes
         self._by_method: dict[str, list[Route]] = defaultdict(list)
-        self._rivals: dict[Route, list[Route]] = {}
+        self._rivals = lru_cache(4096)(self._find_rivals)
 
     def add(self, method: str, template: str) -> Route:
         self._by_method[method].append(route := Route(method, template))
@@ -66,14 +74,21 @@ class Routes:
             raise InvalidCall(f"The path is longer than {_LONGEST:,} characters.")
         if {".", ".."} & {each.partition(";")[0].strip() for each in plain.split("/")}:
             raise InvalidCall(f"A parameter of {route} can't be . or .., which would change the route.")
-        if route not in self._rivals:
-            every = self._by_method[route.method]
-            self._rivals[route] = [each for each in every if not each.matches(route.template)]
-        for rival in self._rivals[route] if values else ():
-            if rival.matches(plain):
+        for rival in self._rivals(route, plain.rstrip("/").count("/") + 1):
+            # A route that goes on from ours shares our parameters, however they are marked there.
+            if rival.matches(plain, wide=rival.template.startswith(f"{route.template}/")):
                 advice = f" Call caps.{rival.action} for that." if rival.action else ""
                 raise InvalidCall(f"{plain} would reach {rival}, and not {route}.{advice}")
         return path
+
+    def _find_rivals(self, route: Route, segments: int) -> list[Route]:
+        """Those that a path of this length might reach, but for any that take all that `route` does."""
+        spans = segments > route.length
+        return [
+            each
+            for each in self._by_method[route.method]
+            if (spans or each.wide or each.length == segments) and not each.matches(route.template)
+        ]
 
     def _checked(self, route: Route, name: str, value: str) -> str:
         plain = unquote(value)

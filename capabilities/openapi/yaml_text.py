@@ -60,7 +60,8 @@ def parse(text: str, source: str) -> Any:
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         raise ConfigError(f"{source}{f', line {mark.line + 1}' if mark else ''}: {problem}.") from None
     except ValueError as error:
-        raise ConfigError(f"{source}, line {event.start_mark.line + 1}: {error}.") from None
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        raise ConfigError(f"{source}, line {line}: {error}.") from None
     documents = [each for each in stack[0].value if each is not None]
     if len(documents) > 1:
         raise ConfigError(f"{source} holds {len(documents)} YAML documents. Keep the one for this API.")

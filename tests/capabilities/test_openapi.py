@@ -6,7 +6,7 @@ from typing import Annotated
 import pytest
 from web_server import Site
 
-from coderuntime import ConfigError, Policy, Runtime
+from coderuntime import ConfigError, InvalidCall, Policy, Runtime
 from coderuntime.capabilities import OpenApi
 from coderuntime.cli.flags import settings_from
 from coderuntime.config import load_settings
@@ -197,6 +197,13 @@ def test_a_parameter_cannot_change_the_route(run, site):
     assert run("acl('a/b')").value["path"] == "/v1/files/a/b/acl"
 
 
+def test_a_parameter_cannot_reach_an_operation_that_is_left_out():
+    file = load(SPEC, include=["file"]).actions["file"]
+    assert file.resolve({"name": "a/b"}, None)[0].name == "/files/a/b"
+    with pytest.raises(InvalidCall, match=r"would reach GET /files/\S+/acl"):
+        file.resolve({"name": "a/b/acl"}, None)
+
+
 def test_rules_refuse_by_the_filled_path(run, site):
     assert run("delete_pets_id('a@b c')").error.kind == "denied"
     assert not site.seen
@@ -261,7 +268,10 @@ def test_a_document_cannot_choose_who_gets_credentials_or_a_private_address(site
 def test_one_bad_operation_leaves_the_rest_and_no_reference_is_fetched(site):
     spec = document(
         {
-            "/good": {"get": op("same"), "post": op("same", param("q", schema=TEXT | {"pattern": "("}))},
+            "/good": {
+                "get": op("same"),
+                "post": op("same", param("q", schema=TEXT | {"pattern": "("})),
+            },
             "/remote": {"post": op("remote", body={"$ref": f"{site.url}/pet.json"})},
             "/broken": {
                 "get": op("lost", param("q", schema=ref("No"))),
