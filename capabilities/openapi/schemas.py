@@ -12,6 +12,7 @@ from typing import Any
 
 from coderuntime import ConfigError
 from coderuntime.capabilities.openapi.document import Document, Node, items, table
+from coderuntime.matching import pattern_problem
 
 Schema = dict[str, Any]
 
@@ -120,9 +121,8 @@ class Inputs:
 
     def _written(self, whole: Node) -> Schema:
         schema = {key: rule for key, rule in whole.items() if key in _CHECKS}
-        if "pattern" in whole:
-            with suppress(re.error, TypeError, OverflowError):
-                schema["pattern"] = re.compile(whole["pattern"]).pattern
+        if isinstance(whole.get("pattern"), str) and not pattern_problem(whole["pattern"]):
+            schema["pattern"] = whole["pattern"]
         if schema.get("type") == "string" and isinstance(schema.get("enum"), list):  # As in `enum: [1, 2]`.
             schema["enum"] = [str(each) if type(each) in (int, float) else each for each in schema["enum"]]
         listed = fields(self._document, whole, "readOnly")

@@ -1,10 +1,10 @@
 """Schemas that others wrote: checked for mistakes, and brought from older drafts to 2020-12."""
 
-import re
 from typing import Any
 
 from coderuntime.authoring.names import refuse_unknown
 from coderuntime.authoring.standard import walk
+from coderuntime.core.binding.patterns import pattern_problem
 from coderuntime.core.binding.schemas import (
     BRANCHES,
     HOLDS_LIST,
@@ -41,15 +41,13 @@ def adopt(schema: Any) -> Schema:
     if not isinstance(schema, dict):
         raise ConfigError(f"its schema must be an object, not {type(schema).__name__}.")
     try:
-        root: Schema = rewrite(as_json(schema), lambda node: _checked(_modern(node)))
-        nodes = list(walk(root))
-        known = set(map(id, nodes))
-        for reference in {node["$ref"] for node in nodes if "$ref" in node}:
-            target = _target(root, reference)
-            if not isinstance(target, bool) and id(target) not in known:
-                raise ConfigError(f"$ref {reference!r} points at no schema. Put the definition under $defs.")
+        if not _is_plain(root := _copied(schema)):
+            from coderuntime.authoring.references import gathered  # It is slow to import, and seldom needed.
+
+            if not _is_plain(root := _copied(gathered(as_json(schema)))):
+                raise ConfigError("a $dynamicRef has several meanings. Use $ref with '#/$defs/NAME'.")
         ending: set[int] = set()
-        for node in nodes:
+        for node in walk(root):
             _refuse_loops(root, node, ending)
     except RecursionError:
         raise ConfigError("its schema refers to itself without end, or is nested too deep.") from None
@@ -60,15 +58,22 @@ def adopt(schema: Any) -> Schema:
     return root
 
 
-def _target(root: Schema, reference: str) -> Any:
-    if not reference.startswith("#"):
-        raise ConfigError(
-            f"$ref {reference!r} is remote, and is never fetched. Copy the definition into $defs."
-        )
+def _copied(schema: Schema) -> Schema:
+    return dict(rewrite(as_json(schema), lambda node: _checked(_modern(node))))
+
+
+def _is_plain(root: Schema) -> bool:
+    """Whether every reference is a pointer from the root to a schema."""
+    nodes = list(walk(root))
     try:
-        return follow(root, reference)
+        targets = [
+            follow(root, reference) for reference in {node["$ref"] for node in nodes if "$ref" in node}
+        ]
     except LookupError:
-        raise ConfigError(f"$ref {reference!r} points at nothing. Write it as '#/$defs/NAME'.") from None
+        return False
+    known = {*map(id, nodes), id(True), id(False)}
+    dynamic = any("$dynamicRef" in node or "$recursiveRef" in node for node in nodes)
+    return not dynamic and known.issuperset(map(id, targets))
 
 
 def _refuse_loops(root: Schema, node: Any, ending: set[int]) -> None:
@@ -87,6 +92,9 @@ def _modern(node: Schema) -> Schema:
         node.pop(key, None)
     for key in [key for key in node if node[key] is None and key in _EXPECTED]:
         del node[key]
+    for key, rule in node.items():
+        if type(rule) is float and _EXPECTED.get(key) == (int,) and rule.is_integer():
+            node[key] = int(rule)
     if isinstance(node.get("items"), list):
         if places := node.pop("items"):
             node["prefixItems"] = places
@@ -106,16 +114,12 @@ def _modern(node: Schema) -> Schema:
 
 def _checked(node: Schema) -> Schema:
     for key, rule in node.items():
-        if key in ("$dynamicRef", "$recursiveRef"):
-            raise ConfigError(f"{key} is not supported. Use $ref with '#/$defs/NAME'.")
         if key in _EXPECTED and not _well_formed(key, rule):
             raise ConfigError(f"its schema has {key}: {str(rule)[:80]}, which JSON Schema does not allow.")
     refuse_unknown(type_names(node), _TYPES, "{} is not a JSON Schema type")
     for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError) as error:
-            raise ConfigError(f"the pattern {pattern!r} is not one that Python can read: {error}.") from None
+        if problem := pattern_problem(pattern):
+            raise ConfigError(f"the pattern {pattern!r} is not a regular expression: {problem}.")
     return node
 
 

@@ -17,7 +17,7 @@ from coderuntime.authoring.standard import walk
 from coderuntime.core.binding.action import Action
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.coercion import own_copy
-from coderuntime.core.binding.schemas import BRANCHES, Schema, follow
+from coderuntime.core.binding.schemas import BRANCHES, Schema, follow, type_names
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.text import read_text
 
@@ -115,15 +115,16 @@ def tool_action(name: str, tool: Mapping[str, Any], handler: Callable[..., Any],
 
 def _arguments_schema(given: Any) -> Schema:
     """An object schema that lists, under `properties`, every argument that any part of it names."""
-    schema = adopt({} if given is None else given)
+    schema = adopt({} if given is None or given is True else given)
     while "$ref" in schema and isinstance(target := follow(schema, schema["$ref"]), dict):
         own = {key: rule for key, rule in schema.items() if key != "$ref"}
         if own.keys() & target.keys() - {"description", "title", "type"}:
             schema = {**own, "allOf": [*own.get("allOf", ()), {"$ref": schema["$ref"]}]}
         else:
             schema = {**target, **own}
-    if schema.setdefault("type", "object") != "object":
+    if "type" in schema and "object" not in type_names(schema):
         raise ConfigError(f"its schema must be of type 'object', not {schema['type']!r}.")
+    schema["type"] = "object"
     listed = "properties" in schema
     fields = schema.setdefault("properties", {})
     for key, rule in _mentioned(schema):

@@ -118,7 +118,10 @@ def test_a_remote_reference_is_refused_and_never_fetched():
     [
         ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "points at nothing"),
         ({"properties": {"a": {"$ref": "#/properties/a"}}}, "without end"),
-        ({"x": {"$ref": "file:///schema.json"}, "properties": {"a": {"$ref": "#/x"}}}, "points at no schema"),
+        ({"x": {"$ref": "file:///schema.json"}, "properties": {"a": {"$ref": "#/x"}}}, "never fetched"),
+        ({"x": 1, "properties": {"a": {"$ref": "#/x"}}}, "points at no schema"),
+        ({"properties": {"a": {"pattern": "(?R)"}}}, "can't call a group"),
+        ({"properties": {"a": {"maxLength": 1.5}}}, "maxLength: 1.5"),
         ({"properties": {"a": {"type": "str"}}}, "Did you mean 'string'?"),
         ({"properties": {"a": {"pattern": "("}}}, "pattern"),
         ({"properties": {"a": {"required": True}}}, "required: True"),

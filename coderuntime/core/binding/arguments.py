@@ -64,7 +64,7 @@ class Arguments:
         self.open_ended = open_ended
         self.sensitive = sensitive
         self.json_only, self.binary = json_only, binary
-        self.checker = Checker(schema)
+        self.checker = Checker(schema, ecma=json_only)
         self._coerce = Coercer(self.checker).coerce
         self._vet = vet
         self._names = tuple(spellings)

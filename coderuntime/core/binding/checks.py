@@ -72,10 +72,15 @@ Test = Callable[[Any, Effort], Flaw | bool]
 
 
 class Checker:
-    """Checks values against one schema, or any part of it. `own` replaces keywords: `holds(rule, value)`."""
+    """Checks values against one schema, or any part of it. `own` replaces keywords: `holds(rule, value)`.
 
-    def __init__(self, root: Schema, own: Mapping[str, Callable[[Any, Any], bool]] | None = None) -> None:
-        self.root, self._own = root, own or {}
+    With `ecma`, patterns mean what JSON Schema says, and not what they do in Python.
+    """
+
+    def __init__(
+        self, root: Schema, own: Mapping[str, Callable[[Any, Any], bool]] | None = None, ecma: bool = False
+    ) -> None:
+        self.root, self._own, self._ecma = root, own or {}, ecma
         self._sure: dict[int, frozenset[type]] = {}
         self._plans: dict[int, list[tuple[str, tuple[type, ...] | None, Test]]] = {}
 
@@ -123,12 +128,21 @@ class Checker:
             case "properties":
                 return ((name, each, value[name]) for name, each in rule.items() if name in value)
             case "patternProperties":
-                return ((x, rule[each], value[x]) for x in value for each in rule if effort.search(each, x))
+                return (
+                    (x, rule[each], value[x])
+                    for x in value
+                    for each in rule
+                    if effort.search(each, x, self._ecma)
+                )
             case "additionalProperties":
                 named, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
                 rest = (name for name in value if name not in named)
                 if patterns:
-                    rest = (name for name in rest if not any(effort.search(each, name) for each in patterns))
+                    rest = (
+                        name
+                        for name in rest
+                        if not any(effort.search(each, name, self._ecma) for each in patterns)
+                    )
                 return ((name, rule, value[name]) for name in rest)
         seen = self._evaluated({**schema, key: None}, value, effort)
         return ((at, rule, value[at]) for at in _steps(value) if at not in seen)
@@ -157,7 +171,7 @@ class Checker:
             case "multipleOf":
                 return lambda value, _: is_multiple(rule, value)
             case "pattern":
-                return lambda value, effort: effort.search(rule, value)
+                return lambda value, effort: effort.search(rule, value, self._ecma)
             case "uniqueItems" if rule:
                 return lambda value, _: all_differ(value)
             case "required":

@@ -3,8 +3,9 @@
 import re
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any
+
+from coderuntime.core.binding.patterns import compiled
 
 _MATCH_SECONDS = 1.0
 _SECONDS_PER_MATCH = 10e-6  # More is allowed for each string, so that a long list of them fits.
@@ -43,14 +44,16 @@ class Effort:
             self._done[key], self._steps = (result, value), before + 1  # Held, so that no other gets its id.
         return result
 
-    def search(self, pattern: str, text: str) -> bool:
+    def search(self, pattern: str, text: str, ecma: bool = False) -> bool:
         """Whether the regular expression matches. `re` could neither be stopped nor let other threads run."""
+        if not isinstance(text, str):
+            raise Undecided("its keys must be text")
         if len(text) > _LONGEST_REPEATED and re.search(r"\)[*+{]", pattern):  # Each repeat takes memory.
             raise Undecided(f"its pattern takes at most {_LONGEST_REPEATED:,} characters. Pass shorter text")
         if r"\s" in pattern.lower() and any(each in text for each in "\x1c\x1d\x1e\x1f"):
             # They are white space to `re` and `str.split`, but not to `regex`.
             raise Undecided("it holds a control character from U+001C to U+001F. Remove that")
-        search, began = _compiled(pattern).search, time.thread_time()
+        search, began = compiled(pattern, ecma).search, time.thread_time()
         self._seconds += _SECONDS_PER_MATCH
         # Letting go of the GIL is slow, so a short text first gets a brief try without.
         for brief in (True, False) if len(text) < _BRIEF_CHARS else (False,):
@@ -72,12 +75,3 @@ class Effort:
                 f"over {_MOST_CONVERTED:,} characters would have to be converted. "
                 "Pass lists, dicts and numbers as they are, not as text"
             )
-
-
-@cache
-def _compiled(pattern: str) -> Any:
-    import regex
-
-    # To `re`, a brace that starts no repeat is itself. `regex` would read `{e}` as "with any errors".
-    tokens = r"(\\N\{.*?\}|\\.|\{\d*,?\d*\})|\{"
-    return regex.compile(re.sub(tokens, lambda found: found[1] or r"\{", pattern), regex.VERSION0)

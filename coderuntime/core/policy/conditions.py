@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator, SchemaError
 
 from coderuntime.core.binding.checks import APPLIES_TO, WITH_PARTS, Checker
 from coderuntime.core.binding.effort import Effort, Undecided
+from coderuntime.core.binding.patterns import pattern_problem
 from coderuntime.core.binding.scalars import CLASSES, NUMBERS
 from coderuntime.core.binding.schemas import HOLDS_LIST, HOLDS_ONE, Schema, rewrite, seconds_in, type_names
 from coderuntime.core.errors import ConfigError
@@ -39,7 +40,7 @@ class Condition:
             raise ConfigError("it must be a JSON Schema, such as { maximum = 100 } or { const = 'EUR' }")
         self.schema = _as_json(schema)
         try:
-            Draft202012Validator.check_schema(self.schema)
+            Draft202012Validator.check_schema(self.schema, format_checker=None)
         except SchemaError as error:
             raise ConfigError(f"{'.'.join(map(str, error.path))}: {error.message}") from None
         rewrite(self.schema, _check_keywords)
@@ -47,12 +48,12 @@ class Condition:
 
     def holds(self, value: Any) -> bool | None:
         """None where the value is doubtful, as it is when deciding would cost too much."""
-        value, effort = _plain(value), Effort()
         try:
+            value, effort = _plain(value), Effort()
             if self._doubtful(self.schema, value, effort):
                 return None
             return self._checker.fits(self.schema, value, effort)
-        except Undecided:
+        except (Undecided, RecursionError):
             return None
 
     def kinds(self) -> dict[str, str]:
@@ -104,7 +105,12 @@ def _has_type(rule: Any, value: Any) -> bool:
 def _has_format(name: str, text: str) -> bool:
     if len(text) > _LONGEST_FORMATTED:
         raise Undecided
-    return bool(_FORMATS.conforms(text, name))
+    if text.endswith("\n") and name != "regex":  # Some checkers let that pass.
+        raise Undecided
+    try:
+        return bool(_FORMATS.conforms(text, name))
+    except Exception:  # Such as OverflowError, from the regex `a{99999999999}`.
+        raise Undecided from None
 
 
 def _check_keywords(schema: Schema) -> Schema:
@@ -115,6 +121,9 @@ def _check_keywords(schema: Schema) -> Schema:
             raise ConfigError(unknown("format", value, _FORMATS.checkers))
         if _NEEDS.get(key, key) not in schema:
             raise ConfigError(f"the keyword {key} does nothing without {_NEEDS[key]}")
+    for pattern in (schema.get("pattern", ""), *schema.get("patternProperties", ())):
+        if problem := pattern_problem(pattern):
+            raise ConfigError(f"the pattern {pattern!r} is not a regular expression: {problem}")
     return schema
 
 

@@ -57,7 +57,7 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
         (RULE + 'args = { n = { "$ref" = "http://127.0.0.1/" } }', "unknown schema keyword '$ref'"),
         (RULE + 'args = { n = { maximum = "5" } }', "is not of type 'number'"),
         (RULE + "args = { n = { maximum = nan } }", "not a JSON value"),
-        (RULE + 'args = { n = { pattern = "(" } }', "is not a 'regex'"),
+        (RULE + 'args = { n = { pattern = "(" } }', "not a regular expression"),
         (RULE + 'args = { n = { format = "emale" } }', "unknown format"),
         ((RULE + 'id = "x"\n') * 2, "an earlier rule has this id"),
         (RULE + "reason = 'caf\udce9'", "line 4: byte 0xe9 is not UTF-8"),
