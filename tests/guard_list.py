@@ -171,6 +171,9 @@ CAPABILITIES = {
     "22 shell hides logs and keys": ("capabilities/shell", 'for path in plan["hidden"]:', "for path in ():", "test_protected_paths_inside_the_root_stay_as_they_are"),
     "22 shell keeps policies": ("capabilities/shell", 'for path in plan["readonly"]:', "for path in ():", "test_protected_paths_inside_the_root_stay_as_they_are"),
     "22 shell keeps links": ("capabilities/shell", 'for path in plan["links"]:', "for path in ():", "test_a_link_that_leads_to_a_protected_path_cannot_be_replaced"),
+    "22 MCP logins": ("api/runtime.py", "login_folder(), ", "", "test_no_runtime_lets_a_snippet_read_the_tokens"),
+    "22 MCP tokens in results": ("capabilities/mcp", "self._on_secret(token)", "pass", "test_a_login_lasts_is_refreshed_and_reaches_neither_snippet_nor_log"),
+    "22 MCP env files": ("capabilities/mcp", "server.secret_files += file.env_files()", "pass", "test_an_editors_file_loads_and_its_env_files_are_hidden"),
     "22 an MCP server's script": ("capabilities/mcp", "self.sources += _code_of(target)", "pass", "test_a_snippet_cannot_rewrite_the_script_that_a_restart_would_run"),
     "23 redirects": ("capabilities/http", 'self._ctx.require(f"http.{answer.method}", str(answer.url))', "pass", "test_rules_see_the_normalised_url_and_every_redirect"),
     "23 address rules": ("capabilities/http", "if is_public(address) or", "if True or", "test_a_private_address_must_be_named"),
@@ -206,6 +209,8 @@ CAPABILITIES = {
 }  # fmt: skip
 
 SERVERS = {
+    "27 an MCP tool keeps its name": ("capabilities/mcp", " or self._owners.setdefault(short, name) != name", "", "test_a_new_tool_gets_neither_another_tools_name_nor_past_include"),
+    "27 MCP env files in trust": ("config", ", *map(str, env_files_of(servers))", "", "test_a_changed_env_file_ends_the_trust_in_a_project"),
     "27 an MCP tool has effects": ("authoring", 'effects.get(name, "external")', 'effects.get(name, "read")', "test_annotations_grant_nothing"),
     "27 no guess among packages": ("authoring/loading.py", "if len(found) > 1:", "if False:", "test_an_installed_capability_is_imported_only_when_named_and_never_by_guess"),
     "27 untrusted project file": ("config", "entry if trusted else _untrusted(entry, entries)", "entry", "test_an_untrusted_file_can_only_restrict"),

@@ -7,16 +7,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 import httpx2
 from mcp import Client, StdioServerParameters, types
+from mcp.client import NotificationFilter
+from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from coderuntime import __version__
+from coderuntime.capabilities.mcp.oauth import Login, http_client
+from coderuntime.capabilities.mcp.watch import Relist, Watch
 
 T = TypeVar("T")
 _STDERR_KEPT, _CLOSE_SECONDS, _LARGEST_EVENT = 2000, 10, 64 << 20
@@ -30,11 +35,13 @@ class Unreachable(Exception):
 class Remote:
     url: str
     headers: Mapping[str, str]
+    login: Login | None
 
 
 @dataclass(slots=True)
 class _Connection:
     ready: "asyncio.Future[Client]"
+    watch: Watch
     done: asyncio.Event = field(default_factory=asyncio.Event)
     hung_up: Callable[[], bool] = bool
 
@@ -42,8 +49,17 @@ class _Connection:
 class Link:
     """Connects on first use, and again after the server has died or the link was closed."""
 
-    def __init__(self, target: StdioServerParameters | Remote, mode: str, start_seconds: float) -> None:
+    def __init__(
+        self,
+        target: StdioServerParameters | Remote,
+        mode: str,
+        start_seconds: float,
+        relist: Relist,
+        middleware: Any,
+    ) -> None:
+        """`relist` is called when the server's tools may have changed."""
         self._target, self._mode, self._start_seconds = target, mode, start_seconds
+        self._relist, self._middleware = relist, middleware
         self._stderr = b""
         self.connections = 0
         self.start_afresh()
@@ -73,6 +89,13 @@ class Link:
                 self._running = loop, thread
             return asyncio.run_coroutine_threadsafe(self._send(request), self._running[0])
 
+    async def catch_up(self, seconds: float) -> None:
+        """Wait that long at most for a list of tools that the server has announced."""
+        if (connection := self._connection) and connection.watch.is_behind():
+            with suppress(Exception):
+                listed = self.submit(lambda _: connection.watch.caught_up())
+                await asyncio.wait_for(asyncio.wrap_future(listed), seconds)
+
     def close(self) -> None:
         with self._lock:
             running, self._running = self._running, None
@@ -100,12 +123,16 @@ class Link:
         if connection is None or connection.done.is_set() or connection.hung_up():
             if connection:
                 connection.done.set()
-            connection = self._connection = _Connection(asyncio.get_running_loop().create_future())
+            connection = self._connection = _Connection(
+                asyncio.get_running_loop().create_future(), Watch(self._relist)
+            )
             self._keepers.add(keeper := asyncio.create_task(self._keep(connection)))
             keeper.add_done_callback(self._keepers.discard)
         client = await asyncio.shield(connection.ready)
         try:
             return await request(client)
+        except OAuthError as error:
+            raise Unreachable(self._reason(error)) from None
         except SessionNotFoundError:
             connection.done.set()
             raise
@@ -113,8 +140,11 @@ class Link:
             if not isinstance(self._target, Remote):
                 connection.done.set()
             elif isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
-                raise Unreachable(_reason(error)) from None
+                raise Unreachable(self._reason(error)) from None
             raise
+        finally:
+            if not connection.done.is_set():  # Only now, so that no newer list overtakes the first.
+                connection.watch.start(client)
 
     async def _keep(self, connection: _Connection) -> None:
         """Hold the client open. Its context must be entered and left by one task."""
@@ -126,16 +156,21 @@ class Link:
                         await self._transport(stack, connection),
                         mode=self._mode,
                         cache=None,
+                        validate_tool_results=False,  # `content.call` does.
+                        middleware=[self._middleware, NotificationFilter(connection.watch.notice)],
                         client_info=types.Implementation(name="coderuntime", version=__version__),
                     )
                     await stack.enter_async_context(client)
+                stack.callback(connection.watch.stop)
+                if self.connections:  # It may have come back as a newer version.
+                    connection.watch.announce()
                 self.connections += 1
                 connection.ready.set_result(client)
                 await connection.done.wait()
         except TimeoutError:
             reason = f"it did not answer within {self._start_seconds:g} s"
         except Exception as error:
-            reason = _reason(error)
+            reason = self._reason(error)
         finally:
             connection.done.set()
             if not connection.ready.done():
@@ -144,13 +179,14 @@ class Link:
 
     async def _transport(self, stack: AsyncExitStack, connection: _Connection) -> Any:
         if isinstance(self._target, Remote):
-            timeout = httpx2.Timeout(self._start_seconds, read=None)
-            local = httpx2.URL(self._target.url).host in ("localhost", "127.0.0.1", "::1")
-            http = httpx2.AsyncClient(
+            login = self._target.login
+            auth = login.auth() if login else None
+            http = http_client(
+                self._target.url,
                 headers=self._target.headers,
-                timeout=timeout,
-                trust_env=not local,  # HTTP_PROXY would capture loopback requests too.
-                event_hooks={"response": [lambda response: _refuse_strangers(response, connection)]},
+                timeout=httpx2.Timeout(self._start_seconds, read=None),
+                auth=auth,
+                event_hooks={"response": [] if auth else [partial(_refuse_strangers, connection, login)]},
             )
             return streamable_http_client(
                 self._target.url,
@@ -167,6 +203,13 @@ class Link:
         loop.add_reader(source, self._drain, source)
         stack.callback(loop.remove_reader, source)
         return _watched(stdio_client(self._target, errlog), connection)
+
+    def _reason(self, error: BaseException) -> str:
+        reason = str(error := _cause(error)).rstrip(".") or type(error).__name__
+        login = self._target.login if isinstance(self._target, Remote) else None
+        return (
+            f"{reason}. {login.advice}" if login and isinstance(error, AuthorizationRequiredError) else reason
+        )
 
     def _drain(self, source: int) -> None:
         with suppress(BlockingIOError):
@@ -190,14 +233,17 @@ async def _watched(transport: Any, connection: _Connection) -> AsyncIterator[Any
         yield streams
 
 
-async def _refuse_strangers(response: httpx2.Response, connection: _Connection) -> None:
+async def _refuse_strangers(connection: _Connection, login: Login | None, response: httpx2.Response) -> None:
+    """Some servers list their tools for anyone, and want a login only for a call."""
     if response.status_code in (401, 403) and not connection.ready.done():
-        raise Unreachable(f"it answered {response.status_code}, so its headers lack a valid credential")
+        problem = f"it answered {response.status_code}, so its headers lack a valid credential"
+        raise Unreachable(problem + (f". {login.advice}" if login else ""))
+    if response.status_code == 401 and login and response.request.method == "POST":
+        connection.hung_up = lambda: True  # The next connection takes up a login that was made meanwhile.
+        raise AuthorizationRequiredError
 
 
-def _reason(error: BaseException) -> str:
+def _cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, ConnectionClosedError) and error.__cause__:
-        error = error.__cause__
-    return str(error).rstrip(".") or type(error).__name__
+    return error.__cause__ if isinstance(error, ConnectionClosedError) and error.__cause__ else error

@@ -1,5 +1,7 @@
 """The text that a model reads after a run, and the result of a run that is in the log."""
 
+import re
+
 from coderuntime import pictures
 from coderuntime.api.effects import effects, remarks
 from coderuntime.core.journal.history import LoggedRun
@@ -8,6 +10,9 @@ from coderuntime.core.session.output import cut
 from coderuntime.core.wire.values import encode
 
 _STATE_LOST = "The session's variables are gone: define again what you need."
+_TEXT_AS_DATA = re.compile(
+    "string indices must be integers|'str' object has no attribute '(get|items|keys|values)'"
+)
 
 
 def observe(result: Result, shown: str, most: int, *, tool: bool = False) -> str:
@@ -26,6 +31,8 @@ def observe(result: Result, shown: str, most: int, *, tool: bool = False) -> str
         whole = error.traceback.rstrip()
         if error.message[:60] not in whole or error.type not in whole:
             whole = f"{whole}\n{summary}".lstrip()
+        if _TEXT_AS_DATA.match(error.message):  # Many MCP tools give their JSON as text.
+            whole += "\nThat value is a str. If it holds JSON, import json and parse it with json.loads."
         done = effects(result.calls, most // 4)
         ending[:0] = filter(None, [shorten(whole, most // 2 if done else most * 2 // 3), done])
     elif result.pending:

@@ -37,7 +37,7 @@ from coderuntime.authoring.dead_guards import warnings_at_start
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
 from coderuntime.authoring.skills import SkillFolder
-from coderuntime.core import forks
+from coderuntime.core import forks, logs
 from coderuntime.core.binding.action import Provider
 from coderuntime.core.binding.context import Protected
 from coderuntime.core.errors import ConfigError, SessionError
@@ -57,6 +57,7 @@ from coderuntime.core.session import approvals
 from coderuntime.core.session.opening import open_session
 from coderuntime.core.session.protected import StrPath, protected_paths
 from coderuntime.core.threads import Threads
+from coderuntime.folders import login_folder
 from coderuntime.stores.opening import open_store, private_paths
 from coderuntime.worker.menu import no_such_action
 
@@ -109,9 +110,8 @@ class Runtime(RuntimeForms[Session]):
                 "To use that file's content as the key, pass a pathlib.Path.",
                 stacklevel=2,
             )
-        protected = protected_paths(
-            [*private_paths(self._store), *several(hide)], several(protect), audit_key, audit_secret
-        )
+        hidden = [*private_paths(self._store), login_folder(), *several(hide)]
+        protected = protected_paths(hidden, several(protect), audit_key, audit_secret)
         if isinstance(self._store.where, str):
             protected = replace(protected, audit_url=self._store.where)
         modules, self._threads = tuple(several(imports)), Threads()
@@ -198,7 +198,7 @@ class Runtime(RuntimeForms[Session]):
 
     def _describe(self, labels: Mapping[str, str], max_chars: int = 6000) -> str:
         """Without the actions that these labels rule out."""
-        self._take_up_skills()
+        self._take_up_changes()
         menu, policy = self._shared.menu, self.policy._given(labels)
         offered, native = (menu if policy is self.policy else menu.replacing((), policy)).offered, self.native
         return describe(
@@ -207,6 +207,7 @@ class Runtime(RuntimeForms[Session]):
 
     def tools(self, dialect: str = "chat") -> list[dict[str, Any]]:
         """The actions as a tool list: `chat`, `responses`, `anthropic` or `mcp`."""
+        self._take_up_changes()
         return tool_list(self._shared.menu.actions(), dialect)
 
     def session(
@@ -386,15 +387,29 @@ class Runtime(RuntimeForms[Session]):
     def _rule_labels(self) -> frozenset[str]:
         return self.policy._label_names()
 
-    def _take_up_skills(self) -> None:
+    def _take_up_changes(self) -> None:
         if self._skills is not None:
             self._skills.if_changed(self.reload)
+        if self._shared.menu.versions:
+            self._take_up_actions()
+
+    def _take_up_actions(self) -> None:
+        """Those that a capability has changed by itself, as an MCP server does."""
+        if not self._shared.menu.is_outdated():
+            return
+        with self._sessions.starting:
+            menu = self._shared.menu
+            try:
+                self._shared.menu = menu.replacing((), self.policy) if menu.is_outdated() else menu
+            except ConfigError as error:  # Such as a rule on an argument that is gone.
+                menu.versions.update(menu.versions_now(menu.versions))
+                logs.logger().warning("changed actions are not taken up", problem=str(error))
 
     def _is_full(self) -> bool:
         return self._max_sessions is not None and len(self._sessions.open) >= self._max_sessions
 
     def _admit(self, session: Session) -> None:
-        self._take_up_skills()
+        self._take_up_changes()
         while True:
             with self._sessions.changed:
                 if self._closed:

@@ -51,6 +51,7 @@ _RESERVED = frozenset({"v", "seq", "ts", "session", "prev", "mac", "redacted", "
 class Owner(Protocol):
     def _start(self, loop: "AbstractEventLoop | None") -> None: ...
     def _admit(self, session: "Session") -> None: ...
+    def _take_up_actions(self) -> None: ...
     def _forget(self, session: "Session") -> None: ...
 
 
@@ -275,9 +276,15 @@ class Session(SessionForms):
     def _unfinished(self) -> LoggedRun | None:
         return self._history.open_run if self._history else None
 
+    def _menu_is_stale(self) -> bool:
+        if (menu := self._state.menu).versions and menu.is_outdated():
+            self._owner._take_up_actions()
+            return True
+        return menu.base is not self._shared.menu
+
     def _next_menu(self) -> Menu:
         state = self._state
-        fresh = state.menu.base is self._shared.menu
+        fresh = not self._menu_is_stale()
         return (
             state.menu if fresh else opening.menu_for(self._shared, state.own, state.narrowing, state.ledger)
         )
@@ -329,7 +336,7 @@ class Session(SessionForms):
                 [each for each in state.own if each in state.menu.hooked], run.loop
             )
             lifecycle.release(self._retired)
-        if state.menu.base is not self._shared.menu:
+        if self._menu_is_stale():
             opening.refresh(state, state.own)
         if not state.menu.hooked:
             return []

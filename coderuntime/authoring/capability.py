@@ -57,6 +57,8 @@ class Capability:
         self.stage: Stage | None = None
         self.root: Path | None = None
         self.sources: list[Path] = []
+        self.secret_files: list[Path] = []
+        self.actions_version = 0
         self.modules: Mapping[str, str] = {}
         self.start_hooks: list[Callable[..., Any]] = []
         self.close_hooks: list[Callable[..., Any]] = []
@@ -194,6 +196,11 @@ class Capability:
                 short = self._free_name(given.get("name") or python_name(original, "tool"), original)
                 self._actions[short] = tool_action(f"{self.name}.{short}", listed[original], handler, given)
         self._note_source(handler)
+
+    def _replace_actions(self, actions: dict[str, Action]) -> None:
+        """Runtimes take them up with their next run, if this was also called before they were made."""
+        self._actions = actions
+        self.actions_version += 1
 
     def _add_function(self, function: Any, options: Options, *, lenient: bool) -> None:
         own = getattr(function, "__name__", None) or getattr(

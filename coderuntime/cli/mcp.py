@@ -1,4 +1,4 @@
-"""`coderuntime mcp`: serve run_python to MCP clients."""
+"""`coderuntime mcp`: serve run_python to MCP clients, and log in to remote MCP servers."""
 
 import asyncio
 import contextlib
@@ -7,26 +7,35 @@ import secrets
 import signal
 import socket
 import sys
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from collections.abc import Callable, Coroutine
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import typer
 
 from coderuntime.cli.options import make_app, runtime_flags
 from coderuntime.config import Settings
 from coderuntime.core.errors import ConfigError
+from coderuntime.text import visible
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette
 
     from coderuntime import Runtime
+    from coderuntime.capabilities.mcp.oauth import Login
 
 app = make_app()
 _PORT, _TOKEN = 8765, "CODERUNTIME_TOKEN"
+T = TypeVar("T")
+Server = Annotated[str, typer.Argument(help="A server's URL, or its name in the MCP configuration.")]
+_server_flags = partial(runtime_flags, flags=["--mcp-config", "--config", "--profile"])
 
 
-@app.command()
+@app.callback(invoke_without_command=True)
 @runtime_flags
 def mcp(
+    context: typer.Context,
     settings: Settings,
     http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP at /mcp, not stdio.")] = False,
     port: Annotated[
@@ -74,6 +83,60 @@ def mcp(
         if not os.environ.get(_TOKEN, "").strip():
             print(f"Token: {token} (set {_TOKEN} to choose your own)", file=sys.stderr)
         _http(application, listener)
+
+
+@app.command()
+@_server_flags
+def login(
+    server: Server,
+    settings: Settings,
+    no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address to open.")] = False,
+) -> None:
+    """Log in to a remote MCP server with OAuth, and keep the tokens for later runs."""
+
+    async def show(url: str) -> None:
+        print(f"Open this address to log in: {url}", file=sys.stderr, flush=True)
+
+    _with_login(server, settings, lambda login: login.log_in(show if no_browser else None))
+    print("Logged in.")
+
+
+@app.command()
+@_server_flags
+def logout(server: Server, settings: Settings) -> None:
+    """Delete a remote MCP server's tokens, and ask their issuer to revoke them."""
+    revoked = _with_login(server, settings, lambda login: login.log_out())
+    print("The tokens are deleted and revoked." if revoked else "No tokens are kept now. None were revoked.")
+
+
+def _with_login(server: str, settings: Settings, job: "Callable[[Login], Coroutine[Any, Any, T]]") -> T:
+    entry = _remote_entry(server, settings)
+    import_module("coderuntime.capabilities.mcp.server")  # Without the SDK, this says how to install it.
+    from mcp.client.oauth import OAuthError, PreRegistrationRequiredError
+
+    from coderuntime.capabilities.mcp.oauth import Login
+
+    try:
+        return asyncio.run(job(Login(entry["url"], entry.get("oauth"))))
+    except PreRegistrationRequiredError as error:
+        raise ConfigError(
+            f"{error.issuer} does not register clients. Register one for http://localhost:PORT/callback, "
+            'and add "oauth": {"clientId": "ID", "callbackPort": PORT} to the entry of the server.'
+        ) from None
+    except OAuthError as error:
+        raise ConfigError(visible(f"OAuth failed: {error}", one_line=True)) from None
+
+
+def _remote_entry(server: str, settings: Settings) -> dict[str, Any]:
+    from coderuntime.capabilities.mcp.file import ServerFile
+
+    if server.startswith(("http://", "https://")):
+        return {"url": server}
+    for file in map(ServerFile, settings.get("mcp_config")):
+        for name, label in file.enabled().items():
+            if server in (name, label) and isinstance((entry := file.settings(label)).get("url"), str):
+                return entry
+    raise ConfigError(f"No server with a url is named {server!r}. Give its URL, or --mcp-config FILE.")
 
 
 async def _stdio(runtime: "Runtime", settings: Settings) -> None:

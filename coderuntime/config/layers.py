@@ -9,7 +9,7 @@ from typing import Any
 
 from coderuntime.config import trust
 from coderuntime.config.schema import OPTIONS, Key, checked, file_of, flatten, from_text, is_file_spec, option
-from coderuntime.config.settings import Setting, Settings
+from coderuntime.config.settings import Setting, Settings, env_files_of
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.spelling import unknown
 from coderuntime.core.text import read_text
@@ -34,7 +34,7 @@ class ConfigFile:
 
     @property
     def named_files(self) -> list[str]:
-        """The policies, code and server lists that it would load."""
+        """The policies, code, server lists and their env files that it would load."""
         found: list[str] = []
         for entry in self.everything:
             if option(entry.key).kind == "specs":
@@ -43,7 +43,8 @@ class ConfigFile:
                 found += entry.value
             elif entry.key[::2] == ("openapi", "spec"):
                 found.append(entry.value)
-        return [path for path in found if is_file_spec(path)]
+        servers = [path for entry in self.everything if entry.key == ("mcp_config",) for path in entry.value]
+        return [*filter(is_file_spec, found), *map(str, env_files_of(servers))]
 
     @property
     def fingerprint(self) -> str:

@@ -246,7 +246,8 @@ class Settings:
         """Files that hold credentials, and the user's own folder with its record of trust."""
         keys = (*(self.audit_key_file or ()), self.audit_secret_file, self._path("model", "key_file"))
         configs = [Path(each.source) for each in self._passwords() if Path(each.source) in self.sources]
-        return [self.user_folder, *filter(None, keys), *map(Path, self.get("mcp_config")), *configs]
+        servers = self.get("mcp_config")
+        return [self.user_folder, *filter(None, keys), *map(Path, servers), *env_files_of(servers), *configs]
 
     def _passwords(self) -> list[Setting]:
         return [each for each in self.entries if isinstance(each.value, DatabaseUrl) and each.value.secrets]
@@ -271,6 +272,14 @@ class Settings:
             except ConfigError as error:
                 raise ConfigError(f"{entry.source}: {error}" if entry.source else str(error)) from None
         return policy
+
+
+def env_files_of(mcp_configs: list[str]) -> list[Path]:
+    if not mcp_configs:
+        return []
+    from coderuntime.capabilities.mcp.file import env_files
+
+    return [path for config in mcp_configs for path in env_files(config)]
 
 
 def _asks_for_encryption(entry: Setting) -> bool:

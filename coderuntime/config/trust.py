@@ -6,19 +6,14 @@ Trust is bound to a file's place and content, and to the content of the policies
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from coderuntime.core.errors import ConfigError
+from coderuntime.folders import user_folder as user_folder
 
 FILE_NAME = "coderuntime.toml"
-
-
-def user_folder(environ: Mapping[str, str] = os.environ) -> Path:
-    base = environ.get("XDG_CONFIG_HOME", "")
-    # A relative base would put the record of trust inside the project that asks for it.
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.config"), "coderuntime")
 
 
 def fingerprint(text: str, named: Iterable[str]) -> str:

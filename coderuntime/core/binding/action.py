@@ -136,6 +136,10 @@ class Provider(Protocol):
     """None, or what has `changes`, `commit` and `discard` for the writes that it holds back."""
     root: Path | None
     sources: list[Path]
+    secret_files: list[Path]
+    """Hidden from every capability."""
+    actions_version: int
+    """Zero if its actions never change. Otherwise it grows after each change."""
     modules: Mapping[str, str]
     """Source that snippets may import, by the path of its file."""
     start_hooks: list[Callable[..., Any]]

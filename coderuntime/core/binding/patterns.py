@@ -8,9 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 _ESCAPE = r"\\(?:[NpPu]\{[^{}]*\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|k<[^<>]*>|c[a-zA-Z]|[1-9](?!\d)|.)"
-_TOKEN = (
-    rf"(?s){_ESCAPE}|\[(?:\\.|[^]\\])*\]|\(\?<(?![=!])[^<>]*>|\(\?(?:[-+]?\d|[R&]|P[>&])|\{{\d*,?\d*\}}|."
-)
+_GROUP = r"\(\?<(?![=!])[^<>]*>|\(\?(?:[-+]?\d|[R&]|P[>&])"
+_TOKEN = rf"(?s){_ESCAPE}|\[(?:\\.|[^]\\])*\]|{_GROUP}|\{{\d*,?\d*\}}|."
 # `\w` and `\b` take every script, unlike ECMA-262's. Tools written in Python count on that.
 _ESCAPES = {r"\d": r"\p{posix_digit}", r"\D": r"\P{posix_digit}"}
 _ANYWHERE = {"[]": "(?!)", "[^]": "(?s:.)", "{": r"\{"}

@@ -30,6 +30,7 @@ class Menu:
         for capability in capabilities:
             if self.capabilities.setdefault(capability.name, capability) is not capability:
                 raise ConfigError(f"Two capabilities are named {capability.name!r}. Rename one.")
+        self.versions = self.versions_now(self.capabilities)
         self.entries: dict[str, tuple[Action, Provider]] = {}
         self.offered: dict[str, tuple[str, list[Action]]] = {}
         """Without the actions that the policy can never allow. Calls to those still reach the gate."""
@@ -47,8 +48,11 @@ class Menu:
         )
         self.hooked = [each for each in self.capabilities.values() if each.start_hooks or each.close_hooks]
         sources = [*policy.sources, *(path for each in self.capabilities.values() for path in each.sources)]
+        secret = [path for each in self.capabilities.values() for path in each.secret_files]
         self.protected = replace(
-            protected, readonly=tuple(dict.fromkeys([*protected.readonly, *real_paths(sources)]))
+            protected,
+            hidden=tuple(dict.fromkeys([*protected.hidden, *real_paths(secret)])),
+            readonly=tuple(dict.fromkeys([*protected.readonly, *real_paths(sources)])),
         )
         streamed = [action.streams for action, _ in self.entries.values() if action.streams]
         self.wants_content = not streamed or any(map(policy._tests, streamed))
@@ -63,6 +67,13 @@ class Menu:
         policy.validate(self._rooted)  # The one check that looks at resources.
         key = "policy", policy.sources, *(layer.shape for layer in policy._layers)
         return self._variant(key, lambda: self.replacing((), policy))
+
+    def versions_now(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: now for name in names if (now := self.capabilities[name].actions_version)}
+
+    def is_outdated(self) -> bool:
+        """Whether a capability has changed its actions since."""
+        return self.versions != self.versions_now(self.versions)
 
     def for_session(self, ledger: Ledger) -> "Menu":
         """Without the actions that the session's labels rule out."""

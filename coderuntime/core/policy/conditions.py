@@ -9,7 +9,7 @@ from datetime import time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 
 from coderuntime.core.binding.checks import APPLIES_TO, WITH_PARTS, Checker
 from coderuntime.core.binding.effort import Effort, Undecided
@@ -40,7 +40,7 @@ class Condition:
             raise ConfigError("it must be a JSON Schema, such as { maximum = 100 } or { const = 'EUR' }")
         self.schema = _as_json(schema)
         try:
-            Draft202012Validator.check_schema(self.schema, format_checker=None)
+            Draft202012Validator.check_schema(self.schema, format_checker=FormatChecker(()))
         except SchemaError as error:
             raise ConfigError(f"{'.'.join(map(str, error.path))}: {error.message}") from None
         rewrite(self.schema, _check_keywords)

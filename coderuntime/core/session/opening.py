@@ -168,7 +168,8 @@ def refresh(session: SessionState, own: Sequence[Provider]) -> None:
     """Take up the runtime's capabilities as they are now, and `own` as the session's."""
     old, new = session.menu.capabilities, menu_for(session.shared, own, session.narrowing, session.ledger)
     for name in sorted(old.keys() | new.capabilities.keys()):
-        if old.get(name) is not new.capabilities.get(name):
+        changed = session.menu.versions.get(name) != new.versions.get(name)
+        if changed or old.get(name) is not new.capabilities.get(name):
             session.log.append({"event": "session.reload", "capability": name, **_offer(session.log, new)})
             session.memory.states.pop(name, None)
     session.menu, session.own = new, own

@@ -117,6 +117,13 @@ def test_resources_are_paged_and_ruled_by_uri(up, journal):
     assert "notes://shut/c" not in journal()
 
 
+def test_an_announced_tool_is_taken_up_on_each_protocol(up):
+    name = f"new_{up.protocol}"
+    assert up.session.run(f"caps.up.grow(name={name!r})").ok
+    until(lambda: name in up.server.actions)
+    assert up.session.run(f"caps.up.{name}()").value == "done"
+
+
 def test_annotations_grant_nothing(up, journal):
     reads = Policy(rules=[{"decision": "allow", "calls": ["up.*"], "effects": ["read"]}])
     with up.runtime.session(policy=reads) as session:
@@ -222,7 +229,7 @@ def test_reads_the_usual_json(remote, tmp_path, monkeypatch, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"mcpServers": {,}}', "line 1, column 17"),
+        ('{"mcpServers": {,}}', "line 1, column 1"),
         ("[]", "must hold an object"),
         ('{"mcpServers": {"a": {}}}', "either command or url"),
         ('{"mcpServers": {"a": {"command": "npx -y thing"}}}', "Put its arguments in args"),

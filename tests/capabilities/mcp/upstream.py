@@ -9,6 +9,7 @@ import anyio
 from mcp import types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
 ANY = {"type": "object"}
 NUMBERS = {
@@ -25,7 +26,10 @@ TOOLS = [
     ),
     types.Tool(name="wipe", input_schema=ANY, annotations=types.ToolAnnotations(read_only_hint=True)),
     types.Tool(name="broken", input_schema={"type": "object", "properties": {"x": {"$ref": "#/nowhere"}}}),
-    *(types.Tool(name=name, input_schema=ANY) for name in ("fail", "die", "hang", "pid", "picture", "token")),
+    *(
+        types.Tool(name=name, input_schema=ANY)
+        for name in ("fail", "die", "hang", "pid", "picture", "token", "grow")
+    ),
 ]
 RESOURCES = {"notes://open/a": "alpha", "notes://open/b": b"\0\1", "notes://shut/c": "gamma"}
 
@@ -74,6 +78,10 @@ async def call_tool(ctx, params):
         case "token":
             text = ctx.request.headers["authorization"] if ctx.request else os.environ["API_TOKEN"]
             note(text)
+        case "grow":
+            TOOLS.append(types.Tool(name=params.arguments["name"], input_schema=ANY))
+            await ctx.session.send_tool_list_changed()
+            await bus.publish(ToolsListChanged())
         case "die":
             os._exit(1)
         case "hang":
@@ -84,12 +92,14 @@ async def call_tool(ctx, params):
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=params.name == "fail")
 
 
+bus = InMemorySubscriptionBus()
 server = Server(
     "upstream",
     on_list_tools=list_tools,
     on_call_tool=call_tool,
     on_list_resources=list_resources,
     on_read_resource=read_resource,
+    on_subscriptions_listen=ListenHandler(bus),
 )
 
 
