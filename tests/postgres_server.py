@@ -92,14 +92,14 @@ class Proxy:
 
     `cut(data)` sees what each client sends, and may answer "before" or "after": the connection then drops
     before the server has that, or when its answer comes. While `hung`, nothing passes. While `away`, each
-    connection is closed at once.
+    connection is closed at once. `answered` counts the bytes that the server has sent.
     """
 
     def __init__(self, server, url):
         self._port, self._listener = server.port, socket.create_server(("127.0.0.1", 0))
         self.url = url.replace(f":{server.port}/", f":{self._listener.getsockname()[1]}/")
         self.cut, self.hung, self.away = lambda data: None, False, False
-        self._sockets = []
+        self._sockets, self.answered = [], 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def go_away(self):
@@ -138,6 +138,7 @@ class Proxy:
                 if when == "after":
                     doomed.set()
                 sink.sendall(data)
+                self.answered += 0 if from_client else len(data)
         _drop(source, sink)
 
 

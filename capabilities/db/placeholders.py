@@ -37,7 +37,5 @@ def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
     if isinstance(params, dict):
         return sql, [params[str(key)] for key in numbers]
     if style != "dollar" and len(numbers) != len(params):
-        raise ValueError(
-            f"The statement has {len(numbers)} placeholders, and params has {len(params)} values."
-        )
+        raise ValueError(f"params has {len(params)} values, and the statement has places for {len(numbers)}.")
     return sql, params

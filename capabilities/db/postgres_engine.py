@@ -140,6 +140,8 @@ def _statement(connection: Connection, job: Job) -> dict[str, Any]:
 
 
 def _bindable(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        raise ValueError("PostgreSQL can't take a set as a parameter. Give a list, as in id = ANY(?).")
     if isinstance(value, list | tuple):
         return Jsonb(value) if any(isinstance(each, dict) for each in value) else list(value)
     return Jsonb(value) if isinstance(value, dict) else value

@@ -7,12 +7,12 @@ import threading
 import time
 import traceback
 import warnings
+from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
-import psutil
 import pytest
-from postgres_server import PASSWORD
+from postgres_server import PASSWORD, Proxy
 from workspaces import Caller
 
 from coderuntime import ConfigError, Limits, Policy, Runtime
@@ -23,8 +23,8 @@ from coderuntime.capabilities.db.placeholders import numbered
 ALL = Policy(allow=["db.*"])
 SECRET = "hunter2-canary"
 NUMBERS = itertools.count()
-STUBBORN = """DO $$ BEGIN FOR i IN 1..3 LOOP
-    BEGIN PERFORM pg_sleep(20); EXCEPTION WHEN query_canceled THEN NULL; END; END LOOP; END $$"""
+STUBBORN = """DO $$ BEGIN FOR i IN 1..9 LOOP
+    BEGIN PERFORM pg_sleep(200); EXCEPTION WHEN query_canceled THEN NULL; END; END LOOP; END $$"""
 
 
 class Shop:
@@ -46,7 +46,7 @@ class Shop:
         return user, f"postgresql://{user}:{SECRET}@{self.admin.partition('@')[2]}"
 
     def falls_idle(self):
-        busy = f"SELECT FROM pg_stat_activity WHERE usename = '{self.user}' AND state <> 'idle'"
+        busy = f"SELECT 1 FROM pg_stat_activity WHERE usename = '{self.user}' AND state <> 'idle'"
         return any(not self.sql(busy) or time.sleep(0.05) for _ in range(200))
 
 
@@ -72,6 +72,12 @@ def open_db(runtime):
     yield open_
     for session in sessions:
         session.close()
+
+
+@pytest.fixture
+def proxy(shop):
+    with closing(Proxy(shop.server, shop.url)) as made:
+        yield made
 
 
 def one(db, sql, params=None):
@@ -100,6 +106,8 @@ def test_it_has_the_actions_of_sqlite(open_db, shop):
     assert "(tea) already exists" in db.fails("execute", sql="UPDATE item SET name = 'tea'").message
     assert "COPY is not available" in db.fails("execute", sql="COPY item FROM STDIN").message
     assert "NUL" in db.fails("query", sql="SELECT ?::text", params=["a\0b"]).message
+    assert "can't take a set" in db.session.run("caps.db.query('SELECT ?', [{1}])").error.message
+    assert "2 values" in db.fails("query", sql="SELECT ?", params=[1, 2]).message
     assert db("query", sql="-- nothing") == []
     assert one(db, "SELECT count(*) FROM item") == [2]
 
@@ -177,8 +185,8 @@ def test_a_call_is_one_statement_and_one_transaction(open_db):
     assert one(db, "SELECT count(*) FROM item") == [2]
 
 
-def test_rows_are_bounded_as_they_arrive(open_db, shop):
-    db = open_db(Database(shop.url, max_rows=2, max_bytes=1000, timeout=60))
+def test_rows_are_bounded_as_they_arrive(open_db, shop, proxy):
+    db = open_db(Database(proxy.url, max_rows=2, max_bytes=1000, timeout=60))
     assert "limit of 2 rows" in db.fails("query", sql="SELECT generate_series(1, 1e15::int8)").message
     assert "limit of 1,000 bytes" in db.fails("query", sql="SELECT repeat('x', 2000)").message
     assert one(db, "SELECT ?::bytea", [bytes(900)]) == [bytes(900)]
@@ -186,10 +194,7 @@ def test_rows_are_bounded_as_they_arrive(open_db, shop):
     assert "limit of 2 rows" in db.fails("execute", sql=many).message
     huge = "SELECT repeat(repeat('x', 1000), 100000)"
     assert "limit of 1,000 bytes" in db.fails("query", sql=huge).message
-    for child in psutil.Process().children():
-        if "db_engine" in child.cmdline():
-            with open(f"/proc/{child.pid}/status") as status:
-                assert int(status.read().partition("VmHWM:")[2].split()[0]) < 90_000
+    assert proxy.answered < 60_000_000
     assert one(db, "SELECT count(*) FROM item") == [2] and shop.falls_idle()
 
 
@@ -234,18 +239,12 @@ def test_nothing_that_a_session_set_stays_on_a_connection(open_db, shop):
     assert one(second, left) == clean
 
 
-def test_a_lost_connection_is_made_again_and_a_lost_commit_is_unknown(open_db, postgres_server, shop):
-    from postgres_server import Proxy
-
-    proxy = Proxy(postgres_server, f"{shop.url}?sslmode=disable")
-    try:
-        db = open_db(Database(proxy.url))
-        shop.sql(f"SELECT pg_terminate_backend({one(db, 'SELECT pg_backend_pid()')[0]}, 5000)")
-        assert one(db, "SELECT 1") == [1]
-        proxy.cut = lambda data: "after" if b"COMMIT" in data else None
-        assert db.fails("execute", sql="CREATE TABLE maybe ()").type == "OutcomeUnknown"
-    finally:
-        proxy.close()
+def test_a_lost_connection_is_made_again_and_a_lost_commit_is_unknown(open_db, shop, proxy):
+    db = open_db(Database(proxy.url))
+    shop.sql(f"SELECT pg_terminate_backend({one(db, 'SELECT pg_backend_pid()')[0]}, 5000)")
+    assert one(db, "SELECT 1") == [1]
+    proxy.cut = lambda data: "after" if b"COMMIT" in data else None
+    assert db.fails("execute", sql="CREATE TABLE maybe ()").type == "OutcomeUnknown"
 
 
 def test_the_context_chooses_the_login_and_no_other_is_tried(open_db, shop, monkeypatch):
