@@ -79,6 +79,8 @@ def test_with_a_key_only_a_signed_mark_hides_a_finding(tmp_path):
     assert "Give --key-file" in audit("handle", id, *WHY, "--audit", logs).err
     audit("handle", id, *WHY, "--audit", logs, *key)
     assert ids(logs, *key) == []
+    (tmp_path / "newer").write_text("a newer key")
+    assert ids(logs, *key, "--key-file", tmp_path / "newer") == []
     rechain(logs / "review.log", lambda records: [{**each, "times": 99} for each in records])
     assert ids(logs, *key) == [id] and "did not sign" in audit("findings", logs, *key).err
 

@@ -7,7 +7,7 @@ from coderuntime.audit.findings.finding import Finding, Mark
 from coderuntime.audit.locating import ignore
 from coderuntime.audit.seal import verify_entry
 from coderuntime.core.errors import AuditError, ConfigError, SessionBusy
-from coderuntime.core.journal.chain import Chain, is_signed
+from coderuntime.core.journal.chain import Chain, key_of
 from coderuntime.core.journal.reader import read
 from coderuntime.core.journal.store import Lease, Store, StoredLog
 from coderuntime.core.journal.writer import LogWriter
@@ -18,12 +18,12 @@ _LONGEST, _PATIENCE_SECONDS = 2000, 30
 def read_marks(store: Store, key: bytes | None) -> tuple[dict[str, Mark], int]:
     """The marks that count, by finding, and how many do not because `key` did not sign them.
 
-    Each record's MAC stands alone, since a store may have gained its key late.
+    Each record's MAC stands alone, since a store may have gained or changed its key.
     """
     marks: dict[str, Mark] = {}
     log, unsigned = store.review_log(), 0
     for record, line in zip(read(log, ignore, Chain()), log.lines(), strict=False):
-        if key is not None and not is_signed(line[:-1], key):
+        if key is not None and key_of(line[:-1], key) is None:
             unsigned += 1
         elif record.fields.get("handled") is True:
             by, reason, ts, latest = map(record.text, ("by", "reason", "ts", "latest"))
