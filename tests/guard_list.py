@@ -234,6 +234,7 @@ SERVERS = {
     "29 the key in debug files": ("agent", "Scrubber(key, shortest=_SHORTEST_SECRET).scrub(text)", "text", "test_debug_saves_the_exchange_and_nothing_shows_the_key"),
     "29a a tool call delivered again": ("adapters", "if own and not (own == last and session.open_run):", "if False:", "test_a_step_that_is_delivered_again_gets_its_result_and_leaves_a_later_one_waiting"),
     "29a answers without their snippet": ("adapters", "if log.is_stray(step):", "if False:", "test_answers_for_a_snippet_that_the_log_lacks_run_nothing"),
+    "29a the program in the key": ("adapters", "if is_common else []", "if False else []", "test_programs_that_have_the_default_folder_share_no_conversation"),
     "29a the agent in the key": ("adapters", "agent = step.agent or [sorted(step.traits), nameless]", "agent = None", "test_only_the_same_user_and_agent_get_a_conversation"),
     "30 Ray's repeats": ("cluster", "        if life != self._life:\n            return None\n        job =", "        job =", "test_a_request_that_ray_sends_again_is_refused"),
 }  # fmt: skip
