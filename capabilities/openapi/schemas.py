@@ -103,7 +103,7 @@ class Inputs:
 
     def definitions(self) -> Schema:
         """The nearest first. Those that there is no room for take any value."""
-        found = {}
+        found: Schema = {}
         while self._waiting:
             name = self._waiting.popleft()
             fits = self._size < _MOST_DEFINED and len(found) < _MOST_DEFINITIONS
@@ -123,6 +123,9 @@ class Inputs:
         schema = {key: rule for key, rule in whole.items() if key in _CHECKS}
         if isinstance(whole.get("pattern"), str) and not pattern_problem(whole["pattern"]):
             schema["pattern"] = whole["pattern"]
+        for key in schema.keys() - {"type", "enum", "const", "format"}:
+            if not isinstance(schema[key], int | float):  # As in `minimum: "1"`.
+                del schema[key]
         if schema.get("type") == "string" and isinstance(schema.get("enum"), list):  # As in `enum: [1, 2]`.
             schema["enum"] = [str(each) if type(each) in (int, float) else each for each in schema["enum"]]
         listed = fields(self._document, whole, "readOnly")
@@ -184,7 +187,7 @@ class Results:
         if self._room < 0:
             raise _TooLong
         whole = merged(self._document, schema)
-        outline = {key: whole[key] for key in ("type", "enum", "const") if key in whole}
+        outline: Schema = {key: whole[key] for key in ("type", "enum", "const") if key in whole}
         if "properties" in whole:
             outline.setdefault("type", "object")
             depth *= [*whole["properties"]] not in above  # A record inside itself is only a dict.

@@ -270,7 +270,7 @@ def test_one_bad_operation_leaves_the_rest_and_no_reference_is_fetched(site):
         {
             "/good": {
                 "get": op("same"),
-                "post": op("same", param("q", schema=TEXT | {"pattern": "("})),
+                "post": op("same", param("q", schema=TEXT | {"pattern": "(", "minLength": "1"})),
             },
             "/remote": {"post": op("remote", body={"$ref": f"{site.url}/pet.json"})},
             "/broken": {
