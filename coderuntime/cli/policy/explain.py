@@ -15,8 +15,9 @@ from coderuntime.cli.snippet import parse_value
 from coderuntime.cli.terminal import print_json, say
 from coderuntime.core.errors import ConfigError, InvalidCall
 from coderuntime.core.policy import CountedCall, Ledger, Need
+from coderuntime.core.policy.account import Account
 from coderuntime.core.policy.labels import for_labels
-from coderuntime.core.policy.layer import same_capability
+from coderuntime.core.policy.layer import Layer, same_capability
 from coderuntime.core.policy.ledger import triggers
 from coderuntime.core.policy.quotas import CALLS, ONE, amount_of
 from coderuntime.core.policy.refusals import limit_text
@@ -229,4 +230,4 @@ def _why_not(
         for name, sources in rule.vouched.items():
             if not vouched.holds(sources, args.get(name)):
                 return f"only if {name} comes from {' or '.join(map(source_text, sources))} (see --vouch)"
-    return None
+    return Account(Layer([rule]), labels, vouched).doubt(rule, args)

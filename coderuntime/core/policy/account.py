@@ -32,8 +32,8 @@ class Account:
         self.triggered: set[Rule] = set()
 
     def judge(self, name: str, effect: str | None, args: Mapping[str, Any], need: Need) -> Rule | None:
-        """The rule that decides `need`, if any."""
-        asking = permitting = None
+        """The rule that decides `need`, if any. If none does, it may be one that can say its `doubt`."""
+        asking = permitting = failed = None
         for rule in self.layer.candidates(name, need[0], effect):
             if rule.after and rule not in self.triggered:
                 continue
@@ -42,16 +42,31 @@ class Account:
                 continue
             if (rule.args or rule.vouched) and not rule.accepts(args, self.vouched):
                 continue
+            if rule.quota and self.doubt(rule, args):
+                failed = failed or rule
+                continue
             if rule.decision != "ask":  # Denials come first, and allows last.
                 return asking or rule
             asking = asking or rule
             permitting = permitting or rule.covers(need, False)
-        return asking if permitting else None
+        return asking if permitting else failed
+
+    def doubt(self, rule: Rule, args: Mapping[str, Any], shown: Collection[str] | None = None) -> str | None:
+        """Why an allow rule can't count the call, and so does not apply to it."""
+        if (quota := rule.quota) is None or rule.decision != "allow":
+            return None
+        for name in quota.labels:
+            if name not in self.labels:
+                return f"counts for each {name}, and this session has no label {name}"
+        for name, amount in quota.amounts(args).items():
+            if amount is None and (shown is None or name in shown):
+                return f"adds up {name}, which must be a finite number, zero or more"
+        return None
 
     def drawn_on(
         self, check: Check, args: Mapping[str, Any], shown: Collection[str] | None
     ) -> Iterator[Rule]:
-        """The rules with a limit that count this. In any doubt they do."""
+        """The rules with a limit that count this. If it is unclear whether they match, they do."""
         for rule in self.layer.candidates(check.name, check.need[0], check.effect):
             if not rule.limited or (rule.after and rule not in self.triggered):
                 continue
@@ -61,7 +76,7 @@ class Account:
                 applies = covered and (withheld or rule.accepts(args, self.vouched))
             except Exception:
                 applies = True
-            if applies:
+            if applies and not (rule.quota and self.doubt(rule, args, shown)):
                 yield rule
 
     def charge(self, rule: Rule, need: Need) -> "Charge":
@@ -79,18 +94,6 @@ class Charge(NamedTuple):
     @property
     def is_shared(self) -> bool:
         return self.rule.quota is not None and bool(self.rule.quota.per)
-
-    def doubt(self, args: Mapping[str, Any]) -> str | None:
-        """Why an allow rule can't count the call. It then refuses, or another rule would lift its limit."""
-        if (quota := self.rule.quota) is None or self.rule.decision != "allow":
-            return None
-        for name in quota.labels:
-            if name not in self.account.labels:
-                return f"counts for each {name}, and this session has no label {name}"
-        for name, amount in quota.amounts(args).items():
-            if amount is None:
-                return f"adds up {name}, which must be a finite number, zero or more"
-        return None
 
     def draws(self, args: Mapping[str, Any], shown: Collection[str] | None = None) -> dict[str, Draw]:
         """By measure. An amount that the log withholds is taken to be the whole limit."""

@@ -149,6 +149,8 @@ class Ledger:
                     if winner is None or winner.decision == "deny":
                         return _refusal(winner, need, (account.layer, name, need[0], effect))
                     if account.limited:
+                        if winner.quota and (doubt := account.doubt(winner, args)):
+                            return _by_limit(winner, need, doubt)
                         for rule in account.drawn_on(Check(name, effect, need), args, None):
                             charge = account.charge(rule, need)
                             if charge not in paid and (refusal := _over_limit(charge, need, args, at)):
@@ -303,8 +305,6 @@ def _over_limit(charge: Charge, need: Need, args: Mapping[str, Any], at: float |
         if account.used.get(rule, 0) < (rule.max_calls or 0):
             return None
         return _by_limit(rule, need, f"has max_calls = {rule.max_calls} for a session, and that is spent")
-    if doubt := charge.doubt(args):
-        return _by_limit(rule, need, doubt)
     for measure, draw in () if charge.is_shared else charge.draws(args).items():
         if short := account.counts.take([draw], "new", at, keep=False):
             return _by_limit(rule, need, refusals.falls_short(rule, measure, short))

@@ -41,7 +41,16 @@ class Quota:
 
     def amounts(self, args: Mapping[str, Any]) -> dict[str, int | None]:
         """What a call adds to each measure. None is doubtful."""
-        return {name: ONE if name == CALLS else amount_of(args.get(name)) for name in self.limits}
+        return {name: ONE if name == CALLS else _counted(args.get(name)) for name in self.limits}
+
+
+def _counted(value: object) -> int | None:
+    """A number too large or too long to add up is over every limit. As a doubt, it might go uncounted."""
+    if (amount := amount_of(value)) is not None or type(value) is bool:
+        return amount
+    if isinstance(value, Decimal) and value.is_nan():  # It can't even be compared.
+        return None
+    return _LARGEST * ONE + 1 if isinstance(value, (int, float, Decimal, Fraction)) and value > 0 else None
 
 
 def number_of(value: object) -> Fraction | None:

@@ -15,6 +15,7 @@ from coderuntime.core.policy.vouching import MOST_VALUES, Vouched
 
 BUDGET = {"decision": "allow", "calls": ["shop.refund"], "max_total": {"amount": 500}}
 DAILY = {**BUDGET, "per": ["labels.customer"], "window": "24h"}
+EVERYTHING = {"decision": "allow", "calls": "*"}
 NOON = 1_800_014_400
 
 
@@ -42,21 +43,28 @@ def test_money_is_summed_exactly(tenth):
     assert "and 0.01 is left" in refund(large, 0.02)
 
 
-@pytest.mark.parametrize(
-    "amount",
-    [True, None, "5", -1, -0.01, float("nan"), float("inf"), Decimal("sNaN"), Decimal("1e999999999")],
-)
+@pytest.mark.parametrize("amount", [True, None, "5", -1, -0.01, float("nan"), -float("inf"), Decimal("sNaN")])
 def test_a_doubtful_amount_fails_an_allow_and_is_asked_about_without_making_room(amount):
-    assert "a finite number, zero or more" in refund(
-        ledger(BUDGET, {"decision": "allow", "calls": "*"}), amount
-    )
+    assert "a finite number, zero or more" in refund(ledger(BUDGET), amount)
+    beside = ledger(BUDGET, EVERYTHING)
+    assert refund(beside, amount) == refund(beside, 500) == "allow"
+    assert "0 is left" in refund(beside, 1)
     asking = ledger({**BUDGET, "decision": "ask"})
     assert refund(asking, amount) == refund(asking, 500) == "ask"
     assert "0 is left" in refund(asking, 1)
 
 
-def test_a_session_without_the_label_to_count_by_is_refused():
+@pytest.mark.parametrize(
+    "amount", [float("inf"), 10**60, Decimal("1e999999999"), Decimal("9" * 3 + "." + "1" * 500)]
+)
+@pytest.mark.parametrize("rule", [BUDGET, DAILY, {**BUDGET, "decision": "ask"}], ids=["own", "shared", "ask"])
+def test_a_number_that_cannot_be_added_up_is_over_the_limit_whatever_else_allows_it(rule, amount):
+    assert "This call alone is over the limit" in refund(ledger(rule, EVERYTHING), amount)
+
+
+def test_a_session_without_the_label_to_count_by_needs_another_rule():
     assert "has no label customer" in refund(ledger(DAILY, customer=None), 1)
+    assert refund(ledger(DAILY, EVERYTHING, customer=None), 600) == "allow"
 
 
 @pytest.mark.parametrize("rule", [DAILY, {**BUDGET, "window": "1d"}], ids=["shared", "own"])

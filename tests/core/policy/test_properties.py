@@ -78,6 +78,9 @@ def applies(rule, call, operation, resource, session):
             return False
         patterns = ["**"] if LABEL in str(patterns) else patterns
         excepted = () if LABEL in str(excepted) else excepted
+    unlabelled = rule.get("per") == "labels.t" and "t" not in labels
+    if not in_doubt and (unlabelled or ("max_total" in rule and not (type(amount) is int and amount >= 0))):
+        return False
     vouched = {value for source in rule.get("vouched", {}).get("n", ()) for value in session["seen"][source]}
     return (
         any(fits(each, call["name"]) or fits(each, operation) for each in rule["calls"])
@@ -100,9 +103,6 @@ def reference(rules, call, session, spent, now):
         decisions |= {rule["decision"] for rule in matched} or {"deny"}
         for rule in (each for each in matched if {"max_calls", "max_total"} & each.keys()):
             per = rule.get("per")
-            unlabelled = per == "labels.t" and "t" not in session["labels"]
-            if rule["decision"] == "allow" and (unlabelled or ("max_total" in rule and not sure)):
-                return "deny"
             whose = {
                 "labels.t": session["labels"].get("t"),
                 "resource": need[1],
