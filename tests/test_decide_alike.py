@@ -9,6 +9,7 @@ import os
 import tempfile
 import threading
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from coderuntime import (
     Runtime,
 )
 from coderuntime.capabilities import Files
+from coderuntime.core.isolation.pool import Pool
 
 pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings("ignore:The rule .* protects less")]
 
@@ -56,6 +58,26 @@ class Case:
     narrowing: list[dict] = field(default_factory=list)
     open: bool = True
     labels: dict = field(default_factory=dict)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_pool_and_no_waiting_for_the_disk():
+    """Each case needs its own runtime, but not its own fork server, and none of them cuts the power."""
+    make, close = cache(Pool), Pool.close
+    made = set()
+
+    def shared(*settings):
+        made.add(pool := make(*settings))
+        return pool
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("coderuntime.api.runtime.Pool", shared)
+        patch.setattr(Pool, "close", lambda pool: None)
+        for name in ("fsync", "fdatasync"):
+            patch.setattr(os, name, lambda descriptor: None, raising=False)
+        yield
+    for pool in made:
+        close(pool)
 
 
 def capabilities():
