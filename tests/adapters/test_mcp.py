@@ -19,7 +19,7 @@ from mcp import Client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
-from coderuntime import Capability, Limits, Policy, Runtime
+from coderuntime import Capability, ConfigError, Limits, Policy, Runtime
 from coderuntime.adapters.mcp import http_app
 
 TOKEN, MODERN = "test-token", "2026-07-28"
@@ -343,3 +343,17 @@ async def test_pictures_reach_the_client_once_each_also_across_an_approval(serve
         assert await user.run(f"{showing(1)}\n{ASKING}\n{showing(2)}") == "[Showed 2 images.]"
         images = [(each.mime_type, each.data) for each in user.result.content if each.type == "image"]
     assert images == [("image/png", encoded(shade)) for shade in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"labels": {"mcp_client": "trusted"}},
+        {"resources": "${labels.mcp_client}/*"},
+        {"max_calls": 1, "per": "labels.mcp_client"},
+    ],
+)
+def test_no_rule_rests_on_the_name_that_a_client_gives_itself(make_runtime, keys):
+    runtime = make_runtime(policy=Policy(rules=[{"decision": "allow", "calls": "shop.*", **keys}]))
+    with pytest.raises(ConfigError, match="each client chooses for itself"):
+        http_app(runtime, token=TOKEN)

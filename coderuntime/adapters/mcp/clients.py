@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from coderuntime import Approval, ApprovalRequest, Event, Result, Runtime, SessionError
+from coderuntime import Approval, ApprovalRequest, ConfigError, Event, Result, Runtime, SessionError
 from coderuntime.api.awaiting import clean_up, finish
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.session_request import NoRoom, Unresumable
 
+_CLIENT_LABEL = "mcp_client"
 Waiting = tuple[ApprovalRequest, "asyncio.Future[Approval]"]
 _UNSENT_REPORTS = 64
 
@@ -99,6 +100,11 @@ class Clients:
     """Those with a call or a run under way. Between calls a client is only a conversation."""
 
     def __init__(self, runtime: Runtime, most: int, idle_seconds: float, labels: Mapping[str, str]) -> None:
+        if _CLIENT_LABEL in runtime._rule_labels():
+            raise ConfigError(
+                f"The policy uses the label {_CLIENT_LABEL}, which each client chooses for itself. "
+                "Give this server a label of your own, and write the rule on that."
+            )
         self._runtime, self._most, self._labels = runtime, most, labels
         self._conversations = Conversations(most=most, idle_seconds=idle_seconds)
         self._active: dict[str, Client] = {}
@@ -148,7 +154,7 @@ class Clients:
         await clean_up(None, self._conversations.close)
 
     async def _perform(self, key: str, run: ClientRun, name: str) -> Result:
-        labels = {**self._labels, "mcp_client": name}
+        labels = {**self._labels, _CLIENT_LABEL: name}
         block = self._conversations.block(
             self._runtime, key, variables=False, labels=labels, approver=run.ask
         )
