@@ -68,6 +68,7 @@ def test_the_readme_links_every_page():
         "docs/recovery.md",
     ],
 )
+@pytest.mark.filterwarnings("error:The rule")
 def test_the_python_on_the_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(name, "python"))

@@ -1,13 +1,15 @@
 """Find the guards of a policy that protect nothing, or less than they say. No decision rests on this."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from coderuntime.authoring.rule_faults import Actions, contains, impossible, named_by, unknown_action
 from coderuntime.core.binding.action import Action
 from coderuntime.core.policy import Policy
-from coderuntime.core.policy.globs import compile_glob
+from coderuntime.core.policy.globs import compile_glob, is_literal
+from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.resources import Resources
 from coderuntime.core.policy.rules import Rule, some
 from coderuntime.core.policy.templates import SLOT
@@ -15,9 +17,13 @@ from coderuntime.core.policy.vouching import USER
 
 _READ_LITERALLY = {
     re.compile(r"\A!"): "a leading ! does not negate. Put what is excepted under except_resources",
-    re.compile(r"\A\^|\$\Z|\\[.dws]|\(.*\|.*\)|\.\+|\A\.\*[@\w]"): "it is a glob, and no regular expression",
+    re.compile(
+        r"\A\^|\$\Z|\\[.dws]|\(.*\|.*\)|\.\+|\A\.\*(@|\w+\.\*)"
+    ): "it is a glob, and no regular expression",
     re.compile(r"\$\{|\$labels?\.|(?<!\[)\{+ *labels?\."): "only ${labels.NAME} is filled in",
-    re.compile(r"\S, +\S*[*/]|\*\S*,\S*\*"): "a comma does not separate patterns. Give a list of them",
+    re.compile(
+        r"(\*\S*|\.\w+|\A\S+/[a-z\d_-]*), +\S*[*/]|\*\S*,\S*\*"
+    ): "a comma does not separate patterns. Give a list of them",
 }
 
 
@@ -27,12 +33,40 @@ def is_guard(rule: Rule) -> bool:
 
 
 def warnings_at_start(policy: Policy, actions: Actions) -> list[str]:
-    """Sessions may bring capabilities of their own, so a rule on an unknown one is left alone."""
-    found, known = list(dead_guards(policy, actions)), {name.partition(".")[0] for name in actions}
+    """A guard that is only there in case, as for what a session may bring, is left alone."""
+    found = list(dead_guards(policy, actions))
     for rule in (rule for layer in policy._layers for rule in layer.rules if is_guard(rule)):
-        typos = (unknown_action(call, actions) for call in rule.all_calls if call.partition(".")[0] in known)
-        found += ((rule, each) for each in (*typos, *impossible(rule, named_by(rule, actions))) if each)
+        problems = (*_misnamed(rule, policy, actions), *_never_met(rule, actions))
+        found += ((rule, each) for each in problems)
     return [f'The rule "{rule.id}" protects less than it says: {problem}' for rule, problem in found]
+
+
+def _misnamed(rule: Rule, policy: Policy, actions: Actions) -> Iterator[str]:
+    """A rule may name an action that its capability lacks only here, as when that was made read-only."""
+    for call in rule.all_calls:
+        siblings = [each for each in actions.values() if same_capability(each.name, call)]
+        if siblings and (problem := unknown_action(call, actions)):
+            from difflib import get_close_matches
+
+            near = get_close_matches(call.partition(".")[2], [_leaf(each) for each in siblings], cutoff=0.7)
+            effects = (
+                policy.might_allow(a.name, a.effect, a.operations) for a in siblings if a.effect != "read"
+            )
+            if near or call not in rule.calls or any(effects):
+                yield problem
+
+
+def _leaf(action: Action) -> str:
+    return action.name.partition(".")[2]
+
+
+def _never_met(rule: Rule, actions: Actions) -> Iterator[str]:
+    """`ask` for every write is a sound rule, also in a runtime that has only reads."""
+    known = {name.partition(".")[0] for name in actions}
+    if any(call.partition(".")[0] not in known for call in rule.calls):
+        return impossible(rule, [])
+    exact = all(map(is_literal, rule.calls))
+    return impossible(rule if exact else replace(rule, effects=()), named_by(rule, actions))
 
 
 def dead_guards(policy: Policy, actions: Actions) -> Iterator[tuple[Rule, str]]:
@@ -46,7 +80,8 @@ def dead_guards(policy: Policy, actions: Actions) -> Iterator[tuple[Rule, str]]:
             if is_guard(rule):
                 named = list(filter(possible, named_by(rule, actions)))
                 problems += _misread_patterns(rule)
-                problems += _without_resources(rule, named, actions)
+                problems += _without_resources(rule, _unguarded(rule, named, layer.rules), actions)
+                problems += _uncounted(rule, named, allows, actions)
                 problems += _ways_round(rule, named, policy)
             yield from ((rule, each) for each in problems)
 
@@ -70,6 +105,30 @@ def _misread_patterns(rule: Rule) -> Iterator[str]:
             yield "its except_resources take in all of its resources."
 
 
+def _unguarded(rule: Rule, named: Sequence[Action], rules: Sequence[Rule]) -> list[Action]:
+    """Without those that have no resource, and for which the author has written another guard."""
+    others = [each for each in rules if each is not rule and each.decision != "allow" and not each.resources]
+    return [a for a in named if _has_resources(a) or not any(a.name in each.calls for each in others)]
+
+
+def _uncounted(
+    rule: Rule, named: Sequence[Action], allows: Mapping[frozenset[str], list[Rule]], actions: Actions
+) -> Iterator[str]:
+    """An amount that is no number fails the rule with the total, and so is left to any other allow."""
+    for name in rule.quota.max_total if rule.quota and rule.decision == "allow" else ():
+        schemas = (each.schema.get("properties", {}).get(name, {}) for each in named)
+        if all(isinstance(each, dict) and _is_number(each) for each in schemas):
+            continue
+        for other in (each for group in allows.values() for each in group if contains(each, rule, actions)):
+            yield f'"{other.id}" allows these calls, uncounted, if {name} is no number. Narrow that.'
+            return
+
+
+def _is_number(schema: Mapping[str, object]) -> bool:
+    """The last is that of a Decimal, which a rule sees as a number even if it came as text."""
+    return schema.get("type") in ("integer", "number", ["number", "string"])
+
+
 def _without_resources(rule: Rule, named: Sequence[Action], actions: Actions) -> Iterator[str]:
     by_resource = rule.resources if rule.limited and rule.resources else _guarding(rule)
     for text, trigger in rule.after.items():
@@ -86,18 +145,22 @@ def _has_resources(action: Action) -> bool:
     return action.resolve is not None or (action.needs_context and bool(action.operations))
 
 
-def _missed(actions: Sequence[Action], calls: Iterable[str]) -> str:
-    """Those that have no resource. `*:**/.env` is meant only for any that look like one which has."""
+def _missed(actions: Sequence[Action], calls: Collection[str]) -> str:
+    """Those that have no resource. `*:**/.env` is meant only for any that look like one which has.
+
+    Under a glob, one without arguments is not meant, and one with a context may well use `ctx.check`.
+    """
     meant = {call.partition(".")[0] for call in calls}
     firsts = {(each.name.partition(".")[0], each.parameters[:1]) for each in actions if _has_resources(each)}
     return some(
         each.name
         for each in actions
         if not _has_resources(each)
+        and (each.name in calls or ((each.parameters or each.open_ended) and not each.needs_context))
         and (
             (owner := each.name.partition(".")[0]) in meant
             or not firsts
-            or ((owner, each.parameters[:1]) in firsts and not each.needs_context)
+            or (owner, each.parameters[:1]) in firsts
         )
     )
 

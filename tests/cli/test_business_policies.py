@@ -2,10 +2,12 @@
 
 import shutil
 import warnings
+from decimal import Decimal
 
 import pytest
 
-from coderuntime import Policy
+from coderuntime import Capability, Context, Policy
+from coderuntime.authoring.dead_guards import warnings_at_start
 from coderuntime.authoring.loading import load
 
 COMPANY = """
@@ -108,6 +110,65 @@ def test_check_and_a_starting_runtime_find_guards_that_protect_less_than_they_sa
     assert any(problem in each for each in said) if problem else not said
 
 
+def orders():
+    shop, docs = Capability("shop"), Capability("docs")
+
+    @shop.action(resource="order")
+    def refund(order: str, amount: float) -> None: ...
+    @shop.action(resource="order")
+    def credit(order: str, amount: Decimal) -> None: ...
+    @shop.action(resource="order")
+    def cancel(order: str, amount: float | None = None) -> None: ...
+    @shop.action(effect="read")
+    def search(words: str, ctx: Context) -> None: ...
+    @shop.action(effect="read")
+    def hours() -> None: ...
+    @docs.action(effect="read", resource="path")
+    def read(path: str) -> None: ...
+    @docs.action(effect="read")
+    def find(words: str) -> None: ...
+
+    return {action.name: action for each in (shop, docs) for action in each.actions.values()}
+
+
+def said_at_start(*rules):
+    policy = Policy(allow=["*"], rules=[{"decision": "deny", **each} for each in rules])
+    return " ".join(warnings_at_start(policy, orders()))
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [{"calls": "shop.*", "resources": "vip/*"}],
+        [{"calls": "docs.*", "resources": "hr/**"}, {"decision": "ask", "calls": "docs.find"}],
+        [{"decision": "ask", "calls": "*", "effects": "write"}],
+        [{"calls": "docs.*", "effects": ["write", "external"]}],
+        [{"calls": ["docs.write", "docs.delete", "mail.send"]}],
+        [{"calls": "docs.read", "resources": [".*rc", ".*_history", "Acme, Inc/**", "clients/Lee, Ann/**"]}],
+        [{"decision": "allow", "calls": ["shop.refund", "shop.credit"], "max_total": {"amount": 5}}],
+    ],
+    ids=str,
+)
+def test_a_starting_runtime_says_nothing_of_a_sound_guard(rules):
+    assert said_at_start(*rules) == ""
+
+
+@pytest.mark.parametrize(
+    ("rule", "problem"),
+    [
+        ({"calls": "docs.*", "resources": "hr/**"}, "miss docs.find"),
+        ({"calls": "docs.raed"}, "Did you mean 'docs.read'?"),
+        ({"calls": "shop.pay_back"}, "unknown action"),
+        ({"calls": "docs.read", "resources": ".*secret.*"}, "no regular expression"),
+        ({"calls": "docs.read", "resources": ".env, secrets/**"}, "a comma"),
+        ({"decision": "allow", "calls": "shop.cancel", "max_total": {"amount": 5}}, "uncounted"),
+    ],
+    ids=str,
+)
+def test_a_starting_runtime_still_warns_of_its_dead_neighbour(rule, problem):
+    assert problem in said_at_start(rule)
+
+
 def test_a_sound_policy_passes_and_one_roles_denial_shadows_no_other(cli, tmp_path, company):
     guests = '[[rule]]\ndecision = "deny"\ncalls = "*"\nlabels.role = "guest"\n'
     (tmp_path / "p.toml").write_text(POLICY + guests)
@@ -119,7 +180,7 @@ def test_a_sound_policy_passes_and_one_roles_denial_shadows_no_other(cli, tmp_pa
     [
         (f"shop.refund acme/1 --arg amount=50 {SUPPORT}", "allow", "matches, max_total = 500 of amount for"),
         (f"shop.refund acme/1 --arg amount=51 --used amount=450 {SUPPORT}", "deny", "and 50 is left"),
-        (f"shop.refund acme/1 {SUPPORT}", "deny", "must be a finite number"),
+        (f"shop.refund acme/1 {SUPPORT}", "deny", '"budget": adds up amount, which must be a finite number'),
         (f"shop.refund rival/1 {SUPPORT}", "deny", "only for acme/*"),
         (f"shop.refund acme/disputed-1 {SUPPORT}", "deny", "not for */disputed-*"),
         ("shop.refund acme/1 --label customer=acme", "deny", "needs the label role"),

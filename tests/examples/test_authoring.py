@@ -43,12 +43,14 @@ def test_the_tutorials_commands_print_what_the_page_shows(tmp_path, command, exp
 
 
 @pytest.mark.parametrize(("program", "expected"), PROGRAMS, ids=range(len(PROGRAMS)))
+@pytest.mark.filterwarnings("error:The rule")
 def test_the_references_programs_print_what_the_page_shows(tmp_path, capsys, program, expected):
     (tmp_path / "program.py").write_text(program)
     runpy.run_path(str(tmp_path / "program.py"))
     assert_prints(expected, capsys.readouterr().out)
 
 
+@pytest.mark.filterwarnings("error:The rule")
 def test_the_author_example_keeps_a_snippet_away_from_one_teams_tickets(capsys):
     example = runpy.run_path(str(ROOT / "examples" / "author.py"))
     example["main"]()

@@ -7,7 +7,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def run(name, *args):
     done = subprocess.run([sys.executable, EXAMPLES / name, *args], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0 and "UserWarning" not in done.stderr, done.stdout + done.stderr
     return done.stdout
 
 
