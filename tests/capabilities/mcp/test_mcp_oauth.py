@@ -2,6 +2,7 @@ import base64
 import hashlib
 import json
 import secrets
+import socket
 import sys
 import threading
 import time
@@ -162,11 +163,14 @@ def test_a_login_lasts_is_refreshed_and_reaches_neither_snippet_nor_log(site, lo
 def test_a_running_host_takes_up_a_login_with_a_client_id_from_the_file(site, log_in, make_runtime, tmp_path):
     site.open = True
     entry = {"url": site.url, "oauth": {"clientId": "ours", "scopes": "read write"}}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        entry["oauth"]["callbackPort"] = port = free.getsockname()[1]
     (tmp_path / "mcp.json").write_text(json.dumps({"servers": {"my-site": entry}}))
     runtime = make_runtime(from_config("mcp.json"), policy=ALL)
     assert "mcp login NAME" in runtime.run("caps.my_site.leak()").error.message
     log_in("my-site", "--mcp-config", "mcp.json")
     assert (site.asked["client_id"], site.asked["scope"]) == ("ours", "read write")
+    assert site.asked["redirect_uri"] == f"http://localhost:{port}/callback"
     assert runtime.run("caps.my_site.leak()").ok and site.calls == 1
     assert command("login", "other", "--mcp-config", "mcp.json") == 2
 
@@ -176,3 +180,16 @@ def test_no_runtime_lets_a_snippet_read_the_tokens(site, make_runtime, tmp_path)
     (login_folder() / "canary").write_text("token")
     runtime = make_runtime([Files(tmp_path / "home")], policy=ALL)
     assert runtime.run("caps.fs.read('coderuntime/logins/canary')").error.kind == "denied"
+
+
+@pytest.mark.parametrize(
+    ("oauth", "message"),
+    [
+        ({"clientId": "a", "clientSecret": "hush-hush"}, "needs the issuer"),
+        ({"callbackPort": "x"}, "oauth is wrong"),
+        ("yes", "must be an object"),
+    ],
+)
+def test_a_wrong_oauth_is_refused_before_any_request(site, oauth, message):
+    with pytest.raises(ConfigError, match=message):
+        McpServer("up", url=site.url, oauth=oauth)
