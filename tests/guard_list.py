@@ -97,7 +97,7 @@ GATE = {
 }  # fmt: skip
 
 LOG = {
-    "68 no files for SQL": ("audit/tables.py", '"enable_external_access": False', '"enable_external_access": True', "test_sql_reads_only_the_tables"),
+    "68 no files for SQL": ("audit/tables.py", '"enable_external_access": False,', "", "test_sql_reads_only_the_tables"),
     "69 signed marks": ("audit/findings/marks.py", "if key is not None and key_of(", "if False and key_of(", "test_with_a_key_only_a_signed_mark_hides_a_finding"),
     "60 no calls while saving": ("core/session/checkpoints.py", "call.reply = _REFUSED", 'call.reply = b"null"', "test_a_call_while_saving_is_refused"),
     "60 a checkpoint's size": ("core/session/checkpoints.py", "== report.size <= job.most", "== report.size", "test_the_host_does_not_take_the_workers_word_for_the_size"),
