@@ -15,6 +15,8 @@ from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal
 
 _RULE_BYTES, _RULE_DEPTH = 4096, 12
+_MOST_SOURCES = 8
+"""Of `vouched`. For each one, the host digests a whole result and keeps up to 50,000 values."""
 
 
 def session_terms(body: NewSession, ceiling: Limits, labelling: Labelling) -> str:
@@ -85,6 +87,9 @@ def _policy(body: NewSession) -> Policy | None:
                 policy |= Policy(**{verdict: patterns})
             except ConfigError as error:
                 raise BadField(str(error), "policy", verdict) from None
+        if sum(len(layer.sources) for layer in policy._layers) > _MOST_SOURCES:
+            problem = f"A request's rules may name {_MOST_SOURCES} results under vouched. Name fewer."
+            raise BadField(problem, "policy", "rules")
     if body.capabilities is None:
         return policy
     for name in body.capabilities:

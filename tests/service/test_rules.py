@@ -66,6 +66,7 @@ def test_a_request_narrows_with_whole_rules(server):
         ({"args": {"path": {"anyOf": 1}}}, "JSON Schema"),
         ({"args": [1]}, "JSON Schema"),
         ({"resources": ["a" * 5000]}, "4,096 bytes"),
+        ({"vouched": {"path": [f"fs.[!{n}]*:*" for n in range(9)]}}, "8 results under vouched"),
         ({"windo": "1h"}, "Did you mean 'window'?"),
     ],
 )
