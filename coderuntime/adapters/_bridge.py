@@ -20,6 +20,7 @@ from coderuntime.api.options import as_timezone, expect, positive, several
 from coderuntime.api.session_request import NoRoom, Unresumable
 from coderuntime.authoring.action import Options
 from coderuntime.authoring.describe import describe
+from coderuntime.authoring.known_labels import given_labels
 from coderuntime.authoring.names import python_name
 from coderuntime.core.gate.menu import Menu
 
@@ -124,7 +125,7 @@ class Bridge:
         runtime, narrowing = self.runtime, self._narrowing.get("policy")
         offered = [*runtime.capabilities, *filter(None, [self._capability(tools)])]
         policy = runtime.policy.narrow(narrowing) if narrowing else runtime.policy
-        menu = Menu(offered, policy._given(self._labels), runtime.protected)
+        menu = Menu(offered, given_labels(policy, self._labels), runtime.protected)
         note = "\n\nThe actions of `caps.tools` can also be called by their bare names." if tools else ""
         zone = self._timezone or runtime.timezone
         return describe(menu.offered, imports=runtime.imports, native=runtime.native, timezone=zone) + note

@@ -36,6 +36,7 @@ from coderuntime.authoring.context import Context
 from coderuntime.authoring.dead_guards import warnings_at_start
 from coderuntime.authoring.describe import describe
 from coderuntime.authoring.dialects import tool_list
+from coderuntime.authoring.known_labels import given_labels
 from coderuntime.authoring.skills import SkillFolder
 from coderuntime.core import forks, logs
 from coderuntime.core.binding.action import Provider
@@ -199,7 +200,7 @@ class Runtime(RuntimeForms[Session]):
     def _describe(self, labels: Mapping[str, str], max_chars: int = 6000) -> str:
         """Without the actions that these labels rule out."""
         self._take_up_changes()
-        menu, policy = self._shared.menu, self.policy._given(labels)
+        menu, policy = self._shared.menu, given_labels(self.policy, labels)
         offered, native = (menu if policy is self.policy else menu.replacing((), policy)).offered, self.native
         return describe(
             offered, imports=self.imports, native=native, timezone=self.timezone, max_chars=max_chars

@@ -5,7 +5,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from coderuntime.authoring.rule_faults import Actions, contains, impossible, named_by, unknown_action
+from coderuntime.authoring.rule_faults import (
+    Actions,
+    all_calls,
+    contains,
+    impossible,
+    named_by,
+    unknown_action,
+)
 from coderuntime.core.binding.action import Action
 from coderuntime.core.policy import Policy
 from coderuntime.core.policy.globs import compile_glob, is_literal
@@ -43,7 +50,7 @@ def warnings_at_start(policy: Policy, actions: Actions) -> list[str]:
 
 def _misnamed(rule: Rule, policy: Policy, actions: Actions) -> Iterator[str]:
     """A rule may name an action that its capability lacks only here, as when that was made read-only."""
-    for call in rule.all_calls:
+    for call in all_calls(rule):
         siblings = [each for each in actions.values() if same_capability(each.name, call)]
         if siblings and (problem := unknown_action(call, actions)):
             from difflib import get_close_matches

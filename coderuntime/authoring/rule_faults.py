@@ -10,10 +10,18 @@ from coderuntime.core.policy.layer import same_capability
 from coderuntime.core.policy.rules import Rule
 from coderuntime.core.policy.templates import SLOT
 from coderuntime.core.policy.urls import has_scheme
+from coderuntime.core.policy.vouching import USER
 from coderuntime.core.spelling import unknown
 
 Actions = Mapping[str, Action]
 _RANGES = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
+
+
+def all_calls(rule: Rule) -> list[str]:
+    """Its patterns for actions, wherever they stand."""
+    sources = (each for sources in rule.vouched.values() for each in sources if each != USER)
+    earlier = (each.name for each in rule.after.values())
+    return [*dict.fromkeys([*rule.calls, *earlier, *(each.partition(":")[0] for each in sources)])]
 
 
 def named_by(rule: Rule, actions: Actions) -> list[Action]:

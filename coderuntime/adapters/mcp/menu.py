@@ -8,6 +8,7 @@ from mcp import types
 
 from coderuntime import Runtime
 from coderuntime.authoring import Action
+from coderuntime.authoring.known_labels import given_labels
 from coderuntime.worker.search import Index, best
 
 RUN, SEARCH = "run_python", "search_actions"
@@ -56,7 +57,7 @@ def search(runtime: Runtime, labels: Mapping[str, str], query: str) -> str:
 
 
 def _offered(runtime: Runtime, labels: Mapping[str, str]) -> list[Action]:
-    policy = runtime.policy._given(labels)
+    policy = given_labels(runtime.policy, labels)
     actions = (action for capability in runtime.capabilities for action in capability.actions.values())
     return [each for each in actions if policy.might_allow(each.name, each.effect, each.operations)]
 

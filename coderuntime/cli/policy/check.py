@@ -7,7 +7,14 @@ from typing import Annotated
 import typer
 
 from coderuntime.authoring.dead_guards import dead_guards
-from coderuntime.authoring.rule_faults import Actions, contains, impossible, named_by, unknown_action
+from coderuntime.authoring.rule_faults import (
+    Actions,
+    all_calls,
+    contains,
+    impossible,
+    named_by,
+    unknown_action,
+)
 from coderuntime.cli.options import AsJson, Settings
 from coderuntime.cli.policy.catalog import catalog, rules_of
 from coderuntime.cli.terminal import print_json, say
@@ -37,7 +44,7 @@ def check(
         policy = Policy()
         problems.append({"rule": None, "problem": str(error)})
     layers = rules_of(policy)
-    calls = [call for rules in layers for rule in rules for call in rule.all_calls]
+    calls = [call for rules in layers for rule in rules for call in all_calls(rule)]
     actions = catalog(settings, calls)
     if not (settings.specs() or settings.get("mcp_config") or settings.api_names()):
         unchecked = _strangers(calls, actions)
@@ -63,7 +70,7 @@ def check(
 
 
 def faults(rule: Rule, rules: Sequence[Rule], actions: Actions, unchecked: set[str]) -> Iterator[str]:
-    checked = (call for call in rule.all_calls if call.partition(".")[0] not in unchecked)
+    checked = (call for call in all_calls(rule) if call.partition(".")[0] not in unchecked)
     yield from filter(None, (unknown_action(call, actions) for call in checked))
     # A rule on something that we know nothing of may well apply there.
     known = unchecked.isdisjoint(call.partition(".")[0] for call in rule.calls)

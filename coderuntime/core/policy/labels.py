@@ -10,14 +10,7 @@ from coderuntime.core.policy.templates import Filled
 _ANY = Resources(["**"])
 
 
-def given(rule: Rule, labels: Mapping[str, str]) -> Rule | None:
-    """Without the conditions that these labels meet, or None if they fail one. Others may yet come."""
-    if _contradicts(labels, rule):
-        return None
-    return replace(rule, labels={name: each for name, each in rule.labels.items() if name not in labels})
-
-
-def _contradicts(labels: Mapping[str, str], rule: Rule) -> bool:
+def contradicts(labels: Mapping[str, str], rule: Rule) -> bool:
     return any(labels[name] not in values for name, values in rule.labels.items() if name in labels)
 
 
@@ -28,7 +21,7 @@ def for_labels(rule: Rule, labels: Mapping[str, str]) -> Rule | None:
     missing = needed - labels.keys()
     if missing and rule.decision == "allow":
         return None
-    if _contradicts(labels, rule):
+    if contradicts(labels, rule):
         return None
 
     def filled(resources: Resources | None, in_doubt: Resources | None) -> Resources | None:

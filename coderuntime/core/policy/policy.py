@@ -8,7 +8,6 @@ from typing import Any
 from coderuntime.core.binding.context import usual_kind
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.policy.counts import Counts
-from coderuntime.core.policy.labels import given
 from coderuntime.core.policy.layer import Layer
 from coderuntime.core.policy.ledger import Ledger
 from coderuntime.core.policy.rules import VERDICTS, Rule, from_shorthand, from_table, texts
@@ -114,13 +113,6 @@ class Policy:
     def _tests(self, argument: str) -> bool:
         """Whether a rule has a condition on an argument of this name."""
         return any(argument in rule.arguments for layer in self._layers for rule in layer.rules)
-
-    def _given(self, labels: Mapping[str, str]) -> "Policy":
-        """For a prompt that is written before its session opens, when only some labels are known."""
-        if not any(name in labels for layer in self._layers for name in layer.label_names):
-            return self
-        layers = (filter(None, (given(rule, labels) for rule in layer.rules)) for layer in self._layers)
-        return self._of(map(Layer, layers), self._sources)
 
     def _label_names(self) -> frozenset[str]:
         """The labels that have a say in any decision or count."""

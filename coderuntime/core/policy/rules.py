@@ -80,13 +80,6 @@ class Rule:
         return True
 
     @property
-    def all_calls(self) -> list[str]:
-        """Its patterns for actions, wherever they stand."""
-        sources = (each for sources in self.vouched.values() for each in sources if each != USER)
-        earlier = (each.name for each in self.after.values())
-        return [*dict.fromkeys([*self.calls, *earlier, *(each.partition(":")[0] for each in sources)])]
-
-    @property
     def arguments(self) -> set[str]:
         """Those that it looks at."""
         return {*self.args, *self.vouched, *(self.quota.max_total if self.quota else ())}
