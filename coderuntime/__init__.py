@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from coderuntime.api.session import Session
     from coderuntime.authoring import Capability
     from coderuntime.authoring.context import Context, Storage
+    from coderuntime.authoring.converters import register_converter
     from coderuntime.cluster import RayPool as RayPool
     from coderuntime.core.binding.context import Protected, Resource
     from coderuntime.core.errors import (
@@ -47,7 +48,7 @@ __all__ = [
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
     "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "Output", "PermissionDenied",
     "Policy", "Protected", "Recovery", "Redact", "ReplayError", "Resource", "Result", "RunError",
-    "Runtime", "Session", "SessionBusy", "SessionError", "Storage", "StoreUnavailable",
+    "Runtime", "Session", "SessionBusy", "SessionError", "Storage", "StoreUnavailable", "register_converter",
 ]  # fmt: skip
 
 # Names load on first use: the fork server imports this package too, and must load no host code.
@@ -59,6 +60,7 @@ _HOMES = {
     "core.pictures": "Output",
     "core.binding.context": "Protected Resource",
     "authoring.context": "Context Storage",
+    "authoring.converters": "register_converter",
     "authoring": "Capability",
     "core.policy": "Policy",
     "core.gate.hooks": "Ask Call Deny Hook Redact",

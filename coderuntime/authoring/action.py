@@ -1,6 +1,5 @@
 """An author's options, checked and made into an Action."""
 
-import builtins
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypedDict
 
@@ -26,6 +25,7 @@ class Options(TypedDict, total=False):
     idempotent: bool
     sensitive: bool | str | Collection[str]
     errors: type[Exception] | Iterable[type[Exception]]
+    max_items: int | None
     operations: str | Iterable[str]
     preview: Callable[..., str] | None
     added: str | Iterable[str]
@@ -36,7 +36,9 @@ class Options(TypedDict, total=False):
     unlisted: str | Iterable[str]
 
 
-def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> Action:
+def make_action(
+    arguments: Arguments, added: tuple[str, ...], kind: type[Action] = Action, **fields: Any
+) -> Action:
     """An Action that words its own stub and refusals."""
     names, schema = list(arguments.spellings), arguments.schema
     refuse_unknown(added, names, "added names no argument {}")
@@ -55,7 +57,7 @@ def make_action(arguments: Arguments, added: tuple[str, ...], **fields: Any) -> 
             "an added parameter would take the place of an older one. Put it last, or make it keyword-only."
         )
     is_json = arguments.json_only and not arguments.binary
-    return Action(
+    return kind(
         arguments=arguments,
         added=added,
         write_schema=lambda _: shown(arguments) if is_json else export(shown(arguments)),
@@ -86,22 +88,20 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
     names_only = options.get("names_only", False)
     if names_only is not False and (names_only is not True or effect != "read"):
         raise ConfigError("names_only takes True, and only for an action with effect='read'.")
-    errors = _several(options.get("errors", ()))
+    errors = several(options.get("errors", ()))
     for each in errors:
-        built_in = isinstance(each, type) and getattr(builtins, each.__name__, None) is each
-        if not (built_in and issubclass(each, Exception)):
-            raise ConfigError(
-                f"errors takes built-in exception types such as KeyError, and a snippet has no {each!r}. "
-                "Catch it and raise CapabilityError with a message for the model."
-            )
-    operations = _several(options.get("operations", ()))
+        if not (isinstance(each, type) and issubclass(each, Exception)):
+            raise ConfigError(f"errors takes subclasses of Exception, such as KeyError, not {each!r}.")
+    if (max_items := options.get("max_items")) is not None and (type(max_items) is not int or max_items < 1):
+        raise ConfigError(f"max_items must be a whole number, 1 or more, not {max_items!r}.")
+    operations = several(options.get("operations", ()))
     for each in operations:
         if not (isinstance(each, str) and each.count(".") == 1):
             raise ConfigError(f"operations takes names such as 'fs.read', not {each!r}.")
     sensitive = options.get("sensitive", False)
     if sensitive is True and open_ended:
         raise ConfigError("sensitive=True can't cover arguments that have no declared name. List the names.")
-    hidden = {*parameters, "return"} if sensitive is True else set(_several(sensitive or ()))
+    hidden = {*parameters, "return"} if sensitive is True else set(several(sensitive or ()))
     refuse_unknown(hidden, {*parameters, "return"}, "sensitive names no argument {}")
     streams = options.get("streams")
     refuse_unknown([streams] if streams else [], parameters, "streams names no argument {}")
@@ -112,21 +112,22 @@ def checked_options(options: Options, parameters: Collection[str], open_ended: b
     return {
         "area": area,
         "brief": brief,
-        "unlisted": _several(options.get("unlisted", ())),
+        "unlisted": several(options.get("unlisted", ())),
         "streams": streams,
         "effect": effect,
         "timeout": timeout,
         "retries": retries,
         "idempotent": idempotent,
         "errors": errors,
+        "max_items": max_items,
         "operations": operations,
         "names_only": names_only,
-        "added": _several(options.get("added", ())),
+        "added": several(options.get("added", ())),
         "sensitive_args": frozenset(hidden & set(parameters)),
         "sensitive_result": "return" in hidden,
     }
 
 
-def _several(given: Any) -> tuple[Any, ...]:
+def several(given: Any) -> tuple[Any, ...]:
     one = isinstance(given, (str, type)) or not isinstance(given, Iterable)
     return (given,) if one else tuple(given)

@@ -10,6 +10,7 @@ from coderuntime.authoring.context import Context
 from coderuntime.authoring.scope import Scope
 from coderuntime.core.binding.action import Bound
 from coderuntime.core.errors import ConfigError
+from coderuntime.core.gate.handlers import too_many_items
 from coderuntime.core.wire import values
 
 _ITEMS_PER_TURN = 256
@@ -25,7 +26,7 @@ def as_list_hint(scope: Scope, hint: Any) -> Any:
     return list[parts[0]] if parts else list  # type: ignore[valid-type]
 
 
-def collecting(invoke: Bound) -> Bound:
+def collecting(invoke: Bound, max_items: int | None) -> Bound:
     async def collect(args: Mapping[str, Any], ctx: Context) -> Any:
         items = invoke(args, ctx)  # A decorator may await it, or have gathered it already.
         items = await items if inspect.isawaitable(items) else items
@@ -34,18 +35,20 @@ def collecting(invoke: Bound) -> Bound:
         async with AsyncExitStack() as opened:
             if hasattr(items, "aclose"):
                 opened.push_async_callback(items.aclose)
-            return await _gathered(items, ctx.limits.value_bytes, ctx.limits.depth)
+            return await _gathered(items, ctx.limits.value_bytes, ctx.limits.depth, max_items)
 
     return collect
 
 
-async def _gathered(items: Any, most: int, depth: int) -> list[Any]:
+async def _gathered(items: Any, most: int, depth: int, max_items: int | None) -> list[Any]:
     """Each item is copied before the next is asked for, which may change it."""
     import asyncio
 
     gathered: list[Any] = []
     size = 0
     async for each in items:
+        if len(gathered) == max_items:
+            raise too_many_items(max_items)
         try:
             data = values.encode(each, most, depth, rich=True, consume=True)
         except values.Unsupported as error:

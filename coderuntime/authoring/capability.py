@@ -7,7 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
-from coderuntime.authoring.action import Options
+from coderuntime.authoring import aws
+from coderuntime.authoring.action import Options, several
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.functions import function_action
 from coderuntime.authoring.names import blaming, check_name, python_name, refuse_unknown, suggest
@@ -91,7 +92,8 @@ class Capability:
             retries: Further attempts, for an action that is a read or idempotent.
             idempotent: Whether repeating a call is harmless.
             sensitive: What stays out of the log: True, or argument names and "return".
-            errors: Built-in exception types that reach the snippet with their text.
+            errors: Exception types that reach the snippet with their text. A library's come with a `code`.
+            max_items: The most that an iterator in its result may give. More is an error.
             operations: Other action names that its resources carry.
             names_only: Whether it shows only what exists, which switches on no rule's `after`.
             preview: A function of the arguments that gives an approver the text to judge by.
@@ -134,14 +136,17 @@ class Capability:
         *,
         include: Iterable[str],
         effects: Effects = None,
+        resource: str | Callable[..., Any] | None = None,
+        errors: type[Exception] | Iterable[type[Exception]] = (),
         concurrency: int | None = None,
         description: str = "",
         options: Mapping[str, Options] | None = None,
     ) -> "Capability":
         """Offer the methods named in `include`, and no others, so that an upgrade of the SDK grants nothing.
 
-        A dotted name, `"orders.get"`, becomes `orders_get`. `effects` is one effect or one per method, and
-        `options` holds the other keywords of `action` per method.
+        A dotted name, `"orders.get"`, becomes `orders_get`. `effects` is one effect or one per method.
+        `resource` and `errors` are for all methods, and `options` holds any keyword of `action` per method.
+        A boto3 client's stubs and effects come from its service model.
         """
         capability = Capability(name, description, concurrency=concurrency)
         with blaming(f"Capability {name}"):
@@ -149,10 +154,18 @@ class Capability:
             if not names:
                 raise ConfigError("include is empty. List the methods that snippets may call.")
             chosen = _per_action(names, effects, options)
+        shared: Options = {"errors": several(errors), "resource": resource}
         for path, given in chosen.items():
+            own: Options = {"name": python_name(path, "action"), **given}
             with blaming(f"Capability {name}, method {path}"):
-                method = _attribute(client, path)
-            capability._add_function(method, {"name": python_name(path, "action"), **given}, lenient=True)
+                found, rest = _attribute(client, path)
+                if rest:
+                    short = capability._free_name(own["name"], None)
+                    capability._actions[short] = aws.operation_action(
+                        f"{name}.{short}", found, rest, shared, own
+                    )
+                    continue
+            capability._add_function(found, shared | own, lenient=True)
         return capability
 
     @staticmethod
@@ -274,12 +287,16 @@ def _per_action(
     effects, options = effects or {}, options or {}
     refuse_unknown(effects, set(names), "effects names {}, which is not offered")
     refuse_unknown(options, set(names), "options names {}, which is not offered")
-    return {name: {"effect": effects.get(name, "external"), **options.get(name, {})} for name in names}
+    stated: dict[str, Options] = {name: {"effect": effect} for name, effect in effects.items()}
+    return {name: stated.get(name, {}) | options.get(name, {}) for name in names}
 
 
-def _attribute(client: object, path: str) -> Any:
-    found = client
-    for step in path.split("."):
+def _attribute(client: object, path: str) -> tuple[Any, str]:
+    """The method, or else a boto3 client on the way to it, and the rest of the path."""
+    found, steps = client, path.split(".")
+    for at, step in enumerate(steps):
+        if step and aws.is_client(found):
+            return found, ".".join(steps[at:])
         if step.startswith("_"):
             raise ConfigError("it is private. Wrap it in a function of your own.")
         if not hasattr(found, step):
@@ -288,4 +305,4 @@ def _attribute(client: object, path: str) -> Any:
         found = getattr(found, step)
     if not callable(found):
         raise ConfigError(f"it is a value of type {type(found).__name__}, not a method.")
-    return found
+    return found, ""

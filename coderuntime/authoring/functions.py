@@ -70,7 +70,7 @@ def function_action(name: str, function: Callable[..., Any], options: Options, *
             vet=vet if reserved or extra.build or any(builds.values()) else None,
         ),
         returns=_returns(signature, scope, lenient),
-        invoke=collecting(invoke) if yields_async else awaiting(invoke, function),
+        invoke=collecting(invoke, settings["max_items"]) if yields_async else awaiting(invoke, function),
         is_async=yields_async or is_async(function),
         **callbacks(options, schema["properties"], prepare, yields_async or bool(contexts)),
         **settings,

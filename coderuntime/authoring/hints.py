@@ -14,6 +14,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
 
 from coderuntime.authoring.constraints import constrained
+from coderuntime.authoring.converters import FROM_PLAIN
 from coderuntime.authoring.names import blaming
 from coderuntime.authoring.plain import plain
 from coderuntime.authoring.records import (
@@ -35,7 +36,7 @@ from coderuntime.core.binding.effort import Effort
 from coderuntime.core.binding.schemas import Schema
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.wire.bounds import spread
-from coderuntime.core.wire.conversions import conversion_of
+from coderuntime.core.wire.conversions import conversion_of, registered
 
 Build = Callable[[Any], Any]
 
@@ -153,11 +154,19 @@ class Shapes:
             return self._defined(origin, lambda: self.of(origin.__value__))
         if not isinstance(origin, type):
             raise ConfigError(f"{hint!r} is not a type.")
+        if (own := registered(origin)) and (self._returned or origin in FROM_PLAIN):
+            return self._defined(origin, lambda: self._registered(origin, own.arrives))
         if not self._returned and (shape := self._passed(origin, parts)):
             return shape
         if origin in _SCALARS:
             return Shape({"type": _SCALARS[origin]})
         return self._container(origin, parts, hint) or self._class(origin, parts)
+
+    def _registered(self, kind: type, hint: Any) -> Shape:
+        with blaming(f"the converter of {kind.__name__}"):
+            schema, build = self.of(hint)
+        make = FROM_PLAIN.get(kind, _same)
+        return Shape(schema, lambda value: make((build or _same)(value)))
 
     def _passed(self, kind: type, parts: tuple[Any, ...]) -> Shape | None:
         """The hints that are read differently for a parameter than for a result."""
@@ -254,7 +263,8 @@ class Shapes:
                 return Shape({"type": name}, kind)
         raise _CannotCross(
             f"{kind.__name__} can't cross the sandbox. Use str, int, float, bool, bytes, a date or time, "
-            "Decimal, a list, tuple, set or dict, a Literal, Enum, dataclass, TypedDict or pydantic model."
+            "Decimal, a list, tuple, set or dict, a Literal, Enum, dataclass, TypedDict or pydantic model, "
+            f"or give it {'to_plain' if self._returned else 'from_plain'} with register_converter."
         )
 
     def _converted(self, kind: Any, parts: tuple[Any, ...]) -> Shape | None:

@@ -7,8 +7,10 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
+from coderuntime.authoring.converters import FROM_PLAIN
 from coderuntime.authoring.records import ABSENT, is_model
 from coderuntime.core.binding.coercion import IMMUTABLE
+from coderuntime.core.wire.conversions import REGISTERED
 
 
 def plain(value: Any) -> Any:
@@ -23,6 +25,8 @@ def _plain(value: Any) -> Any:
     kind = type(value)
     if kind in IMMUTABLE and kind not in (time, timedelta):  # Rules see those as text and as seconds.
         return value
+    if kind in FROM_PLAIN:
+        return _plain(REGISTERED[kind].convert(value))
     if isinstance(value, Enum):
         return _plain(value.value)
     if isinstance(value, (PurePath, time, getattr(sys.modules.get("uuid"), "UUID", PurePath))):

@@ -12,13 +12,13 @@ import pytest
 from coderuntime import Hook, Policy
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "authoring.md").read_text(encoding="utf-8")
+PAGE = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("authoring.md", "sdks.md"))
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```$", PAGE, re.M | re.S)
 FILES = {found[1]: text for _, text in BLOCKS if (found := re.match(r"# (\w+\.py)\n", text))}
 PROGRAMS = [
     (text, BLOCKS[at + 1][1] if BLOCKS[at + 1][0] == "text" else "")
     for at, (language, text) in enumerate(BLOCKS)
-    if language == "python" and text not in FILES.values()
+    if language == "python" and text not in FILES.values() and "boto3" not in text  # See test_aws.py.
 ]
 COMMANDS = [
     step.split("\n", 1) for language, text in BLOCKS if language == "console" for step in text.split("$ ")[1:]

@@ -58,6 +58,8 @@ class Action:
     write_refusal: Callable[["Action", Mismatch], str]
     tool_name: str | None = None
     """The name that it had in a tool list."""
+    max_items: int | None = None
+    """The most that an iterator in its result may give."""
 
     def __repr__(self) -> str:
         return f"<Action {self.name}>"

@@ -3,9 +3,11 @@
 import builtins
 import traceback
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +20,10 @@ from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encod
 
 _MESSAGE_CHARS, _CODE_CHARS = 8_000, 100
 _CONTEXT_NODES, _CONTEXT_CHARS, _LONGEST_CREDENTIAL, _LONG_WORD = 2_000, 1 << 19, 1 << 14, 8
+_CODES: tuple[Callable[[Any], Any], ...] = (
+    lambda error: error.response["Error"]["Code"],  # botocore
+    *map(attrgetter, ("sqlstate", "code", "status_code", "response.status_code")),
+)
 _NO_SECRETS = Scrubber()
 _OURS: tuple[tuple[type[Exception], str], ...] = (
     (PermissionDenied, "denied"),
@@ -37,7 +43,7 @@ def failed(
         if isinstance(error, CapabilityError) and type(code := vars(error).get("code")) is str:
             failure.code = _text(code)[:_CODE_CHARS]
     elif is_declared(call, error):
-        failure = _declared(error)
+        failure = _declared(error, call.action.errors)
     else:  # Its text may hold secrets.
         failure = frames.Failure("CapabilityError", f"{call.name} failed with {type(error).__name__}.")
     fields = {}
@@ -76,16 +82,31 @@ def is_transient(call: Invocation, error: BaseException) -> bool:
     )
 
 
-def _declared(error: BaseException) -> frames.Failure:
-    base = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
-    if base is Exception or not issubclass(base, Exception) or base is ExceptionGroup:
-        return frames.Failure("CapabilityError", f"{type(error).__name__}: {_text(error)}")
+def _declared(error: BaseException, listed: tuple[type[Exception], ...]) -> frames.Failure:
+    """A snippet has none of a library's classes, so it tells those apart by their code."""
+    base = next(filter(_is_built_in, type(error).__mro__))
+    as_built_in = isinstance(error, tuple(kind for kind in listed if _is_built_in(kind)))
+    if not as_built_in or base is Exception or not issubclass(base, Exception) or base is ExceptionGroup:
+        code = None if base is type(error) else _code(error)[:_CODE_CHARS]
+        return frames.Failure("CapabilityError", f"{type(error).__name__}: {_text(error)}", code=code)
     if isinstance(error, OSError) and type(error.errno) is int:
         filename = None if error.filename is None else _text(error.filename)
         return frames.Failure(
             base.__name__, _text(error.strerror or ""), errno=error.errno, filename=filename
         )
     return frames.Failure(base.__name__, _text(error.args[0] if base is KeyError and error.args else error))
+
+
+def _is_built_in(kind: type) -> bool:
+    return getattr(builtins, kind.__name__, None) is kind
+
+
+def _code(error: Any) -> str:
+    for read in _CODES:
+        with suppress(Exception):
+            if isinstance(code := read(error), str | int) and code != "":
+                return _text(code)
+    return type(error).__name__
 
 
 def _text(value: object) -> str:

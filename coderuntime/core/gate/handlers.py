@@ -15,6 +15,7 @@ from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.writer import Receipt
 from coderuntime.core.threads import Threads
+from coderuntime.core.wire.conversions import conversion_of
 from coderuntime.core.wire.values import as_data, holds_iterator
 
 if TYPE_CHECKING:
@@ -199,9 +200,15 @@ def _has_work_left(session: SessionState, call: Invocation, result: Any) -> bool
     Finding one deep in a result takes a pass over that, which an action with none of the three is spared.
     """
     action, limits = call.action, session.limits
-    if not (action.timeout or action.retries or call.capability.slots or hasattr(result, "__next__")):
+    if not (action.timeout or action.retries or call.capability.slots or _is_lazy(type(result))):
         return False
     return holds_iterator(result, limits.value_bytes, limits.depth)
+
+
+def _is_lazy(kind: type) -> bool:
+    """Whether it is an iterator, or a paginator that is converted to one."""
+    found = conversion_of(kind)
+    return hasattr(kind, "__next__") or (found is not None and found.convert is iter)
 
 
 def read_iterators(session: SessionState, call: Invocation, result: Any) -> Any:
@@ -216,13 +223,20 @@ def read_iterators(session: SessionState, call: Invocation, result: Any) -> Any:
 
 def while_wanted(call: Invocation, items: Iterator[Any]) -> Generator[Any, None, None]:
     try:
-        for each in items:
+        for count, each in enumerate(items):
+            if count == call.action.max_items:
+                raise too_many_items(count)
             yield each
             if call.token.reason:
                 raise Unanswered
     finally:
         if isinstance(items, Generator):
             items.close()
+
+
+def too_many_items(most: int) -> CapabilityError:
+    message = f"The result has more than the {most:,} items that this action may give. Narrow the request."
+    return CapabilityError(message, code="too_many_items")
 
 
 def _same(value: Any) -> Any:

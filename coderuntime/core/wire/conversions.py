@@ -68,6 +68,7 @@ def _refusal(advice: str) -> Conversion:
 
 _TEXT = Conversion(str, str)
 _ITEMS = Conversion(Items, list)
+_PAGES = Conversion(iter, list[dict[str, Any]])
 _RANGE = Conversion(_range, _Range)
 _ROW = Conversion(_row, dict)
 _SECRET = _refusal("It is a secret: leave it out, or reveal it on purpose with get_secret_value()")
@@ -76,6 +77,8 @@ _BY_NAME = {
     "array.array": _ITEMS,
     "asyncpg.Range": _RANGE,
     "asyncpg.Record": _ROW,
+    "botocore.EventStream": _PAGES,
+    "botocore.PageIterator": _PAGES,
     "bson.Decimal128": Conversion(methodcaller("to_decimal"), Any),
     "bson.ObjectId": _TEXT,
     "builtins.memoryview": Conversion(lambda view: view.tobytes(), bytes),
@@ -100,10 +103,18 @@ _BY_NAME = {
     "uuid.UUID": _TEXT,
     "zoneinfo.ZoneInfo": Conversion(_zone, str),
 }
+REGISTERED: dict[type, Conversion] = {}
+"""The application's own, which come first. Clear the cache of `conversion_of` after a change."""
+
+
+def registered(kind: type) -> Conversion | None:
+    return next((REGISTERED[base] for base in kind.__mro__ if base in REGISTERED), None)
 
 
 @lru_cache(256)
 def conversion_of(kind: type) -> Conversion | None:
+    if found := registered(kind):
+        return found
     for base in kind.__mro__:
         if found := _BY_NAME.get(f"{str(base.__module__).partition('.')[0]}.{base.__name__}"):
             return found
@@ -148,6 +159,8 @@ def _restored(dumped: Any, source: Any) -> Any:
     """`model_dump` forgets the names of a tuple's fields, and which dicts were objects."""
     if type(dumped) not in (dict, list, tuple):
         return dumped
+    if REGISTERED and registered(type(source)):  # pydantic has taken apart what has its own converter.
+        return source
     if getattr(type(source), "__pydantic_root_model__", False):
         return _restored(dumped, source.root)
     if type(dumped) is dict:
