@@ -42,13 +42,18 @@ def hold(book: str, item: str, ctx: Context) -> int:
 
 
 @shop.action(effect="read")
+def recount(ctx: Context) -> None:
+    ctx.progress(1, 2, "shelves")
+
+
+@shop.action(effect="read")
 def customer(ctx: Context) -> str:
     return ctx.context["customer"]
 
 
 def make_runtime(folder, private_logs=False):
     policy = Policy(
-        allow=["shop.order", "shop.hold", "shop.customer", "fs.*"],
+        allow=["shop.order", "shop.hold", "shop.customer", "shop.recount", "fs.*"],
         ask=["shop.refund"],
         rules=[{"id": "one-coupon", "decision": "allow", "calls": ["shop.coupon"], "max_calls": 1}],
     )

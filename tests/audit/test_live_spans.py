@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from coderuntime import Capability, Policy, Runtime
+from coderuntime import Capability, Context, Policy, Runtime
 from coderuntime.agent import Agent, ScriptedModel, ToolCall
 
 trace = pytest.importorskip("opentelemetry.trace")
@@ -19,7 +19,8 @@ def own_span(name):
 
 
 @shop.action(effect="read", resource="customer")
-def find(customer: str) -> str:
+def find(customer: str, ctx: Context) -> str:
+    ctx.progress(message="This does not end the call's span.")
     own_span("query")
     return "result-private"
 
@@ -96,7 +97,7 @@ def test_a_span_is_sent_while_its_run_goes_on_and_the_listener_still_hears(runti
     seen = []
     with runtime.session() as session:
         session.run("caps.shop.find('a')\nprint('x')", on_event=lambda e: seen.append((e.kind, len(spans))))
-    assert seen[:3] == [("call.start", 0), ("call.end", 2), ("stdout", 2)]
+    assert seen[:4] == [("call.start", 0), ("progress", 0), ("call.end", 2), ("stdout", 2)]
     attributes = spans.named("execute_tool shop.find")[0].attributes
     assert attributes["gen_ai.conversation.id"] == session.id
     assert (attributes["gen_ai.operation.name"], attributes["gen_ai.tool.name"]) == (

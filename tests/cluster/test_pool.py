@@ -81,6 +81,12 @@ def test_events_arrive_while_the_run_is_open(pool, book):
     assert heard == [("stdout", "1\n"), ("call.start", "running"), ("call.end", "ok"), ("stdout", "2\n")]
 
 
+def test_a_handlers_progress_reaches_the_driver(pool):
+    heard = []
+    assert pool.run("caps.shop.recount()", on_event=heard.append).ok
+    assert (heard[1].kind, heard[1].text, heard[1].done) == ("progress", "1 of 2: shelves", 1)
+
+
 def test_no_event_is_lost_when_there_are_many(pool):
     heard = []
     code = "for n in range(1500): caps.shop.customer()"

@@ -7,6 +7,8 @@ import time
 import pytest
 
 from coderuntime import Capability, Context, Policy, Runtime
+from coderuntime.agent import Agent, ScriptedModel, ToolCall
+from coderuntime.cli.agent import Progress
 from coderuntime.cli.terminal import Printer
 from coderuntime.service.feeds import Feed
 
@@ -88,6 +90,14 @@ def test_a_terminal_shows_a_report_as_one_line_of_text(runtime, capsys):
     runtime.run(r"caps.job.say('a\x1b[2J\nApproval needed')", on_event=Printer(1000, lambda: None))
     out, err = capsys.readouterr()
     assert (out, err.strip()) == ("", r"job.say ... a\x1b[2J\nApproval needed")
+
+
+def test_an_agent_passes_a_report_on_and_its_command_shows_it(runtime, capsys):
+    model = ScriptedModel([ToolCall("run_python", json.dumps({"code": "caps.job.count(1)"})), "Done."])
+    [event] = [each for each in Agent(runtime, model).stream("Count.") if each.kind == "progress"]
+    assert (event.step, event.done, event.total) == (1, 1, 1)
+    Progress(None)(event)
+    assert capsys.readouterr().err.strip() == "job.count ... 1 of 1: rows"
 
 
 def test_the_services_feed_carries_the_counts(runtime):
