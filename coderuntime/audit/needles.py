@@ -18,6 +18,7 @@ from coderuntime.core.wire.values import load_json
 _SHORTEST, _LONGEST = 3, 500
 _BLOCK, _OVERLAP = 1 << 20, 1 << 15
 _NESTING = 3  # Such as a URL, in JSON, in a web page.
+_LAYERS = 2  # Of base64 or hex, such as an attachment in a mail that is itself encoded.
 _UNSEEN = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 _ESCAPE = re.compile(
     r"\\++(?:u([\da-fA-F]{4})|U(000[\da-fA-F]{5})|(x[\da-fA-F]{2}(?:\\++x[\da-fA-F]{2})*+)|([nrt]))?"
@@ -25,6 +26,10 @@ _ESCAPE = re.compile(
 # Normalising sorts a run of combining marks in quadratic time, and no name has 30 in a row.
 _PILED_MARKS = re.compile(r"((?:[^\x00-\x7f\w\s]|[\uff9e\uff9f]){30})(?:[^\x00-\x7f\w\s]|[\uff9e\uff9f])++")
 _PERCENT = re.compile(r"(?:%[\da-fA-F]{2})++")
+_BASE64 = re.compile(r"[A-Za-z\d+/_-]{4,}+(?:\r?\n[A-Za-z\d+/_-]++)*+=?", re.ASCII)
+_HEX = re.compile(r"[\da-fA-F]{24,}+", re.ASCII)
+_URL_SAFE = str.maketrans("-_", "+/", "\r\n=")
+_READABLE = re.compile(r"[^\x00-\x08\x0e-\x1f\ufffd]{12,}+")
 _WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _NUMBERS = {"i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "f4": "f", "f8": "d"}
 
@@ -47,10 +52,12 @@ class Needles:
         self._wide = {name: [each.encode(name, "replace") for each in openings] for name in _WIDE}
         self._numeric = any(re.fullmatch(r"[-\d.]+", each) for each in folded)
 
-    def in_text(self, text: str) -> bool:
+    def in_text(self, text: str, layers: int = _LAYERS) -> bool:
         for _ in range(_NESTING + 1):
             folded = _folded(text)
             if any(each in folded for each in self._texts):
+                return True
+            if layers and (inner := "\0".join(_decoded(text))) and self.in_text(inner, layers - 1):
                 return True
             if text == (text := _unescaped(text)):
                 break
@@ -121,6 +128,24 @@ def _unescaped(text: str) -> str:
     with suppress(ValueError):  # An entity with thousands of digits.
         text = html.unescape(text)
     return text
+
+
+def _decoded(text: str) -> Iterator[str]:
+    """The readable text that base64 and hex in it stand for. Noise would spell a short name by chance."""
+    runs = []
+    for found in _BASE64.findall(text):
+        if len(run := found.translate(_URL_SAFE)) >= 16:
+            runs.append(run)
+        if 7 < len(found) < 40 and not run[1:].islower():  # A name alone counts if all of it is text.
+            with suppress(ValueError):
+                yield base64.b64decode(run + "==").decode()
+    digits = _HEX.findall(text)
+    for shift in range(4):  # Other text may be joined to a run's start.
+        whole = (run[shift:] + "A" * (-(len(run) - shift) % 4) for run in runs)
+        yield from _READABLE.findall(base64.b64decode("AAAA".join(whole)).decode(errors="replace"))
+    for shift in range(2):
+        even = (run[shift : len(run) - (len(run) - shift) % 2] for run in digits)
+        yield from _READABLE.findall(bytes.fromhex("00".join(even)).decode(errors="replace"))
 
 
 def _character(escape: re.Match[str]) -> str:

@@ -19,6 +19,7 @@ from coderuntime.core.wire.values import encode
 from coderuntime.stores.opening import open_store
 
 NAME, SECRET = "Zoë O'Müller", b"s" * 32
+MAIL = b"Content-Transfer-Encoding: base64\n\n" + base64.encodebytes(f"{'-' * 50}{NAME}".encode())
 crm = Capability("crm", "Customers.")
 sent = []
 
@@ -105,6 +106,15 @@ def everything(store, session):
         "https://example.com/?q=Zo%C3%AB+O%27M%C3%BCller",
         "<b>Zo&euml; O&#39;M&uuml;ller</b>",
         NAME + "\ud800",
+        base64.b64encode(NAME.encode()).decode(),
+        *(
+            f"/files/{'x' * n}" + base64.urlsafe_b64encode(f"{'?' * n}{NAME}".encode()).decode()
+            for n in range(4)
+        ),
+        MAIL,
+        json.dumps({"raw": base64.b64encode(MAIL).decode()}),
+        base64.b64encode(b"\xff\0" + json.dumps(NAME).encode()).decode().replace("=", "%3D"),
+        "0x" + NAME.encode().hex(),
         *(b"\x01" + NAME.encode(each) for each in ("utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32")),
         pytest.param(b"x" * ((1 << 20) - 5) + NAME.encode(), id="across two blocks"),
     ],
@@ -131,6 +141,8 @@ def test_the_text_is_found_in_tables_and_as_a_number():
 def test_the_encoding_itself_is_no_match_and_a_tiny_text_is_refused():
     assert not Needles(["anna", "bytes", "tuple"]).in_json(encode((base64.b64decode("anna"),)))
     assert not Needles(["Jose"]).in_text("Jos\u00e9 " + "\u0301\u0316" * 200_000)
+    assert not Needles(["Ann"]).in_text(base64.b64encode(b"\xff\x01Ann\xfe" * 9).decode())
+    assert Needles(["Alice"]).in_text("user=QWxpY2U=")
     for text in ("", "  ", "a"):
         with pytest.raises(ConfigError, match="at least"):
             Needles([text])
