@@ -78,6 +78,8 @@ class _Session:
     log: StoredLog
     summary: SessionSummary
     verdict: Verdict
+    number: int
+    """Its place among the report's sessions, by which older links name it."""
     cited: set[int] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
     files: set[str] = field(default_factory=set)
@@ -104,7 +106,10 @@ def report_of(
     """It leads with the findings that `review` gives for the same arguments."""
     summaries = _with_children(logs)
     done = review(list(summaries), key, own, whole=whole)
-    sessions = [_counted(_Session(log, each, done.verdicts[log])) for log, each in summaries.items()]
+    sessions = [
+        _counted(_Session(log, each, done.verdicts[log], number))
+        for number, (log, each) in enumerate(summaries.items(), 1)
+    ]
     listed = [(finding, _links(finding)) for finding in done.findings[:_MOST_FINDINGS]]
     ranked = _by_need(sessions, listed)
     rows = _MOST_ROWS

@@ -28,7 +28,10 @@ def visit(browser, tmp_path):
         (path := tmp_path / "report.html").write_text(html, encoding="utf-8")
         contexts.append(browser.new_context(**options))
         page = contexts[-1].new_page()
-        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.on(
+            "request",
+            lambda request: request.url.partition("#")[0] == path.as_uri() or problems.append(request.url),
+        )
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", problems.append)
         page.goto(path.as_uri())
@@ -102,6 +105,13 @@ def test_a_parent_links_to_its_child_and_reads_without_scripts(visit):
         ".session"
     ).last.get_attribute("id")
     assert shown_steps(page).count("model said") == 5
+
+
+def test_a_link_that_names_a_session_by_number_leads_to_its_call(visit, tmp_path):
+    page = visit(render_report(Script(tmp_path, "order-7").call().call(resource="second").finish()))
+    page.evaluate("location.hash = '#s1-5'")
+    page.reload()
+    assert "second" in page.locator(".step.lit").inner_text()
 
 
 def test_ten_thousand_calls_are_paged_and_each_can_be_reached(visit, tmp_path):

@@ -138,6 +138,9 @@ document.addEventListener("DOMContentLoaded", () => {
   pagers = new Map(all("[data-page], .steps").map((list) => [list, new Pager(list)]));
   filter();
   document.documentElement.classList.remove("loading");
-  const linked = document.getElementById(location.hash.slice(1));
+  // A link may also name a session by its number, as #s1-9 does.
+  const [numbered, number, line] = /^#s(\d+)(?:-(.+))?$/.exec(location.hash) ?? [];
+  const session = numbered && document.querySelector(`.session[data-number="${number}"]`);
+  const linked = document.getElementById(session ? session.id + (line ? `.${line}` : "") : location.hash.slice(1));
   if (linked) go(linked);
 });
