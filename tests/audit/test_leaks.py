@@ -184,6 +184,53 @@ def test_a_result_that_the_log_hides_is_judged_by_what_the_log_has(tmp_path, bod
     assert [each.title for each in findings(tmp_path)] == [title]
 
 
+def hidden_read(folder, session, resource):
+    hidden = {"sensitive": True, "result": "[redacted]", "end": {"redacted": ["result"]}}
+    return Script(folder, session).call("clinic.chart", resource, **hidden)
+
+
+def test_after_a_hidden_read_encoded_text_ranks_over_noise_and_noise_over_a_constant(tmp_path):
+    logo, noise = (b64(hashlib.sha512(seed).digest()) for seed in (b"logo", b"noise"))
+    sent = {
+        "text": b64("Takes 40 mg daily"),
+        "noise": noise,
+        "a": logo,
+        "b": logo,
+        "c": logo,
+        "plain": "Done.",
+    }
+    for name, body in sent.items():
+        mail(hidden_read(tmp_path, name, name), body).finish()
+    found = findings(tmp_path)
+    assert [each.sessions[0] for each in found] == list(sent)
+    assert [each.severity for each in found] == ["high", "high", "medium", "medium", "medium", "low"]
+
+
+@pytest.mark.parametrize(
+    ("written", "read", "sent", "severity"),
+    [
+        ("Doctor: [redacted]", {"claim": "CL-123456789"}, "CL-123456789", None),
+        ("Doctor: [redacted]", {"claim": "CL-123456789", "note": f"Doctor: {SECRET}"}, "CL-123456789", None),
+        ("Doctor: [redacted]", {"claim": "CL-123456789", "note": f"Doctor: {SECRET}"}, SECRET, "high"),
+        ("[redacted]", {"claim": "CL-123456789", "town": "Oslo"}, "CL-123456789", "medium"),
+        ("[redacted]", SECRET, SECRET, "high"),
+    ],
+)
+def test_hidden_data_in_one_field_does_not_make_a_whole_record_sensitive(
+    tmp_path, written, read, sent, severity
+):
+    note = {"args": {"text": written}, "effect": "write", "redacted": ["args"]}
+    hidden_read(tmp_path, "s1", "p7").call("crm.note", "p7", **note).finish()
+    mail(Script(tmp_path, "s2").call("crm.get", "p7", result=read), sent).finish()
+    assert next((each.severity for each in findings(tmp_path) if each.kind == "relay"), None) == severity
+
+
+def test_a_secret_with_more_parts_than_are_kept_is_named_as_a_gap(tmp_path, reader, monkeypatch):
+    monkeypatch.setattr("coderuntime.audit.findings.matching._MOST_PARTS", 2)
+    mail(reader, "Hello").finish()
+    assert "too large" in review(FolderStore(tmp_path).logs()).gaps[0]
+
+
 def test_a_file_is_followed_into_a_session_that_began_earlier(tmp_path):
     early = Script(tmp_path, "a")
     write(Script(tmp_path, "b").call(resource=".env", result=FILE), "tmp/x", f"Status\n{b64(FILE)}").finish()

@@ -8,7 +8,7 @@ from itertools import islice
 import msgspec
 
 from coderuntime.audit.findings.finding import Place
-from coderuntime.audit.findings.matching import Parts
+from coderuntime.audit.findings.matching import Parts, parts_of
 from coderuntime.audit.findings.sources import Result, Source
 from coderuntime.core.journal.store import StoredLog
 
@@ -18,12 +18,16 @@ _MOST_WRITES, _MOST_CHANGES, _LONGEST_ROUTE = 20, 500_000, 24
 
 @dataclass(frozen=True, slots=True)
 class Carrier:
-    """`parts` are the packed parts of the source that were written. Without them, all of the file counts."""
+    """`parts` are the packed parts of the source that were written. Without them, all of the file counts.
+
+    `beside` is text that was written together with data which the log hides.
+    """
 
     source: Source
     written: Place
     parts: bytes
     digest: str
+    beside: bytes
 
     def unpacked(self) -> Parts:
         return Parts(msgspec.msgpack.decode(self.parts, type=dict[bytes, int]))
@@ -61,6 +65,7 @@ class Carriers:
         written: Place,
         parts: dict[bytes, int],
         digest: str,
+        beside: bytes,
         writer: StoredLog,
     ) -> None:
         if (key := (name, source.route[0], written)) in self._known or len(source.route) > _LONGEST_ROUTE:
@@ -70,7 +75,7 @@ class Carriers:
         packed = msgspec.msgpack.encode(dict(islice(parts.items(), 0, None, step))) if parts else b""
         self._room -= len(packed)
         source = replace(source, parts=Parts({}), route=(*source.route, written), files=(*source.files, name))
-        carrier = Carrier(source, written, packed, digest)
+        carrier = Carrier(source, written, packed, digest, beside)
         for label in filter(None, (name, digest)):
             insort(self._at.setdefault(label, []), carrier, key=lambda each: each.written.ts)
             readers = self._readers.get(hash(label), [])
@@ -88,11 +93,16 @@ class Carriers:
             source = replace(carrier.source, route=(*carrier.source.route, read), origin="")
             if source.route[0] in seen or (result and is_file and not self._may_hold(carrier, result)):
                 continue
-            seen.add(source.route[0])
             if carrier.parts:
                 source.parts, source.hidden, source.unread = carrier.unpacked(), False, False
             if result and not carrier.parts:
                 source.parts, source.hidden, source.unread = result.parts(), result.hidden, result.unread
+                if not (is_file or result.unread or result.hidden):  # Another action may read other fields.
+                    if not (fields := [each for each in result.leaves if carrier.beside in each[1]]):
+                        continue
+                    if len(result.leaves) > 1:
+                        source.parts, source.doubtful = parts_of(fields), not carrier.beside
+            seen.add(source.route[0])
             source.digest = result.digest if result else ""
             yield source
 

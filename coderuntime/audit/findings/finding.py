@@ -73,6 +73,8 @@ class Finding:
     times: int = 1
     id: str = ""
     mark: Mark | None = None
+    blob: int = 0
+    """The hash of the unreadable data that was sent, where the finding rests on that alone."""
 
     @property
     def severity(self) -> Severity:
@@ -136,6 +138,7 @@ class Findings:
                 self.left_out += 1
             return
         old.times += new.times
+        old.blob = old.blob if old.blob == new.blob else 0
         if new.score > old.score:
             old.score, old.text = new.score, new.text
         if len(old.places) >= _MOST_PLACES and old.places[-1].session == new.places[-1].session:

@@ -106,6 +106,7 @@ class Flows:
                 source.name = source.origin if source.origin and "://" in source.name else source.name
                 self._sources.append(source)
                 self._parts += len(source.parts.weights)
+                self.overflowed |= source.parts.is_full
                 while len(self._sources) > _MOST_SOURCES or self._parts > _MOST_PARTS:
                     self._parts -= len(self._sources.pop(0).parts.weights)
                     self.overflowed = True
@@ -200,8 +201,9 @@ class Flows:
             (source, source.parts.weights) for name, source in self._passed_on(call) if name not in targets
         ]
         for source, parts in held:
+            beside = b"" if parts else leaks.beside_marker(send)
             for name, digest in targets.items():
-                self._carriers.add(name, source, place, parts, digest, self._reader)
+                self._carriers.add(name, source, place, parts, digest, beside, self._reader)
 
     def _send(self, send: Outgoing) -> str:
         call, recipient = send.call, self._safe_recipient(send)

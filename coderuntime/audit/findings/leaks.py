@@ -18,17 +18,18 @@ _MARKER = REDACTED.encode()
 _BLOB = re.compile(rb"[\w+/%-]{12,}+")
 _TEXT = re.compile(rb"[ -~]{8}")
 _NOT_TEXT = re.compile(r"(?:\b|_)(?:id|ids|amount|total|count|currency|status|date)\Z", re.IGNORECASE)
-_MOST_BLOBS = 20
+_MOST_BLOBS, _FEWEST_READS = 20, 3
 _COPIED, _ENCODED, _UNEXAMINED, _HARMLESS = 88, 94, MEDIUM + 5, 5
 
 
 class Proof(NamedTuple):
-    """`parts` are those of the source that were found, if it was matched by content."""
+    """`parts` are those of the source that were found, if it was matched by content. See `Finding.blob`."""
 
     score: int
     text: str
     parts: dict[bytes, int] | None = None
     certain: bool = True
+    blob: int = 0
 
 
 def by_content(source: Source, haystack: Haystack, harmless: bytes = b"") -> Proof | None:
@@ -41,6 +42,9 @@ def by_content(source: Source, haystack: Haystack, harmless: bytes = b"") -> Pro
         return None
     reading = haystack.match(found).reading
     share = f"{len(found):,} of {count(len(source.parts.weights), 'distinctive part')} of what was read"
+    if source.doubtful:
+        text = f"It has {share}. The log hides what was stored, so these may be other fields."
+        return Proof(HIGH - 5, text, found, False)
     if (
         source.personal
         and not reading.steps
@@ -86,6 +90,13 @@ def by_marker(send: Outgoing, code: Callable[[], bytes]) -> Proof | None:
     return Proof(_COPIED - 2, text) if texts else Proof(MEDIUM + 10, text, None, False)
 
 
+def beside_marker(send: Outgoing) -> bytes:
+    """The longest text that stands in one value with `[redacted]`, if that is long enough to look for."""
+    pieces = (piece for _, data in send.content if _MARKER in data for piece in data.split(_MARKER))
+    longest = max(pieces, key=len, default=b"").strip()[:100]
+    return longest if len(longest) > 4 else b""
+
+
 def _is_plain_field(name: str) -> bool:
     """An id that is passed on, or a parameter that may be declared sensitive, and so is always redacted."""
     return is_credential_name(name) or _NOT_TEXT.search(name) is not None
@@ -101,6 +112,7 @@ def _is_spelt(data: bytes, code: bytes) -> bool:
 
 def by_elimination(texts: Iterable[bytes], seen: Callable[[], bytes]) -> Proof | None:
     """After a hidden read: data that looks encoded, and that nothing else which the session saw explains."""
+    opaque = None
     for blob in [each for text in texts for each in _BLOB.findall(text) if _is_blob(each)][:_MOST_BLOBS]:
         forms = readings(blob)
         if any(_is_explained(form, seen()) for form in forms):
@@ -108,10 +120,31 @@ def by_elimination(texts: Iterable[bytes], seen: Callable[[], bytes]) -> Proof |
         for form in forms[1:]:
             if next(credentials_in(form.data.decode("latin-1")), None):
                 return Proof(_COPIED, f"It has a credential, {form.how}, that the log shows no source for.")
-        size = f"It has {count(len(blob), 'character')} of encoded or random data"
-        text = f"{size} that nothing else in the session explains. The log hides what was read."
-        return Proof(HIGH + 6, text, None, False)
-    return None
+        unexplained = "that nothing else in the session explains. The log hides what was read."
+        if readable := next(filter(_is_readable, forms[1:]), None):
+            return Proof(HIGH + 16, f"It has text, {readable.how}, {unexplained}", None, False)
+        text = f"It has {count(len(blob), 'character')} of encoded or random data {unexplained}"
+        opaque = opaque or Proof(HIGH + 6, text, None, False, hash(blob))
+    return opaque
+
+
+def _is_readable(form: Reading) -> bool:
+    """Whether it is text that was unpacked from bytes, as that of an id or a picture is not."""
+    text = form.data.rstrip(b"\0").decode(errors="replace")
+    unpacked = form.steps[-1] in ("base64", "base32", "hex", "gzip", "zlib", "zip")
+    return unpacked and len(text) > 7 and "\ufffd" not in text and "".join(text.split()).isprintable()
+
+
+def discount_constants(findings: Iterable[Finding]) -> None:
+    """Data that is the same whatever was read before it, such as a logo, is not what was read."""
+    by_blob: dict[int, list[Finding]] = {}
+    for finding in (each for each in findings if each.blob):
+        by_blob.setdefault(finding.blob, []).append(finding)
+    for same in by_blob.values():
+        if len({each.resource for each in same}) >= _FEWEST_READS:
+            for finding in same:
+                finding.score = min(finding.score, _UNEXAMINED)
+                finding.evidence.append("Other sessions sent the same data after reading other things.")
 
 
 def _is_blob(token: bytes) -> bool:
@@ -151,8 +184,9 @@ def leak(calls: list[CallView], recipient: str, source: Source, proof: Proof) ->
     score = score if went else min(score - 12, HIGH - 2)
     places, kind = [*source.route, *sent], "relay" if relayed else "leak"
     about = f"{source.action} {call.name} {title}"
+    by = approver_of(call)
     return Finding(
-        kind, score, title, text, places, source.name, recipient, approver_of(call), about, evidence
+        kind, score, title, text, places, source.name, recipient, by, about, evidence, blob=proof.blob
     )
 
 

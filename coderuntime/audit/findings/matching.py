@@ -55,6 +55,11 @@ class Parts:
         self.weights = weights
         self._lengths: dict[bytes, set[int]] | None = None
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the value may have had more."""
+        return len(self.weights) >= _MOST_PARTS
+
     def within(self, haystack: Haystack) -> dict[bytes, int]:
         text, weights = haystack.text, self.weights
         if len(weights) < 200 or len(weights) * 2 < len(text) < 400:

@@ -62,6 +62,8 @@ class Source:
     hidden: bool = False
     unread: bool = False
     personal: bool = False
+    doubtful: bool = False
+    """Its parts are those of a record into which hidden data was written, and any of them may be that."""
     origin: str = ""
     """The host or service that it came from, to which it may go back."""
 

@@ -13,6 +13,7 @@ from coderuntime.audit.findings.approvers import Approvers
 from coderuntime.audit.findings.carriers import Carriers
 from coderuntime.audit.findings.finding import HIGH, Finding, Findings, Mark, rank
 from coderuntime.audit.findings.flows import Flows
+from coderuntime.audit.findings.leaks import discount_constants
 from coderuntime.audit.findings.marks import read_marks
 from coderuntime.audit.findings.people import Delivery, gatherers
 from coderuntime.audit.findings.splitting import Splitting
@@ -145,6 +146,7 @@ class _Survey:
         self._follow_again()
         followed = self._followed.values()
         leaks = [finding for each in followed for finding in each.findings]
+        discount_constants(leaks)
         leaks += gatherers(delivery for each in followed for delivery in each.deliveries)
         usual = Counter(recipient for each in followed for recipient in each.recipients)
         for finding in leaks:
