@@ -40,6 +40,7 @@ _FAMILIAR = sys.stdlib_module_names.union(
 )
 _PLAIN = frozenset({type(None), bool, bytes, dict, float, int, list, str})
 _UNCHANGING = (type(None), bytes, float, int, str)
+_ATOMS = _PLAIN - {dict, list}
 _WRAPPERS = (
     CellType,
     MethodType,
@@ -72,10 +73,13 @@ class Doubts:
         """The variables that such runs have touched since the last checkpoint."""
         self._ever: set[str] = set()
         self._had_any = False
+        self._only_plain = True
+        """Whether all code so far was plain. Then no list or dict can hold any that is not."""
 
-    def settle(self) -> None:
+    def settle(self, *, loaded: bool = False) -> None:
         """A checkpoint has the variables."""
         self._cause, self._doubted = "", set()
+        self._only_plain &= not loaded
 
     def ever_touched(self, name: str) -> bool:
         """A name that is no variable's is a setting's, which any run may touch."""
@@ -96,11 +100,24 @@ class Doubts:
 
     def _is_plain(self, code: CodeType) -> bool:
         """A quick look, which is all that a trivial run pays for."""
-        kinds = map(type, (*code.co_consts, *map(self._variables.get, code.co_names)))
-        has_words = not _WORDS.isdisjoint(code.co_names) or not self._views.keys().isdisjoint(_QUERIED)
-        return _PLAIN.issuperset(kinds) and not has_words and _BUILD_SET not in code.co_code[::2]
+        if _BUILD_SET in code.co_code[::2]:
+            return False
+        for each in code.co_consts:
+            if type(each) not in _PLAIN and not (self._only_plain and self._is_plain_constant(each)):
+                return False
+        return not (names := code.co_names) or (
+            _WORDS.isdisjoint(names)
+            and self._views.keys().isdisjoint(_QUERIED)
+            and _PLAIN.issuperset(map(type, map(self._variables.get, names)))
+        )
+
+    def _is_plain_constant(self, constant: Any) -> bool:
+        if type(constant) is CodeType:
+            return self._is_plain(constant)
+        return type(constant) is tuple and _PLAIN.issuperset(map(type, constant))
 
     def _examine(self, code: CodeType, done: frames.Done) -> None:
+        self._only_plain = False
         reach = _Reach(self._variables, code)
         cause = self._cause_in(reach)
         if cause or not self._doubted.isdisjoint(reach.names):
@@ -163,13 +180,14 @@ class _Reach:
         self.has_id = self.has_sets = self.has_own_objects = self.holds_none = False
         self._builtins, self._scopes, self._room = variables["__builtins__"], [variables], _MOST_IN_ALL
         self._waiting, seen = deque[Any]([code]), set[int]()
+        lenient = suppress(Exception)  # A snippet's class can have anything for a name.
         while self._waiting:
             value = self._waiting.popleft()
             if type(value) is str:
                 self.texts.append(value[:_TEXT_CHARS])
-            elif id(value) not in seen:
+            elif type(value) not in _ATOMS and id(value) not in seen:
                 seen.add(id(value))
-                with suppress(Exception):  # A snippet's class can have anything for a name.
+                with lenient:
                     self._visit(value)
         if self.names & _EVALUATING:
             self.names.update(re.findall(r"(\w+)\(", calls := " ".join(self.texts)))

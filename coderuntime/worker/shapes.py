@@ -8,11 +8,14 @@ ASSIGNED = "Assigned "
 """How the observation of a snippet that ends in an assignment begins its last line."""
 _TABLES = ("numpy", "pandas", "polars", "pyarrow")
 _NAMES = 12
+_SIZELESS = (bool, float, int)
 
 
 def assigned(last: ast.stmt, variables: dict[str, Any]) -> str:
     """Never a value: a snippet may fetch what the model has no need to read."""
     match last:
+        case ast.Assign([ast.Name(name)]) if type(variables.get(name)) in _SIZELESS:
+            return f"{ASSIGNED}{name}: {type(variables[name]).__name__}"
         case ast.Assign(targets):
             names = [name for target in targets for name in _variables(target)]
         case ast.AugAssign(target) | ast.AnnAssign(target, value=ast.expr()):

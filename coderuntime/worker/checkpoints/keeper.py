@@ -194,7 +194,7 @@ class Keeper:
             lost = []
         else:
             lost = [key for key in header.unsaved if key not in kept] + self._load(header, file, kept, job)
-        self._doubts.settle()
+        self._doubts.settle(loaded=True)
         return frames.Report(0, _names(lost))
 
     def _replayed_alike(self, header: _Header) -> set[Key] | None:
