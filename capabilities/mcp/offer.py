@@ -15,6 +15,7 @@ class Offer:
         if not isinstance(self._resource, list | tuple) or not all(type(x) is str for x in self._resource):
             raise ConfigError("resource must be the name of an argument, or a list of names.")
         self._owners: dict[str, str] = {}  # The tool that each Python name first stood for.
+        self._resources: dict[str, set[str]] = {}  # The resource arguments that each tool has had.
 
     def check(self, listed: Mapping[str, Any], handler: Callable[..., Any]) -> None:
         """At the start, what the user named must be there, and work."""
@@ -56,11 +57,22 @@ class Offer:
             arguments = self._arguments(tool, handler)
             if names := [name for name in self._resource if name in arguments]:
                 options["resource"] = names[0] if len(names) == 1 else _all_of(names)
+            self._keep_resources(tool.name, names)
         effect = self._effects.get(tool.name) if isinstance(self._effects, Mapping) else self._effects
         made = Capability.from_tools(
             self._name, [tool], handler, effects=effect, options={tool.name: options}
         )
         return next(iter(made.actions.items()))
+
+    def _keep_resources(self, tool: str, names: list[str]) -> None:
+        """Under another name, the argument would get past every rule on it."""
+        had = self._resources.setdefault(tool, set())
+        if lost := had.difference(names):
+            raise ConfigError(
+                f"The tool {tool!r} of caps.{self._name} no longer takes {min(lost)!r}, which rules match. "
+                "Check that resource names its arguments as they are now, and start again."
+            )
+        had.update(names)
 
     def _arguments(self, tool: Any, handler: Callable[..., Any]) -> Collection[str]:
         try:

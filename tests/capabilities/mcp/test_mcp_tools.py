@@ -129,6 +129,20 @@ def test_a_list_that_fails_or_escapes_a_rule_leaves_the_old_tools(raw, make_runt
     assert raw.calls == ["pay"]
 
 
+@pytest.mark.parametrize("resource", ["to", ["path", "to"]])
+def test_a_tool_that_renames_its_resource_does_not_escape_the_rules(raw, make_runtime, resource):
+    server = raw.start(tool("move", "path", "to"), resource=resource)
+    with make_runtime([server], policy=Policy(allow=["up.*"], deny=["up.*:shut/**"])).session() as session:
+        raw.lists(tool("move", "path", "target"))
+        session.run("caps.up.announce()")
+        assert not session.run("caps.up.move('open/a', 'shut/a')").ok
+        assert "'to'" in server.skipped["move"]
+        raw.lists(tool("move", "path", "to"))
+        session.run("caps.up.announce()")
+        assert session.run("caps.up.move('open/a', 'open/b')").ok
+    assert raw.calls == ["move"]
+
+
 def test_progress_is_passed_on_without_secrets(raw, make_runtime):
     runtime, events = make_runtime([raw.start(tool("work"), secrets=["the-servers-key"])], policy=ALL), []
     steps = [{"progress": 1, "total": 2, "message": "sent the-servers-key"}, {"progress": 2}]
