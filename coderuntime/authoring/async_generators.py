@@ -2,8 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from coderuntime.authoring.context import Context
@@ -11,6 +10,7 @@ from coderuntime.authoring.scope import Scope
 from coderuntime.core.binding.action import Bound
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.gate.handlers import too_many_items
+from coderuntime.core.limits import Limits
 from coderuntime.core.wire import values
 
 _ITEMS_PER_TURN = 256
@@ -30,17 +30,25 @@ def collecting(invoke: Bound, max_items: int | None) -> Bound:
     async def collect(args: Mapping[str, Any], ctx: Context) -> Any:
         items = invoke(args, ctx)  # A decorator may await it, or have gathered it already.
         items = await items if inspect.isawaitable(items) else items
-        if not hasattr(items, "__aiter__"):
-            return items
-        async with AsyncExitStack() as opened:
-            if hasattr(items, "aclose"):
-                opened.push_async_callback(items.aclose)
-            return await _gathered(items, ctx.limits.value_bytes, ctx.limits.depth, max_items)
+        return await collected(items, ctx.limits, max_items) if hasattr(items, "__aiter__") else items
 
     return collect
 
 
-async def _gathered(items: Any, most: int, depth: int, max_items: int | None) -> list[Any]:
+async def collected(
+    items: Any, limits: Limits, max_items: int | None = None, convert: Callable[[Any], Any] | None = None
+) -> list[Any]:
+    """It may be endless, so it is measured as it arrives. However that ends, it is closed."""
+    try:
+        return await _gathered(items, limits.value_bytes, limits.depth, max_items, convert)
+    finally:
+        if hasattr(items, "aclose"):
+            await items.aclose()
+
+
+async def _gathered(
+    items: Any, most: int, depth: int, max_items: int | None, convert: Callable[[Any], Any] | None
+) -> list[Any]:
     """Each item is copied before the next is asked for, which may change it."""
     import asyncio
 
@@ -50,7 +58,7 @@ async def _gathered(items: Any, most: int, depth: int, max_items: int | None) ->
         if len(gathered) == max_items:
             raise too_many_items(max_items)
         try:
-            data = values.encode(each, most, depth, rich=True, consume=True)
+            data = values.encode(convert(each) if convert else each, most, depth, rich=True, consume=True)
         except values.Unsupported as error:
             error.steps = f"[{len(gathered)}]{error.steps}"
             raise
