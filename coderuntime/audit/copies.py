@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from coderuntime.audit.needles import Needles
+from coderuntime.core.journal import common
 from coderuntime.core.journal.cipher import Cipher, WrongSecret
 from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.journal.storage import SessionStorage
@@ -52,11 +53,12 @@ def find_copies(log: StoredLog, needles: Needles) -> Copies:
                     copies.checkpoints[value["value"]] = needles.in_bytes(data)
             elif name not in copies.in_chain and _in_clear(record, name, needles):
                 copies.in_chain[name] = record.line
-    if cipher is not None:
+    if cipher is not None and (secret := log.store.secret):
+        ciphers = cipher, secret.cipher(common.PURPOSE)
         sound = {digest for forms in named for digest in forms}
         # A crash can leave values that no record names, so it is the store's list that counts.
         for digest in sorted(stored - copies.checkpoints.keys()):
-            if needles.in_json(_decrypted(log, digest, cipher, digest in sound)):
+            if needles.in_json(_decrypted(log, digest, ciphers, digest in sound)):
                 copies.values[digest] = True
         for forms in named:  # A redacted value and its original are one value.
             if any(map(copies.values.get, forms)):
@@ -73,10 +75,14 @@ def _in_clear(record: Record, name: str, needles: Needles) -> bool:
     return needles.in_tree(record.json(name))
 
 
-def _decrypted(log: StoredLog, digest: str, cipher: Cipher, is_named: bool) -> bytes:
+def _decrypted(log: StoredLog, digest: str, ciphers: tuple[Cipher, Cipher], is_named: bool) -> bytes:
+    """`ciphers` are the session's own, and that of the values that logs share."""
     try:
         with log.open_value(digest) as file:
-            return cipher.decrypt(file.read())
+            data = file.read()
+        with suppress(WrongSecret):
+            return ciphers[0].decrypt(data)
+        return ciphers[1].decrypt(data)
     except FileNotFoundError:  # A live session has dropped it.
         return b""
     except WrongSecret:

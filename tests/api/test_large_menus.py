@@ -6,8 +6,14 @@ from pathlib import Path
 import pytest
 
 from coderuntime import Capability, ConfigError, Policy, Runtime
+from coderuntime.audit.copying import copy_logs
+from coderuntime.audit.erase import erase
+from coderuntime.audit.needles import Needles
+from coderuntime.audit.removals import Author
+from coderuntime.audit.verify import verify_log
 from coderuntime.capabilities import Files
 from coderuntime.core.gate.menu import Menu
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.stores.opening import open_store
 from coderuntime.worker import areas
 from coderuntime.worker.search import Index
@@ -137,6 +143,28 @@ def test_logs_share_a_menu_and_each_outlives_the_others(either_store, secret):
         with runtime.session(id="d"):
             assert digest in store.log("d").values()
         store.close()
+
+
+def test_logs_that_share_a_menu_can_be_copied_and_erased_from(either_store, tmp_path):
+    sealed = {"audit_values": "encrypted", "audit_secret": b"s" * 40}
+    with Runtime([erp()], policy=ALL, audit=either_store, **sealed) as runtime:
+        for name in "ab":
+            with runtime.session(id=name) as session:
+                assert session.run(f"x = caps.erp.get_parcel_1('canary-{name}')").ok
+    store, copy = (open_store(each, Secret.read(b"s" * 40)) for each in (either_store, tmp_path / "copy"))
+    assert [each.action for each in copy_logs(store, store.logs(), copy, whole=True)] == ["copied"] * 2
+
+    def erased(logs, text):
+        found = erase(logs, Needles([text]), Author(), dry_run=False)
+        return sorted((each.session, each.action) for each in found)
+
+    for each in (store, copy):
+        assert erased(each.logs(), "canary-a") == [("a", "erased")]
+        assert erased([each.log("a")], "Refund a customer") == [("a", "erased")]
+        assert erased(each.logs(), "Refund a customer") == [("b", "erased")]
+        assert not erased(each.logs(), "Refund a customer")
+        assert all(verify_log(log, None).ok for log in each.logs())
+    store.close()
 
 
 def test_a_folder_links_a_menu_but_never_a_damaged_one(shared, tmp_path):
