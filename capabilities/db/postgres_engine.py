@@ -3,6 +3,7 @@
 libpq holds each row, error and notice whole, and one can have a gigabyte. Only a process can bound that.
 """
 
+import json
 import math
 import os
 import resource
@@ -136,15 +137,34 @@ def _statement(connection: Connection, job: Job) -> dict[str, Any]:
     table = {"names": _names(last), "rows": rows, "rowcount": last.command_tuples or 0, "command": command}
     if job["action"] == "execute":
         _commit(connection, until)
+    elif connection.pgconn.server_version < 160000:
+        _require_read_only(connection)
     return table
+
+
+def _require_read_only(connection: Connection) -> None:
+    """An older server lets a statement reset the mode. Its writes are undone, so it must not seem to work."""
+    if _command(connection, "SHOW transaction_read_only", _TIDY_SECONDS).get_value(0, 0) != b"on":
+        raise _Refusal(
+            "error",
+            "query only reads, and the statement switched READ ONLY off. It was rolled back, which does not "
+            "undo a change to a sequence. Use execute to change the database.",
+        )
 
 
 def _bindable(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         raise ValueError("PostgreSQL can't take a set as a parameter. Give a list, as in id = ANY(?).")
     if isinstance(value, list | tuple):
-        return Jsonb(value) if any(isinstance(each, dict) for each in value) else list(value)
-    return Jsonb(value) if isinstance(value, dict) else value
+        return Jsonb(value, _json) if any(isinstance(each, dict) for each in value) else list(value)
+    return Jsonb(value, _json) if isinstance(value, dict) else value
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except TypeError as error:
+        raise ValueError(f"A dict in params is sent as JSON. {error}: make it text or a number.") from None
 
 
 def _commit(connection: Connection, until: float) -> None:

@@ -107,6 +107,8 @@ def test_it_has_the_actions_of_sqlite(open_db, shop):
     assert "COPY is not available" in db.fails("execute", sql="COPY item FROM STDIN").message
     assert "NUL" in db.fails("query", sql="SELECT ?::text", params=["a\0b"]).message
     assert "can't take a set" in db.session.run("caps.db.query('SELECT ?', [{1}])").error.message
+    for odd in ({"on": date(2026, 1, 2)}, [{"price": Decimal(1)}], {"raw": b""}):
+        assert "sent as JSON" in db.fails("execute", sql="SELECT ?", params=[odd]).message
     assert "2 values" in db.fails("query", sql="SELECT ?", params=[1, 2]).message
     assert db("query", sql="-- nothing") == []
     assert one(db, "SELECT count(*) FROM item") == [2]
@@ -163,12 +165,11 @@ def test_the_server_keeps_a_query_from_writing(open_db, shop):
         "SELECT set_config('transaction_read_only', 'off', true), setval('item_id_seq', 99)",
         "DO $$ BEGIN COMMIT; DELETE FROM item; END $$",
         "COMMIT; DELETE FROM item",
+        "DO $$ BEGIN RESET transaction_read_only; DELETE FROM item; END $$",  # Before version 16 these run.
+        "SELECT set_config('transaction_read_only', NULL, true)",
     ):
         assert db.fails("query", sql=sql).kind in ("denied", "capability"), sql
         assert shop.sql(state) == before, sql
-    # Before version 16 the server allows this, and the rollback undoes it.
-    db.attempt("query", sql="DO $$ BEGIN RESET transaction_read_only; DELETE FROM item; END $$")
-    assert shop.sql(state) == before
     assert "Use execute" in db.refused("query", sql="DROP TABLE item")
 
 
