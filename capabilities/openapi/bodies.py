@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from email.message import Message
 from typing import Any
 
 import httpx
@@ -10,7 +11,7 @@ import httpx
 from coderuntime.capabilities.openapi import schemas
 from coderuntime.capabilities.openapi.document import Document, Node, table
 from coderuntime.capabilities.openapi.schemas import Inputs, Schema
-from coderuntime.capabilities.openapi.styles import Style, compact, several, word
+from coderuntime.capabilities.openapi.styles import Style, all_pairs, compact, several, word
 
 _FORM, _MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _MEDIA_TYPE = r"^[\w.+-]+/[\w.+-]+( ?;[ -~]*)?$"
@@ -68,10 +69,11 @@ class Body:
         if is_json(self._type):
             return json.dumps(value).encode(), {"content-type": self._type}
         if self._kind == _FORM:
-            pairs = (pair for name, each in value.items() for pair in self._style(name).pairs(each))
+            names = [*value, *(self.fields if self.is_spread else ())]
+            pairs = all_pairs(((self._style(name), each) for name, each in value.items()), names)
             return "&".join(pairs).encode(), {"content-type": self._type}
         if self._kind != _MULTIPART:
-            return value.encode() if isinstance(value, str) else value, {"content-type": self._type}
+            return _encoded(value, self._type), {"content-type": self._type}
         if not (parts := [(name, part) for name, each in value.items() for part in self._parts(name, each)]):
             return b"--empty--\r\n", {"content-type": f"{_MULTIPART}; boundary=empty"}
         encoded = httpx.Request("POST", "/", files=parts)
@@ -111,10 +113,22 @@ class Body:
             return
         for each in several(value):
             if name not in self._files:
-                yield None, word(each).encode(), "application/json" if isinstance(each, dict | list) else kind
+                own = "application/json" if isinstance(each, dict | list) else kind
+                yield None, _encoded(word(each), own), own
                 continue
             file = each if isinstance(each, dict) else {"content": each}
             if "content_type" in file and not re.fullmatch(_MEDIA_TYPE, file["content_type"]):
                 raise ValueError(f"{file['content_type']!r} is no media type")
-            content = file["content"].encode() if isinstance(file["content"], str) else file["content"]
-            yield file.get("filename") or name, content, file.get("content_type", kind)
+            own = file.get("content_type", kind)
+            yield file.get("filename") or name, _encoded(file["content"], own), own
+
+
+def _encoded(content: str | bytes, media_type: str | None) -> bytes:
+    """Text goes in the charset that its type names, or the server would read other characters."""
+    if not isinstance(content, str):
+        return content
+    (header := Message())["content-type"] = media_type or "text/plain"
+    try:
+        return content.encode(header.get_content_charset("utf-8"))
+    except LookupError as error:
+        raise ValueError(f"{error}. Pass bytes") from None

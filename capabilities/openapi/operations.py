@@ -15,7 +15,7 @@ from coderuntime.capabilities.openapi.bodies import Body, is_json
 from coderuntime.capabilities.openapi.document import Document, Node, items, table
 from coderuntime.capabilities.openapi.routes import PLACEHOLDER, Route, Routes
 from coderuntime.capabilities.openapi.schemas import Inputs, Results, Schema
-from coderuntime.capabilities.openapi.styles import Style, escape
+from coderuntime.capabilities.openapi.styles import Style, all_pairs, escape
 
 _PLACES = ("path", "query", "header", "cookie")
 _IGNORED_HEADERS = ("accept", "content-type", "authorization", "cookie")
@@ -96,14 +96,8 @@ class Operation:
         return self._routes.fill(self.route, values)
 
     def _pairs(self, place: str, args: Mapping[str, Any]) -> list[str]:
-        """The keys of an exploded record must not stand in for arguments that rules have tested."""
-        names = {escape(style.name) for where, style in self._parameters.values() if where == place}
-        found = []
-        for style, value in self._values(place, args):
-            found += (pairs := style.pairs(value))
-            for name in {each.partition("=")[0] for each in pairs} & names - {escape(style.name)}:
-                raise ValueError(f"{style.name!r} has the key {name!r}, which is an argument of its own")
-        return found
+        names = [style.name for where, style in self._parameters.values() if where == place]
+        return [*all_pairs(self._values(place, args), names)]
 
     def _values(self, place: str, args: Mapping[str, Any]) -> Iterator[tuple[Style, Any]]:
         for argument, (where, style) in self._parameters.items():

@@ -84,9 +84,11 @@ class Routes:
     def _find_rivals(self, route: Route, segments: int) -> list[Route]:
         """Those that a path of this length might reach, but for any that take all that `route` does."""
         spans = segments > route.length
+        methods = ("head", "get") if route.method == "head" else (route.method,)  # GET's code answers HEAD.
         return [
             each
-            for each in self._by_method[route.method]
+            for method in methods
+            for each in self._by_method.get(method, ())
             if (spans or each.wide or each.length == segments) and not each.matches(route.template)
         ]
 

@@ -1,7 +1,7 @@
 """How a value is spelled in a path, query, header, cookie or form: OpenAPI's `style` and `explode`."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,6 +60,16 @@ class Style:
             return [compact(value)]
         flat = [each for pair in value.items() for each in pair] if isinstance(value, dict) else value
         return [*map(word, several(flat))]
+
+
+def all_pairs(values: Iterable[tuple[Style, Any]], names: Collection[str]) -> Iterator[str]:
+    """The keys of an exploded record must not stand in for `names`, the arguments that rules have tested."""
+    taken = {*map(escape, names)}
+    for style, value in values:
+        pairs = style.pairs(value)
+        for name in ({each.partition("=")[0] for each in pairs} & taken) - {escape(style.name)}:
+            raise ValueError(f"{style.name!r} has the key {name!r}, which is an argument of its own")
+        yield from pairs
 
 
 def several(value: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from coderuntime.cli.flags import settings_from
 from coderuntime.config import load_settings
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
+FORM = "application/x-www-form-urlencoded"
 
 
 def document(paths, **schemas):
@@ -60,8 +61,13 @@ SPEC = document(
             ),
             "put": op("putPet", body=ref("Pet")),
             "delete": {},
+            "head": op("probe"),
         },
         "/pets/mine": {"get": op("mine")},
+        "/form": {
+            "post": op("form", body={"properties": {"amount": NUMBER, "extra": {}}}, kind=FORM),
+            "put": op("latin", body=TEXT, kind="text/plain; charset=iso-8859-1"),
+        },
         "/vault": {"get": op("vault")},
         "/files/{name}": {"get": op("file", param("name", "path", TEXT, **{"x-multi-segment": True}))},
         "/files/{name}/acl": {"get": op("acl", param("name", "path", TEXT, **{"x-multi-segment": True}))},
@@ -167,6 +173,18 @@ def test_a_body_has_only_what_was_given(run, site):
     assert len(site.seen) == 3
 
 
+def test_a_key_in_a_form_cannot_stand_in_for_another_argument(run, site):
+    for wrong in ("amount=1, extra={'amount': 900}", "extra={'amount': 900}"):
+        assert "argument of its own" in run(f"form({wrong})").error.message
+    assert not site.seen
+    assert run("form(amount=1, extra={'a': 2})").value["body"] == "amount=1&a=2"
+
+
+def test_text_is_sent_in_the_charset_that_the_document_names(run, site):
+    assert run("latin('é')").value["body"].encode("latin-1") == b"\xe9"
+    assert run("latin('€')").error.kind == "invalid_call" and len(site.seen) == 1
+
+
 def test_headers_and_cookies_go_beside_the_hosts_credentials(run, site):
     result = run("echo(X_Trace=[1, 2], theme='a;b', sid='mine', where={'a': 1})")
     sent = site.seen[0]
@@ -185,6 +203,7 @@ def test_a_parameter_cannot_change_the_route(run, site):
         assert run(f"get_pet({value!r})").error.kind == "invalid_call", value
     for value in ("a/../b", "a//b", "/a", "a/acl", "a/b/acl"):
         assert run(f"file({value!r})").error.kind == "invalid_call", value
+    assert run("probe('mine')").error.kind == "invalid_call"
     assert run("s2('.')").error.kind == "invalid_call"
     assert "Call caps.api.mine" in run("get_pet('mine')").error.message
     assert not site.seen
@@ -194,6 +213,7 @@ def test_a_parameter_cannot_change_the_route(run, site):
             f"/v1/pets/{sent}",
             [f"/pets/{value}"],
         )
+    assert run("probe('7')").ok
     assert run("acl('a/b')").value["path"] == "/v1/files/a/b/acl"
 
 
