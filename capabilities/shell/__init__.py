@@ -73,9 +73,8 @@ class Shell(Capability):
             check_root(self._root)
         except ConfinementError as error:
             raise ConfigError(f"shell: {error}") from None
-        super().__init__(
-            "shell", f"Run programs in the workspace, {'with' if network else 'without'} network."
-        )
+        reach = "with network but no .git" if network else "without network or .git"
+        super().__init__("shell", f"Run programs in the workspace, {reach}.")
         self.root = self._root
         # Otherwise running the tests leaves `__pycache__` folders, which the next commit takes in.
         self._env = {"PYTHONDONTWRITEBYTECODE": "1"} | environment(env)
