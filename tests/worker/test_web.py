@@ -422,6 +422,6 @@ with urllib.request.urlopen(url + "/login") as opened:
         value(session.run(IMPORTS + before, inputs={"url": site.url, "row": urlsplit("ftp://a")}))
     site.seen.clear()
     with runtime.resume(session.id) as resumed:
-        assert (resumed.recovery.checkpoint, resumed.recovery.replayed) == (1, 0)
+        assert (resumed.recovery.checkpoint, resumed.recovery.replayed) == (1, 0), resumed.recovery.fallback
         assert value(resumed.run(after)) == (["in", "in"], 200, "id=7", "/b")
     assert [seen["headers"]["cookie"] for seen in site.seen] == ["id=7"] * 3

@@ -63,6 +63,11 @@ def _response(value: Any) -> Reduced:
     return type(value).__new__, (type(value),), vars(value)
 
 
+def _https_handler(handler: Any) -> Reduced:
+    """On newer Pythons it holds a TLS context, which no checkpoint can hold and no request uses."""
+    return type(handler), (), {name: value for name, value in vars(handler).items() if name != "_context"}
+
+
 def _csv_writer(writer: Any) -> Reduced:
     write = next(each for each in gc.get_referents(writer) if getattr(each, "__name__", "") == "write")
     return functools.partial(csv.writer, **_dialect(writer.dialect)), (write.__self__,)
@@ -275,6 +280,7 @@ REDUCERS: dict[Any, Callable[[Any], Any]] = {
 }
 BY_NAME: dict[str, Callable[[Any], Any]] = {
     "http.client.HTTPResponse": _response,
+    "urllib.request.HTTPSHandler": _https_handler,
     "urllib3.response.HTTPResponse": _response,
     "sqlite3.Connection": _sqlite_connection,
     "sqlite3.Cursor": _sqlite_cursor,
