@@ -50,9 +50,9 @@ def records(log, event=None):
 
 def eventually(condition, seconds=10):
     give_up = time.monotonic() + seconds
-    while not condition() and time.monotonic() < give_up:
+    while not (held := condition()) and time.monotonic() < give_up:
         time.sleep(0.01)
-    return condition()
+    return held
 
 
 def is_gone(pid):

@@ -47,7 +47,8 @@ def test_killed_spares_are_passed_over(make_runtime):
     server = psutil.Process(server_pid(runtime))
     assert eventually(lambda: len([each for each in server.children() if not is_gone(each.pid)]) == 3)
     for spare in [each for each in server.children() if not is_gone(each.pid)]:
-        spare.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # The last run's worker may have been among them.
+            spare.kill()
         assert eventually(lambda spare=spare: is_gone(spare.pid))
     assert runtime.run("3").value == 3
 
