@@ -42,7 +42,5 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
-	@# pip would compile on one core, and the packages' own tests too. A worker can't write bytecode itself.
-	$(BIN)/python -m compileall -qq -j0 -x '/tests/' $(VENV)/lib || true
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
