@@ -41,9 +41,9 @@ def private_paths(store: Store) -> list[Path]:
     """What no capability may see: the folder of the logs, or the files with which libpq logs in."""
     if isinstance(store.where, Path):
         return [store.where, default_audit_dir()]
-    named = filter(None, map(os.environ.get, ("PGPASSFILE", "PGSERVICEFILE")))
+    named = filter(None, map(os.environ.get, ("PGPASSFILE", "PGSERVICEFILE", "PGSSLKEY")))
     usual = (os.path.expanduser(f"~/{name}") for name in (".pgpass", ".pg_service.conf", ".postgresql"))
-    return [default_audit_dir(), *map(Path, (*named, *usual))]
+    return [default_audit_dir(), *map(Path, (*DatabaseUrl.parse(store.where).login_files, *named, *usual))]
 
 
 def for_users(log: StoredLog) -> Path:

@@ -39,6 +39,8 @@ class DatabaseUrl(str):
     """The URL for libpq, without `secrets` and our own settings."""
     user: str
     database: str
+    login_files: list[str]
+    """The files with a password or a private key that the URL names."""
     entry: str
     """The name of one log, if the URL has that after the database's name. It is no part of the text."""
     pool_size: int
@@ -74,6 +76,7 @@ class DatabaseUrl(str):
             unquote(shown.get("user", user)),
             unquote(shown.get("dbname", found[2] or "")),
         )
+        url.login_files = [unquote(shown[name]) for name in ("passfile", "sslkey") if shown.get(name)]
         numbers = {name: _number(name, shown.pop(name, usual)) for name, usual in _SETTINGS.items()}
         url.lease_seconds, url.timeout_seconds = numbers["lease_seconds"], numbers["timeout_seconds"]
         url.pool_size, url.conninfo = math.ceil(numbers["pool_size"]), base + _as_query(shown)

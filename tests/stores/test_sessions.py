@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from paying_host import make_runtime, paid
@@ -17,6 +18,7 @@ from sessions import eventually
 from coderuntime import Policy, Runtime
 from coderuntime.api import pending as pending_module
 from coderuntime.audit.verify import verify_log
+from coderuntime.capabilities.fs import Files
 from coderuntime.core.journal.folder import FolderStore
 from coderuntime.stores.opening import log_at, open_store
 
@@ -192,3 +194,16 @@ def test_a_large_folder_is_looked_through_once_and_then_not_even_listed(tmp_path
         found = runtime.pending()
         monkeypatch.delattr(FolderStore, "logs")
         assert runtime.pending() == found != []
+
+
+@pytest.mark.parametrize("named_by", ["passfile", "sslkey", "PGPASSFILE", "PGSSLKEY"])
+def test_no_capability_reads_a_file_with_which_the_store_logs_in(tmp_path, postgres, monkeypatch, named_by):
+    (login := tmp_path / "my login").touch(0o600)
+    (tmp_path / "other").touch()
+    if named_by.isupper():
+        monkeypatch.setenv(named_by, str(login))
+    else:
+        postgres += f"?{named_by}={quote(str(login))}"
+    with Runtime([Files(tmp_path)], policy=Policy(allow=["fs.*"]), audit=postgres) as runtime:
+        assert runtime.run("caps.fs.read('other')").ok
+        assert runtime.run("caps.fs.read('my login')").error.kind == "denied"
