@@ -19,6 +19,7 @@ from coderuntime.audit.removals import Author
 from coderuntime.audit.verify import verify_log
 from coderuntime.core.errors import AuditError, NoSuchSession, SessionBusy, StoreUnavailable
 from coderuntime.core.journal.chain import Chain
+from coderuntime.core.journal.folder import sync_path
 from coderuntime.core.journal.reader import read
 from coderuntime.core.journal.store import Lease, StoredLog
 from coderuntime.core.journal.writer import LogWriter
@@ -127,8 +128,4 @@ def _sync_below(folder: Path) -> None:
     """A store does not wait for the disk when it drops something, so a power cut could bring that back."""
     for path in (folder, *folder.rglob("*")) if folder.is_dir() and os.name != "nt" else ():
         if path.is_dir() or path.is_file():
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_path(path)

@@ -18,7 +18,7 @@ from coderuntime.audit.sessions import run_outcome, summarise
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
-from coderuntime.core.text import to_text
+from coderuntime.core.text import read_text
 
 try:
     import duckdb
@@ -126,22 +126,13 @@ def own_findings(files: Sequence[Path], logs: Sequence[StoredLog], found: list[F
         if not (paths := sorted(given.glob("*.sql")) if given.is_dir() else [given]):
             raise ConfigError(f"There is no .sql file in {given}.")
         for path in paths:
-            queries[path] = _read_query(path)
+            queries[path] = read_text(path)
     tables = Tables(logs, found)
     for path, query in queries.items():
         try:
             yield from tables.findings(path.stem, query)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-
-
-def _read_query(path: Path) -> str:
-    try:
-        return to_text(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8. Save it as that.") from None
 
 
 def _own_finding(name: str, row: Row, calls: dict[tuple[Any, Any], list[Any]]) -> Finding:

@@ -98,7 +98,7 @@ class FolderStore:
         self.marks.mkdir(mode=0o700, exist_ok=True)
         (self.marks / f"{session}.{until}").touch(mode=0o600)
         for folder in (self.marks, self.folder) if fcntl else ():
-            _sync_path(folder)
+            sync_path(folder)
 
     def change_counts(self, keys: Sequence[str], update: Update) -> None:
         from coderuntime.core.journal.counters import change_counts  # Few policies need SQLite.
@@ -360,7 +360,7 @@ class FileLease:
             folders += [self._path.parent] if new_names or not self._synced else []
             try:
                 for path in files + packs + (folders if fcntl else []):  # Windows can't open a folder.
-                    _sync_path(path)
+                    sync_path(path)
                 _sync(self._fd)
             except OSError as error:
                 raise _failure(self._path, error) from None
@@ -403,17 +403,17 @@ class StateFolder:
         for folder in (self.folder.parent, self.folder, path.parent):
             if not folder.exists():
                 folder.mkdir(0o700, exist_ok=True)
-                _sync_path(folder.parent)
+                sync_path(folder.parent)
         with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.truncate(at)
             file.writelines(blocks)
             file.flush()
             os.fsync(file.fileno())
         if not at:
-            _sync_path(path.parent)
+            sync_path(path.parent)
 
     def rename(self, name: str, new_name: str) -> None:
-        _sync_path((self.folder / name).replace(self.folder / new_name).parent)
+        sync_path((self.folder / name).replace(self.folder / new_name).parent)
 
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
@@ -436,7 +436,7 @@ def _version(path: Path) -> object:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 
-def _sync_path(path: Path) -> None:
+def sync_path(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)

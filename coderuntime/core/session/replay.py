@@ -93,11 +93,9 @@ def _compare(end: Record, driver: Driver, most_bytes: int, gate: Gate | None, *,
         if not exact:
             ours, theirs = _ADDRESS.sub("0x", ours), _ADDRESS.sub("0x", theirs)
         if ours != theirs:
-            if end.redacted().is_withheld(name):
+            if end.redacted().is_withheld(name):  # Only the replay may see what an encrypted log has there.
                 raise diverged(end, f"its {name}, which holds a secret, differs", driver.done)
             ours = scrub(ours)
             at = max(next((i for i, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b), 0) - 20, 0)
             what = f"its {name} has {ours[at : at + 80]} where the record has {theirs[at : at + 80]}"
-            if end.redacted().is_withheld(name):  # Only the replay may see what an encrypted log has there.
-                what = f"its {name} is not what the record has"
             raise diverged(end, what, driver.done)
