@@ -129,9 +129,8 @@ def _authorizer(writing: bool, reasons: list[str], switches: list[str]) -> Calla
 def _statement(connection: sqlite3.Connection, job: dict[str, Any], reasons: list[str]) -> Any:
     writing = job["action"] == "execute"
     if writing:
-        connection.execute(
-            "BEGIN IMMEDIATE"
-        )  # Closing without COMMIT rolls back, so an error changes nothing.
+        # Closing without COMMIT rolls back, so an error changes nothing.
+        connection.execute("BEGIN IMMEDIATE")
     else:
         _connect_virtual_tables(connection)
     switches: list[str] = []

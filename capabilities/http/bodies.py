@@ -9,13 +9,8 @@ from typing import IO, Any
 from coderuntime import CapabilityError
 from coderuntime.text import Scrubber, marked_encoding, to_text
 
-_MARKED = (
-    "utf-32-le",
-    "utf-32-be",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-8",
-)  # UTF-32's mark starts as UTF-16's does.
+# UTF-32 comes first, since its mark starts as UTF-16's does.
+_MARKED = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
 _UNMARKED = {"utf16": "utf-16-le", "utf32": "utf-32-le", "utf8sig": "utf-8"}  # These would add a mark.
 
 

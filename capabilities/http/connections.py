@@ -66,9 +66,8 @@ class Connections:
         for task in tasks:
             try:
                 task.get_loop().call_soon_threadsafe(task.cancel)
-            except (
-                RuntimeError
-            ):  # Its loop was closed without cancelling it, and the collector has the socket.
+            except RuntimeError:
+                # Its loop was closed without cancelling it, and the collector has the socket.
                 self._remove(task)
 
     async def _hold(self, connection: Connection) -> None:

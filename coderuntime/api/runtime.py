@@ -138,9 +138,8 @@ class Runtime(RuntimeForms[Session]):
             no_such_action=no_such_action,
             versions={"coderuntime": __version__, "python": sys.version.split()[0]},
             isolation=isolation,
-            pool=Pool(
-                modules, layers if _layers is None else _layers, _language
-            ),  # Last, as it must be closed.
+            # Last, as it must be closed.
+            pool=Pool(modules, layers if _layers is None else _layers, _language),
         )
         self._lifecycle = Lifecycle(self._threads, menu.protected)
         self._max_sessions, self._closed = max_sessions, False

@@ -256,9 +256,8 @@ class Shapes:
                 return self.of(_FORMATTED[schema["format"]])
             if "$defs" not in schema:
                 return Shape(schema, adapter.validate_python)
-        for base, name in sorted(
-            _SCALARS.items(), key=lambda pair: pair[0] is date
-        ):  # A datetime is one too.
+        # A datetime is a date too, so `date` comes last.
+        for base, name in sorted(_SCALARS.items(), key=lambda pair: pair[0] is date):
             if issubclass(kind, base) and (self._returned or base in (str, int, float)):
                 return Shape({"type": name}, kind)
         raise _CannotCross(

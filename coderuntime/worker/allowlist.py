@@ -96,9 +96,8 @@ _ADVICE = {
         socketserver ssl start_server start_unix_server urllib urllib3 webbrowser websockets xmlrpc
     """),
     f"Programs can't be started directly: use caps, such as caps.shell. {_MENU}.": _PROGRAMS
-    | _words(
-        "popen subprocess system"  # Older levels lack these, and a package never has them.
-    ),
+    # Older levels lack these, and a package never has them.
+    | _words("popen subprocess system"),
     "For concurrent calls use caps.<capability>.<action>.map(items), or asyncio.gather.": _words(
         "_thread concurrent joblib multiprocessing"
     ),

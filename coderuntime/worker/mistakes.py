@@ -57,9 +57,7 @@ class Lookout:
             mistake = self._search()
         if mistake is None:
             self._calls.before_send = None
-        elif any(
-            self._can_bind(name, request) for request in requests.split(b"\n")
-        ):  # Or the host refuses it.
+        elif any(self._can_bind(name, each) for each in requests.split(b"\n")):  # Or the host refuses it.
             error, where = mistake.error, f", on line {line}" if line else ""
             text = f"{sentence(error)} Nothing took effect: the run stopped before {name}{where}."
             if paths := ", ".join(router.deferred.take_back_databases()):

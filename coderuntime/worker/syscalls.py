@@ -26,10 +26,8 @@ from coderuntime.worker.tape import REAL_MONOTONIC_NS
 
 _HERE, _REMOVE_FOLDER, _BY_DESCRIPTOR, _NO_REPLACE = -100, 0x200, 0x1000, 1
 _STAND_INS = {False: os.fsencode(encodings.__file__), True: os.fsencode(encodings.__path__[0])}
-_STAT, _STATX = (
-    (8, 48, 88),
-    (32, 40, 112),
-)  # Where each struct has the inode, the size and the time of change.
+# Where each struct has the inode, the size and the time of change.
+_STAT, _STATX = (8, 48, 88), (32, 40, 112)
 _RANDOM, _RANDOM_BYTES = "/dev/urandom", 4096
 _TOO_SMALL, _NOT_A_LINK = -errno.ERANGE, -errno.EINVAL
 _draws = count()

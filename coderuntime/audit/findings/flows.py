@@ -209,9 +209,8 @@ class Flows:
         call, recipient = send.call, self._safe_recipient(send)
         self.recipients.add(recipient)
         proofs = list(self._proofs(send, send.recipient)) if self._sources else []
-        relayed = {
-            source.route[-1] for source, _ in proofs if source.files
-        }  # That tells more of the same read.
+        # A proof with files tells more of the same read than one without.
+        relayed = {source.route[-1] for source, _ in proofs if source.files}
         proofs = [(each, proof) for each, proof in proofs if each.files or each.route[-1] not in relayed]
         named = Proof(HIGH + 20, "It was given the file by name.")
         proofs += [(source, named) for _, source in self._passed_on(call)]

@@ -141,9 +141,7 @@ def _limits(verdicts: list[Verdict], keyed: bool, sealed: bool) -> Iterable[str]
     elif not sealed:
         yield "A key does not show a cut tail or a deleted log. A seal kept elsewhere does (--seal)."
     else:
-        newer = sum(
-            not verdict.sealed for verdict in verdicts if "." not in verdict.session
-        )  # Sessions only.
+        newer = sum(not each.sealed for each in verdicts if "." not in each.session)  # Sessions only.
         since = "A seal covers what had been written when it was taken"
         yield since + (f", and has no entry for {count(newer, 'log')} here." if newer else ".")
     if not keyed and (unchecked := sum(verdict.keyed for verdict in verdicts)):

@@ -132,9 +132,8 @@ class Runner:
         if session.menu.sensitive:
             from coderuntime.core.session.literals import sensitive_values
 
-            logged = (
-                values.decode(fields["inputs"]) if "inputs" in fields else inputs
-            )  # Generators are spent.
+            # The generators in `inputs` are spent by now.
+            logged = values.decode(fields["inputs"]) if "inputs" in fields else inputs
             session.log.scrubber.add(list(sensitive_values(code, logged, [*session.menu.sensitive.values()])))
         return fields
 
@@ -217,9 +216,8 @@ class Runner:
 
     def _pause(self, result: Result) -> Result:
         log, run = self._session.log, self._run
-        if obstacle := why_no_pause(
-            self._session, run.code
-        ):  # It arose from a call beside the one that asks.
+        # An obstacle here arose from a call beside the one that asks.
+        if obstacle := why_no_pause(self._session, run.code):
             self._gate.refuse_unanswered(why := f"{NO_PAUSE}: {obstacle}")
             message = f"{run.pending[0].name} needs approval, but {why}."
             result.error = RunError("denied", "PermissionDenied", message, run.pending[0].line)

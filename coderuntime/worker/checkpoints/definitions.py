@@ -131,10 +131,10 @@ def _class(meta: type, name: str, bases: tuple[type, ...], attributes: dict[str,
     try:
         cls: type = type.__new__(meta, name, bases, attributes)
     finally:
-        if base is not None:
-            type.__setattr__(base, "__init_subclass__", hook) if hook else type.__delattr__(
-                base, "__init_subclass__"
-            )
+        if base is not None and hook:
+            type.__setattr__(base, "__init_subclass__", hook)
+        elif base is not None:
+            type.__delattr__(base, "__init_subclass__")
     if isinstance(cls, abc.ABCMeta):
         abc._abc_init(cls)  # type: ignore[attr-defined]
     return cls
