@@ -50,7 +50,7 @@ class Effort:
             raise Undecided("its keys must be text")
         if len(text) > _LONGEST_REPEATED and re.search(r"\)[*+{]", pattern):  # Each repeat takes memory.
             raise Undecided(f"its pattern takes at most {_LONGEST_REPEATED:,} characters. Pass shorter text")
-        if r"\s" in pattern.lower() and any(each in text for each in "\x1c\x1d\x1e\x1f"):
+        if ecma and r"\s" in pattern.lower() and any(each in text for each in "\x1c\x1d\x1e\x1f"):
             # They are white space to `re` and `str.split`, but not to `regex`.
             raise Undecided("it holds a control character from U+001C to U+001F. Remove that")
         search, began = compiled(pattern, ecma).search, time.thread_time()

@@ -15,19 +15,6 @@ _ESCAPES = {r"\d": r"\p{posix_digit}", r"\D": r"\P{posix_digit}"}
 _ANYWHERE = {"[]": "(?!)", "[^]": "(?s:.)", "{": r"\{"}
 _WITHOUT_FLAGS = {"$": r"\Z", ".": r"[^\n\r\u2028\u2029]"}
 
-# To `regex`, a combining mark is part of a word and `²` is not. To `re`, it is the other way round.
-_WORD = r"\p{L}_\p{N}"
-_NO_WORD = r"\u203f\u2040\u2054\ufe33\ufe34\ufe4d-\ufe4f\uff3f" + "".join(
-    rf"\p{{{kind}}}" for kind in ("Z", "Po", "Pd", "Ps", "Pe", "Pi", "Pf", "S", "C", "M")
-)
-_IN_SET = {r"\w": _WORD, r"\W": _NO_WORD, "[": r"\["}  # `re` has no `[[:alpha:]]`.
-_AS_IN_RE = {
-    r"\w": f"(?-i:[{_WORD}])",
-    r"\W": f"(?-i:[^{_WORD}])",
-    r"\b": f"(?-i:(?(?<=[{_WORD}])(?![{_WORD}])|(?=[{_WORD}])))",
-    r"\B": f"(?-i:(?(?<=[{_WORD}])(?=[{_WORD}])|(?![{_WORD}])))",
-}
-
 
 def pattern_problem(pattern: str) -> str | None:
     """Why it is a regular expression in neither dialect, if so."""
@@ -44,40 +31,15 @@ def compiled(pattern: str, ecma: bool) -> Any:
     """`ecma` says how to read a pattern that both dialects have. Raises ValueError if neither has it."""
     import regex
 
+    from coderuntime.core.binding.re_dialect import compile_as_re
+
     if ecma or not _is_python(pattern):
         try:
             return regex.compile(_from_ecma(pattern), regex.VERSION0)
         except Exception as error:  # Besides its own error, `regex` raises several built-in ones.
             if not _is_python(pattern):
                 raise ValueError(getattr(error, "msg", str(error))) from None
-    return regex.compile(_from_python(pattern), regex.VERSION0)
-
-
-def _from_python(pattern: str) -> str:
-    # To `re`, a brace that starts no repeat is itself. `regex` would read `{e}` as "with any errors".
-    tokens = r"(?s)\\N\{.*?\}|\\.|\{\d*,?\d*\}|\{"
-    fixed = {"{": r"\{"}
-    if not re.search(r"\(\?[a-z]*(a[a-z-]*[:)]|-?[a-z]*x[a-z-]*:)", pattern):  # Those change what follows.
-        tokens += r"|\[\^?+\]?+(?:\\.|[^]\\])*\]|\(\?#(?:\\.|[^)])*\)"
-        tokens += r"|#(?:\\.|[^\n])*" if re.compile(pattern).flags & re.VERBOSE else ""
-        fixed |= _AS_IN_RE
-
-    def respelled(found: re.Match[str]) -> str:
-        if found[0].startswith("["):
-            return _python_set(found[0], bool(re.search(r"\(\?[a-z]*i[a-z-]*[:)]", pattern)))
-        return fixed.get(found[0], found[0])
-
-    return re.sub(tokens, respelled, pattern)
-
-
-def _python_set(token: str, any_case: bool) -> str:
-    parts = re.findall(r"(?s)\\.|.", token[1:])
-    apart = any_case and r"\W" in parts  # One of the marks would match its other case, the letter iota.
-    spelled = _IN_SET | {r"\W": r"\p{Z}"} if apart else _IN_SET
-    whole, no_word = "[" + "".join(spelled.get(each, each) for each in parts), _AS_IN_RE[r"\W"]
-    if not apart:
-        return whole
-    return f"(?:(?!{no_word}){whole})" if parts[0] == "^" else f"(?:{whole}|{no_word})"
+    return compile_as_re(pattern)
 
 
 def _is_python(pattern: str) -> bool:

@@ -67,7 +67,7 @@ CONDITIONS = {
     "words of ASCII": ({"pattern": r"(?a)^\w$"}, "é", FAILS),
     "no POSIX class": ({"pattern": "^[a[:digit:]]$"}, ":]", HOLDS),
     "a bracket in a comment": ({"pattern": "(?x) a # [ \n [b] \\b"}, "ab\u0301", HOLDS),
-    "white space that only Python knows": ({"pattern": r"^\S+$"}, "a\x1cb", DOUBTFUL),
+    "white space that only Python knows": ({"pattern": r"^\S+$"}, "a\x1cb", FAILS),
     "a float with the digits of its bound": ({"minimum": 10**23}, 1e23, HOLDS),
     "another spelling of a number": ({"const": 0.1}, Decimal("0.100"), HOLDS),
 }
