@@ -3,5 +3,6 @@
 from coderuntime.core.binding.patterns import pattern_problem as pattern_problem
 from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.policy.urls import Url, normal_host, parse_url
+from coderuntime.core.policy.urls import forgiven as forgiven
 
 __all__ = ["Url", "compile_glob", "normal_host", "parse_url"]

@@ -25,6 +25,7 @@ from coderuntime.capabilities.offload import Offload
 
 __all__ = ["Http", "Response"]
 
+TIMEOUT, MAX_BYTES, MAX_REDIRECTS, RETRIES = 30, 10 << 20, 10, 3
 _Fields = dict[str, Any] | None
 _Headers = dict[str, str] | None
 # These would change the framing, or make the server act on another host, path or method than rules saw.
@@ -53,11 +54,11 @@ class Http(Capability):
         *,
         credentials: Mapping[str, Mapping[str, Source]] | None = None,
         private_hosts: Sequence[str] = (),
-        timeout: float = 30,
-        max_bytes: int = 10 << 20,
-        max_redirects: int = 10,
+        timeout: float = TIMEOUT,
+        max_bytes: int = MAX_BYTES,
+        max_redirects: int = MAX_REDIRECTS,
         ca_file: str | os.PathLike[str] | None = None,
-        retries: int = 3,
+        retries: int = RETRIES,
     ) -> None:
         super().__init__("http", f"Web requests. {_REPLY}")
         self._settings = http_settings(

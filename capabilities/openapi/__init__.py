@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from coderuntime import Capability, ConfigError, Context
-from coderuntime.capabilities.http import http_settings
+from coderuntime.capabilities.http import MAX_BYTES, MAX_REDIRECTS, RETRIES, TIMEOUT, http_settings
 from coderuntime.capabilities.http.exchange import in_thread
 from coderuntime.capabilities.openapi.document import Document, Node, Spec, items, table
 from coderuntime.capabilities.openapi.exchange import ApiExchange
@@ -45,11 +45,11 @@ class OpenApi(Capability):
         effects: str | Mapping[str, str] | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         encode_slashes: bool = False,
-        timeout: float = 30,
-        max_bytes: int = 10 << 20,
-        max_redirects: int = 10,
+        timeout: float = TIMEOUT,
+        max_bytes: int = MAX_BYTES,
+        max_redirects: int = MAX_REDIRECTS,
         ca_file: str | os.PathLike[str] | None = None,
-        retries: int = 3,
+        retries: int = RETRIES,
     ) -> None:
         super().__init__(name)
         self.skipped: dict[str, str] = {}

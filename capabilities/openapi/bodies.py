@@ -23,6 +23,11 @@ _FILE = {
         {"type": "object", "properties": _NAMED, "required": ["content"], "additionalProperties": False},
     ]
 }
+_RECORDS: dict[str, Schema] = {
+    _FORM: {"type": "object"},
+    _MULTIPART: {"type": "object", "additionalProperties": {"anyOf": [{}, _BYTES]}},
+}
+"""The schema of a form whose fields are not listed."""
 
 
 def is_json(media_type: str) -> bool:
@@ -57,7 +62,7 @@ class Body:
         else:
             schema = inputs.convert(media.get("schema")) if is_form or is_json(media_type) else _BYTES
             about = schemas.note(given.get("description")) or f"Sent as {self._kind}."
-            schema = {"type": "object"} if is_form else schema if isinstance(schema, dict) else {}
+            schema = _RECORDS.get(self._kind) or (schema if isinstance(schema, dict) else {})
             self.fields = {"body": {"description": about, **schema}}
             self.required = ["body"] * self._is_required
 
@@ -106,21 +111,34 @@ class Body:
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str | None, bytes, str | None]]:
         """The file name, content and type of each part of a field."""
+        if not isinstance(name, str):
+            raise ValueError(f"a field's name must be text, not {name!r}")
         stated = str(table(self._encodings.get(name), "an encoding").get("contentType", ""))
         kind = stated if re.fullmatch(_MEDIA_TYPE, stated) else None  # Not a list or a pattern.
-        if name not in self._files and is_json(stated):
+        is_file = name in self._files or (not self.is_spread and any(map(_is_file, several(value))))
+        if not is_file and is_json(stated):
             yield None, compact(value).encode(), kind
             return
         for each in several(value):
-            if name not in self._files:
+            if not is_file:
                 own = "application/json" if isinstance(each, dict | list) else kind
                 yield None, _encoded(word(each), own), own
                 continue
+            if not (name in self._files or isinstance(each, str) or _is_file(each)):
+                raise ValueError(f"{name!r} mixes files with other values")
             file = each if isinstance(each, dict) else {"content": each}
             if "content_type" in file and not re.fullmatch(_MEDIA_TYPE, file["content_type"]):
                 raise ValueError(f"{file['content_type']!r} is no media type")
             own = file.get("content_type", kind)
             yield file.get("filename") or name, _encoded(file["content"], own), own
+
+
+def _is_file(value: Any) -> bool:
+    """Where the document does not say, the value does."""
+    if isinstance(value, dict) and value.keys() <= _NAMED.keys():
+        named = all(isinstance(value[key], str) for key in value.keys() - {"content"})
+        return named and isinstance(value.get("content"), bytes | str if "filename" in value else bytes)
+    return isinstance(value, bytes)
 
 
 def _encoded(content: str | bytes, media_type: str | None) -> bytes:

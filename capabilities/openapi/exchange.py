@@ -11,6 +11,7 @@ from coderuntime.capabilities.http.urls import Url
 from coderuntime.capabilities.openapi.bodies import is_json
 from coderuntime.capabilities.openapi.operations import Operation, is_text
 from coderuntime.capabilities.openapi.routes import Routes
+from coderuntime.matching import forgiven
 
 _NOT_MODIFIED = 304
 
@@ -42,20 +43,29 @@ class ApiExchange(Exchange):
         return text
 
     def _permit(self, answer: Outgoing) -> None:
-        """The rules for the operation at that path decide, and outside the API those for `caps.http`."""
+        """The server may take the path as it is spelled or tidy it, so the rules must allow both."""
         base, first, url = self._operation.base, self._first, answer.url
-        prefix = base.path.rstrip("/")
-        if url.origin != base.origin or not url.path.startswith(f"{prefix}/"):
+        if url.origin != base.origin:
             return super()._permit(answer)
         if answer.method == first.method and url.path.rstrip("/") == first.url.path.rstrip("/"):
             return None
-        path = unquote(url.path.removeprefix(prefix))
-        for route in [*self._routes.find(answer.method, path)] or [self._operation.route]:
-            if route.action is None or ".." in path.split("/"):
-                super()._permit(answer)
-            else:
-                self._ctx.require(route.action, path)
+        spelled, tidied = unquote(url.path), forgiven(url.path)
+        needs = self._needs(answer, spelled, unquote(base.path))
+        granted = answer.method == first.method and tidied == unquote(first.url.path).rstrip("/")
+        if not granted and tidied != spelled.rstrip("/"):
+            needs += self._needs(answer, tidied, forgiven(base.path))
+        for need in dict.fromkeys(needs):
+            self._ctx.require(*need)
         return None
+
+    def _needs(self, answer: Outgoing, path: str, base: str) -> list[tuple[str, str]]:
+        """The rules for the operation at that path decide, and outside the API those for `caps.http`."""
+        outside, prefix = (f"http.{answer.method}", str(answer.url)), base.rstrip("/")
+        if not path.startswith(f"{prefix}/") or ".." in path.split("/"):
+            return [outside]
+        path = path.removeprefix(prefix)
+        routes = [*self._routes.find(answer.method, path)] or [self._operation.route]
+        return [(route.action, path) if route.action else outside for route in routes]
 
     def _way_to_reach(self, url: Url) -> str:
         return f"{url.origin} as the capability's base_url"

@@ -81,7 +81,10 @@ def word(value: Any) -> str:
 
 
 def compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    try:
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    except TypeError as error:  # Only a multipart body has such values.
+        raise ValueError(f"a field must be a file or JSON data: {error}") from None
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

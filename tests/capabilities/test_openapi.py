@@ -68,6 +68,7 @@ SPEC = document(
             "post": op("form", body={"properties": {"amount": NUMBER, "extra": {}}}, kind=FORM),
             "put": op("latin", body=TEXT, kind="text/plain; charset=iso-8859-1"),
         },
+        "/upload": {"post": op("upload", body={"type": "object"}, kind="multipart/form-data")},
         "/vault": {"get": op("vault")},
         "/files/{name}": {"get": op("file", param("name", "path", TEXT, **{"x-multi-segment": True}))},
         "/files/{name}/acl": {"get": op("acl", param("name", "path", TEXT, **{"x-multi-segment": True}))},
@@ -262,6 +263,29 @@ def test_a_redirect_needs_the_rules_of_where_it_leads(run, site):
     with Site() as other:
         site.canned["/v1/pets/mine"] = 302, {"location": other.url}, b""
         assert not {"x-key", "cookie"} & run("mine()").value["headers"].keys()
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/v1//vault", "/v1/vault;x", "/v1/vault%3Bx", "/v1/vault//", "/v1/%5Cvault", "/v1/pets/..;/vault"),
+        *("//v1/vault", "/v1;x/vault", "/other/..;/v1/vault", "/v1/pets;x/a@b%20c", "/v1/pets/a@b%20c;x"),
+    ],
+)
+def test_a_redirect_cannot_pass_a_deny_by_another_spelling(run, site, path):
+    site.canned["/v1/pets/mine"] = [(302, {"location": site.url + to}, b"") for to in (path, "/v1/pets/7;x")]
+    assert run("mine()").error.kind == "denied" and len(site.seen) == 1
+    assert run("mine()").value["path"] == "/v1/pets/7;x"
+
+
+def test_a_multipart_body_that_lists_no_fields_takes_files(run, site):
+    fields = {"a": b"\xff", "b": [{"filename": "b.txt", "content": "hi"}], "c": {"content": "x"}, "n": 5}
+    sent = run(f"upload({fields!r})").value["body"]
+    for part in ('filename="a"', "\r\n\xff\r\n", 'filename="b.txt"', '{"content":"x"}', '"n"\r\n\r\n5'):
+        assert part in sent
+    for wrong in ({"a": {"deep": b"x"}}, {"a": [b"x", 5]}, {"a": {"filename": 5, "content": b""}}, {1: b"x"}):
+        assert run(f"upload({wrong!r})").error.kind == "invalid_call", wrong
+    assert len(site.seen) == 1
 
 
 def test_a_document_cannot_choose_who_gets_credentials_or_a_private_address(site, tmp_path):

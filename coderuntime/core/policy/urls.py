@@ -82,6 +82,15 @@ def normal_host(host: str) -> str:
     return host
 
 
+def forgiven(path: str) -> str:
+    """As the most forgiving server reads it: decoded fully, and then without `;params`, `//` and `..`."""
+    return posixpath.normpath("/" + _without_params(path).lstrip("/"))
+
+
+def _without_params(path: str) -> str:
+    return re.sub(r";[^/]*", "", unquote(path).replace("\\", "/"))
+
+
 class UrlPattern:
     """`[scheme://]host[:port][/path[?query]]`. No scheme means the web's, and no path means any."""
 
@@ -119,11 +128,9 @@ class UrlPattern:
         return (self._any_path or self._path_fits(url.path, broadly)) and self._query_fits(url.query, broadly)
 
     def _path_fits(self, path: str, broadly: bool) -> bool:
-        # The most forgiving server decodes a path fully, and then drops `;params`, `//` and `..`.
-        lax = re.sub(r";[^/]*", "", unquote(path).replace("\\", "/"))
         if broadly:
-            return any(map(self._lax_path, (_readable(path), posixpath.normpath("/" + lax.lstrip("/")))))
-        return bool(self._path(_readable(path))) and ".." not in lax.split("/")
+            return any(map(self._lax_path, (_readable(path), forgiven(path))))
+        return bool(self._path(_readable(path))) and ".." not in _without_params(path).split("/")
 
     def _query_fits(self, query: str, broadly: bool) -> bool:
         if self._query is None:
