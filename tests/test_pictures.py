@@ -272,3 +272,9 @@ def test_only_the_smolagents_adapter_imports_a_decoder():
     decoder = re.compile(r"(?m)^\s*(from|import) (PIL|matplotlib|cv2|imageio)\b")
     found = [each for each in sources if "worker" not in each.parts[-2:] and decoder.search(each.read_text())]
     assert found == [root / "coderuntime/adapters/_smolagents_images.py"]
+
+
+def test_a_listener_hears_of_each_picture_between_the_prints_around_it(runtime):
+    heard = []
+    runtime.run(f"print('a')\n{showing(1)}\nprint('b')\n{showing(2)}", on_event=heard.append)
+    assert [each.text or each.outputs for each in heard] == ["a\n", (dot(1),), "b\n", (dot(2),)]

@@ -218,5 +218,5 @@ class Loop:
 
     def _pass_on(self, event: Event) -> None:
         if self.on_event:
-            counts: dict[str, Any] = {"done": event.done, "total": event.total}
-            self.on_event(AgentEvent(event.kind, self._step, event.text, event.call, **counts))
+            rest: dict[str, Any] = {"done": event.done, "total": event.total, "outputs": event.outputs}
+            self.on_event(AgentEvent(event.kind, self._step, event.text, event.call, **rest))

@@ -22,6 +22,7 @@ EventKind = Literal[
     "call.start",
     "call.end",
     "progress",
+    "picture",
     "observation",
     "check",
     "end",
@@ -84,7 +85,8 @@ class AgentEvent:
     """Something that happened in `step`. A `retry` voids the text that the step had streamed so far.
 
     The events of calls carry `call`, and `end`, which is always last, carries `result`.
-    An `observation` carries the pictures that were shown, as `outputs`. `progress` is as in `Event`.
+    An `observation` carries the pictures that were shown, as `outputs`.
+    `progress` and `picture` are as in `Event`.
     """
 
     kind: EventKind

@@ -1,7 +1,7 @@
 """What sessions and runtimes have in common here and on a cluster: runs, async forms and `with`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -142,9 +142,20 @@ class SessionForms(_Closable):
     async def adiscard(self) -> None:
         await offload(self._threads, self.discard)
 
+    def _upload(self, path: str, blocks: Iterable[bytes], sha256: str, on_event: OnEvent) -> Result:
+        """Make a new file, by one call of `fs.write`. If a run is open, it is this call, which goes on."""
+        self._take_block(None)
+        for block in blocks:
+            self._take_block(block)
+        return self._perform(self._new_run(on_event, None, None), self._write_taken, path, sha256)
+
+    @abstractmethod
+    def _take_block(self, block: bytes | None) -> None:
+        """Add to the file that `_write_taken` will write. None starts an empty one."""
+
     @abstractmethod
     def _perform(self, run: Run, job: Callable[..., Result], *args: Any) -> Result:
-        """Take the session's turn for `job(run, *args)`, which is one of the three below. Then `_drop` it."""
+        """Take the session's turn for `job(run, *args)`, which is one of the four below. Then `_drop` it."""
 
     @abstractmethod
     def _run(self, run: Run, code: str, inputs: Mapping[str, Any]) -> Result: ...
@@ -152,6 +163,8 @@ class SessionForms(_Closable):
     def _call(self, run: Run, name: str, args: Mapping[str, Any]) -> Result: ...
     @abstractmethod
     def _proceed(self, run: Run) -> Result: ...
+    @abstractmethod
+    def _write_taken(self, run: Run, path: str, sha256: str) -> Result: ...
 
     def _inherited(self) -> tuple[Any, Run | None]:
         """A run's default context, and the run that it is a child of."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from coderuntime.api.changes import Changes
 from coderuntime.api.checkpointing import Checkpointer
 from coderuntime.api.forms import SessionForms
+from coderuntime.api.incoming import IncomingFile
 from coderuntime.api.lifecycle import Lifecycle
 from coderuntime.api.observation import observe, past_result, take_pictures
 from coderuntime.api.options import SAME, terms
@@ -60,6 +61,7 @@ class Session(SessionForms):
 
     _state: SessionState
     _checkpointer: Checkpointer
+    _incoming: IncomingFile | None = None
 
     def __init__(self, owner: Owner, shared: Shared, lifecycle: Lifecycle) -> None:
         super().__init__(shared.threads)
@@ -383,6 +385,28 @@ class Session(SessionForms):
             raise SessionError(f"The session {self.id} has had no run, so there is none to finish.")
         return past_result(self._history.runs[-1], self.limits.observation_chars)
 
+    def _take_block(self, block: bytes | None) -> None:
+        if block is None or self._incoming is None:
+            self._drop_incoming()
+            self._incoming = IncomingFile()
+        self._incoming.add(block or b"")
+
+    def _write_taken(self, run: Run, path: str, sha256: str) -> Result:
+        self._take_block(b"")
+        assert self._incoming is not None
+        try:
+            with self._incoming.as_content(sha256, self._state, run) as content:
+                if self._unfinished is not None:
+                    return self._proceed(run)
+                return self._call(run, "fs.write", {"path": path, "content": content, "exclusive": True})
+        finally:
+            self._drop_incoming()
+
+    def _drop_incoming(self) -> None:
+        incoming, self._incoming = self._incoming, None
+        if incoming is not None:
+            incoming.close()
+
     def _observed(self, result: Result, runner: Runner, *, tool: bool) -> Result:
         shown = take_pictures(result, runner.shown) if tool else runner.shown
         if runner.driver is not None:
@@ -424,6 +448,7 @@ class Session(SessionForms):
         self._status, self._history = status, None
         held, self._held = self._held, None
         try:
+            self._drop_incoming()
             opening.close_session(self._state, last)
         except AuditError as error:
             logs.logger().error(f"the end of a log was lost: {error}", session=self.id)

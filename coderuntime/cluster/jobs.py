@@ -88,6 +88,10 @@ def proceed(job: Job, session: Session, context: Any) -> Result:
     return session.proceed(on_event=job.on_event, context=context)
 
 
+def write_taken(job: Job, session: Session, path: str, sha256: str) -> Result:
+    return session._perform(session._new_run(job.on_event, None, None), session._write_taken, path, sha256)
+
+
 def ask(job: Job, session: Session, method: str, *arguments: Any) -> Any:
     return getattr(session, method)(*arguments)
 

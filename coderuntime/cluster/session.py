@@ -139,6 +139,12 @@ class RaySession(SessionForms):
         self._take_up_context(run)
         return self._use(jobs.proceed, run.context, run=run, proceeds=True)
 
+    def _take_block(self, block: bytes | None) -> None:
+        self._use(jobs.ask, "_take_block", block)
+
+    def _write_taken(self, run: Run, path: str, sha256: str) -> Result:
+        return self._use(jobs.write_taken, path, sha256, run=run)
+
     def _use(
         self,
         step: Callable[..., T],

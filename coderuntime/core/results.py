@@ -88,14 +88,16 @@ class Approval:
 class Event:
     """Something that happened during a run: `text` for output, `call` for the start or end of a call.
 
-    A handler's `progress` has both, and `done` and `total` if the handler gave them.
+    A handler's `progress` has both, and `done` and `total` if the handler gave them. A `picture` that has
+    just been shown is the one item of `outputs`.
     """
 
-    kind: Literal["stdout", "stderr", "call.start", "call.end", "progress"]
+    kind: Literal["stdout", "stderr", "call.start", "call.end", "progress", "picture"]
     text: str = ""
     call: CallRecord | None = None
     done: float | None = None
     total: float | None = None
+    outputs: tuple[Output, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

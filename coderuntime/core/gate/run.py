@@ -38,6 +38,8 @@ class Run:
     """The capabilities whose async handlers must stay on the loop that they started on."""
     within: Callable[[int], contextlib.AbstractContextManager[object]] | None = None
     """For tracing: given a call's id, the context that its handler runs in."""
+    files: FileUse | None = None
+    """For a JSON tool call: the file that the host sends with it."""
     number = first_call = _holds = 0
     code = ""
     began = _held_at = 0.0

@@ -52,7 +52,7 @@ class Supervisor:
 
         def serve() -> None:
             try:
-                lanes.serve(name, None, True, request)
+                lanes.serve(name, None, True, request, run.files)
             finally:
                 served.set()
                 run.wake()
@@ -254,8 +254,8 @@ class Driver(Supervisor):
         elif kind == frames.PICTURE:
             if (shown := pictures.picture(payload)) and pictures.fit([*self.outputs, shown]):
                 self.outputs.append(shown)
-            else:
-                self._crash("the worker sent a picture of an unknown kind, or past the limits")
+                return Event("picture", outputs=(shown,))
+            self._crash("the worker sent a picture of an unknown kind, or past the limits")
         elif kind == frames.OVER:
             self._run.fail("budget", f"{payload[:500].decode(errors='replace')}.")
         elif kind != frames.CALL:  # A call gets here only once the run has stopped, and is dropped.

@@ -107,8 +107,8 @@ class Runner:
                     raise  # It stays paused, to be tried again.
                 return self._end(Result("error", error=stopped, state_lost=True), {"interrupted": True})
             return self._drive(playback, payload)
-        answered = any(call.end for call in logged.calls.values())
-        request = b"" if answered else b"[[],%b]" % needed(logged.arguments, "args")
+        unwanted = run.token.reason or any(call.end for call in logged.calls.values())
+        request = b"" if unwanted else b"[[],%b]" % needed(logged.arguments, "args")
         return self._call(playback, logged.start.text("tool"), request)
 
     def _encode(self, code: str, inputs: Mapping[str, Any]) -> dict[str, bytes]:
