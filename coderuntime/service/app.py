@@ -11,9 +11,11 @@ import coderuntime
 from coderuntime import CodeRuntimeError, SessionBusy
 from coderuntime.core import logs
 from coderuntime.core.errors import LeaseLost, StoreUnavailable
-from coderuntime.service import api, tickets, views
+from coderuntime.service import tickets, views
 from coderuntime.service.guard import Guard, Site
 from coderuntime.service.refusals import BadField, Refusal, try_later
+from coderuntime.service.routes import ROUTERS
+from coderuntime.service.routes.common import Served, html, reply
 from coderuntime.service.service import Service
 from coderuntime.service.tokens import Tokens
 
@@ -38,8 +40,8 @@ def make_app(service: Service, tokens: Tokens, site: Site, max_body: int = MAX_B
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    app.include_router(api.router)
-    app.include_router(_public)
+    for router in (*ROUTERS, _public):
+        app.include_router(router)
     for kind in (Refusal, RequestValidationError, HTTPException, CodeRuntimeError):
         app.add_exception_handler(kind, _explain)
     return Guard(app, site, tokens, max_body)
@@ -60,17 +62,17 @@ def asset(name: str) -> Response:
 
 
 @_public.get("/health")
-def alive(service: api.Served) -> Response:
+def alive(service: Served) -> Response:
     """For a probe, which has no token and learns nothing else."""
     service.store.count("running")
-    return api.reply({"status": "ok"})
+    return reply({"status": "ok"})
 
 
 @_public.get("/view/{ticket}")
-def view(service: api.Served, ticket: str) -> Response:
+def view(service: Served, ticket: str) -> Response:
     task_id, path = tickets.redeem(service.store, ticket)
     task = service.task(task_id)
-    return api.html(views.report(service, task) if path is None else views.preview(service, task, path))
+    return html(views.report(service, task) if path is None else views.preview(service, task, path))
 
 
 async def _explain(request: Request, error: Exception) -> Response:
@@ -78,7 +80,7 @@ async def _explain(request: Request, error: Exception) -> Response:
         case RequestValidationError():
             # Without the input, which may be large or secret.
             faults = [{name: each[name] for name in ("loc", "msg", "type")} for each in error.errors()[:20]]
-            return api.reply({"detail": faults}, 422)
+            return reply({"detail": faults}, 422)
         case Refusal():
             refusal = error
         case HTTPException(status_code=400):
@@ -95,11 +97,11 @@ async def _explain(request: Request, error: Exception) -> Response:
             refusal = try_later(409, str(error))
         case _:
             refusal = Refusal(409, str(error))
-    return api.reply({"detail": refusal.detail}, refusal.status, refusal.headers)
+    return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
 
 
 def _methods(request: Request) -> str:
     """Starlette's own `Allow` names those of the first route with this path only."""
-    routes = [each for each in api.router.routes if isinstance(each, APIRoute)]
+    routes = [each for router in ROUTERS for each in router.routes if isinstance(each, APIRoute)]
     matching = (each for each in routes if each.path_regex.match(request.scope["path"]))
     return ", ".join(sorted(method for each in matching for method in each.methods or ()))

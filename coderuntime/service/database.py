@@ -34,6 +34,9 @@ MIGRATIONS = (
     CREATE INDEX sessions_to_let_go ON sessions (warm_on) WHERE closed = 1;
     CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     """,
+    """
+    CREATE INDEX sessions_to_review ON sessions (id) WHERE staged > 0;
+    """,
 )
 """Each makes the next format of the store. Never change one that has been released."""
 

@@ -1,0 +1,21 @@
+"""The routes under /api, by job. Each module has the bodies that only its own routes use."""
+
+from coderuntime.service.routes import (
+    about,
+    activity,
+    approvals,
+    changes,
+    files,
+    sessions,
+    tasks,
+)
+
+ROUTERS = (
+    about.router,
+    tasks.router,
+    activity.router,
+    approvals.router,
+    files.router,
+    sessions.router,
+    changes.router,
+)

@@ -1,0 +1,122 @@
+"""Start, list, read and cancel tasks."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from fastapi import Query, Response
+from pydantic import BaseModel, Field
+
+from coderuntime.service import following
+from coderuntime.service.models import DECIMAL, WHOLE, NewTask
+from coderuntime.service.routes.common import (
+    CLIENTS,
+    LARGEST,
+    Anyone,
+    Key,
+    Served,
+    api_router,
+    reply,
+)
+from coderuntime.service.rows import Status, TaskRow
+from coderuntime.service.service import Service
+
+router = api_router()
+
+
+class Accepted(BaseModel):
+    task_id: str
+
+
+class _Facts(BaseModel):
+    task_id: str
+    session_id: str
+    kind: Literal["code", "task"]
+    status: Status
+    created_at: str
+    started_at: str | None
+    finished_at: str | None
+    staged: int = Field(description="How many of its session's files wait for review.")
+
+
+class Task(_Facts):
+    text: str = Field(description="The snippet or the task.")
+    labels: dict[str, str]
+    stream_preview: str = Field(description="The end of what was printed and of what the model said.")
+    result: dict[str, Any] | None = Field(description="As `run --json` or `agent --json` prints it.")
+    pending: list[dict[str, Any]] = Field(description="The requests that a paused task waits on.")
+    error: str | None = Field(description="Why a task that stopped has no result.")
+    cancelled_by: str | None
+
+
+class TaskSummary(_Facts):
+    summary: str
+
+
+class TaskPage(BaseModel):
+    tasks: list[TaskSummary]
+    next_cursor: int | None
+
+
+@router.post("/tasks", status_code=201, response_model=Accepted, dependencies=CLIENTS)
+def submit_task(service: Served, body: NewTask, key: Key = None) -> Response:
+    """Queue a snippet or a task. It is on the disk before the answer comes."""
+    task_id = service.submit(body, key)
+    return reply({"task_id": task_id}, 201, {"Location": f"/api/tasks/{task_id}"})
+
+
+@router.get("/tasks", response_model=TaskPage)
+def list_tasks(
+    service: Served,
+    limit: Annotated[int, Query(ge=1, le=500), WHOLE] = 50,
+    cursor: Annotated[int | None, Query(ge=0, le=LARGEST), WHOLE] = None,
+    status: Status | None = None,
+    session_id: str | None = None,
+) -> Response:
+    """The newest first. Pass `next_cursor` as `cursor` for the next page."""
+    tasks = service.store.page(limit + 1, cursor, status=status, session_id=session_id)
+    places = [each.pop("seq") for each in tasks]
+    return reply({"tasks": tasks[:limit], "next_cursor": places[limit - 1] if len(tasks) > limit else None})
+
+
+@router.get("/tasks/{task_id}", response_model=Task)
+async def get_task(
+    service: Served, task_id: str, wait: Annotated[float, Query(ge=0, le=60), DECIMAL] = 0
+) -> Response:
+    """With `wait`, the answer is held for up to that many seconds, until the task pauses or ends."""
+    return await following.once_stopped(
+        service, task_id, wait, lambda: task_reply(service, service.task(task_id))
+    )
+
+
+@router.post("/tasks/{task_id}/cancel", response_model=Task)
+def cancel_task(service: Served, caller: Anyone, task_id: str) -> Response:
+    """Stop a queued, running or paused task. What it has done stays done."""
+    service.cancel(task_id, caller.name)
+    return task_reply(service, service.task(task_id))
+
+
+def task_reply(service: Service, task: TaskRow) -> Response:
+    row, feed = service.session(task.session_id), service.feeds.live.get(task.id)
+    result = json.loads(task.result) if task.result else None
+    same = (
+        "session_id",
+        "kind",
+        "status",
+        "created_at",
+        "started_at",
+        "finished_at",
+        "error",
+        "cancelled_by",
+    )
+    return reply(
+        {
+            "task_id": task.id,
+            **{name: getattr(task, name) for name in same},
+            "text": task.text,
+            "labels": json.loads(row.terms)["labels"],
+            "staged": row.staged,
+            "stream_preview": feed.preview if feed else task.preview,
+            "pending": result["pending"] if result else [],
+            "result": result,
+        }
+    )
