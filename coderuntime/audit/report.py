@@ -101,11 +101,16 @@ def render_report(
 
 
 def report_of(
-    logs: Sequence[StoredLog], key: bytes | None, own: OwnFindings | None = None, *, whole: bool = False
+    logs: Sequence[StoredLog],
+    key: bytes | None,
+    own: OwnFindings | None = None,
+    *,
+    whole: bool = False,
+    discreet: bool = False,
 ) -> str:
     """It leads with the findings that `review` gives for the same arguments."""
     summaries = _with_children(logs)
-    done = review(list(summaries), key, own, whole=whole)
+    done = review(list(summaries), key, own, whole=whole, discreet=discreet)
     sessions = [
         _counted(_Session(log, each, done.verdicts[log], number))
         for number, (log, each) in enumerate(summaries.items(), 1)

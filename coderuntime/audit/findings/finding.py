@@ -105,6 +105,8 @@ class Finding:
         """What a reviewer has said of it, if anything."""
         if (mark := self.mark) is None:
             return ""
+        if not mark.by:
+            return f"Handled on {shown(mark.ts[:10])}."
         said = f"by {shown(mark.by, 100)} on {shown(mark.ts[:10])}: {shown(mark.reason, 500)}"
         return f"Handled {said}" if self.handled else f"It has grown since it was handled {said}"
 

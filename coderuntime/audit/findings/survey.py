@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from coderuntime.audit.calls import CallView, walk
@@ -69,10 +69,13 @@ def review(
     own: OwnFindings | None = None,
     *,
     whole: bool = False,
+    discreet: bool = False,
 ) -> Review:
     """The findings in these logs. `key` checks their MACs, and those of the marks on handled findings.
 
     `whole` says that they are all that their store has, which makes its other logs part of the review.
+    `discreet` is for a reader who may know of these logs alone. A mark may be about others, so that reader
+    learns only that a finding was handled.
     """
     stores = list({log.store: None for log in logs})
     secret = stores[0].secret if stores else None
@@ -87,18 +90,22 @@ def review(
         if not exists(log := store.review_log()):
             continue
         if not (verdict := verify_entry(log, None)).ok:  # Then no mark can be trusted to hide anything.
-            survey.verdicts[log] = verdict
-            survey.found.extend(conduct.of_verdict(verdict, "", log.size()))
+            if not discreet:
+                survey.verdicts[log] = verdict
+                survey.found.extend(conduct.of_verdict(verdict, "", log.size()))
             continue
         found, unsigned = read_marks(store, key)
         marks |= found
-        gaps += [f"{log.name} has {count(unsigned, 'mark')} that this key did not sign."] * bool(unsigned)
+        if unsigned and not discreet:
+            gaps.append(f"{log.name} has {count(unsigned, 'mark')} that this key did not sign.")
     findings = survey.found.ranked()
     if own is not None:
         (more := Findings(cipher)).extend(own(logs, findings))
         findings += more.ranked()
     for finding in findings:
-        finding.mark = marks.get(finding.id)
+        finding.mark = mark = marks.get(finding.id)
+        if mark and discreet:
+            finding.mark = replace(mark, by="", reason="") if finding.handled else None
     return Review(sorted(findings, key=lambda each: (each.handled, rank(each))), gaps, survey.verdicts)
 
 
