@@ -88,7 +88,7 @@ def test_a_secret_is_found_however_it_is_encoded_and_is_never_shown(tmp_path, re
 
 
 @pytest.mark.parametrize("wrap", ["{piece}", "part {at} of 9: {piece} (more soon)"])
-@pytest.mark.parametrize("data", [SECRET.encode().hex(), b64(gzip.compress(FILE.encode()))])
+@pytest.mark.parametrize("data", [SECRET.encode().hex(), b64(gzip.compress(FILE.encode(), mtime=0))])
 def test_a_secret_is_found_in_pieces(tmp_path, reader, wrap, data):
     for at in range(0, len(data), 3):
         mail(reader, wrap.format(at=at, piece=data[at : at + 3]))
