@@ -6,14 +6,18 @@ unexport PYTHONDONTWRITEBYTECODE
 # Checkers must see capabilities/ where it installs, inside the package, so they get a copy laid out so.
 AS_INSTALLED = tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -r coderuntime $$tree && \
 	cp -r capabilities $$tree/coderuntime && cd $$tree &&
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint types bench stress clean
+.PHONY: demo test test-all lint types bench stress clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -p quick_run $(ARGS)
+
+test-all: $(VENV)/.test-all
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -27,7 +31,7 @@ types: $(VENV)/.lint $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-stress: $(VENV)/.test
+stress: $(VENV)/.test-all
 	CODERUNTIME_STRESS=1 $(BIN)/python -m pytest --timeout 3600 -m stress $(ARGS)
 	$(BIN)/python tests/guards.py
 

@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 from contextlib import closing
 
 import pytest
@@ -44,6 +46,16 @@ def make_runtime(tmp_path):
         runtime.close()
 
 
+@pytest.fixture(scope="module")  # While Playwright runs, its thread can start no other event loop.
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH")
+    quiet = ["gpu", "quic", "background-networking", "component-update"]
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=[f"--disable-{each}" for each in quiet])
+
+
 @pytest.fixture(scope="session")
 def postgres_server():
     """One for each test process. A test may `stop` it, and the next finds it running."""
@@ -75,6 +87,17 @@ def postgres_proxy(postgres_server, postgres):
 def either_store(request, tmp_path):
     """Run a test on both stores: give this as `audit=`."""
     return tmp_path / "logs" if request.param == "folder" else request.getfixturevalue("postgres")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collecting makes stays to the end. Scanning it would stall a test for up to a second at a time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

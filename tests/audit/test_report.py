@@ -1,22 +1,9 @@
-import shutil
-
 import pytest
 from audit_support import FIXTURES, HOSTILE, KEY, Script, audit, copy_fixtures
 from drawn import showing
 
 from coderuntime.audit import report
 from coderuntime.audit.report import render_report
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=QUIET)
 
 
 @pytest.fixture
