@@ -123,7 +123,7 @@ class Journal:
 
     def open(self, name: str) -> BinaryIO:
         """Only for the holder of the lease, since it may mend the file."""
-        entry, file = self.entries[name], self._open(name)
+        entry, file = self.entries[name], self.peek(name)
         if (size := file.seek(0, os.SEEK_END)) == entry.size:
             file.seek(0)
             return file
@@ -131,12 +131,21 @@ class Journal:
         if size < entry.size:
             raise OSError(f"The staged copy of {name} is damaged. Discard the staged changes.")
         self._add(entry.blob, entry.size, [])  # An append was cut short.
-        return self._open(name)
+        return self.peek(name)
+
+    def peek(self, name: str) -> BinaryIO:
+        """The content as it is stored, which may go on past the entry's size."""
+        entry = self.entries[name]
+        if self.is_lost(entry):
+            raise LostContent(loss([name]))
+        if self.in_memory(entry):
+            return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
+        return self.storage.open(f"{entry.blob}.blob")
 
     def read(self, name: str) -> bytes:
         """Exactly what a commit would write. It changes nothing, as another process may be appending."""
         entry = self.entries[name]
-        with self._open(name) as file:
+        with self.peek(name) as file:
             data = file.read(entry.size)
         if sha256(data).hexdigest() != entry.after:
             raise OSError(errno.EBADMSG, "its staged copy is damaged")
@@ -170,14 +179,6 @@ class Journal:
         for name in self.storage.names():
             if name.endswith(".blob"):
                 self.storage.remove(name)
-
-    def _open(self, name: str) -> BinaryIO:
-        entry = self.entries[name]
-        if self.is_lost(entry):
-            raise LostContent(loss([name]))
-        if self.in_memory(entry):
-            return io.BytesIO(memoryview(self._memory[entry.blob])[: entry.size])
-        return self.storage.open(f"{entry.blob}.blob")
 
     def _add(self, blob: str, at: int, blocks: Iterable[bytes]) -> None:
         if blob not in self._memory:

@@ -12,6 +12,7 @@ from coderuntime import CodeRuntimeError, SessionBusy
 from coderuntime.core import logs
 from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.service import tickets, views
+from coderuntime.service.downloads import attachment
 from coderuntime.service.guard import Guard, Site
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.routes import ROUTERS
@@ -73,6 +74,12 @@ def view(service: Served, ticket: str) -> Response:
     task_id, path = tickets.redeem(service.store, ticket)
     task = service.task(task_id)
     return html(views.report(service, task) if path is None else views.preview(service, task, path))
+
+
+@_public.get("/view/{ticket}/download")
+def download(service: Served, ticket: str) -> Response:
+    task_id, path = tickets.redeem(service.store, ticket)
+    return attachment(views.files_of(service, service.task(task_id)), path or "")
 
 
 async def _explain(request: Request, error: Exception) -> Response:

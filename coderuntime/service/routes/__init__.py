@@ -8,6 +8,7 @@ from coderuntime.service.routes import (
     files,
     sessions,
     tasks,
+    values,
 )
 
 ROUTERS = (
@@ -16,6 +17,7 @@ ROUTERS = (
     activity.router,
     approvals.router,
     files.router,
+    values.router,
     sessions.router,
     changes.router,
 )

@@ -3,8 +3,10 @@
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from coderuntime.service import tickets, views
+from coderuntime.service import previews, tickets, views
+from coderuntime.service.downloads import attachment
 from coderuntime.service.models import RequestBody, Text
+from coderuntime.service.refusals import BadField
 from coderuntime.service.routes.common import Served, api_router, html, reply
 
 router = api_router()
@@ -14,12 +16,14 @@ class NewView(RequestBody):
     path: Text | None = Field(
         default=None, description="A file that the task wrote. Without it, the audit report."
     )
+    download: bool = Field(default=False, description="The file itself, as an attachment.")
 
 
 class WrittenFile(BaseModel):
     path: str
     sha256: str
     previewable: bool
+    staged: bool = Field(description="Whether it was written for review, whatever has become of it since.")
 
 
 class WrittenFiles(BaseModel):
@@ -33,11 +37,22 @@ class View(BaseModel):
 @router.get("/tasks/{task_id}/files", response_model=WrittenFiles)
 def list_files(service: Served, task_id: str) -> Response:
     """The files that the task wrote."""
-    found = views.files_of(service, service.task(task_id))
-    files = sorted(found.digests.items()) if found else []
-    return reply(
-        {"files": [{"path": p, "sha256": d, "previewable": views.is_previewable(p)} for p, d in files]}
-    )
+    written = views.files_of(service, service.task(task_id)).written
+    files = [
+        {"path": path, **file._asdict(), "previewable": previews.is_previewable(path)}
+        for path, file in sorted(written.items())
+    ]
+    return reply({"files": files})
+
+
+@router.get(
+    "/tasks/{task_id}/file",
+    response_class=Response,
+    responses={200: {"content": {"application/octet-stream": {}}}},
+)
+def download_file(service: Served, task_id: str, path: str) -> Response:
+    """One of the files that the task wrote, as it left it."""
+    return attachment(views.files_of(service, service.task(task_id)), path)
 
 
 @router.get(
@@ -50,10 +65,16 @@ def get_report(service: Served, task_id: str) -> Response:
 
 @router.post("/tasks/{task_id}/views", status_code=201, response_model=View)
 def open_view(service: Served, task_id: str, body: NewView) -> Response:
-    """An address for a frame to load, which must not have the token."""
+    """An address for a frame or a link, which must not have the token."""
     task = service.task(task_id)
+    # Each is tried first, so that a refusal comes here, where the caller can read it.
+    if body.path is None and body.download:
+        raise BadField("Name the file to download.", "path")
     if body.path is None:
         views.require_log(service, task)
+    elif body.download:
+        views.files_of(service, task).content(body.path)
     else:
-        views.preview(service, task, body.path)  # So that a refusal comes here, where the caller can read it.
-    return reply({"url": f"/view/{tickets.issue(service.store, task.id, body.path)}"}, 201)
+        previews.prepare(views.files_of(service, task), body.path)
+    ticket = tickets.issue(service.store, task.id, body.path)
+    return reply({"url": f"/view/{ticket}{'/download' * body.download}"}, 201)
