@@ -4,11 +4,12 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from io import IOBase
 from typing import Any
 
 from coderuntime.authoring.action import Options, checked_options, make_action
+from coderuntime.authoring.aws_methods import NO_OPERATION
 from coderuntime.authoring.aws_shapes import arguments_schema, first_sentence, result_schema
 from coderuntime.authoring.callbacks import callbacks
 from coderuntime.authoring.context import Context
@@ -17,7 +18,7 @@ from coderuntime.authoring.names import python_name, suggest
 from coderuntime.core.binding.action import Action, Bound
 from coderuntime.core.binding.arguments import Arguments
 from coderuntime.core.binding.coercion import own_copy
-from coderuntime.core.errors import CapabilityError, ConfigError
+from coderuntime.core.errors import CapabilityError, ConfigError, InvalidCall
 from coderuntime.core.results import Effect
 
 _PAGED = ".paginate"
@@ -69,14 +70,18 @@ def operation_action(name: str, client: Any, path: str, shared: Options, own: Op
             )
     options: Options = {"effect": effect_of(operation), **shared, **own}
     settings = checked_options(options, fields, False)
+    # botocore's complaints quote the arguments. An author who lists them gets them as any listed error.
+    complaint = sys.modules["botocore.exceptions"].ParamValidationError
+    told = () if settings["sensitive_args"] or issubclass(complaint, settings["errors"]) else complaint
     if paged:
         if not client.can_paginate(method):
             raise ConfigError(f"{method} has no pages. Include it without {_PAGED}.")
-        invoke = _paging(client.get_paginator(method), settings.pop("max_items") or _DEFAULT_MAX_ITEMS)
+        most = settings.pop("max_items") or _DEFAULT_MAX_ITEMS
+        invoke = _paging(client.get_paginator(method), most, told)
         fields["PaginationConfig"], returns = _PAGINATION, {"type": "array", "items": returns}
         description = f"{description} Gives every page.".lstrip()
     else:
-        invoke = _calling(getattr(client, method))
+        invoke = _calling(getattr(client, method), told)
     order = sorted(fields, key=lambda key: key not in schema["required"])
     return make_action(
         kind=_Operation,
@@ -103,10 +108,7 @@ def _operation(client: Any, method: str) -> Any:
     if method in operations:
         return client.meta.service_model.operation_model(operations[method])
     if hasattr(client, method.partition(".")[0]):
-        raise ConfigError(
-            "it is no operation of the service, and boto3's helpers reach this host's files and credentials. "
-            f'Include operations such as "put_object", or "list_objects_v2{_PAGED}" for all pages.'
-        )
+        raise ConfigError(NO_OPERATION)
     raise ConfigError(f"{type(client).__name__} has no {method!r}.{suggest(method, operations)}")
 
 
@@ -127,9 +129,19 @@ def _copied(args: Mapping[str, Any]) -> dict[str, Any]:
     return dict(own_copy(dict(args)))
 
 
-def _calling(method: Callable[..., dict[str, Any]]) -> Bound:
+@contextmanager
+def _as_invalid(told: Any) -> Iterator[None]:
+    """botocore checks more than the schema does, before it sends anything."""
+    try:
+        yield
+    except told as error:
+        raise InvalidCall(str(error)) from None
+
+
+def _calling(method: Callable[..., dict[str, Any]], told: Any) -> Bound:
     def invoke(args: Mapping[str, Any], ctx: Context) -> dict[str, Any]:
-        answer = method(**_copied(args))
+        with _as_invalid(told):
+            answer = method(**_copied(args))
         return {key: _read(each, ctx) if isinstance(each, IOBase) else each for key, each in answer.items()}
 
     return invoke
@@ -152,17 +164,18 @@ def _read(body: Any, ctx: Context) -> bytes:
     return bytes(data)
 
 
-def _paging(paginator: Any, most: int) -> Bound:
+def _paging(paginator: Any, most: int, told: Any) -> Bound:
     def invoke(args: Mapping[str, Any], ctx: Context) -> Iterator[dict[str, Any]]:
         left = most
-        for page in paginator.paginate(**_copied(args)):
-            found = (key.search(page) for key in paginator.result_keys)
-            if (left := left - sum(len(each) for each in found if isinstance(each, list | dict))) < 0:
-                raise CapabilityError(
-                    f"The pages hold more than {most:,} items. Narrow the request, or take the first ones "
-                    f'with PaginationConfig={{"MaxItems": {most}}}.',
-                    code="too_many_items",
-                )
-            yield page
+        with _as_invalid(told):
+            for page in paginator.paginate(**_copied(args)):
+                found = (key.search(page) for key in paginator.result_keys)
+                if (left := left - sum(len(each) for each in found if isinstance(each, list | dict))) < 0:
+                    raise CapabilityError(
+                        f"The pages hold more than {most:,} items. Narrow the request, or take the first ones "
+                        f'with PaginationConfig={{"MaxItems": {most}}}.',
+                        code="too_many_items",
+                    )
+                yield page
 
     return invoke

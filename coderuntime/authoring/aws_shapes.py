@@ -47,10 +47,13 @@ def result_schema(operation: Any) -> Schema:
     return _schema(operation.output_shape, (), True) if operation.output_shape else {"type": "object"}
 
 
-def _schema(shape: Any, above: tuple[str, ...], returned: bool) -> Schema:
+def _schema(shape: Any, above: tuple[str, ...], returned: bool, typed: bool = False) -> Schema:
     is_json = shape.serialization.get("jsonvalue") or getattr(shape, "is_document_type", False)
     if is_json or (returned and shape.name == "policyDocumentType"):  # botocore parses IAM's policies.
         return {}
+    if shape.name == "AttributeValue" and shape.type_name == "structure" and not returned and not typed:
+        # The client of a DynamoDB resource takes plain values for these.
+        return {"anyOf": [_schema(shape, above, returned, typed=True), {}]}
     if shape.serialization.get("eventstream"):
         return {"type": "array", "items": {"type": "object"}}
     if shape.type_name == "structure":

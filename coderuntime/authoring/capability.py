@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
-from coderuntime.authoring import aws
+from coderuntime.authoring import aws, aws_methods
 from coderuntime.authoring.action import Options, several
 from coderuntime.authoring.context import Context
 from coderuntime.authoring.functions import function_action
@@ -293,7 +293,7 @@ def _per_action(
 
 def _attribute(client: object, path: str) -> tuple[Any, str]:
     """The method, or else a boto3 client on the way to it, and the rest of the path."""
-    found, steps = client, path.split(".")
+    found, steps, taken = client, path.split("."), []
     for at, step in enumerate(steps):
         if step and aws.is_client(found):
             return found, ".".join(steps[at:])
@@ -302,7 +302,8 @@ def _attribute(client: object, path: str) -> tuple[Any, str]:
         if not hasattr(found, step):
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ConfigError(f"{type(found).__name__} has no {step!r}.{suggest(step, public)}")
+        taken.append((found, step))
         found = getattr(found, step)
     if not callable(found):
         raise ConfigError(f"it is a value of type {type(found).__name__}, not a method.")
-    return found, ""
+    return aws_methods.confined(found, taken), ""

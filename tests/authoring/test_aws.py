@@ -2,7 +2,9 @@
 
 import re
 from datetime import datetime
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +12,7 @@ pytest.importorskip("moto", reason="needs boto3 and moto")
 
 import boto3
 import moto
+from boto3.s3.transfer import S3Transfer
 from botocore.exceptions import ClientError
 
 from coderuntime import Capability, ConfigError, Limits, Policy, Runtime
@@ -187,6 +190,75 @@ def test_a_helper_method_is_refused_however_the_client_is_reached(s3, helper):
         Capability.from_object("s3", s3, include=[helper])
     with pytest.raises(ConfigError, match="no operation of the service"):
         Capability.from_object("s3", boto3.resource("s3"), include=[f"meta.client.{helper}"])
+
+
+class Proxy:
+    def __init__(self, target):
+        self._target = target
+
+    def __getattr__(self, name):
+        return getattr(self._target, name)
+
+
+def test_a_helper_is_refused_on_whatever_object_has_it(s3):
+    bucket = boto3.resource("s3").Bucket("docs")
+    for owner, helper in [
+        (bucket, "upload_file"),
+        (bucket, "download_file"),
+        (bucket.Object("a"), "upload_file"),
+        (bucket.Object("a"), "copy"),
+        (Proxy(s3), "download_file"),
+        (Proxy(s3), "generate_presigned_url"),
+        (SimpleNamespace(send=partial(s3.upload_file, Bucket="docs")), "send"),
+        (S3Transfer(s3), "upload_file"),
+        (boto3.Session(), "get_credentials"),
+        (s3.get_paginator("list_objects_v2"), "paginate"),
+    ]:
+        with pytest.raises(ConfigError, match="no operation of the service"):
+            Capability.from_object("s3", owner, include=[helper])
+    assert list(Capability.from_object("s3", Proxy(s3), include=["get_object"]).actions) == ["get_object"]
+
+
+def test_a_resources_action_stays_on_its_own_object(s3, make_runtime):
+    s3.create_bucket(Bucket="drafts")
+    bucket = Capability.from_object(
+        "drafts", boto3.resource("s3").Bucket("drafts"), include=["delete_objects", "objects.delete"]
+    )
+    with make_runtime([bucket], policy=Policy(allow=["*"])).session() as session:
+        s3.put_object(Bucket="drafts", Key="logs/0")
+        named = "Delete={'Objects': [{'Key': 'logs/0'}]}"
+        for call in (f"delete_objects(Bucket='docs', {named})", "objects_delete(Bucket='docs')"):
+            assert "'Bucket' is set by the object" in session.run(f"caps.drafts.{call}").error.message
+        assert value(session, f"caps.drafts.delete_objects({named})['Deleted']") == [{"Key": "logs/0"}]
+    assert s3.head_object(Bucket="docs", Key="logs/0")
+
+
+def test_a_table_and_its_client_take_and_give_plain_values(make_runtime):
+    table = boto3.resource("dynamodb").create_table(
+        TableName="plain",
+        KeySchema=[{"AttributeName": "id", "KeyType": "HASH"}],
+        AttributeDefinitions=[{"AttributeName": "id", "AttributeType": "S"}],
+        BillingMode="PAY_PER_REQUEST",
+    )
+    both = Capability.from_object("db", table, include=["get_item", "meta.client.put_item"])
+    with make_runtime([both], policy=Policy(allow=["*"])).session() as session:
+        item = {"id": "a", "data": b"x", "tags": {"kind": "b"}}
+        value(session, f"caps.db.meta_client_put_item(TableName='plain', Item={item})")
+        assert value(session, "caps.db.get_item(Key={'id': 'a'})['Item']") == item
+
+
+def test_what_botocore_refuses_is_invalid_with_its_reason_unless_that_may_be_sensitive(s3, make_runtime):
+    methods, hidden = ["get_object", "list_objects_v2.paginate", "head_object"], {"sensitive": "Bucket"}
+    both = Capability.from_object("s3", s3, include=methods, options={"head_object": hidden})
+    with make_runtime([both], policy=Policy(allow=["*"])).session() as session:
+        for call in ("get_object(Bucket='my docs', Key='a')", "list_objects_v2_paginate(Bucket='my docs')"):
+            result = session.run(f"caps.s3.{call}")
+            assert (
+                result.calls[0].status == "invalid"
+                and 'Invalid bucket name "my docs"' in result.error.message
+            )
+        quiet = session.run("caps.s3.head_object(Bucket='my docs', Key='a')").error.message
+        assert quiet == "s3.head_object failed with ParamValidationError."
 
 
 @pytest.mark.parametrize(

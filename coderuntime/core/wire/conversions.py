@@ -77,6 +77,7 @@ _BY_NAME = {
     "array.array": _ITEMS,
     "asyncpg.Range": _RANGE,
     "asyncpg.Record": _ROW,
+    "boto3.Binary": Conversion(bytes, bytes),
     "botocore.EventStream": _PAGES,
     "botocore.PageIterator": _PAGES,
     "bson.Decimal128": Conversion(methodcaller("to_decimal"), Any),
