@@ -172,8 +172,8 @@ def _paging(paginator: Any, most: int, told: Any) -> Bound:
                 found = (key.search(page) for key in paginator.result_keys)
                 if (left := left - sum(len(each) for each in found if isinstance(each, list | dict))) < 0:
                     raise CapabilityError(
-                        f"The pages hold more than {most:,} items. Narrow the request, or take the first ones "
-                        f'with PaginationConfig={{"MaxItems": {most}}}.',
+                        f"The pages hold more than {most:,} items. Narrow the request, or take the first "
+                        f'ones with PaginationConfig={{"MaxItems": {most}}}.',
                         code="too_many_items",
                     )
                 yield page
