@@ -1,6 +1,7 @@
 """Number the placeholders of a statement as PostgreSQL wants them. The values never become SQL."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from coderuntime.capabilities.db.engine import Params
@@ -9,11 +10,12 @@ _TOKEN = re.compile(
     r"""
     (?P<dollar>\$\d+) | (?P<question>\?) | (?P<percent>%s\b) | %\((?P<keyed>\w+)\)s | :(?P<colon>[^\W\d]\w*)
     # The rest is matched only to be passed over.
-    | :: | %% | --[^\n]* | /\*.*?(?:\*/|\Z) | [eE]'(?:[^'\\]|\\.|'')*+'? | '[^']*+'? | "[^"]*+"?
+    | :: | %% | --[^\r\n]* | (?P<comment>/\*) | [eE]'(?:[^'\\]|\\.|'')*+'? | '[^']*+'? | "[^"]*+"?
     | (?P<tag>\$(?:[^\W\d]\w*+)?\$).*?(?:(?P=tag)|\Z) | [^\W\d][\w$]*
     """,
     re.VERBOSE | re.DOTALL,
 )
+_COMMENT_EDGE = re.compile(r"/\*|\*/")
 
 
 def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
@@ -21,7 +23,7 @@ def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
     if not params:
         return sql, []
     styles = ("keyed", "colon") if isinstance(params, dict) else ("dollar", "percent", "question")
-    used = {token.lastgroup for token in _TOKEN.finditer(sql)}
+    used = {token.lastgroup for token in _tokens(sql)}
     style = next((each for each in styles if each in used), None)
     numbers: dict[str | int, int] = {}
 
@@ -33,9 +35,24 @@ def numbered(sql: str, params: Params) -> tuple[str, list[Any]]:
             return token[0]  # As in the slice items[1:n].
         return f" ${numbers.setdefault(key, len(numbers) + 1)} "
 
-    sql = _TOKEN.sub(number, sql)
+    parts, at = list[str](), 0
+    for token in _tokens(sql):
+        parts += (sql[at : token.start()], number(token))
+        at = token.end()
+    sql = "".join(parts) + sql[at:]
     if isinstance(params, dict):
         return sql, [params[str(key)] for key in numbers]
     if style != "dollar" and len(numbers) != len(params):
         raise ValueError(f"params has {len(params)} values, and the statement has places for {len(numbers)}.")
     return sql, params
+
+
+def _tokens(sql: str) -> Iterator[re.Match[str]]:
+    """Those outside block comments, which PostgreSQL lets nest."""
+    at = depth = 0
+    while token := (_COMMENT_EDGE if depth else _TOKEN).search(sql, at):
+        at = token.end()
+        if depth or token.lastgroup == "comment":
+            depth += 1 if token[0] == "/*" else -1
+        else:
+            yield token

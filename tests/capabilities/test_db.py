@@ -34,19 +34,6 @@ def path(tmp_path):
     return tmp_path / "root/shop.db"
 
 
-@pytest.fixture
-def open_db(runtime):
-    sessions = []
-
-    def open_(*capabilities, **options):
-        sessions.append(runtime.session(capabilities=capabilities, **options))
-        return Caller(sessions[-1], "db")
-
-    yield open_
-    for session in sessions:
-        session.close()
-
-
 def test_a_snippet_reads_the_schema_queries_and_executes_with_parameters(open_db, path):
     db = open_db(Database(path))
     assert [(table["name"], table["columns"]) for table in db("schema")] == [

@@ -62,19 +62,6 @@ def runtime(shop, tmp_path_factory):
 
 
 @pytest.fixture
-def open_db(runtime):
-    sessions = []
-
-    def open_(*capabilities, **options):
-        sessions.append(runtime.session(capabilities=capabilities, **options))
-        return Caller(sessions[-1], "db")
-
-    yield open_
-    for session in sessions:
-        session.close()
-
-
-@pytest.fixture
 def proxy(shop):
     with closing(Proxy(shop.server, shop.url)) as made:
         yield made
@@ -118,6 +105,8 @@ def test_it_has_the_actions_of_sqlite(open_db, shop):
     ("sql", "params", "expected", "values"),
     [
         ("?,'?',\"?\",E'\\'?',$a$?$a$/*?*/,? --?", [1, 2], "$1,'?',\"?\",E'\\'?',$a$?$a$/*?*/,$2--?", [1, 2]),
+        ("/* a /* b */ it's ? */ ?, /*/**/*/? /* ?", [1, 2], "/*a/*b*/it's?*/$1,/*/**/*/$2/*?", [1, 2]),
+        ("-- it's\r?", [1], "--it's\r$1", [1]),
         ("j ? $1", ["k"], "j?$1", ["k"]),
         ("j ? %s AND n %% 2 = '5%%'", ["k"], "j?$1ANDn%2='5%'", ["k"]),
         (":b::a, :a, :b, x[1:n]", {"a": 1, "b": 2, "c": 3}, "$1::a,$2,$1,x[1:n]", [2, 1]),
