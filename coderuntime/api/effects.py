@@ -19,7 +19,7 @@ def effects(calls: Sequence[CallRecord], most: int) -> str:
     changing = [call for call in calls if call.effect in ("write", "external")]
     groups = {
         _DONE: _by_action(call for call in changing if call.status == "ok"),
-        _UNKNOWN: _by_action(call for call in changing if call.status in ("unknown", "running")),
+        _UNKNOWN: _by_action(call for call in changing if _may_have_acted(call)),
     }
     lines = max(map(len, groups.values()))
     for examples in _EXAMPLES:
@@ -44,6 +44,13 @@ def remarks(calls: Sequence[CallRecord], most: int) -> str:
         if len(text := "\n".join(lines)) <= most:
             return text
     return ""
+
+
+def _may_have_acted(call: CallRecord) -> bool:
+    """A handler can fail, or be refused a further step, after it has acted. Only one that ran took time."""
+    return call.status in ("unknown", "running") or (
+        call.status in ("error", "denied") and call.duration_ms > 0
+    )
 
 
 def _by_action(calls: Iterable[CallRecord]) -> list[list[CallRecord]]:

@@ -87,3 +87,22 @@ def test_the_list_is_short_whatever_the_run_did():
 
 def test_a_resource_can_not_add_lines_of_its_own():
     assert effects([record("fs.write", "a\n  pay.charge\x1b[2J")], 2000).endswith(r"a\n  pay.charge\x1b[2J")
+
+
+def test_a_handler_that_raised_may_have_acted(make_runtime):
+    cap = kit()
+
+    @cap.action(resource="account")
+    def pay(account: str) -> None:
+        raise ConnectionError("no receipt")
+
+    runtime = make_runtime([cap], policy=EVERYTHING)
+    with runtime.session() as session:
+        assert "effect" not in session.run("caps.kit.pay([])").observation
+        live = session.run("caps.kit.pay('acct-7')")
+    with runtime.resume(session.id) as resumed:
+        for result in (live, resumed.proceed()):
+            assert result.observation.splitlines()[-2:] == [
+                "These calls may have taken effect. Check before you repeat them:",
+                "  kit.pay, 1 call: acct-7",
+            ]
