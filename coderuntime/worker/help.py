@@ -1,15 +1,14 @@
 """What `help` says of actions, skills and the session's own code."""
 
-import ast
 import inspect
 import textwrap
-from collections.abc import Iterator
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
 from coderuntime.worker import areas, levels, menu, old_search, search
 from coderuntime.worker.caps import Action, Calls, Capability, Caps
+from coderuntime.worker.outlines import module_name, outline, skill_stubs, stub
 from coderuntime.worker.own_modules import OwnModules
 
 _NO_MATCH = "No action matches. help(caps) lists the capabilities."
@@ -32,9 +31,9 @@ def describe(subject: Any, words: str, calls: Calls, own: OwnModules) -> str:
         listed = [entry["doc"] for entry in menu.decode(offered).values() if entry.get("modules")]
         return "\n".join([*lines, 'See help(caps.NAME), or search with help(caps, "words").', *listed])
     prefix = "" if isinstance(subject, Caps) else f"{subject.__name__}."
-    stubs = {name: stub for name, stub in menu.stubs(offered).items() if f"{name}.".startswith(prefix)}
+    stubs = {name: each for name, each in menu.stubs(offered).items() if f"{name}.".startswith(prefix)}
     if not prefix:
-        stubs |= {name: stub for skill, text in skills.items() for name, stub in _definitions(skill, text)}
+        stubs |= skill_stubs(menu.skills(calls.menu))
     if not levels.has("search"):
         return old_search.listing(stubs, words) or _NO_MATCH
     if isinstance(subject, Capability) and sum(map(len, stubs.values())) > search.ROOM:
@@ -67,51 +66,18 @@ def _of_area(stated: dict[str, str | None], words: str) -> str:
 
 @lru_cache(1)
 def _index(offered: bytes) -> search.Index:
-    skills = (each for skill, text in _skills(offered).items() for each in _definitions(skill, text))
-    return search.Index(menu.stubs(offered) | dict(skills), menu.areas(offered))
+    return search.Index(menu.stubs(offered) | skill_stubs(menu.skills(offered)), menu.areas(offered))
 
 
 def _skills(offered: bytes) -> dict[str, str]:
-    return {_module_name(path): text for path, text in menu.skills(offered).items()}
-
-
-def outline(name: str, source: str) -> str:
-    """A module's docstring and its public functions and classes, without running it."""
-    about = ast.get_docstring(ast.parse(source)) or ""
-    return "\n".join(
-        [f"import {name}", *filter(None, [about]), *(stub for _, stub in _definitions(name, source))]
-    )
+    return {module_name(path): text for path, text in menu.skills(offered).items()}
 
 
 def _of_own_code(subject: Any, own: OwnModules) -> str:
     if type(subject) is ModuleType and (loaded := own.loaded.get(subject.__name__)) and loaded.made_from:
         return outline(subject.__name__, loaded.made_from[subject.__name__].text)
     if type(subject) is FunctionType and subject.__module__ in own.loaded and levels.has("own modules"):
-        return _stub(
+        return stub(
             f"{subject.__module__}.{subject.__qualname__}{inspect.signature(subject)}", subject.__doc__
         )
     return ""
-
-
-def _definitions(owner: str, source: str | ast.ClassDef) -> Iterator[tuple[str, str]]:
-    for node in (ast.parse(source) if isinstance(source, str) else source).body:
-        name = getattr(node, "name", "_")
-        if not isinstance(name, str) or (name[0] == "_" and name != "__init__"):
-            continue
-        full = f"{owner}.{name}"
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            kind = "async " * isinstance(node, ast.AsyncFunctionDef)
-            returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-            yield full, _stub(f"{kind}{full}({ast.unparse(node.args)}){returns}", ast.get_docstring(node))
-        elif isinstance(node, ast.ClassDef):
-            fields = [ast.unparse(each) for each in node.body if isinstance(each, ast.AnnAssign)]
-            yield full, _stub(f"class {full}", "\n".join([ast.get_docstring(node) or "", *fields]))
-            yield from _definitions(full, node)
-
-
-def _stub(signature: str, doc: str | None) -> str:
-    return f"{signature}\n{textwrap.indent(inspect.cleandoc(doc or ''), '    ')}".rstrip()
-
-
-def _module_name(path: str) -> str:
-    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")

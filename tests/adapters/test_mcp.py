@@ -313,9 +313,14 @@ async def test_a_large_menu_is_searched(tmp_path):
     tools = [
         {"name": f"tool_{n}", "description": f"Handles topic{n} well.", "parameters": {}} for n in range(300)
     ]
-    with serving(tmp_path, more=[Capability.from_tools("many", tools, lambda name, args: name)]) as server:
+    (skills := tmp_path / "skills").mkdir()
+    (skills / "tax.py").write_text('def gross(net):\n    "Add the levy."')
+    many = Capability.from_tools("many", tools, lambda name, args: name)
+    with serving(tmp_path, more=[many], runtime_options={"skills": skills}) as server:
         async with connect(server) as user:
             run, search = (await user.client.list_tools()).tools
+            found = await user.client.call_tool(search.name, {"query": "levy"})
+            assert found.content[0].text.startswith("tax.gross(net)")
             assert len(run.description) < 6000 and search.name in run.description
             found = await user.client.call_tool(search.name, {"query": "topic217"})
             assert found.content[0].text.startswith("caps.many.tool_217(")

@@ -9,6 +9,7 @@ from mcp import types
 from coderuntime import Runtime
 from coderuntime.authoring import Action
 from coderuntime.authoring.known_labels import given_labels
+from coderuntime.worker.outlines import skill_stubs
 from coderuntime.worker.search import Index, best
 
 RUN, SEARCH = "run_python", "search_actions"
@@ -30,7 +31,7 @@ def tools(runtime: Runtime, labels: Mapping[str, str], *, handles: bool) -> list
     )
     search = types.Tool(
         name=SEARCH,
-        description=f"Find the signatures of actions that {RUN} can call.",
+        description=f"Find the signatures of actions and skills that {RUN} can call.",
         input_schema=_schema("query", query=_QUERY),
         annotations=types.ToolAnnotations(read_only_hint=True),
     )
@@ -49,6 +50,7 @@ def _directions(offered: list[Action]) -> str:
 def search(runtime: Runtime, labels: Mapping[str, str], query: str) -> str:
     offered = _offered(runtime, labels)
     stubs = {action.name: action.stub for action in offered}
+    stubs |= skill_stubs({path: text for each in runtime.capabilities for path, text in each.modules.items()})
     found = Index(stubs, {action.name: action.area or "" for action in offered}).find(query)
     if not found:
         names = sorted({action.name.partition(".")[0] for action in offered})
