@@ -1,21 +1,9 @@
-import json
 import sys
-from dataclasses import dataclass
 
 import pytest
+from inline_command import Ran
 
 from coderuntime.cli import main
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
 
 
 @pytest.fixture
@@ -31,6 +19,6 @@ def cli(tmp_path, monkeypatch, capsys, tmp_path_factory):
         with open(typed) as file, pytest.raises(SystemExit) as ended:
             monkeypatch.setattr(sys, "stdin", file)
             main.main([str(each) for each in argv])
-        return Outcome(ended.value.code, *capsys.readouterr())
+        return Ran(ended.value.code, *capsys.readouterr())
 
     return run
