@@ -8,13 +8,11 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 import coderuntime
-from coderuntime import CodeRuntimeError, SessionBusy
-from coderuntime.core import logs
-from coderuntime.core.errors import LeaseLost, StoreUnavailable
+from coderuntime import CodeRuntimeError
 from coderuntime.service import tickets, views
 from coderuntime.service.downloads import attachment
 from coderuntime.service.guard import Guard, Site
-from coderuntime.service.refusals import BadField, Refusal, try_later
+from coderuntime.service.refusals import BadField, Refusal, refusal_for
 from coderuntime.service.routes import ROUTERS
 from coderuntime.service.routes.common import Served, html, reply
 from coderuntime.service.service import Service
@@ -88,22 +86,14 @@ async def _explain(request: Request, error: Exception) -> Response:
             # Without the input, which may be large or secret.
             faults = [{name: each[name] for name in ("loc", "msg", "type")} for each in error.errors()[:20]]
             return reply({"detail": faults}, 422)
-        case Refusal():
-            refusal = error
         case HTTPException(status_code=400):
             refusal = BadField("The body is not JSON in UTF-8, or is nested too deep.")
         case HTTPException(status_code=405) if methods := _methods(request):
             refusal = Refusal(405, f"This route takes {methods}.", {"Allow": methods})
         case HTTPException():
             refusal = Refusal(error.status_code, error.detail, dict(error.headers or {}))
-        case StoreUnavailable() | LeaseLost():
-            logs.logger().error(f"a request was refused: {error}")
-            # The cause names the database, which is not for those who have no token.
-            refusal = try_later(503, str(error) if "caller" in request.scope else "The store is unavailable.")
-        case SessionBusy():
-            refusal = try_later(409, str(error))
         case _:
-            refusal = Refusal(409, str(error))
+            refusal = refusal_for(error, has_token="caller" in request.scope)
     return reply({"detail": refusal.detail}, refusal.status, refusal.headers)
 
 

@@ -24,11 +24,11 @@ from coderuntime.core import logs
 from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
-from coderuntime.service import task_log, terms
+from coderuntime.service import outcomes, task_log, terms
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.labels import Labelling
 from coderuntime.service.protocols import AgentLike
-from coderuntime.service.rows import FINAL, SessionRow, Status, TaskRow, now, stamp
+from coderuntime.service.rows import FINAL, SessionRow, Status, TaskRow, TaskSpan, now, stamp
 from coderuntime.service.staging import staged
 from coderuntime.service.store import TaskStore
 from coderuntime.service.turns import Turn, Turns
@@ -127,14 +127,13 @@ class Attempts:
         """What the task came to, and what its session has staged, as values for their rows."""
         try:
             result = self._advance(job, task, row)
-            status = _status(result)
-            changes = _staged(job.session) if job.session is not None and status != "paused" else {}
-            return {"status": status, **result_columns(result)}, changes
+            outcome = {"status": _status(result), **result_columns(result)}
         except _PASSING:
             raise
         except Exception as error:
             status = "cancelled" if task.cancelled_by else "failed"
-            return {"status": status, "error": _explain(error, task), **result_columns(None)}, {}
+            outcome = {"status": status, "error": _explain(error, task), **result_columns(None)}
+        return outcome, {} if job.session is None or outcome["status"] == "paused" else _staged(job.session)
 
     def _advance(self, job: RunningTask, task: TaskRow, row: SessionRow) -> dict[str, Any] | None:
         """The task's result, or None if it was cancelled before it began."""
@@ -227,12 +226,23 @@ class Attempts:
             outcome |= {"events": job.feed.save(), "preview": job.feed.preview}
         if size := self.logs.log(row.id).size():
             outcome["log_end"] = size
+        outcome["finished_at"] = None if outcome["status"] == "paused" else now()
+        told = self._told(task.id, row, outcome, changes["changes"]) if "changes" in changes else {}
         with self.turns.writing(job.turn, last=True):
-            self.store.update_task(
-                task.id, **outcome, finished_at=None if outcome["status"] == "paused" else now()
-            )
+            self.store.update_task(task.id, **outcome)
+            self.store.set_outcomes(told)
             if changes:
                 self.store.update_session(row.id, **changes)
+        for id in told:
+            self.feeds.wake(id)
+
+    def _told(self, task_id: str, row: SessionRow, outcome: _Values, changes: str) -> outcomes.Outcomes:
+        """What a task's end, with which its session's changes became `changes`, means for each task's own."""
+        task, log = self.store.task(task_id), self.logs.log(row.id)
+        if task is None or task.log_start is None or "log_end" not in outcome:
+            return outcomes.after_review(self.store, log, changes, None)
+        span = TaskSpan(task.id, task.log_start, outcome["log_end"], outcome["finished_at"], None)
+        return outcomes.after_task(self.store, log, span, row.changes, changes)
 
 
 def result_columns(result: dict[str, Any] | None) -> dict[str, str | None]:

@@ -35,7 +35,12 @@ MIGRATIONS = (
     CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     """,
     """
-    CREATE INDEX sessions_to_review ON sessions (id) WHERE staged > 0;
+    ALTER TABLE tasks ADD COLUMN outcome {bytes};
+    ALTER TABLE tasks ADD COLUMN unreviewed INTEGER NOT NULL DEFAULT 0;
+    UPDATE tasks SET unreviewed = 1
+        WHERE status IN ('done', 'failed', 'cancelled') AND log_start IS NOT NULL AND log_end IS NOT NULL
+        AND session_id IN (SELECT id FROM sessions WHERE staged > 0 OR review IS NOT NULL);
+    CREATE INDEX tasks_that_wait ON tasks (seq) WHERE status = 'paused' OR unreviewed = 1;
     """,
 )
 """Each makes the next format of the store. Never change one that has been released."""

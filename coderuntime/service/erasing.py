@@ -25,8 +25,8 @@ _BLANK: dict[str, dict[str, Any]] = {
     },
     "sessions": {"changes": "[]", "review": None},
 }  # fmt: skip
-_KEPT = ("terms", "cancelled_by", "key")
-_JSON = ("inputs", "result", "changes", "review", "terms")
+_KEPT = ("terms", "cancelled_by", "key", "outcome")
+_JSON = ("inputs", "result", "changes", "review", "terms", "outcome")
 
 
 def erase_tasks(logs: Store, needles: Needles, *, only: set[str] | None, dry_run: bool) -> Iterator[Erasure]:

@@ -13,7 +13,7 @@ from coderuntime.serialize import call_to_json
 
 MOST_EVENTS, MOST_BYTES = 2000, 512 * 1024
 PREVIEW_CHARS = 2000
-_TEXT_CHARS, _ARGUMENT_BYTES = 16_000, 2000
+_TEXT_CHARS, _ARGUMENT_BYTES, _MOST_RESOURCES = 16_000, 2000, 20
 _IDS_PER_ATTEMPT = 10**9  # So that a task resumed after a crash never gives out an id again.
 
 
@@ -28,6 +28,22 @@ class FeedPart(NamedTuple):
     last_id: int
     last_dropped: int
     """Of the whole feed. Earlier parts that end at or before it are of no more use."""
+
+
+def brief_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Bounded, and with each resource once: a move needs its source both to read it and to delete it."""
+    args, resources = call["args"], list(dict.fromkeys(call["resources"]))
+    stored_apart = type(args) is dict and "$sha256" in args
+    more = [f"… and {len(resources) - _MOST_RESOURCES:,} more"] * (len(resources) > _MOST_RESOURCES)
+    return call | {
+        "args": None if stored_apart or len(json.dumps(args)) > _ARGUMENT_BYTES else args,
+        "resources": [_start_of(each, 500) for each in resources[:_MOST_RESOURCES]] + more,
+        "error": call["error"] and _start_of(call["error"], 2000),
+    }
+
+
+def _start_of(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}\n… [{len(text):,} characters in all]"
 
 
 class Feed:
@@ -82,18 +98,13 @@ class Feed:
             else:
                 if kind in ("request", "code") and self.preview[-1:] not in ("", "\n"):
                     self.preview += "\n"
-                cut = f"\n… [{len(text):,} characters in all]" if len(text) > _TEXT_CHARS else ""
-                self._append(kind, {"text": text[:_TEXT_CHARS] + cut, **fields} if text else fields)
+                self._append(kind, {"text": _start_of(text, _TEXT_CHARS), **fields} if text else fields)
 
     def hear(self, event: Any) -> None:
         """Take a session's `Event` or an agent's `AgentEvent`."""
         fields = {"step": event.step} if hasattr(event, "step") else {}
         if event.call is not None:
-            call = fields["call"] = call_to_json(event.call)
-            if len(json.dumps(call["args"])) > _ARGUMENT_BYTES:
-                call["args"] = None
-            call["resources"] = [each[:500] for each in call["resources"][:20]]
-            call["error"] = call["error"] and call["error"][:2000]
+            fields["call"] = brief_call(call_to_json(event.call))
         if event.kind == "progress":
             fields |= {"done": event.done, "total": event.total}
         if event.kind != "end":

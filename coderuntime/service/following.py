@@ -63,6 +63,24 @@ async def events(service: Service, task_id: str, after: int) -> AsyncIterator[st
             await asyncio.sleep(_GATHER_SECONDS)
 
 
+async def events_and_review(service: Service, task_id: str, after: int) -> AsyncIterator[str]:
+    """The task's events, and then each state of its staged changes until they wait no more."""
+    async for part in events(service, task_id, after):
+        yield part
+    feeds, told = service.feeds, None
+    with feeds.watching(task_id, output=False) as news, contextlib.suppress(StoreUnavailable):
+        while not feeds.closed:
+            news.clear()
+            if (task := await run_in_threadpool(service.store.task, task_id)) is None or not task.outcome:
+                return
+            if task.outcome != told:
+                yield f"event: review\ndata: {(told := task.outcome)}\n\n"
+            if not task.unreviewed:
+                return
+            while not await _within(news, _KEEP_ALIVE_SECONDS):
+                yield ": still here\n\n"
+
+
 async def _within(news: asyncio.Event, seconds: float) -> bool:
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(news.wait(), seconds)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.cipher import Cipher, WrongSecret
@@ -54,7 +54,7 @@ class SessionRow:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TaskRow:
-    """`inputs`, `result` and `events` are JSON."""
+    """`inputs`, `result`, `events` and `outcome` are JSON."""
 
     table: ClassVar = "tasks"
 
@@ -82,6 +82,20 @@ class TaskRow:
     inputs: str = "{}"
     result: str | None = None
     events: str | None = None
+    outcome: str | None = None
+    """What became of the changes that it staged."""
+    unreviewed: bool = False
+    """They wait for review."""
+
+
+class TaskSpan(NamedTuple):
+    """A task that has ended, and its part of the session's log."""
+
+    id: str
+    log_start: int
+    log_end: int
+    finished_at: str | None
+    outcome: str | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,19 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from coderuntime import Approval, CapabilityError, PermissionDenied, Runtime
+from coderuntime import Approval, AuditError, CapabilityError, CodeRuntimeError, PermissionDenied, Runtime
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.api.options import new_id
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import FolderStore
 from coderuntime.core.journal.store import Store
-from coderuntime.service import terms
+from coderuntime.service import outcomes, terms
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.chores import Chore
 from coderuntime.service.database import Database
@@ -71,6 +71,7 @@ class Service:
         self._labelling = Labelling(options.labels, runtime._rule_labels().difference(options.allow_labels))
         parts = self.store, self._turns, self.logs, self._conversations, self.feeds
         self._attempts = Attempts(runtime, agent, *parts, options.key, self._labelling)
+        outcomes.tell_old_tasks(self.store, self.logs)
         self._scheduler = Scheduler(self._attempts, options.workers)
         self._relay = Relay(self.store, self._turns, self._scheduler, self.feeds)
         self._upkeep = Upkeep(self._attempts, self._scheduler)
@@ -141,13 +142,23 @@ class Service:
         elif task.status != "cancelled":
             raise Refusal(409, f"The task has already ended, as {task.status}.")
 
-    def decide(self, task_id: str, request_id: str, decision: Decision, by: str) -> None:
-        """The task goes on once all of its requests have an answer."""
+    def decide(
+        self, task_id: str, answers: Sequence[tuple[str, Decision]], by: str
+    ) -> list[Exception | None]:
+        """Why each answer was not taken, or None. The task goes on once all its requests have an answer."""
+        faults: list[Exception | None] = []
         with self._scheduler.holding(self._paused(task_id).session_id) as turn:
             task = self._paused(task_id)
-            approval = Approval(decision.approved, by, decision.reason, "http")
-            self.runtime.decide(task.session_id, request_id, approval)
-            self._upkeep.catch_up(task, turn)
+            for request_id, decision in answers:
+                try:
+                    approval = Approval(decision.approved, by, decision.reason, "http")
+                    self.runtime.decide(task.session_id, request_id, approval)
+                    faults.append(None)
+                except CodeRuntimeError as error:
+                    faults.append(error)
+            with contextlib.suppress(AuditError):  # The answers stand in the log, where upkeep finds them.
+                self._upkeep.catch_up(task, turn)
+        return faults
 
     def open_session(self, body: NewSession, key: str | None) -> str:
         fingerprint = key and _fingerprint(body)
@@ -180,21 +191,20 @@ class Service:
                 session.reset()
 
     def review(
-        self, session_id: str, outcome: Literal["committed", "discarded"], by: str, seen: str = ""
+        self, session_id: str, outcome: Literal["committed", "discarded"], by: str, seen: str | None
     ) -> None:
+        """`seen` is the digest of the changes as they were shown. Only a discard may do without."""
         with self._at_rest(session_id) as (row, turn):
             if not row.staged:
                 raise Refusal(409, "No changes are staged.")
             with self._opened(row, turn) as session:
-                if outcome == "discarded":
-                    session.discard()
-                elif digest((current := staged(session))["changes"]) == seen:
-                    session.commit()
-                else:
-                    self._store_under(turn, **current)
+                current, unbound = staged(session), seen is None and outcome == "discarded"
+                if not current["staged"] or not (unbound or digest(current["changes"]) == seen):
+                    self._store_changes(turn, current, None)
                     raise Refusal(409, "These are not the changes that were reviewed. Look at them again.")
-                review = {"outcome": outcome, "by": by, "at": now(), "files": row.staged}
-                self._store_under(turn, **staged(session), review=json.dumps(review))
+                (session.commit if outcome == "committed" else session.discard)()
+                review = {"outcome": outcome, "by": by, "at": now(), "files": current["staged"]}
+                self._store_changes(turn, staged(session) | {"review": json.dumps(review)}, review)
 
     def close(self, grace: float = 0) -> int:
         """Returns how many tasks are still running. If any are, the store stays open for them."""
@@ -227,9 +237,13 @@ class Service:
             self._require_no_tasks(session_id)
             yield self.session(session_id), turn
 
-    def _store_under(self, turn: Turn, **values: Any) -> None:
+    def _store_changes(self, turn: Turn, columns: dict[str, Any], review: outcomes.Outcome | None) -> None:
+        told = outcomes.after_review(self.store, self.logs.log(turn.session_id), columns["changes"], review)
         with self._turns.writing(turn):
-            self.store.update_session(turn.session_id, **values)
+            self.store.update_session(turn.session_id, **columns)
+            self.store.set_outcomes(told)
+        for id in told:
+            self.feeds.wake(id)
 
     @contextlib.contextmanager
     def _opened(self, row: SessionRow, turn: Turn) -> Iterator[SessionForms]:

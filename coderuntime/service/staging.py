@@ -15,5 +15,5 @@ def staged(session: SessionForms) -> dict[str, Any]:
 
 
 def digest(changes: str) -> str:
-    """Names a set of changes, so that a commit applies only what its reviewer saw."""
+    """Names a set of changes, so that a commit or a discard takes only what its reviewer saw."""
     return hashlib.sha256(changes.encode()).hexdigest()

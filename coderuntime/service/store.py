@@ -1,6 +1,7 @@
 """Tasks and sessions, in either database."""
 
-from collections.abc import Collection, Iterator
+import json
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -8,11 +9,17 @@ from coderuntime import ConfigError
 from coderuntime.core.journal.cipher import Cipher
 from coderuntime.core.journal.store import SESSION_ID
 from coderuntime.service.database import Database
-from coderuntime.service.rows import OPEN, Columns, SessionRow, Status, TaskRow, now
+from coderuntime.service.rows import OPEN, Columns, SessionRow, Status, TaskRow, TaskSpan, now
 
 Row = TypeVar("Row", TaskRow, SessionRow)
 _NAMES = {kind: [each.name for each in fields(kind)] for kind in (TaskRow, SessionRow)}
 _BATCH = 200
+WAITING = "(status = 'paused' OR unreviewed = 1)"
+"""The tasks that need an approver, in the very words of the index that has only them."""
+_FIRST_OPEN = (
+    f"FROM tasks WHERE session_id = t.session_id AND status IN {OPEN} AND seq < t.seq ORDER BY seq LIMIT 1"
+)
+_BEHIND = f"CASE WHEN t.status = 'queued' THEN (SELECT status || ' ' || id {_FIRST_OPEN}) END AS behind"
 
 
 class TaskStore:
@@ -35,7 +42,7 @@ class TaskStore:
         )
 
     def update_task(self, id: str, **values: Any) -> bool:
-        """False if it is gone or has ended. Nothing changes a task that has ended."""
+        """False if it is gone or has ended. Of a task that has ended, only the outcome changes."""
         query = (
             f"UPDATE tasks SET {_settings(values)}, revision = revision + 1 WHERE id = ? AND status IN {OPEN}"
         )
@@ -73,20 +80,51 @@ class TaskStore:
         found = self.database.read(f"SELECT id, fingerprint FROM {row.table} WHERE key IN (?, ?)", *keys)
         return (found[0]["id"], found[0]["fingerprint"] in prints) if found else None
 
-    def page(self, limit: int, before: int | None, **equal: str | None) -> list[dict[str, Any]]:
+    def page(
+        self, limit: int, before: int | None, *, waiting: bool = False, **equal: str | None
+    ) -> list[dict[str, Any]]:
         """The newest tasks first, without their large fields."""
-        if not all(value is None or SESSION_ID.fullmatch(value) for value in equal.values()):
-            return []
-        tests = {f"t.{name} = ?": value for name, value in equal.items()} | {"seq < ?": before}
-        given = {test: value for test, value in tests.items() if value is not None}
+        where, values = _where(waiting, equal, before)
         found = self.database.read(
             "SELECT seq, t.id AS task_id, session_id, kind, status, t.created_at, started_at, finished_at, "
-            "summary, staged FROM tasks t JOIN sessions s ON s.id = session_id "
-            f"WHERE {' AND '.join(given) or '1 = 1'} ORDER BY seq DESC LIMIT ?",
-            *given.values(),
+            f"summary, staged, outcome, unreviewed, {_BEHIND} "
+            f"FROM tasks t JOIN sessions s ON s.id = session_id WHERE {where} ORDER BY seq DESC LIMIT ?",
+            *values,
             limit,
         )
         return [self.columns.loaded(each["task_id"], each) for each in found]
+
+    def count_waiting(self, **equal: str | None) -> int:
+        where, values = _where(True, equal)
+        query = f"SELECT count(*) AS n FROM tasks t JOIN sessions s ON s.id = session_id WHERE {where}"
+        return int(self.database.read(query, *values)[0]["n"])
+
+    def behind(self, task_id: str) -> str | None:
+        """The status and id of the task that holds up a queued one in its session."""
+        found = self.database.read(f"SELECT {_BEHIND} FROM tasks t WHERE id = ?", task_id)
+        return found[0]["behind"] if found else None
+
+    def unreviewed(self, session_id: str) -> list[TaskSpan]:
+        query = f"SELECT {', '.join(TaskSpan._fields)} FROM tasks WHERE session_id = ? AND unreviewed = 1"
+        found = self.database.read(f"{query} ORDER BY seq", session_id)
+        return [TaskSpan(**self.columns.loaded(each["id"], each)) for each in found]
+
+    def sessions_with_untold_tasks(self) -> list[str]:
+        query = f"SELECT session_id FROM tasks WHERE {WAITING} AND status <> 'paused' AND outcome IS NULL"
+        return sorted({each["session_id"] for each in self.database.read(query)})
+
+    def set_outcomes(
+        self, outcomes: Mapping[str, dict[str, Any] | None], *, only_untold: bool = False
+    ) -> None:
+        """With `only_untold`, what another server has stored meanwhile stands."""
+        query = "UPDATE tasks SET outcome = ?, unreviewed = ?, revision = revision + 1 WHERE id = ?"
+        query += " AND outcome IS NULL AND unreviewed = 1" * only_untold
+        for id, each in outcomes.items():
+            values = {
+                "outcome": each and json.dumps(each),
+                "unreviewed": bool(each and each["outcome"] == "waiting"),
+            }
+            self.database.execute(query, *self.columns.stored(id, values), id)
 
     def count(self, status: Status) -> int:
         return int(self.database.read("SELECT count(*) AS n FROM tasks WHERE status = ?", status)[0]["n"])
@@ -160,6 +198,17 @@ class TaskStore:
                     f"The tasks in {self.database} were encrypted with another secret. "
                     "Give that one with --secret-file, or give another --audit."
                 )
+
+
+def _where(
+    waiting: bool, equal: Mapping[str, str | None], before: int | None = None
+) -> tuple[str, list[Any]]:
+    """A request's filter may be any text, even such as a database refuses."""
+    if not all(value is None or SESSION_ID.fullmatch(value) for value in equal.values()):
+        return "1 = 0", []
+    tests = {f"t.{name} = ?": value for name, value in equal.items()} | {"seq < ?": before}
+    given = {test: value for test, value in tests.items() if value is not None}
+    return " AND ".join([WAITING if waiting else "1 = 1", *given]), list(given.values())
 
 
 def _batches(ids: list[str]) -> Iterator[list[str]]:

@@ -13,6 +13,8 @@ from coderuntime.core.journal.reader import Record, read
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.serialize import result_to_json
 
+LARGEST_VALUE = 32 << 20
+"""No larger value is loaded to show a part of it."""
 _AGENT_FIELDS = ("answer", "stop_reason", "error", "verified", "checks", "usage", "steps")
 
 

@@ -86,3 +86,32 @@ def test_a_request_that_expires_is_refused_and_frees_its_task(tmp_path, new_data
         task_id = server.submit("caps.shop.refund('late')")
         until(lambda: server.get(task_id)["status"] == "failed")
         assert "expired" in server.get(task_id)["result"]["error"]["message"] and not server.effects
+
+
+def test_several_answers_are_each_bound_to_their_own_call_and_fail_alone(served):
+    many = served.run("caps.shop.refund.map([{'item': x} for x in ('b1', 'b2')])")
+    one, done = served.run("caps.shop.refund('b3')"), served.run("1")
+    ids = {each["args"]["item"]: each["id"] for task in (many, one) for each in task["pending"]}
+    given = [
+        (many["task_id"], ids["b1"], True, 200),
+        (many["task_id"], ids["b3"], True, 409),
+        ("nothing", ids["b3"], True, 404),
+        (one["task_id"], ids["b3"], False, 200),
+        (many["task_id"], ids["b1"], False, 409),
+        (done["task_id"], ids["b2"], True, 409),
+        (many["task_id"], ids["b2"], True, 200),
+    ]
+    answers = [{"task_id": t, "request_id": r, "approved": a, "reason": r} for t, r, a, _ in given]
+    assert served.client.post("/api/approvals", json={"answers": answers}).status_code == 403
+    assert served.alice.post("/api/approvals", json={"answers": answers * 30}).status_code == 422
+    results = served.alice.post("/api/approvals", json={"answers": answers}).json()["results"]
+    assert [(each["task_id"], each["request_id"], each["status"]) for each in results] == [
+        (task_id, request_id, status) for task_id, request_id, _, status in given
+    ]
+    assert all(bool(each["detail"]) == (each["status"] != 200) for each in results)
+    assert [served.wait(each["task_id"])["status"] for each in (many, one)] == ["done", "failed"]
+    assert sorted(each for each in served.effects if "refund b" in each) == ["refund b1", "refund b2"]
+    logged = [record for task in (many, one) for record in served.records(task, "approval.decision")]
+    assert [(each["id"], each["reason"], each["by"], each["approved"]) for each in logged] == [
+        (ids[item], ids[item], "alice", item != "b3") for item in ("b1", "b2", "b3")
+    ]

@@ -1,15 +1,47 @@
-"""What a task is doing."""
+"""What a task is doing, and what it has done."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import Header, Response
+from fastapi import Header, Query, Response
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
 
-from coderuntime.service import following
+from coderuntime.service import following, history
+from coderuntime.service.live import live_entries
 from coderuntime.service.models import WHOLE
-from coderuntime.service.routes.common import LARGEST, Served, api_router
+from coderuntime.service.routes.common import LARGEST, Served, api_router, reply
+from coderuntime.service.rows import FINAL
 
 router = api_router()
+
+
+class History(BaseModel):
+    entries: list[dict[str, Any]] = Field(description="One whose `key` came before replaces the earlier.")
+    live: list[dict[str, Any]] = Field(description="What is under way, and not in the log yet.")
+    cursor: str | None = Field(description="Pass it to get what follows, now or later.")
+    more: bool = Field(description="Whether something follows already.")
+
+
+@router.get("/tasks/{task_id}/history", response_model=History)
+def get_history(
+    service: Served,
+    task_id: str,
+    cursor: Annotated[str | None, Query(max_length=100)] = None,
+    limit: Annotated[int, Query(ge=1, le=2000, description="Records of the log to read."), WHOLE] = 1000,
+) -> Response:
+    """The task's steps, code, output and calls, from its log."""
+    log = service.logs.log(service.task(task_id).session_id)
+    size, task = log.size(), service.task(task_id)  # In this order, no later task wrote before `size`.
+    first, end = task.log_start, task.log_end if task.status in FINAL else size
+    if first is None or end is None:
+        return reply({"entries": [], "live": [], "cursor": None, "more": False})
+    start = history.Cursor.parse(cursor, log, first, end) if cursor else history.Cursor(first, first)
+    page = history.Page(log, start, end, limit, running=task.status == "running")
+    feed = None
+    if task.status == "running" and not page.more:
+        feed = service.feeds.live.get(task.id) or service.stored_feed(task.id, 0)[1]
+    live = live_entries(feed, page.cursor) if feed else []
+    return reply({"entries": page.entries, "live": live, "cursor": str(page.cursor), "more": page.more})
 
 
 @router.get(
@@ -21,7 +53,10 @@ def follow_task(
     service: Served,
     task_id: str,
     after: Annotated[int, Header(alias="Last-Event-ID", ge=0, le=LARGEST), WHOLE] = 0,
+    review: Annotated[bool, Query(description="Stay while its staged changes wait.")] = False,
 ) -> Response:
     """Server-sent events, until the task has ended."""
-    stream = following.events(service, service.task(task_id).id, after)
+    stream = (following.events_and_review if review else following.events)(
+        service, service.task(task_id).id, after
+    )
     return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})

@@ -27,6 +27,19 @@ class Accepted(BaseModel):
     task_id: str
 
 
+class TaskReview(BaseModel):
+    outcome: Literal["waiting", "committed", "discarded", "undone", "unknown"]
+    files: int = Field(description="How many the task itself changed.")
+    by: str | None
+    at: str | None
+    undone_by: str | None = Field(description="The task that took the last of them back.")
+
+
+class Ahead(BaseModel):
+    task_id: str
+    status: Status
+
+
 class _Facts(BaseModel):
     task_id: str
     session_id: str
@@ -36,6 +49,9 @@ class _Facts(BaseModel):
     started_at: str | None
     finished_at: str | None
     staged: int = Field(description="How many of its session's files wait for review.")
+    waits_for: Literal["approval", "review"] | None = Field(description="What it needs of an approver.")
+    review: TaskReview | None = Field(description="What became of the changes that it staged.")
+    behind: Ahead | None = Field(description="The task of its session that a queued task waits for.")
 
 
 class Task(_Facts):
@@ -55,6 +71,7 @@ class TaskSummary(_Facts):
 class TaskPage(BaseModel):
     tasks: list[TaskSummary]
     next_cursor: int | None
+    total: int | None = Field(description="With `waiting`, how many there are on all pages.")
 
 
 @router.post("/tasks", status_code=201, response_model=Accepted, dependencies=CLIENTS)
@@ -71,11 +88,21 @@ def list_tasks(
     cursor: Annotated[int | None, Query(ge=0, le=LARGEST), WHOLE] = None,
     status: Status | None = None,
     session_id: str | None = None,
+    waiting: Annotated[bool, Query(description="Only those that need an approver.")] = False,
 ) -> Response:
     """The newest first. Pass `next_cursor` as `cursor` for the next page."""
-    tasks = service.store.page(limit + 1, cursor, status=status, session_id=session_id)
+    only = {"status": status, "session_id": session_id}
+    tasks = service.store.page(limit + 1, cursor, waiting=waiting, **only)
     places = [each.pop("seq") for each in tasks]
-    return reply({"tasks": tasks[:limit], "next_cursor": places[limit - 1] if len(tasks) > limit else None})
+    for each in tasks:
+        each |= _standing(each["status"], each.pop("outcome"), each.pop("unreviewed"), each["behind"])
+    return reply(
+        {
+            "tasks": tasks[:limit],
+            "next_cursor": places[limit - 1] if len(tasks) > limit else None,
+            "total": service.store.count_waiting(**only) if waiting else None,
+        }
+    )
 
 
 @router.get("/tasks/{task_id}", response_model=Task)
@@ -95,9 +122,18 @@ def cancel_task(service: Served, caller: Anyone, task_id: str) -> Response:
     return task_reply(service, service.task(task_id))
 
 
+def _standing(status: Status, outcome: str | None, unreviewed: bool, behind: str | None) -> dict[str, Any]:
+    return {
+        "waits_for": "approval" if status == "paused" else "review" if unreviewed else None,
+        "review": outcome and json.loads(outcome),
+        "behind": behind and dict(zip(("status", "task_id"), behind.split(), strict=True)),
+    }
+
+
 def task_reply(service: Service, task: TaskRow) -> Response:
     row, feed = service.session(task.session_id), service.feeds.live.get(task.id)
     result = json.loads(task.result) if task.result else None
+    behind = service.store.behind(task.id) if task.status == "queued" and row.lasting else None
     same = (
         "session_id",
         "kind",
@@ -115,6 +151,7 @@ def task_reply(service: Service, task: TaskRow) -> Response:
             "text": task.text,
             "labels": json.loads(row.terms)["labels"],
             "staged": row.staged,
+            **_standing(task.status, task.outcome, task.unreviewed, behind),
             "stream_preview": feed.preview if feed else task.preview,
             "pending": result["pending"] if result else [],
             "result": result,

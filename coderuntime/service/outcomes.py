@@ -1,0 +1,150 @@
+"""What became of each task's staged changes.
+
+A review takes all that a session has staged, so it settles every task that waits. The log says which task
+staged what, and how each review went. A task's row keeps the verdict, and the name that the log lacks.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from typing import Any
+
+from coderuntime import AuditError
+from coderuntime.core.errors import StoreUnavailable
+from coderuntime.core.journal.store import Store, StoredLog
+from coderuntime.service import task_log
+from coderuntime.service.rows import SessionRow, TaskSpan
+from coderuntime.service.store import TaskStore
+from coderuntime.service.task_changes import OwnChange, review_in, staged_in
+
+Outcome = dict[str, Any]
+Outcomes = dict[str, Outcome | None]
+"""By task. None for one that staged nothing."""
+
+_SESSIONS_AT_A_TIME = 200
+
+
+def after_task(store: TaskStore, log: StoredLog, task: TaskSpan, before: str, after: str) -> Outcomes:
+    """`before` and `after` are the session's changes. Earlier tasks are looked at if some may be undone."""
+    left = _paths(after, changed=True)
+    earlier = store.unreviewed(log.session)
+    if left and _paths(before, changed=True) <= left:
+        return _told(log, [task], _paths(after), None, others_wait=bool(earlier))
+    return _told(log, [*earlier, task], _paths(after), None)
+
+
+def after_review(store: TaskStore, log: StoredLog, changes: str, review: Outcome | None) -> Outcomes:
+    """`review` is the one that has just been made, if one has."""
+    return _told(log, store.unreviewed(log.session), _paths(changes), review)
+
+
+def tell_old_tasks(store: TaskStore, logs: Store) -> None:
+    """Formats 1 and 2 kept one outcome a session. Their upgrade marks the tasks that may have had one."""
+    sessions = iter(store.sessions_with_untold_tasks())
+    while some := list(islice(sessions, _SESSIONS_AT_A_TIME)):
+        told: Outcomes = {}
+        for row in filter(None, map(store.session, some)):
+            told |= _of_old_session(logs.log(row.id), row, store.unreviewed(row.id))
+        with store.transaction("untold"):
+            store.set_outcomes(told, only_untold=True)
+
+
+def _of_old_session(log: StoredLog, row: SessionRow, tasks: list[TaskSpan]) -> Outcomes:
+    return _told(log, tasks, _paths(row.changes), json.loads(row.review) if row.review else None)
+
+
+def _told(
+    log: StoredLog, tasks: list[TaskSpan], staged: set[str], last: Outcome | None, others_wait: bool = False
+) -> Outcomes:
+    """`staged` is what the session has now, and `last` its last review, which alone has a name."""
+    try:
+        told = _from_log(log, tasks, staged, last)
+    except StoreUnavailable:
+        raise
+    except AuditError:
+        sole = len(tasks) == 1 and last and not staged
+        told = {each.id: _outcome(**last) if last and sole else _outcome("unknown", 0) for each in tasks}
+    waiting = (each for each in told.values() if each and each["outcome"] == "waiting")
+    if staged and tasks and not others_wait and not any(waiting):
+        told[tasks[-1].id] = _outcome("waiting", len(staged))  # Or no approver would find the session.
+    return told
+
+
+def _from_log(log: StoredLog, tasks: list[TaskSpan], staged: set[str], last: Outcome | None) -> Outcomes:
+    told: Outcomes = {}
+    batch, reviewed = _Batch(), Outcomes()
+    for task, following in zip_longest(tasks, tasks[1:]):
+        batch.add(task, staged_in(log, task_log.records(log, task.log_start, task.log_end)))
+        if review := review_in(task_log.records(log, task.log_end, following and following.log_start)):
+            reviewed = dict(batch.outcomes(review.outcome, review.paths or None, review.at))
+            told |= reviewed
+            batch = _Batch()
+    for each in reviewed.values():
+        if each and last and each["outcome"] == last["outcome"]:
+            each |= {"by": last["by"], "at": last["at"]}
+    return told | dict(batch.outcomes("waiting", staged, None))
+
+
+class _Batch:
+    """The tasks between two reviews."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[TaskSpan, dict[str, OwnChange]] = {}
+        self._standing: dict[str, set[TaskSpan]] = {}
+        """By path, the tasks that have changed it since it was last as the workspace has it."""
+        self._first: dict[str, OwnChange] = {}
+        self._last: dict[str, TaskSpan] = {}
+        self._undone_by: dict[TaskSpan, TaskSpan] = {}
+
+    def add(self, task: TaskSpan, changes: dict[str, OwnChange]) -> None:
+        self._tasks[task] = changes
+        for path, change in changes.items():
+            self._standing.setdefault(path, set()).add(task)
+            first, self._last[path] = self._first.setdefault(path, change), task
+            if first.has_digests and change.has_digests and change.after == first.before:
+                self._undone_by |= dict.fromkeys(self._standing.pop(path), task)
+                del self._first[path]
+
+    def outcomes(
+        self, outcome: str, paths: set[str] | None, at: str | None
+    ) -> Iterator[tuple[str, Outcome | None]]:
+        """`outcome` is for the tasks of which something is among `paths`. None stands for any path."""
+        held = None if paths is None else _with_folders(paths)
+        for task, changes in self._tasks.items():
+            standing = [path for path in changes if task in self._standing.get(path, ())]
+            if standing and (held is None or not held.isdisjoint(standing)):
+                yield task.id, _outcome(outcome, len(changes), at=at)
+            elif task.outcome and not changes and held != set():
+                yield task.id, _outcome(outcome, len(paths or ()), at=at)
+            elif undoer := self._undoer(task, standing):
+                yield task.id, _outcome("undone", len(changes), at=undoer.finished_at, undone_by=undoer.id)
+            elif task.outcome or any(change.has_digests for change in changes.values()):
+                yield task.id, _outcome("unknown", len(changes))  # As after a crash in the midst of a commit.
+            else:
+                yield task.id, None
+
+    def _undoer(self, task: TaskSpan, standing: list[str]) -> TaskSpan | None:
+        if not standing:
+            return self._undone_by.get(task)
+        return None if any(self._last[path] == task for path in standing) else self._last[standing[0]]
+
+
+def _outcome(
+    outcome: str, files: int, by: str | None = None, at: str | None = None, undone_by: str | None = None
+) -> Outcome:
+    return {"outcome": outcome, "files": files, "by": by, "at": at, "undone_by": undone_by}
+
+
+def _paths(changes: str, *, changed: bool = False) -> set[str]:
+    """With `changed`, not those that were written back as they were."""
+    return {each["path"] for each in json.loads(changes) if each["diff"] or not changed}
+
+
+def _with_folders(paths: set[str]) -> set[str]:
+    """A folder that holds changes is not listed itself."""
+    found: set[str] = set()
+    for path in (each.rstrip("/") for each in paths):
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition("/")[0]
+    return found

@@ -1,0 +1,155 @@
+"""Each task says what became of its own staged changes, and the list says what needs an approver."""
+
+import json
+
+import pytest
+from service.serving import Api, Served
+
+from coderuntime.core.journal.cipher import Secret
+
+
+def changes(server, session_id):
+    return server.client.get(f"/api/sessions/{session_id}/changes").json()
+
+
+def review(server, session_id, verb, seen=None):
+    digest = (seen or changes(server, session_id))["digest"]
+    return server.alice.post(f"/api/sessions/{session_id}/{verb}", json={"digest": digest})
+
+
+def run_all(server, *snippets):
+    session_id = server.session()
+    tasks = [server.run(each, session_id=session_id) for each in snippets]
+    assert all(each["status"] == "done" for each in tasks), tasks
+    return session_id, [each["task_id"] for each in tasks]
+
+
+def own(server, task_id):
+    return server.client.get(f"/api/tasks/{task_id}/changes").raise_for_status().json()
+
+
+def outcomes(server, ids):
+    return [(server.get(id)["review"] or {}).get("outcome") for id in ids]
+
+
+def waiting(server, **params):
+    return server.alice.get("/api/tasks", params={"waiting": True, **params}).raise_for_status().json()
+
+
+def test_a_discard_drops_only_the_changes_that_were_seen(staging):
+    session_id, ids = run_all(staging, "caps.fs.write('seen.txt', 'a')")
+    seen = changes(staging, session_id)
+    ids.append(staging.run("caps.fs.write('unseen.txt', 'b')", session_id=session_id)["task_id"])
+    assert review(staging, session_id, "discard", seen).status_code == 409
+    now = changes(staging, session_id)
+    assert (len(now["files"]), now["tasks"], outcomes(staging, ids)) == (2, ids, ["waiting"] * 2)
+    assert review(staging, session_id, "discard").json()["files"] == []
+    assert outcomes(staging, ids) == ["discarded"] * 2
+
+
+def test_each_task_keeps_its_own_outcome_and_diffs(staging):
+    session_id, (dropped,) = run_all(staging, "caps.fs.write('own.txt', 'dropped\\n')")
+    staging.client.post(f"/api/sessions/{session_id}/discard").raise_for_status()
+    snippets = "caps.fs.write('own.txt', 'one\\n')", "1 + 1", "open('own.txt', 'a').write('two\\n')"
+    first, idle, second = (staging.run(each, session_id=session_id)["task_id"] for each in snippets)
+    applied = review(staging, session_id, "commit").json()["review"]
+    assert outcomes(staging, [dropped, first, idle, second]) == ["discarded", "committed", None, "committed"]
+    assert staging.get(first)["review"] == applied | {"undone_by": None}
+    assert staging.get(dropped)["review"]["by"] == "client"
+    told = [own(staging, id)["files"] for id in (dropped, first, second)]
+    added = [[line for line in each["diff"].splitlines()[2:] if line[0] == "+"] for (each,) in told]
+    assert added == [["+dropped"], ["+one"], ["+two"]]
+    assert [each["superseded"] for (each,) in told] == [False, True, False]
+    assert own(staging, idle) == {"review": None, "files": [], "omitted": 0}
+
+
+@pytest.mark.parametrize(
+    ("do", "undo"),
+    [
+        ("caps.fs.write('new.txt', 'x')", "caps.fs.delete('new.txt')"),
+        ("caps.fs.write('kept.txt', 'changed')", "caps.fs.write('kept.txt', 'as it was')"),
+        ("caps.fs.move('kept.txt', 'moved.txt')", "caps.fs.move('moved.txt', 'kept.txt')"),
+        ("caps.fs.mkdir('empty')", "caps.fs.delete('empty')"),
+    ],
+)
+def test_a_change_that_a_later_task_took_back_is_never_called_applied(staging, do, undo):
+    (staging.root / "kept.txt").write_text("as it was")
+    other = f"caps.fs.write('other.txt', {do!r})"
+    session_id, (first, second) = run_all(staging, do, f"{undo}\n{other}")
+    assert waiting(staging, session_id=session_id)["total"] == 1
+    review(staging, session_id, "commit").raise_for_status()
+    assert outcomes(staging, [first, second]) == ["undone", "committed"]
+    assert staging.get(first)["review"]["undone_by"] == second
+
+
+def test_tasks_that_cancel_out_wait_for_nobody_and_a_folder_that_was_filled_is_not_undone(staging):
+    session_id, ids = run_all(staging, "caps.fs.write('gone.txt', 'x')", "caps.fs.delete('gone.txt')")
+    assert outcomes(staging, ids) == ["undone"] * 2 and waiting(staging, session_id=session_id)["total"] == 0
+    session_id, ids = run_all(staging, "caps.fs.mkdir('filled')", "caps.fs.write('filled/a.txt', 'x')")
+    review(staging, session_id, "commit").raise_for_status()
+    assert outcomes(staging, ids) == ["committed"] * 2
+
+
+def test_a_file_that_changed_on_disk_is_not_laid_to_a_task_that_wrote_nothing(staging):
+    (staging.root / "shared.txt").write_text("old")
+    session_id, ids = run_all(staging, "caps.fs.write('shared.txt', 'ours')")
+    (staging.root / "shared.txt").write_text("theirs")
+    ids.append(staging.run("1", session_id=session_id)["task_id"])
+    assert review(staging, session_id, "commit").status_code == 409
+    assert outcomes(staging, ids) == ["waiting", None]
+
+
+def test_a_commit_that_the_store_never_heard_of_is_told_from_the_log(staging, monkeypatch):
+    session_id, ids = run_all(staging, "caps.fs.write('unheard.txt', 'x')")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(staging.service), "_store_changes", lambda *_: None)
+        review(staging, session_id, "commit").raise_for_status()
+    assert staging.client.post(f"/api/sessions/{session_id}/discard").status_code == 409
+    told = staging.get(ids[0])
+    assert (told["review"]["outcome"], told["review"]["by"], told["waits_for"]) == ("committed", None, None)
+
+
+def test_a_watcher_on_any_server_hears_of_the_outcome(staging):
+    watcher, approver = Api(staging.replicas[0].url), Api(staging.replicas[-1].url)
+    task_id, heard = staging.submit("caps.fs.write('watched.txt', 'x')"), []
+    with watcher.client.stream("GET", f"/api/tasks/{task_id}/events?review=true") as response:
+        for line in response.iter_lines():
+            if '"outcome"' in line:
+                heard.append(json.loads(line.removeprefix("data: ")))
+                if len(heard) == 1:
+                    review(approver, task_id, "commit").raise_for_status()
+    watcher.close(), approver.close()
+    assert [(each["outcome"], each["by"]) for each in heard] == [("waiting", None), ("committed", "alice")]
+
+
+@pytest.mark.parametrize("values", ["digests", "encrypted"])
+def test_outcomes_are_told_whatever_the_log_keeps(tmp_path, values):
+    secret = b"s" * 32
+    runtime = {"audit_values": values, "audit_secret": secret if values == "encrypted" else None}
+    options = {"secret": Secret.read(secret)} if values == "encrypted" else {}
+    with Served(tmp_path, staged=True, runtime=runtime, **options) as server:
+        write = "caps.fs.write('{}.txt', 'x')".format
+        session_id, ids = run_all(server, write("a"), "1", write("b"), "caps.fs.delete('a.txt')")
+        review(server, session_id, "commit").raise_for_status()
+        assert outcomes(server, ids[:3]) == ["undone", None, "committed"]
+        assert [each["path"] for each in own(server, ids[2])["files"]] == ["b.txt"]
+
+
+def test_the_waiting_list_has_paused_and_staged_tasks_and_a_queued_one_says_why(staging):
+    before = waiting(staging)["total"]
+    session_id, (staged, _) = run_all(staging, "caps.fs.write('waits.txt', 'x')", "1")
+    paused = staging.run("caps.shop.refund('tea')", session_id=session_id)["task_id"]
+    queued = staging.submit("1", session_id=session_id)
+    first = waiting(staging, limit=1)
+    rows = first["tasks"] + waiting(staging, limit=1, cursor=first["next_cursor"])["tasks"]
+    assert [(each["task_id"], each["waits_for"]) for each in rows] == [
+        (paused, "approval"),
+        (staged, "review"),
+    ]
+    assert first["total"] == before + 2 and waiting(staging, session_id="\0")["total"] == 0
+    (listed,) = staging.client.get("/api/tasks?limit=1").json()["tasks"]
+    assert listed["behind"] == staging.get(queued)["behind"] == {"task_id": paused, "status": "paused"}
+    staging.cancel(paused)
+    assert staging.wait(queued)["behind"] is None
+    review(staging, session_id, "discard").raise_for_status()
+    assert waiting(staging)["total"] == before
