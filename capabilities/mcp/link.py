@@ -207,9 +207,7 @@ class Link:
     def _reason(self, error: BaseException) -> str:
         reason = str(error := _cause(error)).rstrip(".") or type(error).__name__
         login = self._target.login if isinstance(self._target, Remote) else None
-        return (
-            f"{reason}. {login.advice}" if login and isinstance(error, AuthorizationRequiredError) else reason
-        )
+        return f"{reason}. {remedy}" if login and (remedy := login.remedy(error)) else reason
 
     def _drain(self, source: int) -> None:
         with suppress(BlockingIOError):
@@ -237,7 +235,7 @@ async def _refuse_strangers(connection: _Connection, login: Login | None, respon
     """Some servers list their tools for anyone, and want a login only for a call."""
     if response.status_code in (401, 403) and not connection.ready.done():
         problem = f"it answered {response.status_code}, so its headers lack a valid credential"
-        raise Unreachable(problem + (f". {login.advice}" if login else ""))
+        raise Unreachable(problem + (f". {login.advice()}" if login else ""))
     if response.status_code == 401 and login and response.request.method == "POST":
         connection.hung_up = lambda: True  # The next connection takes up a login that was made meanwhile.
         raise AuthorizationRequiredError

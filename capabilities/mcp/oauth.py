@@ -1,7 +1,8 @@
 """Logging in to a remote server. The SDK runs the flow, and stores and refreshes the tokens."""
 
 import shlex
-from collections.abc import Awaitable, Callable, Mapping
+import sqlite3
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,14 @@ from mcp.client import oauth
 
 from coderuntime import ConfigError
 from coderuntime.folders import login_folder
+
+_KINDS = {
+    "clientId": (str,),
+    "clientSecret": (str,),
+    "issuer": (str,),
+    "scopes": (str, list, tuple),
+    "callbackPort": (int, str),
+}
 
 
 def http_client(url: str, **options: Any) -> httpx2.AsyncClient:
@@ -23,6 +32,7 @@ class Login:
     def __init__(self, url: str, given: Any = None, on_secret: Callable[[str], object] = str) -> None:
         if not isinstance(given, Mapping | None):
             raise ConfigError('oauth must be an object, such as {"clientId": "ID"}.')
+        _check_keys(given or {})
         self._url, self._given, self._folder = url, given or {}, login_folder()
         self._store = _Store(self._folder, on_secret)
         if secret := self._given.get("clientSecret"):
@@ -37,18 +47,32 @@ class Login:
         except (TypeError, ValueError) as error:  # Only the first line: pydantic goes on to quote values.
             raise ConfigError(f"its oauth is wrong: {str(error).splitlines()[0]}") from None
 
-    @property
-    def advice(self) -> str:
+    def advice(self, scopes: Sequence[str] = ()) -> str:
         plain = not self._given and "?" not in self._url and "@" not in self._url
         target = shlex.quote(self._url) if plain else "NAME --mcp-config FILE"
-        return f"To log in, a person must run `coderuntime mcp login {target}`"
+        more = "".join(f" --scope {shlex.quote(each)}" for each in scopes)
+        return f"To log in, a person must run `coderuntime mcp login {target}{more}`"
+
+    def remedy(self, error: BaseException) -> str:
+        """What a person can do about it, if we know."""
+        if isinstance(error, oauth.AuthorizationRequiredError):
+            short = error.challenge is not None and error.challenge.insufficient_scope
+            return self.advice(error.challenge.scopes if error.challenge and short else ())
+        if type(error.__cause__) is sqlite3.DatabaseError:
+            return f"The logins are damaged. A person must delete {self._folder}, and log in again"
+        return ""
 
     def auth(self) -> oauth.UserAuth | None:
         """None until there has been a login, since the SDK would create its store just to look."""
         return self._auth(self._lookup) if self._folder.is_dir() else None
 
-    async def log_in(self, open_url: Callable[[str], Awaitable[object]] | None = None) -> None:
-        await oauth.authorize_in_browser(self._auth(self._lookup), open_url=open_url)
+    async def log_in(
+        self, open_url: Callable[[str], Awaitable[object]] | None = None, scopes: Sequence[str] = ()
+    ) -> None:
+        """The `scopes` are asked for as well as those that were granted before."""
+        wanted = {"error": "insufficient_scope", "scope": " ".join(scopes)}
+        challenge = oauth.Challenge(server_url=self._url, params=wanted) if scopes else None
+        await oauth.authorize_in_browser(self._auth(self._lookup), challenge, open_url=open_url)
 
     async def log_out(self) -> bool:
         """Gives whether the tokens were revoked as well as deleted."""
@@ -69,6 +93,8 @@ class Login:
 
     def _settings(self) -> oauth.ServerSettings:
         id, scopes, port = map(self._given.get, ("clientId", "scopes", "callbackPort"))
+        if port and not 0 < int(port) < 1 << 16:
+            raise ValueError("callbackPort must be from 1 to 65535.")
         client = None
         if id and self._issuer:
             secret = self._given.get("clientSecret")
@@ -80,6 +106,16 @@ class Login:
             redirect_uri=f"http://localhost:{int(port)}/callback" if port else None,
             allow_fixed_redirect_uri=bool(port),
         )
+
+
+def _check_keys(given: Mapping[str, Any]) -> None:
+    """Other programs have keys of their own in the same file, so only another spelling of ours is refused."""
+    spellings = {name.lower(): name for name in _KINDS} | {"scope": "scopes"}
+    for key, value in given.items():
+        if (name := spellings.get(str(key).lower().replace("_", "").replace("-", ""), key)) != key:
+            raise ConfigError(f"its oauth is wrong: write {name}, not {key}.")
+        if key in _KINDS and value is not None and type(value) not in _KINDS[key]:
+            raise ConfigError(f"its oauth is wrong: {key} can't be a value of type {type(value).__name__}.")
 
 
 class _Store(oauth.FileOAuthStore):

@@ -91,13 +91,16 @@ def login(
     server: Server,
     settings: Settings,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address to open.")] = False,
+    scopes: Annotated[
+        list[str] | None, typer.Option("--scope", metavar="NAME", help="Ask for this scope as well.")
+    ] = None,
 ) -> None:
     """Log in to a remote MCP server with OAuth, and keep the tokens for later runs."""
 
     async def show(url: str) -> None:
         print(f"Open this address to log in: {url}", file=sys.stderr, flush=True)
 
-    _with_login(server, settings, lambda login: login.log_in(show if no_browser else None))
+    _with_login(server, settings, lambda login: login.log_in(show if no_browser else None, scopes or ()))
     print("Logged in.")
 
 
@@ -116,15 +119,17 @@ def _with_login(server: str, settings: Settings, job: "Callable[[Login], Corouti
 
     from coderuntime.capabilities.mcp.oauth import Login
 
+    login = Login(entry["url"], entry.get("oauth"))
     try:
-        return asyncio.run(job(Login(entry["url"], entry.get("oauth"))))
+        return asyncio.run(job(login))
     except PreRegistrationRequiredError as error:
         raise ConfigError(
             f"{error.issuer} does not register clients. Register one for http://localhost:PORT/callback, "
             'and add "oauth": {"clientId": "ID", "callbackPort": PORT} to the entry of the server.'
         ) from None
     except OAuthError as error:
-        raise ConfigError(visible(f"OAuth failed: {error}", one_line=True)) from None
+        message = f"OAuth failed: {str(error).rstrip('.')}. {login.remedy(error)}".rstrip()
+        raise ConfigError(visible(message, one_line=True)) from None
 
 
 def _remote_entry(server: str, settings: Settings) -> dict[str, Any]:

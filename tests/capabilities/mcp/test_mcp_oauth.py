@@ -175,6 +175,31 @@ def test_a_running_host_takes_up_a_login_with_a_client_id_from_the_file(site, lo
     assert command("login", "other", "--mcp-config", "mcp.json") == 2
 
 
+@pytest.mark.parametrize("oauth", [{}, {"scopes": "read"}])
+def test_the_command_that_a_missing_scope_names_asks_for_it(
+    site, log_in, make_runtime, monkeypatch, tmp_path, oauth
+):
+    (tmp_path / "mcp.json").write_text(json.dumps({"servers": {"up": {"url": site.url, "oauth": oauth}}}))
+    log_in("up", "--mcp-config", "mcp.json", "--scope", "read")
+    runtime = make_runtime(from_config("mcp.json"), policy=ALL)
+    with monkeypatch.context() as patch:
+        short = {"WWW-Authenticate": 'Bearer error="insufficient_scope", scope="admin $(x)"'}
+        patch.setattr(Site, "serve", lambda self, asked: self.reply(403, **short))
+        assert runtime.run("caps.up.leak()").error.message.endswith(" --scope admin --scope '$(x)'`")
+    log_in("up", "--mcp-config", "mcp.json", "--scope", "admin")
+    assert set(site.asked["scope"].split()) == {"read", "admin"}
+    assert runtime.run("caps.up.leak()").ok
+
+
+def test_a_damaged_store_of_logins_is_named_with_the_way_out(site, capsys):
+    login_folder().mkdir(parents=True, mode=0o700)
+    (login_folder() / "oauth.sqlite3").write_text("This is no database.")
+    with pytest.raises(ConfigError, match=f"must delete {login_folder()}"):
+        McpServer("up", url=site.url)
+    assert command("login", "--no-browser", site.url) == 2
+    assert f"must delete {login_folder()}" in capsys.readouterr().err
+
+
 def test_no_runtime_lets_a_snippet_read_the_tokens(site, make_runtime, tmp_path):
     login_folder().mkdir(parents=True)
     (login_folder() / "canary").write_text("token")
@@ -187,6 +212,9 @@ def test_no_runtime_lets_a_snippet_read_the_tokens(site, make_runtime, tmp_path)
     [
         ({"clientId": "a", "clientSecret": "hush-hush"}, "needs the issuer"),
         ({"callbackPort": "x"}, "oauth is wrong"),
+        ({"callbackPort": 99999}, "from 1 to 65535"),
+        ({"client_id": "a"}, "write clientId, not client_id"),
+        ({"clientId": "a", "clientSecret": 12345678, "issuer": "https://a"}, "clientSecret can't be a"),
         ("yes", "must be an object"),
     ],
 )
