@@ -19,12 +19,14 @@ from coderuntime.service.service import Service
 from coderuntime.service.tokens import Tokens
 
 MAX_BODY = 4 << 20
-_ASSETS = {each.name: each for each in Path(__file__).with_name("assets").iterdir()}
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FOLDER = Path(__file__).with_name("assets")
+_ASSETS = {str(each.relative_to(_FOLDER)): each for each in _FOLDER.rglob("*.*")}
+_TYPES = {".html": "text/html", ".css": "text/css", ".svg": "image/svg+xml", ".txt": "text/plain"}
+_TYPES |= dict.fromkeys((".js", ".mjs"), "text/javascript")
 _PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'"
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _public = APIRouter(include_in_schema=False)
 
@@ -58,6 +60,11 @@ def asset(name: str) -> Response:
     return Response(
         path.read_bytes(), 200, {"Content-Security-Policy": _PAGE_POLICY}, _TYPES.get(path.suffix)
     )
+
+
+@_public.get("/assets/vendor/{name}")
+def library(name: str) -> Response:
+    return asset(f"vendor/{name}")
 
 
 @_public.get("/health")
