@@ -6,7 +6,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # Checkers must see capabilities/ where it installs, inside the package, so they get a copy laid out so.
 AS_INSTALLED = tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -r coderuntime $$tree && \
 	cp -r capabilities $$tree/coderuntime && cd $$tree &&
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+# One process more than there are cores, since tests also wait: for a timeout, or for the disk.
+PYTEST = $(BIN)/python -m pytest -n $$(($$(nproc) + 1)) --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-all lint types bench stress clean
 
@@ -14,7 +15,7 @@ demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
-	$(PYTEST) -p quick_run $(ARGS)
+	$(PYTEST) -p quick_run -p reused_servers $(ARGS)
 
 test-all: $(VENV)/.test-all
 	$(PYTEST) $(ARGS)
@@ -46,5 +47,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@# uv takes half the time, but reads only the index from pip's settings. A worker can't write bytecode.
+	.ci/uv-install $(BIN)/python --compile-bytecode --editable ".[$*]" || \
+		$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import tempfile
 from contextlib import closing
 
 import pytest
@@ -19,14 +20,19 @@ settings.register_profile("stress", settings.get_profile("quick"), max_examples=
 settings.load_profile("stress" if os.environ.get("CODERUNTIME_STRESS") else "quick")
 
 
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def private_home(tmp_path_factory, monkeypatch):
+def private_home(homes, monkeypatch):
     """Keep tests out of the user's state and config folders."""
     for name in ("COLUMNS", "LINES"):  # xdist sets these, and they would change where output wraps.
         monkeypatch.delenv(name, raising=False)
-    home = tmp_path_factory.mktemp("home")
-    monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
+    home = tempfile.mkdtemp(dir=homes)  # `mktemp` would list the folders of all the tests so far.
+    monkeypatch.setenv("XDG_STATE_HOME", f"{home}/state")
+    monkeypatch.setenv("XDG_CONFIG_HOME", f"{home}/config")
 
 
 @pytest.fixture

@@ -68,7 +68,9 @@ def worker_pid(session):
 
 
 def server_pid(runtime):
-    return runtime._shared.pool._server._process.pid
+    server = runtime._shared.pool._server
+    assert type(server).__name__ == "Server", "A test that looks at the server needs the mark `own_servers`."
+    return server._process.pid
 
 
 def start_program(source, *args):

@@ -323,6 +323,7 @@ PHASES = tuple(Phase) if os.environ.get("CODERUNTIME_STRESS") else (Phase.genera
 FEWER = settings(max_examples=settings().max_examples // (3 if os.environ.get("CI") else 8), phases=PHASES)
 
 
+@pytest.mark.slow
 @FEWER
 @given(cases(effects=False, children=False))
 def test_one_session_is_decided_alike_under_rules_that_name_no_effects(case):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from guard_list import GUARDS
 
 TESTS = Path(__file__).parent
@@ -19,6 +20,7 @@ def check(**guards):
     return python("-c", f"import guards; raise SystemExit(guards.check({guards!r}, []))")
 
 
+@pytest.mark.slow
 def test_guards_that_are_switched_off_are_noticed_and_the_source_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))  # So that there is no Chromium.
     before = {path: path.read_bytes() for path in TESTS.parent.glob("coderuntime/core/*/*.py")}
@@ -29,6 +31,7 @@ def test_guards_that_are_switched_off_are_noticed_and_the_source_is_left_alone(t
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_a_switch_that_no_test_notices_or_that_breaks_the_import_fails_the_check():
     code, lines = check(harmless=(WHERE, TEXT, f"False or {TEXT}", TEST), typo=(WHERE, TEXT, "if if", TEST))
     assert (code, lines[-1]) == (1, "1 UNNOTICED, 1 BROKEN"), lines

@@ -137,6 +137,7 @@ def test_an_idle_session_is_closed(make_bridge, tmp_path):
     assert eventually(lambda: last_events(tmp_path / "logs") == ["session.end"])
 
 
+@pytest.mark.own_servers
 def test_an_adapter_that_is_dropped_closes_its_runtime(make_bridge, tmp_path):
     class Adapter:
         pass

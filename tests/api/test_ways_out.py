@@ -14,6 +14,7 @@ from sessions import EVERYTHING, eventually, is_gone, kit, records, server_pid, 
 from coderuntime import Capability, ConfigError, Limits, Policy, ReplayError, Runtime, SessionError
 from coderuntime.core.threads import Threads
 
+pytestmark = pytest.mark.own_servers
 SPARES = 4
 ASKING = EVERYTHING | Policy(ask=["kit.act:ask"])
 

@@ -79,6 +79,7 @@ def places(tree):
             yield from places(tree[key])
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(list(LOGS)), st.randoms(use_true_random=True), st.lists(TREES, min_size=1, max_size=12)
 )

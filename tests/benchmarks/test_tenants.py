@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks/tenants.py"
 
 
@@ -10,6 +12,7 @@ def benchmark(*words):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_chosen_rows_are_measured_in_both_tables():
     """The figures depend on the machine, so this checks only that each is there."""
     ran = benchmark("slow searches", "one large result")

@@ -27,7 +27,7 @@ def records(folder):
     return [json.loads(line) for line in log.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("mode", ["auto", pytest.param("legacy", marks=pytest.mark.slow)])
 def test_stdio_puts_files_and_upstream_servers_behind_one_tool(tmp_path, mode):
     (root := tmp_path / "root").mkdir()
     upstream = {"command": sys.executable, "args": [UPSTREAM, str(tmp_path / "journal")]}

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "reviewer.py"
 
 
+@pytest.mark.slow
 def test_the_reviewer_finds_the_write_the_refusal_and_the_edit(monkeypatch):
     monkeypatch.delenv("COLUMNS", raising=False)
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True)

@@ -108,6 +108,7 @@ def test_a_generated_program_behaves_as_in_cpython(both, source, dressing):
     assert outcome(runtime.run(DRESSINGS[dressing](source))) == cpython.run(source)
 
 
+@pytest.mark.slow
 @given(programs())
 def test_a_top_level_return_changes_nothing_before_it(both, source):
     runtime, cpython = both

@@ -71,6 +71,7 @@ steps = st.one_of(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(steps, min_size=3, max_size=12))
 def test_staging_then_committing_is_the_same_as_writing(runtime, work):
     outcomes = []

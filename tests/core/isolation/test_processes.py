@@ -14,6 +14,8 @@ from coderuntime import ConfinementError, Limits
 from coderuntime.core.isolation import pool
 from coderuntime.core.isolation.process import WorkerProcess
 
+pytestmark = pytest.mark.own_servers
+
 
 def test_killing_the_host_leaves_no_worker(tmp_path):
     source = """

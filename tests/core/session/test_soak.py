@@ -12,6 +12,7 @@ pytestmark = pytest.mark.stress
 SESSIONS = 10_000 if os.environ.get("CODERUNTIME_STRESS") else 250 if os.environ.get("CI") else 100
 
 
+@pytest.mark.slow
 def test_random_kills_cancels_a_full_disk_and_no_descriptors(tmp_path):
     argv = [sys.executable, Path(__file__).parents[2] / "soak.py", tmp_path, str(SESSIONS)]
     done = subprocess.run(argv, capture_output=True, text=True)

@@ -274,6 +274,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORDINARY)
 def test_ordinary_large_data_crosses_at_the_default_limit(name):
     value = ORDINARY[name]()
