@@ -229,6 +229,8 @@ SERVERS = {
     "28 token": ("service", 'if scope["caller"] is None:', "if False:", "test_every_api_route_needs_a_token"),
     "28a a request's labels": ("service/labels.py", "if name in self.reserved:", "if False:", "test_a_request_sets_no_label_that_the_rules_use_unless_the_operator_allows_it"),
     "28a a request's rules": ("service/terms.py", "_check_rule(rule, number)", "pass", "test_a_requests_rule_runs_no_regular_expression_and_touches_no_shared_count"),
+    "28g a discard's digest": ("service/service.py", 'seen is None and outcome == "discarded"', 'outcome == "discarded"', "test_a_discard_drops_only_the_changes_that_were_seen[sqlite]"),
+    "28g a history's cursor": ("service/history.py", "first <= cursor.start <= cursor.end <= last and ", "", "test_a_cursor_shows_nothing_of_another_task[sqlite]"),
     "28 approver's role": ("service", '.role != "approver":', ".role is None:", "test_only_an_approver_can_approve_and_the_log_names_them"),
     "28 a preview's policy": ("service/views.py", "previews.POLICY", '""', "test_a_preview_shows_the_file_as_its_task_left_it[sqlite-served]"),
     "28 a preview's links": ("service/previews/markup.py", 'value if value.startswith("#") else None', "value", "test_a_preview_keeps_nothing_that_connects_or_runs"),

@@ -50,7 +50,9 @@ def subject(call: CallView, limit: int = 200) -> str:
     """What the call was about: its resources, or else its arguments."""
     if resources := call.resources:
         in_all = call.start.integer("resources_cut")
-        return shown(", ".join(resources), limit) + (f" … [cut; {in_all:,} in all]" if in_all else "")
+        return shown(", ".join(dict.fromkeys(resources)), limit) + (
+            f" … [cut; {in_all:,} in all]" if in_all else ""
+        )
     return _arguments(call.start, limit) if call.start.fields.get("args") else ""
 
 
@@ -195,7 +197,7 @@ def _output(step: LogStep, get: Get, record: Record) -> None:
 
 def _request(step: LogStep, get: Get, record: Record) -> None:
     step.title, step.status, step.tone = "approval", "asked", "warn"
-    step.subject = shown(" ".join([record.text("name"), *as_strings(get("resources"))]), 200)
+    step.subject = shown(" ".join([record.text("name"), *dict.fromkeys(as_strings(get("resources")))]), 200)
     step.note, step.line = brief(get("rule")), record.integer("line")
     if isinstance(record, RepeatedRequest):
         step.status = "asked again"

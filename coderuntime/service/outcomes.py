@@ -62,8 +62,9 @@ def _told(
     except StoreUnavailable:
         raise
     except AuditError:
-        sole = len(tasks) == 1 and last and not staged
-        told = {each.id: _outcome(**last) if last and sole else _outcome("unknown", 0) for each in tasks}
+        told = {each.id: _outcome("unknown", 0) for each in tasks}
+    if len(tasks) == 1 and last and not staged and not (told[tasks[0].id] or {}).get("by"):
+        return {tasks[0].id: _outcome(**last)}  # No log is needed to tell whose review that was.
     waiting = (each for each in told.values() if each and each["outcome"] == "waiting")
     if staged and tasks and not others_wait and not any(waiting):
         told[tasks[-1].id] = _outcome("waiting", len(staged))  # Or no approver would find the session.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from coderuntime import AuditError
 from coderuntime.audit import display
 from coderuntime.audit.calls import CallView
 from coderuntime.core.journal.calls import CallJoiner
@@ -66,13 +67,18 @@ def review_in(records: Iterator[Record]) -> LoggedReview | None:
 
 
 def is_end_of_review(record: Record) -> bool:
-    return record.event == "stage.end" and record.text("status") == "ok"
+    return (
+        record.event == "stage.end"
+        and record.text("status") == "ok"
+        and record.text("operation") in _OUTCOMES
+    )
 
 
 def _staged_files(log: StoredLog, records: Iterator[Record]) -> Iterator[dict[str, Any]]:
     """A session's children stage into the same files."""
-    staging = next(task_log.records(log)).items("staged", str)
-    calls = CallJoiner()
+    if (start := next(task_log.records(log), None)) is None:
+        raise AuditError(f"{log} is empty, so it can't tell what was staged.")
+    staging, calls = start.items("staged", str), CallJoiner()
     for record in with_children(records, lambda child: task_log.records(child) if child.size() else iter(())):
         if not ((call := calls.take(record)) and record is call.end):
             continue

@@ -105,6 +105,12 @@ def test_after_a_kill_the_task_finishes_with_each_effect_done_once(after, case):
     assert task["status"] == "done", task
     said = task["result"]["observation" if kind == "code" else "answer"]
     assert said.endswith(f"'{name} 3'") and ("unknown" in said) == (point == "mid-effect")
+    entries = server.client.get(f"/api/tasks/{task['task_id']}/history").json()["entries"]
+    calls = [each["call"] for each in entries if each["kind"] == "call" and each["call"]["effect"] != "read"]
+    statuses = ["ok", "unknown" if point == "mid-effect" else "ok", "ok"]
+    assert [(each["args"]["name"], each["status"]) for each in calls] == [
+        (f"{name} {n}", status) for n, status in enumerate(statuses, 1)
+    ]
     if lasting:
         later = server.run("first, last", session_id=task["session_id"])
         assert later["result"]["observation"] == f"('{name} 0', '{name} 3')"
