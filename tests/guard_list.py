@@ -227,7 +227,7 @@ SERVERS = {
     "27 no guess among packages": ("authoring/loading.py", "if len(found) > 1:", "if False:", "test_an_installed_capability_is_imported_only_when_named_and_never_by_guess"),
     "27 untrusted project file": ("config", "entry if trusted else _untrusted(entry, entries)", "entry", "test_an_untrusted_file_can_only_restrict"),
     "28 token": ("service", 'if scope["caller"] is None:', "if False:", "test_every_api_route_needs_a_token"),
-    "28a a request's labels": ("service/labels.py", "if name in self.reserved:", "if False:", "test_a_request_sets_no_label_that_the_rules_use_unless_the_operator_allows_it"),
+    "28a a request's labels": ("service/labels.py", "return name in self.in_rules and name not in self.allowed", "return False", "test_a_request_sets_no_label_that_the_rules_use_unless_the_operator_allows_it"),
     "28a a request's rules": ("service/terms.py", "_check_rule(rule, number)", "pass", "test_a_requests_rule_runs_no_regular_expression_and_touches_no_shared_count"),
     "28g a discard's digest": ("service/service.py", 'seen is None and outcome == "discarded"', 'outcome == "discarded"', "test_a_discard_drops_only_the_changes_that_were_seen[sqlite]"),
     "28g a history's cursor": ("service/history.py", "first <= cursor.start <= cursor.end <= last and ", "", "test_a_cursor_shows_nothing_of_another_task[sqlite]"),

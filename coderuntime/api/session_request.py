@@ -83,7 +83,9 @@ class SessionRequest:
             {**each.unlogged, "context": id(each.terms.get("context"))} for each in (self, before)
         )
         if ours != theirs:
-            usual = usual_approver(session._shared, self._start()) if self.shared else self.runtime.approver
+            usual = getattr(self.runtime, "approver", None)  # A pool leaves that to its actors.
+            if self.shared:
+                usual = usual_approver(session._shared, self._start())
             defaults: dict[str, Any] = {"context": None, "capabilities": (), "approver": usual}
             session._renew(**defaults | self.unlogged)
 

@@ -16,7 +16,7 @@ from coderuntime.cli.outcome import with_review
 from coderuntime.cli.terminal import say
 from coderuntime.core.errors import ConfigError
 from coderuntime.core.journal.chain import read_key
-from coderuntime.service.tokens import APPROVERS_VARIABLE, CLIENT_VARIABLE, STRONG_LENGTH, Tokens, load_tokens
+from coderuntime.service.tokens import STRONG_LENGTH, VARIABLES, Tokens, load_tokens
 
 if TYPE_CHECKING:
     from coderuntime.api.forms import RuntimeForms
@@ -50,7 +50,12 @@ def serve(
         bool, _option("--review", None, "Stage writes until an approver applies them.")
     ] = False,
     workers: Annotated[int, _option("--workers", "N", "Tasks that run at once.", min=1, max=4096)] = 8,
-    max_queue: Annotated[int, _option("--max-queue", "N", "Tasks that may wait.", min=1)] = 1000,
+    spare_workers: Annotated[
+        int | None, _option("--spare-workers", "N", "Kept for clients with none. Default: a quarter.", min=0)
+    ] = None,
+    max_queue: Annotated[
+        int, _option("--max-queue", "N", "Tasks that may wait, for each client.", min=1)
+    ] = 1000,
     max_body_mb: Annotated[int, _option("--max-body-mb", "N", "The largest request.", min=1)] = 4,
     idle_sessions: Annotated[
         int, _option("--idle-sessions", "N", "Idle sessions that keep their worker.", min=0)
@@ -65,7 +70,8 @@ def serve(
 ) -> None:
     """Serve tasks over HTTP, with a page to watch and approve them.
 
-    The client's token is CODERUNTIME_TOKEN, or is generated and printed once. Approvers have their own.
+    The client's token is CODERUNTIME_TOKEN, or is generated and printed once. CODERUNTIME_CLIENTS names
+    several clients, as NAME=TOKEN,NAME=TOKEN. Approvers have tokens of their own.
     """
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise ConfigError("serve needs FastAPI and uvicorn. Install coderuntime with its extra `serve`.")
@@ -79,11 +85,13 @@ def serve(
 
     settings = with_review(settings, review)
     tokens, generated = load_tokens(os.environ, approvers, generate or ())
-    for name in (CLIENT_VARIABLE, APPROVERS_VARIABLE):
+    for name in VARIABLES:
         os.environ.pop(name, None)  # So that no program which a capability starts inherits them.
     site = _site(host, names or [], tokens)
     options = ServiceOptions(
+        tokens=tokens,
         workers=workers,
+        spare_workers=spare_workers,
         max_queue=max_queue,
         idle_sessions=idle_sessions,
         labels=settings.labels,

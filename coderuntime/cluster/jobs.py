@@ -88,6 +88,10 @@ def proceed(job: Job, session: Session, context: Any) -> Result:
     return session.proceed(on_event=job.on_event, context=context)
 
 
+def renew_context(job: Job, session: Session, context: Any) -> None:
+    session._renew(context=context, capabilities=session._state.own)
+
+
 def write_taken(job: Job, session: Session, path: str, sha256: str) -> Result:
     return session._perform(session._new_run(job.on_event, None, None), session._write_taken, path, sha256)
 

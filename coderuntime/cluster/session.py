@@ -139,6 +139,11 @@ class RaySession(SessionForms):
         self._take_up_context(run)
         return self._use(jobs.proceed, run.context, run=run, proceeds=True)
 
+    def _renew(self, *, context: Any, **_: Any) -> None:
+        """For the service, whose blocks differ in nothing but their context."""
+        self._terms["context"] = context
+        self._use(jobs.renew_context, context)
+
     def _take_block(self, block: bytes | None) -> None:
         self._use(jobs.ask, "_take_block", block)
 

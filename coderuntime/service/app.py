@@ -77,14 +77,14 @@ def alive(service: Served) -> Response:
 @_public.get("/view/{ticket}")
 def view(service: Served, ticket: str) -> Response:
     task_id, path = tickets.redeem(service.store, ticket)
-    task = service.task(task_id)
+    task = service.unlimited.task(task_id)
     return html(views.report(service, task) if path is None else views.preview(service, task, path))
 
 
 @_public.get("/view/{ticket}/download")
 def download(service: Served, ticket: str) -> Response:
     task_id, path = tickets.redeem(service.store, ticket)
-    return attachment(views.files_of(service, service.task(task_id)), path or "")
+    return attachment(views.files_of(service, service.unlimited.task(task_id)), path or "")
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -25,6 +25,7 @@ from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
 from coderuntime.service import outcomes, task_log, terms
+from coderuntime.service.contexts import Contexts, RequestContext
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.labels import Labelling
 from coderuntime.service.protocols import AgentLike
@@ -71,8 +72,11 @@ class Attempts:
     feeds: Feeds
     key: bytes | None
     labelling: Labelling
+    contexts: Contexts
 
-    def conversation(self, row: SessionRow, *, variables: bool | None = True) -> Block:
+    def conversation(
+        self, row: SessionRow, context: RequestContext | None, *, variables: bool | None = True
+    ) -> Block:
         """The row's session: warm, new, or rebuilt from its log. `variables` is that of a block."""
         log = self.logs.log(row.id)
         if self.store.database.shared and log.is_leased():  # A block would wait for it, without a limit.
@@ -83,7 +87,7 @@ class Attempts:
         keywords = terms.session_keywords(row.terms, self.runtime.limits)
         keywords |= {"id": row.id, "capabilities": self.agent.capabilities if self.agent else ()}
         return self.conversations.block(
-            self.runtime, row.id, begun=row.started, variables=variables, **keywords
+            self.runtime, row.id, begun=row.started, context=context, variables=variables, **keywords
         )
 
     def whereabouts(self, *, warm: bool) -> dict[str, str | None]:
@@ -145,10 +149,12 @@ class Attempts:
             raise ReplayError(
                 f"A server stopped or lost its store {task.crashes} times during this task. It was given up."
             )
+        context = None
         if not (ended or task.cancelled_by):
             terms.check_labels(row.terms, self.labelling)
+            context = self.contexts.decrypt(row if task.context is None else task)
         try:
-            block = self.conversation(row)
+            block = self.conversation(row, context)
             session = block.__enter__()
             job.session, job.block = session, block
             # Only now is it certain. Until we had the lease, a server that lost its turn could still go on.

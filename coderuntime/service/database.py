@@ -41,6 +41,16 @@ MIGRATIONS = (
         WHERE status IN ('done', 'failed', 'cancelled') AND log_start IS NOT NULL AND log_end IS NOT NULL
         AND session_id IN (SELECT id FROM sessions WHERE staged > 0 OR review IS NOT NULL);
     CREATE INDEX tasks_that_wait ON tasks (seq) WHERE status = 'paused' OR unreviewed = 1;
+    ALTER TABLE sessions ADD COLUMN client TEXT NOT NULL DEFAULT '';
+    ALTER TABLE sessions ADD COLUMN marks TEXT NOT NULL DEFAULT '';
+    ALTER TABLE sessions ADD COLUMN context {bytes};
+    ALTER TABLE tasks ADD COLUMN client TEXT NOT NULL DEFAULT '';
+    ALTER TABLE tasks ADD COLUMN context {bytes};
+    CREATE INDEX tasks_by_client ON tasks (client, seq);
+    CREATE INDEX tasks_by_client_and_status ON tasks (client, status, seq);
+    CREATE INDEX tasks_with_context ON tasks (id) WHERE context IS NOT NULL;
+    CREATE INDEX sessions_with_context ON sessions (id)
+        WHERE context IS NOT NULL AND staged = 0 AND (lasting = 0 OR closed = 1);
     """,
 )
 """Each makes the next format of the store. Never change one that has been released."""

@@ -9,6 +9,8 @@ from typing import TypeVar
 from starlette.concurrency import run_in_threadpool
 
 from coderuntime.core.errors import StoreUnavailable
+from coderuntime.service.access import Access
+from coderuntime.service.feeds import Feeds
 from coderuntime.service.rows import FINAL
 from coderuntime.service.service import Service
 
@@ -17,19 +19,23 @@ _KEEP_ALIVE_SECONDS = 15
 _GATHER_SECONDS = 0.02
 
 
-async def once_stopped(service: Service, task_id: str, seconds: float, answer: Callable[[], T]) -> T:
+async def once_stopped(
+    access: Access, feeds: Feeds, task_id: str, seconds: float, answer: Callable[[], T]
+) -> T:
     """Call `answer` on a thread once the task has paused or ended, or else after `seconds`."""
 
     def if_stopped() -> T | None:
-        return None if service.store.status(task_id) in ("queued", "running") else answer()
+        return None if access.status(task_id) in ("queued", "running") else answer()
 
-    feeds = service.feeds
+    seen = False  # Until then it may be another's task, and a wait would tell that it exists.
     with feeds.watching(task_id, output=False) as news, contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while seconds and not feeds.closed:
                 news.clear()
-                if task_id not in feeds.live and (given := await run_in_threadpool(if_stopped)) is not None:
+                running = seen and task_id in feeds.live
+                if not running and (given := await run_in_threadpool(if_stopped)) is not None:
                     return given
+                seen = True
                 await news.wait()
     return await run_in_threadpool(answer)
 

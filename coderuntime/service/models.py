@@ -61,6 +61,10 @@ class NewSession(RequestBody):
     )
     limits: LowerLimits | None = None  # type: ignore[valid-type]
     timezone: Name | None = Field(default=None, description="The user's.", examples=["Asia/Tokyo"])
+    # Any key will do, since a refusal would name the one that did not.
+    context: dict[Any, Any] | None = Field(
+        default=None, repr=False, description="For handlers, as `ctx.context`. No reply or log has it."
+    )
 
 
 class NewTask(NewSession):

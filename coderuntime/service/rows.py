@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.cipher import Cipher, WrongSecret
+from coderuntime.service.scopes import SINGLE
 
 Status = Literal["queued", "running", "paused", "done", "failed", "cancelled"]
 FINAL = ("done", "failed", "cancelled")
@@ -14,7 +15,7 @@ OPEN = "('queued', 'running', 'paused')"
 
 _CLEAR = frozenset(
     {"id", "session_id", "task_id", "kind", "status", "key", "fingerprint", "cancelled_by", "warm_on"}
-    | {"created_at", "started_at", "finished_at", "expires_at", "idle_since"}
+    | {"created_at", "started_at", "finished_at", "expires_at", "idle_since", "client", "marks"}
 )
 """The columns of text that queries compare. Any other text counts as something that a user or a tool said."""
 _ENCRYPTED = b"\xff"  # No UTF-8 starts with it.
@@ -37,7 +38,12 @@ class SessionRow:
 
     id: str
     lasting: bool
+    client: str = SINGLE
     terms: str
+    marks: str = ""
+    """Its labels, as labels.py has a query match them."""
+    context: str | None = None
+    """Encrypted by contexts.py. That of a task which has the session to itself is here too."""
     created_at: str
     key: str | None = None
     fingerprint: str | None = None
@@ -60,6 +66,10 @@ class TaskRow:
 
     id: str
     session_id: str
+    client: str = SINGLE
+    """Its session's, repeated here for the indexes of the queue and of lists."""
+    context: str | None = None
+    """It replaces that of its lasting session."""
     kind: Literal["code", "task"]
     status: Status = "queued"
     created_at: str

@@ -3,33 +3,49 @@
 import contextlib
 import hashlib
 import json
+import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-from coderuntime import Approval, AuditError, CapabilityError, CodeRuntimeError, PermissionDenied, Runtime
+from coderuntime import (
+    Approval,
+    AuditError,
+    CapabilityError,
+    CodeRuntimeError,
+    PermissionDenied,
+    Runtime,
+    SessionError,
+)
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
 from coderuntime.api.options import new_id
+from coderuntime.core import logs as server_log
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import FolderStore
 from coderuntime.core.journal.store import Store
 from coderuntime.service import outcomes, terms
+from coderuntime.service.access import Access
 from coderuntime.service.attempts import Attempts
 from coderuntime.service.chores import Chore
+from coderuntime.service.contexts import Contexts
+from coderuntime.service.cursors import Cursors
 from coderuntime.service.database import Database
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.labels import Labelling
-from coderuntime.service.models import Decision, NewSession, NewTask, RequestBody
+from coderuntime.service.models import Decision, NewSession, NewTask
 from coderuntime.service.protocols import AgentLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.relay import Relay
 from coderuntime.service.rows import FINAL, SessionRow, Status, TaskRow, now
 from coderuntime.service.scheduler import Scheduler
+from coderuntime.service.scopes import EVERYTHING, SINGLE, Scope
+from coderuntime.service.shares import Shares
 from coderuntime.service.sqlite import SqliteDatabase
 from coderuntime.service.staging import digest, staged
 from coderuntime.service.store import TaskStore
+from coderuntime.service.tokens import Caller, Tokens
 from coderuntime.service.turns import Turn, Turns
 from coderuntime.service.upkeep import Upkeep
 from coderuntime.stores.opening import open_store
@@ -45,8 +61,11 @@ _RELAY_SECONDS = 0.1
 class ServiceOptions:
     """`key` is that of the logs, and `root` the folder of caps.fs. Every session gets `labels`."""
 
+    tokens: Tokens = field(default_factory=lambda: Tokens(secrets.token_hex()))
     workers: int = 8
+    spare_workers: int | None = None
     max_queue: int = 1000
+    """For each client."""
     idle_sessions: int = 200
     labels: Mapping[str, str] = field(default_factory=dict)
     allow_labels: Collection[str] = ()
@@ -63,14 +82,23 @@ class Service:
 
     def __init__(self, runtime: RuntimeForms[Any], agent: AgentLike | None, options: ServiceOptions) -> None:
         self.runtime, self.agent, self.options = runtime, agent, options
+        clients = options.tokens.clients
+        self._labelling = Labelling(options.labels, runtime._rule_labels(), options.allow_labels, clients)
+        for approver in options.tokens.approvers:
+            self._labelling.check_approver(approver)
+        self._contexts = Contexts(options.secret, clients)
         self.logs, self.feeds = open_store(runtime.audit, options.secret), Feeds()
         database = _database(self.logs)
         self.store = TaskStore(database, options.secret.cipher("tasks") if options.secret else None)
-        self._turns = Turns(database, database.lease_seconds)
+        self.unlimited = Access(self.store, EVERYTHING)
+        """For the server itself, and for a ticket. A route has `access`."""
+        self._cursors = Cursors(self.store.shared_key("cursors"))
+        shares = Shares(clients, options.workers, options.spare_workers)
+        self._turns = Turns(database, database.lease_seconds, shares)
+        _warn_of_strangers(self.store, clients)
         self._conversations = _conversations(runtime, options.idle_sessions, database.shared)
-        self._labelling = Labelling(options.labels, runtime._rule_labels().difference(options.allow_labels))
         parts = self.store, self._turns, self.logs, self._conversations, self.feeds
-        self._attempts = Attempts(runtime, agent, *parts, options.key, self._labelling)
+        self._attempts = Attempts(runtime, agent, *parts, options.key, self._labelling, self._contexts)
         outcomes.tell_old_tasks(self.store, self.logs)
         self._scheduler = Scheduler(self._attempts, options.workers)
         self._relay = Relay(self.store, self._turns, self._scheduler, self.feeds)
@@ -82,15 +110,11 @@ class Service:
             *([Chore("relay", _RELAY_SECONDS, self._relay.exchange)] if database.shared else []),
         ]
 
-    def task(self, task_id: str) -> TaskRow:
-        if (task := self.store.task(task_id)) is None:
-            raise Refusal(404, f"There is no task {task_id[:100]!r}.")
-        return task
-
-    def session(self, session_id: str) -> SessionRow:
-        if (row := self.store.session(session_id)) is None:
-            raise Refusal(404, f"There is no session {session_id[:100]!r}.")
-        return row
+    def access(self, caller: Caller) -> Access:
+        sees_all = not caller.labels and (
+            caller.client is None or self.options.tokens.clients.keys() == {SINGLE}
+        )
+        return Access(self.store, self._labelling.scope(caller), None if sees_all else self._cursors)
 
     def stored_feed(self, task_id: str, after: int) -> tuple[Status | None, Feed | None]:
         """The status of a task that is not running here, and its feed if that may have news after `after`."""
@@ -99,15 +123,12 @@ class Service:
         task = self.store.task(task_id)
         return (task.status, Feed(task.events)) if task else (None, None)
 
-    def submit(self, body: NewTask, key: str | None) -> str:
+    def submit(self, body: NewTask, key: str | None, client: str) -> str:
         """The task's id. The task is on the disk by then, with the id of the session that it will have."""
         terms.check_task(body, self.runtime.limits, self.agent is not None)
-        id, fingerprint = new_id(), key and _fingerprint(body)
-        own = (
-            None
-            if body.session_id
-            else SessionRow(id=id, lasting=False, terms=self._terms(body), created_at=now())
-        )
+        terms.check_context(body)
+        id, scope = new_id(), Scope(client)
+        own = None if body.session_id else self._new_session(id, body, client, lasting=False)
         task = TaskRow(
             id=id,
             session_id=body.session_id or id,
@@ -116,27 +137,28 @@ class Service:
             summary=text[:_SUMMARY_CHARS],
             inputs=json.dumps(body.inputs),
             created_at=now(),
-            key=key,
-            fingerprint=fingerprint,
+            client=client,
+            context=None if own else self._contexts.encrypt(body.context, client, id),
+            **self._idempotency(body, key, client),
         )
         # Under the session's lock, its tasks are stored in the order of their places in the queue.
-        with self.store.transaction(*filter(None, (key, body.session_id))):
+        with self.store.transaction(*filter(None, (task.key, body.session_id))):
             if earlier := self.store.with_key(task):
                 return _repeated(*earlier)
             if own is not None:
                 self.store.add(own)
-            elif (row := self.store.session(task.session_id)) is None:
+            elif (row := self.store.session(task.session_id, scope)) is None:
                 raise BadField("There is no such session. Open one with POST /api/sessions.", "session_id")
             else:
                 _require_open(row)
-            if self.store.count("queued") >= self.options.max_queue:
-                raise try_later(429, f"The queue is full: {self.options.max_queue} tasks are waiting.")
+            if self.store.count("queued", scope) >= (most := self.options.max_queue):
+                raise try_later(429, f"The queue is full: {most} tasks of yours are waiting.")
             self.store.add(task)
         self._scheduler.call()
         return id
 
     def cancel(self, task_id: str, by: str) -> None:
-        task = self.task(task_id)
+        task = self.unlimited.task(task_id)
         if task.status not in FINAL:
             self._scheduler.cancel(task, by)
         elif task.status != "cancelled":
@@ -160,17 +182,10 @@ class Service:
                 self._upkeep.catch_up(task, turn)
         return faults
 
-    def open_session(self, body: NewSession, key: str | None) -> str:
-        fingerprint = key and _fingerprint(body)
-        row = SessionRow(
-            id=new_id(),
-            lasting=True,
-            terms=self._terms(body),
-            created_at=now(),
-            key=key,
-            fingerprint=fingerprint,
-        )
-        with self.store.transaction(key or row.id):
+    def open_session(self, body: NewSession, key: str | None, client: str) -> str:
+        terms.check_context(body)
+        row = self._new_session(new_id(), body, client, lasting=True, **self._idempotency(body, key, client))
+        with self.store.transaction(row.key or row.id):
             if earlier := self.store.with_key(row):
                 return _repeated(*earlier)
             self.store.add(row)
@@ -197,7 +212,7 @@ class Service:
         with self._at_rest(session_id) as (row, turn):
             if not row.staged:
                 raise Refusal(409, "No changes are staged.")
-            with self._opened(row, turn) as session:
+            with self._opened(row, turn, needs_context=outcome == "committed") as session:
                 current, unbound = staged(session), seen is None and outcome == "discarded"
                 if not current["staged"] or not (unbound or digest(current["changes"]) == seen):
                     self._store_changes(turn, current, None)
@@ -217,11 +232,25 @@ class Service:
             self.store.close()
         return left
 
-    def _terms(self, body: NewSession) -> str:
-        return terms.session_terms(body, self.runtime.limits, self._labelling)
+    def _new_session(self, id: str, body: NewSession, client: str, **columns: Any) -> SessionRow:
+        columns |= terms.session_terms(body, self.runtime.limits, self._labelling, client)
+        context = self._contexts.encrypt(body.context, client, id)
+        return SessionRow(id=id, created_at=now(), context=context, **columns)
+
+    def _idempotency(self, body: NewSession, key: str | None, client: str) -> dict[str, Any]:
+        """The columns by which a repeated request is known."""
+        if key is None:
+            return {}
+        fields = body.model_dump(exclude_defaults=True, exclude={"context"})
+        if body.context is not None:
+            fields["context"] = self._contexts.digest(body.context, client)
+        return {
+            "key": key if client == SINGLE else f"{client}\n{key}",  # No header can hold a line end.
+            "fingerprint": hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest(),
+        }
 
     def _paused(self, task_id: str) -> TaskRow:
-        task = self.task(task_id)
+        task = self.unlimited.task(task_id)
         if task.status != "paused" or task.cancelled_by:
             raise Refusal(409, f"The task waits for no approval: it is {task.status}.")
         return task
@@ -232,10 +261,10 @@ class Service:
 
     @contextlib.contextmanager
     def _at_rest(self, session_id: str) -> Iterator[tuple[SessionRow, Turn]]:
-        self._require_no_tasks(self.session(session_id).id)
+        self._require_no_tasks(self.unlimited.session(session_id).id)
         with self._scheduler.holding(session_id) as turn:
             self._require_no_tasks(session_id)
-            yield self.session(session_id), turn
+            yield self.unlimited.session(session_id), turn
 
     def _store_changes(self, turn: Turn, columns: dict[str, Any], review: outcomes.Outcome | None) -> None:
         told = outcomes.after_review(self.store, self.logs.log(turn.session_id), columns["changes"], review)
@@ -246,9 +275,12 @@ class Service:
             self.feeds.wake(id)
 
     @contextlib.contextmanager
-    def _opened(self, row: SessionRow, turn: Turn) -> Iterator[SessionForms]:
+    def _opened(self, row: SessionRow, turn: Turn, *, needs_context: bool = False) -> Iterator[SessionForms]:
         """For what needs no variables, so that it works even where they can't be had."""
-        with (block := self._attempts.conversation(row, variables=None)) as session:
+        context = None
+        with contextlib.suppress(*(() if needs_context else (SessionError,))):
+            context = self._contexts.decrypt(row)
+        with (block := self._attempts.conversation(row, context, variables=None)) as session:
             try:
                 self._turns.confirm(turn)  # Now that we have the lease too, no task has run since `row`.
                 self._attempts.clear(session, turn)
@@ -281,10 +313,13 @@ def _conversations(runtime: RuntimeForms[Any], most_idle: int, shared: bool) -> 
     return Conversations(most_idle=most_idle, shared=shared)
 
 
-def _fingerprint(body: RequestBody) -> str:
-    return hashlib.sha256(
-        json.dumps(body.model_dump(exclude_defaults=True), sort_keys=True).encode()
-    ).hexdigest()
+def _warn_of_strangers(store: TaskStore, clients: Collection[str]) -> None:
+    for client, count in store.queued_by_client().items():
+        if client not in clients:
+            server_log.logger().warning(
+                f"{count} tasks of {client or 'CODERUNTIME_TOKEN'} stay queued, since this server has no "
+                "token for that client. Give it one, or have an approver cancel them."
+            )
 
 
 def _repeated(id: str, same_body: bool) -> str:

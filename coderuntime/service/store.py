@@ -1,6 +1,7 @@
 """Tasks and sessions, in either database."""
 
 import json
+import secrets
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from coderuntime.core.journal.cipher import Cipher
 from coderuntime.core.journal.store import SESSION_ID
 from coderuntime.service.database import Database
 from coderuntime.service.rows import OPEN, Columns, SessionRow, Status, TaskRow, TaskSpan, now
+from coderuntime.service.scopes import EVERYTHING, Scope
 
 Row = TypeVar("Row", TaskRow, SessionRow)
 _NAMES = {kind: [each.name for each in fields(kind)] for kind in (TaskRow, SessionRow)}
@@ -61,14 +63,14 @@ class TaskStore:
         )
         return bool(self.database.execute(query, by, now(), task_id).changed)
 
-    def task(self, id: str) -> TaskRow | None:
-        return self._row(TaskRow, id)
+    def task(self, id: str, scope: Scope = EVERYTHING) -> TaskRow | None:
+        return self._row(TaskRow, id, scope)
 
-    def session(self, id: str) -> SessionRow | None:
-        return self._row(SessionRow, id)
+    def session(self, id: str, scope: Scope = EVERYTHING) -> SessionRow | None:
+        return self._row(SessionRow, id, scope)
 
-    def status(self, task_id: str) -> Status | None:
-        found = self._about(task_id, "SELECT status FROM tasks WHERE id = ?")
+    def status(self, task_id: str, scope: Scope = EVERYTHING) -> Status | None:
+        found = self._about(TaskRow, task_id, ["status"], scope)
         return found[0]["status"] if found else None
 
     def with_key(self, row: TaskRow | SessionRow) -> tuple[str, bool] | None:
@@ -81,10 +83,16 @@ class TaskStore:
         return (found[0]["id"], found[0]["fingerprint"] in prints) if found else None
 
     def page(
-        self, limit: int, before: int | None, *, waiting: bool = False, **equal: str | None
+        self,
+        limit: int,
+        before: int | None,
+        *,
+        scope: Scope = EVERYTHING,
+        waiting: bool = False,
+        **equal: str | None,
     ) -> list[dict[str, Any]]:
         """The newest tasks first, without their large fields."""
-        where, values = _where(waiting, equal, before)
+        where, values = _where(scope, waiting, equal, before)
         found = self.database.read(
             "SELECT seq, t.id AS task_id, session_id, kind, status, t.created_at, started_at, finished_at, "
             f"summary, staged, outcome, unreviewed, {_BEHIND} "
@@ -94,8 +102,8 @@ class TaskStore:
         )
         return [self.columns.loaded(each["task_id"], each) for each in found]
 
-    def count_waiting(self, **equal: str | None) -> int:
-        where, values = _where(True, equal)
+    def count_waiting(self, *, scope: Scope = EVERYTHING, **equal: str | None) -> int:
+        where, values = _where(scope, True, equal)
         query = f"SELECT count(*) AS n FROM tasks t JOIN sessions s ON s.id = session_id WHERE {where}"
         return int(self.database.read(query, *values)[0]["n"])
 
@@ -126,8 +134,33 @@ class TaskStore:
             }
             self.database.execute(query, *self.columns.stored(id, values), id)
 
-    def count(self, status: Status) -> int:
-        return int(self.database.read("SELECT count(*) AS n FROM tasks WHERE status = ?", status)[0]["n"])
+    def count(self, status: Status, scope: Scope = EVERYTHING) -> int:
+        visible, values = scope.condition("t")
+        query = f"SELECT count(*) AS n FROM {_tasks(scope)} WHERE status = ? AND {visible}"
+        return int(self.database.read(query, status, *values)[0]["n"])
+
+    def queued_by_client(self) -> dict[str, int]:
+        query = "SELECT client, count(*) AS n FROM tasks WHERE status = 'queued' GROUP BY client"
+        return {each["client"]: each["n"] for each in self.database.read(query)}
+
+    def drop_contexts(self) -> None:
+        """Those that no handler can need again. The conditions are in the words of their indexes."""
+        self.database.execute(
+            f"UPDATE tasks SET context = NULL WHERE context IS NOT NULL AND status NOT IN {OPEN}"
+        )
+        self.database.execute(
+            "UPDATE sessions SET context = NULL "
+            "WHERE context IS NOT NULL AND staged = 0 AND (lasting = 0 OR closed = 1) "
+            f"AND NOT EXISTS (SELECT 1 FROM tasks WHERE session_id = sessions.id AND status IN {OPEN})"
+        )
+
+    def shared_key(self, name: str) -> bytes:
+        """Random, and the same for every server. It keeps nothing from those who can read the store."""
+        query = "INSERT INTO settings (name, value) VALUES (?, ?) ON CONFLICT DO NOTHING"
+        self.database.execute(query, name, secrets.token_hex(32))
+        return bytes.fromhex(
+            self.database.read("SELECT value FROM settings WHERE name = ?", name)[0]["value"]
+        )
 
     def has_open_tasks(self, session_id: str) -> bool:
         query = f"SELECT 1 FROM tasks WHERE session_id = ? AND status IN {OPEN} LIMIT 1"
@@ -177,13 +210,16 @@ class TaskStore:
     def close(self) -> None:
         self.database.close()
 
-    def _row(self, kind: type[Row], id: str) -> Row | None:
-        found = self._about(id, f"SELECT {', '.join(_NAMES[kind])} FROM {kind.table} WHERE id = ?")
+    def _row(self, kind: type[Row], id: str, scope: Scope) -> Row | None:
+        found = self._about(kind, id, _NAMES[kind], scope)
         return kind(**self.columns.loaded(id, found[0])) if found else None
 
-    def _about(self, id: str, query: str) -> list[dict[str, Any]]:
+    def _about(self, kind: type[Row], id: str, names: list[str], scope: Scope) -> list[dict[str, Any]]:
         """A request's id may be any text, even such as a database refuses."""
-        return self.database.read(query, id) if SESSION_ID.fullmatch(id) else []
+        alias, source = ("t", _tasks(scope)) if kind is TaskRow else ("s", "sessions s")
+        visible, values = scope.condition(alias)
+        query = f"SELECT {alias}.{f', {alias}.'.join(names)} FROM {source} WHERE {alias}.id = ? AND {visible}"
+        return self.database.read(query, id, *values) if SESSION_ID.fullmatch(id) else []
 
     def _check_secret(self, cipher: Cipher | None) -> None:
         """The first server that encrypts leaves its secret's mark. Every later one must have that secret."""
@@ -200,15 +236,21 @@ class TaskStore:
                 )
 
 
+def _tasks(scope: Scope) -> str:
+    return "tasks t JOIN sessions s ON s.id = t.session_id" if scope.marks else "tasks t"
+
+
 def _where(
-    waiting: bool, equal: Mapping[str, str | None], before: int | None = None
+    scope: Scope, waiting: bool, equal: Mapping[str, str | None], before: int | None = None
 ) -> tuple[str, list[Any]]:
     """A request's filter may be any text, even such as a database refuses."""
     if not all(value is None or SESSION_ID.fullmatch(value) for value in equal.values()):
         return "1 = 0", []
     tests = {f"t.{name} = ?": value for name, value in equal.items()} | {"seq < ?": before}
     given = {test: value for test, value in tests.items() if value is not None}
-    return " AND ".join([WAITING if waiting else "1 = 1", *given]), list(given.values())
+    # Where a narrower index serves, SQLite must not be tempted to go through all of the client's tasks.
+    visible, values = scope.condition("s" if waiting or equal.get("session_id") else "t")
+    return " AND ".join([visible, WAITING if waiting else "1 = 1", *given]), [*values, *given.values()]
 
 
 def _batches(ids: list[str]) -> Iterator[list[str]]:

@@ -10,27 +10,30 @@ from coderuntime import ConfigError, Limits, Policy
 from coderuntime.api.options import as_timezone
 from coderuntime.core.binding.schemas import rewrite
 from coderuntime.core.wire.values import TooLarge, encode
-from coderuntime.service.labels import Labelling
+from coderuntime.service.labels import Labelling, marks
 from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal
 
 _RULE_BYTES, _RULE_DEPTH = 4096, 12
+_CONTEXT_BYTES, _CONTEXT_DEPTH, _CONTEXT_VALUES = 1 << 14, 8, 1000
+"""Within these, every text of a context is looked for in a handler's errors."""
 _MOST_SOURCES = 8
 """Of `vouched`. For each one, the host digests a whole result and keeps up to 50,000 values."""
 
 
-def session_terms(body: NewSession, ceiling: Limits, labelling: Labelling) -> str:
-    """As the store keeps them. The runtime lays them over its own, so they can only narrow."""
-    labels, policy = labelling.for_request(body.labels), _policy(body)
-    return json.dumps(
+def session_terms(body: NewSession, ceiling: Limits, labelling: Labelling, client: str) -> dict[str, Any]:
+    """As columns of the session's row. The runtime lays them over its own, so they can only narrow."""
+    (labels, chosen), policy = labelling.for_request(body.labels, client), _policy(body)
+    stored = json.dumps(
         {
             "labels": labels,
-            "set_by_request": labelling.set_by_request(labels),
+            "set_by_request": chosen,
             "policy": policy and policy.to_data(),
             "limits": _limits(body, ceiling),
             **_timezone(body),
         }
     )
+    return {"terms": stored, "marks": marks(labels, chosen), "client": client}
 
 
 def session_keywords(stored: str, ceiling: Limits) -> dict[str, Any]:
@@ -45,9 +48,9 @@ def session_keywords(stored: str, ceiling: Limits) -> dict[str, Any]:
 
 
 def check_labels(stored: str, labelling: Labelling) -> None:
-    """Before each task. The first release did not note who had set a label."""
+    """Before each task."""
     terms = json.loads(stored)
-    labelling.check_stored(terms.get("set_by_request", labelling.set_by_request(terms["labels"])))
+    labelling.check_stored(terms["labels"], terms.get("set_by_request"))
 
 
 def check_task(body: NewTask, ceiling: Limits, has_model: bool) -> None:
@@ -68,9 +71,27 @@ def check_task(body: NewTask, ceiling: Limits, has_model: bool) -> None:
         encode(body.inputs, ceiling.value_bytes, ceiling.depth + 1)
     except TooLarge as error:
         raise BadField(f"The inputs can't be passed: {error}.", "inputs") from None
-    for name in NewSession.model_fields:
+    for name in (each for each in NewSession.model_fields if each != "context"):
         if body.session_id is not None and getattr(body, name) not in (None, {}):
             raise BadField(f"A session keeps the {name} that it was opened with. Leave this out.", name)
+
+
+def check_context(body: NewSession) -> None:
+    if body.context is None:
+        return
+    try:
+        encode(body.context, _CONTEXT_BYTES, _CONTEXT_DEPTH)
+        fits = _count_values(body.context) <= _CONTEXT_VALUES
+    except TooLarge:
+        fits = False
+    if not fits:
+        most = f"{_CONTEXT_BYTES:,} bytes, {_CONTEXT_VALUES:,} values and {_CONTEXT_DEPTH} levels"
+        raise BadField(f"A context may have {most}. Send data as inputs.", "context")
+
+
+def _count_values(value: Any) -> int:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + sum(map(_count_values, parts))
 
 
 def _policy(body: NewSession) -> Policy | None:

@@ -1,42 +1,62 @@
-"""Who may call: one client token, and a named token for each approver."""
+"""Who may call: the single client, named clients, and named approvers."""
 
 import hashlib
 import re
 import secrets
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from coderuntime import ConfigError
+from coderuntime.service.scopes import SINGLE
 from coderuntime.text import read_text
 
-CLIENT_VARIABLE, APPROVERS_VARIABLE = "CODERUNTIME_TOKEN", "CODERUNTIME_APPROVERS"
+CLIENT_VARIABLE, CLIENTS_VARIABLE = "CODERUNTIME_TOKEN", "CODERUNTIME_CLIENTS"
+APPROVERS_VARIABLE = "CODERUNTIME_APPROVERS"
+VARIABLES = (CLIENT_VARIABLE, CLIENTS_VARIABLE, APPROVERS_VARIABLE)
 STRONG_LENGTH = 16
 _TOKEN = re.compile(r"[!-~]+")
 _NAME = re.compile(r"\w[\w .@+'-]{0,99}")
+_CLIENT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}")  # A rule may make a folder's name of it.
+_HOLDER = re.compile(rf"({_NAME.pattern})(?:\[([^\[\]]*)\])?")
+_ENTRY = re.compile(rf"(?P<holder>{_HOLDER.pattern})\s*=\s*(?P<quote>[\"']?)(?P<token>[!-~]*?)(?P=quote)")
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     role: Literal["client", "approver"]
     name: str
+    client: str | None = None
+    """For a client, the name that its rows have."""
+    labels: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """For an approver, the labels that a session must have, each with the values that will do."""
 
 
 class Tokens:
     """Keeps digests only. Looking one up takes a time that says nothing about any token."""
 
-    def __init__(self, client: str, approvers: Iterable[tuple[str, str]] = ()) -> None:
+    def __init__(
+        self,
+        client: str | None,
+        approvers: Iterable[tuple[str, str]] = (),
+        clients: Iterable[tuple[str, str]] = (),
+    ) -> None:
         self._callers: dict[bytes, Caller] = {}
-        self.approvers: list[str] = []
+        self.approvers: list[Caller] = []
+        self.clients: dict[str, list[bytes]] = {}
+        """For each of a client's tokens, a secret that every server with that token has too."""
         self.weak: list[str] = []
         """Those whose tokens are short enough to guess."""
-        self._add(Caller("client", "client"), client)
-        for name, token in approvers:
-            if not _NAME.fullmatch(name):
-                raise ConfigError("An approver's name has letters, digits, spaces and . @ + ' - _ only.")
-            self._add(Caller("approver", name), token)
-            self.approvers.append(name)
+        if client is not None:
+            self._add(Caller("client", "client", SINGLE), client)
+        for name, token in clients:
+            self._check_client(name)
+            self._add(Caller("client", name, name), token)
+        for holder, token in approvers:
+            self._add(approver := _approver(holder), token)
+            self.approvers.append(approver)
 
     def caller(self, authorization: str) -> Caller | None:
         scheme, _, token = authorization.partition(" ")
@@ -49,6 +69,17 @@ class Tokens:
             raise ConfigError(f"{other.name} and {caller.name} have the same token. Give each their own.")
         if len(token) < STRONG_LENGTH:
             self.weak.append(caller.name)
+        if caller.client is not None:
+            self.clients.setdefault(caller.client, []).append(_digest(f"secret of {token}"))
+
+    def _check_client(self, name: str) -> None:
+        if not _CLIENT_NAME.fullmatch(name):
+            raise ConfigError(
+                f"A client's name has up to 64 ASCII letters, digits and . @ - _, so {name!r} won't do."
+            )
+        for other in self.clients:
+            if other != name and other.lower() == name.lower():  # On some disks they would share a folder.
+                raise ConfigError(f"The clients {other} and {name} differ only in case. Rename one.")
 
 
 def load_tokens(
@@ -56,32 +87,55 @@ def load_tokens(
 ) -> tuple[Tokens, dict[str, str]]:
     """The tokens, and by their holders those that were generated now and have to be shown."""
     made: dict[str, str] = {}
-    if not (client := environ.get(CLIENT_VARIABLE, "").strip()):
+    clients, approvers = (
+        list(_pairs(re.split("[,\n]", environ.get(name, "")), f"{name}, entry"))
+        for name in (CLIENTS_VARIABLE, APPROVERS_VARIABLE)
+    )
+    if not (client := environ.get(CLIENT_VARIABLE, "").strip()) and not clients:
         client = made["Client"] = secrets.token_hex(24)
-    entries = re.split("[,\n]", environ.get(APPROVERS_VARIABLE, ""))
-    approvers = list(_pairs(entries, f"{APPROVERS_VARIABLE}, entry"))
     if file is not None:
         listed = list(_pairs(read_text(file).split("\n"), f"{file}, line"))
         if not listed:
             raise ConfigError(f"{file} names no approver. Write one NAME=TOKEN a line.")
         approvers += listed
-    for name in dict.fromkeys(generate):
-        token = made[f"Approver {name}"] = secrets.token_hex(24)
-        approvers.append((name, token))
-    return Tokens(client, approvers), made
+    for holder in dict.fromkeys(generate):
+        token = made[f"Approver {holder}"] = secrets.token_hex(24)
+        approvers.append((holder, token))
+    return Tokens(client or None, approvers, clients), made
 
 
 def _pairs(entries: list[str], place: str) -> Iterator[tuple[str, str]]:
     for number, entry in enumerate(map(str.strip, entries), 1):
         if not entry or entry.startswith("#"):
             continue
-        name, _, token = (part.strip() for part in entry.partition("="))
-        if len(token) > 1 and token[0] == token[-1] and token[0] in "\"'":
-            token = token[1:-1]
-        if not (_NAME.fullmatch(name) and _TOKEN.fullmatch(token) and token.strip("=")):
+        found = _ENTRY.fullmatch(entry)
+        if not (found and found["token"].strip("=")) or re.search(r"\[[^\]]*=.*\]$", found["token"]):
             # The entry is not quoted, as it may hold a token.
-            raise ConfigError(f"{place} {number}, is not NAME=TOKEN, with a token of ASCII and no spaces.")
-        yield name, token
+            raise ConfigError(
+                f"{place} {number}, is not NAME=TOKEN, with a token of ASCII and no spaces. "
+                "An approver's labels go after the name, without commas: ann[client=acme team=eu]=TOKEN"
+            )
+        yield found["holder"].strip(), found["token"]
+
+
+def _approver(holder: str) -> Caller:
+    """From `ann`, or `ann[client=acme client=zeta team=eu]`."""
+    if not (found := _HOLDER.fullmatch(holder)):
+        raise ConfigError(
+            "An approver's name has letters, digits, spaces and . @ + ' - _ only. "
+            "Labels follow it in brackets: ann[client=acme]"
+        )
+    name = found[1].strip()
+    if found[2] is None:
+        return Caller("approver", name)
+    try:
+        pairs = [each.partition("=")[::2] for each in shlex.split(found[2])]
+    except ValueError:
+        pairs = []
+    if not (pairs and all(map(all, pairs))) or "," in found[2]:
+        raise ConfigError(f"The labels of {name} must each be NAME=VALUE, with spaces between and no comma.")
+    labels = {label: tuple(value for each, value in pairs if each == label) for label, _ in pairs}
+    return Caller("approver", name, labels=tuple(labels.items()))
 
 
 def _digest(token: str) -> bytes:

@@ -5,25 +5,37 @@ has that turn, so one that wakes from a long sleep changes nothing. The log's le
 """
 
 import contextlib
+import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from coderuntime.api.options import new_id
 from coderuntime.core.errors import LeaseLost
 from coderuntime.service.database import Database
 from coderuntime.service.rows import OPEN, now
+from coderuntime.service.scopes import SINGLE
+from coderuntime.service.shares import Shares
 
 _HEAD_START_SECONDS = 2
 """For this long, a task is left to the server that has its session warm."""
 _READY = f"""
     FROM tasks t JOIN sessions s ON s.id = t.session_id
-    WHERE t.status = 'queued'
+    WHERE t.client = ? AND t.status = 'queued'
     AND (s.warm_on IS NULL OR s.warm_on = ? OR (s.idle_since < ? AND t.created_at < ?))
     AND NOT EXISTS (SELECT 1 FROM turns WHERE session_id = t.session_id)
     AND NOT EXISTS (SELECT 1 FROM tasks WHERE session_id = t.session_id AND status IN {OPEN} AND seq < t.seq)
     ORDER BY t.seq LIMIT ?
 """
+_WAITING = """
+    SELECT column1 AS client FROM (VALUES {}) known
+    WHERE (SELECT seq FROM tasks WHERE client = column1 AND status = 'queued' ORDER BY seq LIMIT 1) > 0
+"""
+"""One look into the index for each client, however long its queue."""
+_RUNNING = (
+    "SELECT server, (SELECT client FROM tasks WHERE id = task_id) AS client FROM turns WHERE task_id <> ''"
+)
 _TAKE = "INSERT INTO turns (session_id, task_id, token, server, lapses_at)"
 
 
@@ -35,9 +47,14 @@ class Turn:
 
 
 class Turns:
-    """One server's view. The caller makes each token, so that it knows of a turn before the store does."""
+    """One server's view. The caller makes each token, so that it knows of a turn before the store does.
 
-    def __init__(self, database: Database, seconds: float) -> None:
+    It starts only the tasks of the clients in `shares`. Another's stay queued, for a server that knows it.
+    """
+
+    def __init__(self, database: Database, seconds: float, shares: Shares | None = None) -> None:
+        self._shares = shares or Shares([SINGLE], workers=1)
+        self._choosing = threading.Lock() if len(self._shares.clients) > 1 else contextlib.nullcontext()
         self.server = new_id()
         self._database, self._seconds = database, seconds
         self._renewed_at, self._lenient_until = time.monotonic(), 0.0
@@ -45,19 +62,21 @@ class Turns:
 
     def ready(self, most: int) -> int:
         """How many tasks this server could start now."""
-        return len(self._database.execute(f"SELECT 1 {_READY}", *self._asking(most)).rows)
+        found = 0
+        for client in self._next_clients():
+            if found < most:
+                found += len(
+                    self._database.execute(f"SELECT 1 {_READY}", *self._asking(client, most - found)).rows
+                )
+        return found
 
     def take_next(self, token: str) -> Turn | None:
-        """That of the oldest queued task which waits for no other in its session."""
-        # Where another server was quicker, the update changes nothing, but tells that from an empty queue.
-        query = (
-            f"{_TAKE} SELECT t.session_id, t.id, ?, ?, {self._lapse} {_READY} "
-            "ON CONFLICT (session_id) DO UPDATE SET server = turns.server"
-        )
-        while self._database.execute(query, token, self.server, *self._asking(1)).changed:
-            mine = self._database.execute("SELECT session_id, task_id FROM turns WHERE token = ?", token)
-            if mine.rows:
-                return Turn(**mine.rows[0], token=token)
+        """That of the next client's oldest queued task which waits for no other in its session."""
+        with self._choosing:  # Or two workers would go by the same counts.
+            for client in self._next_clients():
+                if turn := self._take_oldest(client, token):
+                    self._shares.serve(client)
+                    return turn
         return None
 
     def take(self, turn: Turn) -> bool:
@@ -105,9 +124,30 @@ class Turns:
             "WHERE status = 'running' AND NOT EXISTS (SELECT 1 FROM turns WHERE task_id = tasks.id)"
         )
 
-    def _asking(self, most: int) -> tuple[str, str, str, int]:
+    def _next_clients(self) -> Sequence[str]:
+        if len(clients := self._shares.clients) == 1:
+            return clients
+        waiting = self._database.execute(_WAITING.format(", ".join(["(?)"] * len(clients))), *clients).rows
+        running = self._database.execute(_RUNNING).rows if waiting else []
+        here = Counter(each["client"] for each in running if each["server"] == self.server)
+        everywhere = Counter(each["client"] for each in running)
+        return self._shares.in_order([each["client"] for each in waiting], here, everywhere)
+
+    def _take_oldest(self, client: str, token: str) -> Turn | None:
+        # Where another server was quicker, the update changes nothing, but tells that from an empty queue.
+        query = (
+            f"{_TAKE} SELECT t.session_id, t.id, ?, ?, {self._lapse} {_READY} "
+            "ON CONFLICT (session_id) DO UPDATE SET server = turns.server"
+        )
+        while self._database.execute(query, token, self.server, *self._asking(client, 1)).changed:
+            mine = self._database.execute("SELECT session_id, task_id FROM turns WHERE token = ?", token)
+            if mine.rows:
+                return Turn(**mine.rows[0], token=token)
+        return None
+
+    def _asking(self, client: str, most: int) -> tuple[str, str, str, str, int]:
         before = now(-_HEAD_START_SECONDS)
-        return self.server, before, before, most
+        return client, self.server, before, before, most
 
     def _require(self, query: str, turn: Turn) -> None:
         if not self._database.execute(query, turn.token).changed:

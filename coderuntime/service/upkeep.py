@@ -24,6 +24,7 @@ class Upkeep:
     def do(self) -> None:
         self._wake_paused()
         self._let_go_of_closed()
+        self._store.drop_contexts()
         self._forget_pruned()
 
     def catch_up(self, task: TaskRow, turn: Turn) -> None:

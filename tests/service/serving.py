@@ -107,7 +107,7 @@ class Replica:
     def __init__(self, runtime, agent, options):
         self.runtime, self.service = runtime, Service(runtime, agent, options)
         listener = listen("127.0.0.1", 0)
-        app = make_app(self.service, Tokens(CLIENT, [("alice", ALICE)]), Site())
+        app = make_app(self.service, options.tokens, Site())
         self.url, self.server = url_of(listener), WebServer(app, self.service.feeds)
         self._thread = threading.Thread(target=self.server.run, args=([listener],), daemon=True)
         self._thread.start()
@@ -128,6 +128,7 @@ class Served(Api):
         self.effects, self.gates, self.replicas = [], {}, []
         self.root, self.logs = folder / "workspace", folder / "logs"
         self.root.mkdir(exist_ok=True)
+        options.setdefault("tokens", Tokens(CLIENT, [("alice", ALICE)]))
         options = ServiceOptions(root=self.root, upkeep_seconds=0.2, **options)
         for _ in range(replicas if database else 1):
             capabilities = [self._shop(), Files(self.root, staged)]

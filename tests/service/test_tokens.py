@@ -13,7 +13,7 @@ def test_approvers_come_from_the_environment_a_file_and_generation(tmp_path, enc
     held = ["one", "two", "c2VjcmV0==", made.pop("Approver eve")]
     names = ["ann", "bob@example.com", "Zoë Ng", "eve"]
     assert [tokens.caller(f"Bearer {each}") for each in held] == [Caller("approver", name) for name in names]
-    assert (tokens.caller("bearer mine"), made) == (Caller("client", "client"), {})
+    assert (tokens.caller("bearer mine"), made) == (Caller("client", "client", ""), {})
 
 
 def test_an_empty_variable_is_no_token():

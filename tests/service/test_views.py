@@ -123,7 +123,9 @@ def test_a_file_that_changes_during_its_download_gives_none_of_the_new_bytes(ser
     task = served.run(WRITE_LARGE.format("changing.bin"))
     assert download(served, task, "changing.bin").content == LARGE
     blocks = (
-        views.files_of(served.service, served.service.task(task["task_id"])).content("changing.bin").blocks()
+        views.files_of(served.service, served.service.store.task(task["task_id"]))
+        .content("changing.bin")
+        .blocks()
     )
     assert LARGE.startswith(next(blocks))
     with (served.root / "changing.bin").open("r+b") as file:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from coderuntime.service import following, history
 from coderuntime.service.live import live_entries
 from coderuntime.service.models import WHOLE
-from coderuntime.service.routes.common import LARGEST, Served, api_router, reply
+from coderuntime.service.routes.common import LARGEST, Seen, Served, api_router, reply
 from coderuntime.service.rows import FINAL
 
 router = api_router()
@@ -25,13 +25,14 @@ class History(BaseModel):
 @router.get("/tasks/{task_id}/history", response_model=History)
 def get_history(
     service: Served,
+    access: Seen,
     task_id: str,
     cursor: Annotated[str | None, Query(max_length=100)] = None,
     limit: Annotated[int, Query(ge=1, le=2000, description="Records of the log to read."), WHOLE] = 1000,
 ) -> Response:
     """The task's steps, code, output and calls, from its log."""
-    log = service.logs.log(service.task(task_id).session_id)
-    size, task = log.size(), service.task(task_id)  # In this order, no later task wrote before `size`.
+    log = service.logs.log(access.task(task_id).session_id)
+    size, task = log.size(), access.task(task_id)  # In this order, no later task wrote before `size`.
     first, end = task.log_start, task.log_end if task.status in FINAL else size
     if first is None or end is None:
         return reply({"entries": [], "live": [], "cursor": None, "more": False})
@@ -51,12 +52,13 @@ def get_history(
 )
 def follow_task(
     service: Served,
+    access: Seen,
     task_id: str,
     after: Annotated[int, Header(alias="Last-Event-ID", ge=0, le=LARGEST), WHOLE] = 0,
     review: Annotated[bool, Query(description="Stay while its staged changes wait.")] = False,
 ) -> Response:
     """Server-sent events, until the task has ended."""
     stream = (following.events_and_review if review else following.events)(
-        service, service.task(task_id).id, after
+        service, access.task(task_id).id, after
     )
     return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from coderuntime import CodeRuntimeError
 from coderuntime.service.models import Decision, Name, RequestBody
 from coderuntime.service.refusals import Refusal, refusal_for
-from coderuntime.service.routes.common import Approver, Served, api_router, reply
+from coderuntime.service.routes.common import Approver, Seen, Served, api_router, reply
 from coderuntime.service.routes.tasks import Task, task_reply
 
 router = api_router()
@@ -35,16 +35,18 @@ class AnswerResults(BaseModel):
 
 
 @router.post("/tasks/{task_id}/approvals/{request_id}", response_model=Task)
-def decide(service: Served, caller: Approver, task_id: str, request_id: str, body: Decision) -> Response:
+def decide(
+    service: Served, access: Seen, caller: Approver, task_id: str, request_id: str, body: Decision
+) -> Response:
     """Answer one of `pending`. The log names the token's holder as `by`."""
-    (fault,) = service.decide(task_id, [(request_id, body)], caller.name)
+    (fault,) = service.decide(access.task(task_id).id, [(request_id, body)], caller.name)
     if fault is not None:
         raise fault
-    return task_reply(service, service.task(task_id))
+    return task_reply(service, access, task_id)
 
 
 @router.post("/approvals", response_model=AnswerResults)
-def decide_several(service: Served, caller: Approver, body: Answers) -> Response:
+def decide_several(service: Served, access: Seen, caller: Approver, body: Answers) -> Response:
     """Answer requests of any tasks. Each answer stands or fails alone, so read `results`."""
     by_task: dict[str, list[tuple[str, Decision]]] = {}
     for each in body.answers:
@@ -52,7 +54,7 @@ def decide_several(service: Served, caller: Approver, body: Answers) -> Response
     faults = {}
     for task_id, answers in by_task.items():
         try:
-            faults[task_id] = iter(service.decide(task_id, answers, caller.name))
+            faults[task_id] = iter(service.decide(access.task(task_id).id, answers, caller.name))
         except (Refusal, CodeRuntimeError) as error:
             faults[task_id] = iter([error] * len(answers))
     return reply({"results": [_result(each, next(faults[each.task_id])) for each in body.answers]})

@@ -12,6 +12,7 @@ from coderuntime.service.models import Name, RequestBody
 from coderuntime.service.routes.common import (
     Anyone,
     Approver,
+    Seen,
     Served,
     api_router,
     reply,
@@ -66,9 +67,9 @@ class TaskChanges(BaseModel):
 
 
 @router.get("/tasks/{task_id}/changes", response_model=TaskChanges)
-def get_task_changes(service: Served, task_id: str) -> Response:
+def get_task_changes(service: Served, access: Seen, task_id: str) -> Response:
     """What this task staged, as the log has it, and what became of that."""
-    task = service.task(task_id)
+    task = access.task(task_id)
     if task.outcome is None or task.log_start is None or task.log_end is None:
         return reply({"review": None, "files": [], "omitted": 0})
     log = service.logs.log(task.session_id)
@@ -89,9 +90,9 @@ def get_task_changes(service: Served, task_id: str) -> Response:
 
 
 @router.get("/sessions/{session_id}/changes", response_model=Changes)
-def get_changes(service: Served, session_id: str) -> Response:
+def get_changes(service: Served, access: Seen, session_id: str) -> Response:
     """The staged changes, as of the last task that ended."""
-    row = service.session(session_id)
+    row = access.session(session_id)
     review = row.review and json.loads(row.review)
     tasks = [each.id for each in service.store.unreviewed(row.id)] if row.staged else []
     return reply(
@@ -100,16 +101,18 @@ def get_changes(service: Served, session_id: str) -> Response:
 
 
 @router.post("/sessions/{session_id}/commit", response_model=Changes)
-def commit_changes(service: Served, caller: Approver, session_id: str, body: Commit) -> Response:
+def commit_changes(
+    service: Served, access: Seen, caller: Approver, session_id: str, body: Commit
+) -> Response:
     """Apply the staged changes, all or none."""
-    service.review(session_id, "committed", caller.name, body.digest)
-    return get_changes(service, session_id)
+    service.review(access.session(session_id).id, "committed", caller.name, body.digest)
+    return get_changes(service, access, session_id)
 
 
 @router.post("/sessions/{session_id}/discard", response_model=Changes)
 def discard_changes(
-    service: Served, caller: Anyone, session_id: str, body: Discard | None = None
+    service: Served, access: Seen, caller: Anyone, session_id: str, body: Discard | None = None
 ) -> Response:
     """Drop the staged changes. With `digest`, only if they are still those."""
-    service.review(session_id, "discarded", caller.name, body.digest if body else None)
-    return get_changes(service, session_id)
+    service.review(access.session(session_id).id, "discarded", caller.name, body.digest if body else None)
+    return get_changes(service, access, session_id)

@@ -9,6 +9,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
 from coderuntime.service import views
+from coderuntime.service.access import Access
 from coderuntime.service.refusals import Refusal
 from coderuntime.service.service import Service
 from coderuntime.service.tokens import Caller
@@ -34,7 +35,7 @@ _PROBLEMS = {
     404: "There is no such thing.",
     409: "The task or session is in no state for this.",
     413: "The body is too large.",
-    429: "The queue is full. Wait for Retry-After seconds.",
+    429: "The client's queue is full. Wait for Retry-After seconds.",
     503: "The task store can't be used just now.",
 }
 _RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -57,9 +58,14 @@ async def _anyone(request: Request) -> Any:
     return request.scope["caller"]
 
 
-async def _client(request: Request) -> None:
+async def _access(request: Request) -> Any:
+    return request.app.state.service.access(request.scope["caller"])
+
+
+async def _client(request: Request) -> Any:
     if request.scope["caller"].role != "client":
         raise Refusal(403, "An approver's token can't start work, or it could approve its own.")
+    return request.scope["caller"].client
 
 
 async def _approver(request: Request) -> Any:
@@ -69,6 +75,9 @@ async def _approver(request: Request) -> Any:
 
 
 Served = Annotated[Service, Depends(_service)]
+Seen = Annotated[Access, Depends(_access)]
+"""Every route gets its tasks and sessions from this, and never from the service or its store."""
+Client = Annotated[str, Depends(_client)]
 Anyone = Annotated[Caller, Depends(_anyone)]
 Approver = Annotated[Caller, Depends(_approver)]
 Key = Annotated[str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)]

@@ -7,7 +7,7 @@ from coderuntime.service import previews, tickets, views
 from coderuntime.service.downloads import attachment
 from coderuntime.service.models import RequestBody, Text
 from coderuntime.service.refusals import BadField
-from coderuntime.service.routes.common import Served, api_router, html, reply
+from coderuntime.service.routes.common import Seen, Served, api_router, html, reply
 
 router = api_router()
 
@@ -35,9 +35,9 @@ class View(BaseModel):
 
 
 @router.get("/tasks/{task_id}/files", response_model=WrittenFiles)
-def list_files(service: Served, task_id: str) -> Response:
+def list_files(service: Served, access: Seen, task_id: str) -> Response:
     """The files that the task wrote."""
-    written = views.files_of(service, service.task(task_id)).written
+    written = views.files_of(service, access.task(task_id)).written
     files = [
         {"path": path, **file._asdict(), "previewable": previews.is_previewable(path)}
         for path, file in sorted(written.items())
@@ -50,23 +50,23 @@ def list_files(service: Served, task_id: str) -> Response:
     response_class=Response,
     responses={200: {"content": {"application/octet-stream": {}}}},
 )
-def download_file(service: Served, task_id: str, path: str) -> Response:
+def download_file(service: Served, access: Seen, task_id: str, path: str) -> Response:
     """One of the files that the task wrote, as it left it."""
-    return attachment(views.files_of(service, service.task(task_id)), path)
+    return attachment(views.files_of(service, access.task(task_id)), path)
 
 
 @router.get(
     "/tasks/{task_id}/report", response_class=Response, responses={200: {"content": {"text/html": {}}}}
 )
-def get_report(service: Served, task_id: str) -> Response:
+def get_report(service: Served, access: Seen, task_id: str) -> Response:
     """The audit report of the task's session."""
-    return html(views.report(service, service.task(task_id)))
+    return html(views.report(service, access.task(task_id)))
 
 
 @router.post("/tasks/{task_id}/views", status_code=201, response_model=View)
-def open_view(service: Served, task_id: str, body: NewView) -> Response:
+def open_view(service: Served, access: Seen, task_id: str, body: NewView) -> Response:
     """An address for a frame or a link, which must not have the token."""
-    task = service.task(task_id)
+    task = access.task(task_id)
     # Each is tried first, so that a refusal comes here, where the caller can read it.
     if body.path is None and body.download:
         raise BadField("Name the file to download.", "path")

@@ -7,17 +7,19 @@ from fastapi import Query, Response
 from pydantic import BaseModel, Field
 
 from coderuntime.service import following
+from coderuntime.service.access import Access
 from coderuntime.service.models import DECIMAL, WHOLE, NewTask
 from coderuntime.service.routes.common import (
-    CLIENTS,
     LARGEST,
     Anyone,
+    Client,
     Key,
+    Seen,
     Served,
     api_router,
     reply,
 )
-from coderuntime.service.rows import Status, TaskRow
+from coderuntime.service.rows import Status
 from coderuntime.service.service import Service
 
 router = api_router()
@@ -74,16 +76,16 @@ class TaskPage(BaseModel):
     total: int | None = Field(description="With `waiting`, how many there are on all pages.")
 
 
-@router.post("/tasks", status_code=201, response_model=Accepted, dependencies=CLIENTS)
-def submit_task(service: Served, body: NewTask, key: Key = None) -> Response:
+@router.post("/tasks", status_code=201, response_model=Accepted)
+def submit_task(service: Served, client: Client, body: NewTask, key: Key = None) -> Response:
     """Queue a snippet or a task. It is on the disk before the answer comes."""
-    task_id = service.submit(body, key)
+    task_id = service.submit(body, key, client)
     return reply({"task_id": task_id}, 201, {"Location": f"/api/tasks/{task_id}"})
 
 
 @router.get("/tasks", response_model=TaskPage)
 def list_tasks(
-    service: Served,
+    access: Seen,
     limit: Annotated[int, Query(ge=1, le=500), WHOLE] = 50,
     cursor: Annotated[int | None, Query(ge=0, le=LARGEST), WHOLE] = None,
     status: Status | None = None,
@@ -92,34 +94,28 @@ def list_tasks(
 ) -> Response:
     """The newest first. Pass `next_cursor` as `cursor` for the next page."""
     only = {"status": status, "session_id": session_id}
-    tasks = service.store.page(limit + 1, cursor, waiting=waiting, **only)
-    places = [each.pop("seq") for each in tasks]
+    tasks, next_cursor = access.page(limit, cursor, waiting=waiting, **only)
     for each in tasks:
         each |= _standing(each["status"], each.pop("outcome"), each.pop("unreviewed"), each["behind"])
-    return reply(
-        {
-            "tasks": tasks[:limit],
-            "next_cursor": places[limit - 1] if len(tasks) > limit else None,
-            "total": service.store.count_waiting(**only) if waiting else None,
-        }
-    )
+    total = access.count_waiting(**only) if waiting else None
+    return reply({"tasks": tasks, "next_cursor": next_cursor, "total": total})
 
 
 @router.get("/tasks/{task_id}", response_model=Task)
 async def get_task(
-    service: Served, task_id: str, wait: Annotated[float, Query(ge=0, le=60), DECIMAL] = 0
+    service: Served, access: Seen, task_id: str, wait: Annotated[float, Query(ge=0, le=60), DECIMAL] = 0
 ) -> Response:
     """With `wait`, the answer is held for up to that many seconds, until the task pauses or ends."""
     return await following.once_stopped(
-        service, task_id, wait, lambda: task_reply(service, service.task(task_id))
+        access, service.feeds, task_id, wait, lambda: task_reply(service, access, task_id)
     )
 
 
 @router.post("/tasks/{task_id}/cancel", response_model=Task)
-def cancel_task(service: Served, caller: Anyone, task_id: str) -> Response:
+def cancel_task(service: Served, access: Seen, caller: Anyone, task_id: str) -> Response:
     """Stop a queued, running or paused task. What it has done stays done."""
-    service.cancel(task_id, caller.name)
-    return task_reply(service, service.task(task_id))
+    service.cancel(access.task(task_id).id, caller.name)
+    return task_reply(service, access, task_id)
 
 
 def _standing(status: Status, outcome: str | None, unreviewed: bool, behind: str | None) -> dict[str, Any]:
@@ -130,8 +126,9 @@ def _standing(status: Status, outcome: str | None, unreviewed: bool, behind: str
     }
 
 
-def task_reply(service: Service, task: TaskRow) -> Response:
-    row, feed = service.session(task.session_id), service.feeds.live.get(task.id)
+def task_reply(service: Service, access: Access, task_id: str) -> Response:
+    task = access.task(task_id)
+    row, feed = access.session(task.session_id), service.feeds.live.get(task.id)
     result = json.loads(task.result) if task.result else None
     behind = service.store.behind(task.id) if task.status == "queued" and row.lasting else None
     same = (

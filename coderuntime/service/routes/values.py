@@ -5,7 +5,7 @@ import json
 from fastapi import Response
 from pydantic import BaseModel, Field
 
-from coderuntime.service.routes.common import Served, api_router, reply
+from coderuntime.service.routes.common import Seen, api_router, reply
 from coderuntime.service.shown_values import shown_value
 
 router = api_router()
@@ -25,6 +25,6 @@ class Value(BaseModel):
 
 
 @router.get("/tasks/{task_id}/value", response_model=Value)
-def get_value(service: Served, task_id: str) -> Response:
+def get_value(access: Seen, task_id: str) -> Response:
     """`result.value`, in a form to show."""
-    return reply(shown_value(json.loads(service.task(task_id).result or "{}").get("value")))
+    return reply(shown_value(json.loads(access.task(task_id).result or "{}").get("value")))
