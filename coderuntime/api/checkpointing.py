@@ -18,7 +18,8 @@ from coderuntime.core.session.resumable import mentions
 from coderuntime.core.session.variables import bring_back
 from coderuntime.core.wire.frames import Job
 
-_LEAST_SECONDS = 0.1  # Of replay, before saving it is worth a thought.
+_CHEAP_SECONDS = 0.1  # A checkpoint that takes less is worth it wherever a replay might differ.
+_LEAST_DEBT = 0.5  # Seconds of replay. Even a tiny checkpoint takes 2 ms, so sooner ones slow all code.
 _WORTH = 5  # A checkpoint that only saves time must save this many times what it costs.
 _BYTES_A_SECOND = 200 * MIB  # How fast the bytes of a table are saved, hashed and stored.
 _CALL_SECONDS = 100e-6  # To replay a call, or a run that does nothing.
@@ -73,8 +74,8 @@ class Checkpointer:
         elif session.sandbox.descriptors.has_lent:  # The log has no copy of a large file, and it may change.
             changed = any(call.effect != "read" for call in result.calls)
             self._needed |= changed or session.approver == "pause"
-        worthwhile = self._debt > _WORTH * self._cost and self._debt > _LEAST_SECONDS and self._has_news
-        if self._needed or worthwhile or (done.risk == "some" and self._cost < _LEAST_SECONDS):
+        worthwhile = self._debt > _LEAST_DEBT and self._debt > _WORTH * self._cost and self._has_news
+        if self._needed or worthwhile or (done.risk == "some" and self._cost < _CHEAP_SECONDS):
             self._take(self._debt / _WORTH)
             if session.sandbox.worker is None:
                 return self._recover()
@@ -84,7 +85,7 @@ class Checkpointer:
         """Another process may go on from here. Afterwards the worker may be gone."""
         if self._has_news:
             self._needed |= self._session.sandbox.descriptors.has_lent or self._had_gap
-            if self._needed or self._cost < max(self._debt, _LEAST_SECONDS):
+            if self._needed or self._cost < max(self._debt, _CHEAP_SECONDS):
                 self._take(self._debt)
 
     def forget(self) -> None:

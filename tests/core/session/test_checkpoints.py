@@ -80,7 +80,8 @@ def approved(runtime, paused):
     return runtime.resume(paused.session_id)
 
 
-def test_a_resume_loads_the_newest_and_replays_only_the_rest(runtime):
+def test_a_resume_loads_the_newest_and_replays_only_the_rest(runtime, monkeypatch):
+    monkeypatch.setattr("coderuntime.api.checkpointing._LEAST_DEBT", 0.1)
     slow = "import time\nuntil = time.process_time() + 0.12\nwhile time.process_time() < until: pass\nn = 1"
     session, paused = closed_after(runtime, slow, "n += caps.kit.echo(1)", "caps.kit.act('a')\nn")
     with approved(runtime, paused) as resumed:
