@@ -45,9 +45,9 @@ def settle(worker: "Worker", layers: Collection[str], why_not_native: str) -> No
     worker.rehearse()
     if worker.language and not why_not_native:
         syscalls.install()
-    gc.collect()
-    _fill_holes()
     gc.freeze()  # Or each child's collector would touch, and so copy, every inherited page.
+    gc.collect()  # Only to empty CPython's free lists. To look for garbage too would take 20 ms.
+    _fill_holes()
     gc.enable()
 
 
@@ -62,3 +62,4 @@ def _fill_holes() -> None:
             _FILLING.append(block := bytes(size - 33))
             adjacent, last = adjacent + 1 if id(block) - last == size else 0, id(block)
     _FILLING.extend([n + 0.5 for n in range(2000)])
+    bytes(1 << 16)  # malloc tidies all its free blocks for a large request, such as a child's first read.

@@ -9,7 +9,7 @@ ROOM = 6000
 """For one answer, so that it fits in an observation."""
 SHOWN, _LONGEST_QUERY, _SHORT_SIGNATURE, _SHORT_SUMMARY = 12, 500, 300, 160
 _RANKED = "SELECT rowid FROM actions WHERE actions MATCH ? ORDER BY bm25(actions, 10, 10, 1), rowid"
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese and Chinese.
+_UNSPACED = "[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"  # Thai, Japanese and Chinese. It is slow to compile.
 # Stubs seldom have these, so a rank by rarity would take them for the most telling words of a question.
 _FILLER = frozenset(
     "a an and any are at by can cap caps did do does for from has have how i in is it its me of on or our "  # noqa: SIM905
@@ -87,4 +87,4 @@ def _columns(name: str, stub: str, area: str) -> tuple[str, str, str]:
 
 def _spaced(text: str) -> str:
     """Where a script has no spaces, each character counts as a word."""
-    return text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text.encode(errors="replace").decode())
+    return text if text.isascii() else re.sub(_UNSPACED, r" \g<0> ", text.encode(errors="replace").decode())

@@ -55,6 +55,7 @@ class Confinement:
         # What children inherit anyway is done here, once.
         if self._rlimits:
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            kernel.lower_limit("RLIMIT_NOFILE", SERVER_FILES)
         if self._rlimits and not native:
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
         if self._confined:
@@ -74,8 +75,6 @@ class Confinement:
             kernel.landlock_restrict(self._ruleset)
         os.dup2(channel, CHANNEL_FD)
         os.closerange(CHANNEL_FD + 1, SERVER_FILES)
-        if self._rlimits:
-            kernel.lower_limit("RLIMIT_NOFILE", SERVER_FILES)
         if self._rlimits and not self._native:
             resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
         if self._filter is not None:

@@ -62,6 +62,8 @@ def launch(imports: Sequence[str], layers: tuple[str, ...] | None, language: boo
     if imports:  # `site` is slow, and only extra imports can need its .pth files.
         argv.remove("-S")
         environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # Halves the time to fill large tables.
+    else:  # Or each worker would look up libc's functions anew. A package's library may lack some.
+        environment["LD_BIND_NOW"] = "1"
     ours, theirs = socket.socketpair()
     with theirs:
         try:
