@@ -465,12 +465,13 @@ class Session(SessionForms):
             yield self._state
 
     def _check_open(self) -> None:
+        if self._status == "open":
+            return
         if self._status == "paused":
             raise SessionError(f"The session {self.id} is paused. Decide its requests, then call proceed().")
         if self._status == "parked":
             raise SessionError(f"The session {self.id} can be used only inside its conversation's block.")
-        if self._status != "open":
-            raise SessionError(f"The session {self.id} is closed. Open another, or resume it.")
+        raise SessionError(f"The session {self.id} is closed. Open another, or resume it.")
 
     def _check_no_open_run(self) -> None:
         if self._history is not None:

@@ -51,6 +51,8 @@ class Calls:
         self.menu = offered
         """Of a large one this is only an outline, which has the capabilities but not their actions."""
         self._parts: dict[str, bytes] = {}
+        self.unwatched: set[str] = set()
+        """The actions of this menu that `before_send` has no need to hear of."""
 
     def offered(self) -> dict[str, Any]:
         return menu.decode(self.menu)
@@ -168,7 +170,7 @@ class Calls:
         channel, tape, first = self._channel, self._tape, self._sent
         if channel.stopped or not channel.running:
             raise Stopped
-        if self.before_send is not None:
+        if name not in self.unwatched and self.before_send is not None:
             self.before_send(name, line, requests)
         head = dump_json((name, line, blocking, tape.marks and tape.take(), files, width))
         channel.send(frames.CALL, head + b"\n" + requests)

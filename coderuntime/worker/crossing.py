@@ -15,7 +15,8 @@ from coderuntime.worker import levels
 def request(args: Iterable[Any], kwargs: dict[str, Any], most: int, depth: int) -> bytes:
     """A call's arguments, or the refusal that stands for them. Raises TooLarge."""
     now = levels.has("everyday values")
-    using, listed = None if now else _Earlier, list[bytes]()
+    using = None if now else _Earlier
+    listed: list[bytes] = []
     which: int | None = 0
     try:
         for which, each in enumerate(args):  # noqa: B007 (the refusal names it)

@@ -124,7 +124,8 @@ class Interpreter:
             value = namespace.pop(VALUE, value)
             while self._magic.timers:
                 self._magic.stop()
-            gallery.show_last(value)  # Drawing may read files, such as a font.
+            if value is not None:
+                gallery.show_last(value)  # Drawing may read files, such as a font.
         finally:
             router.running, self.coroutine = False, None
             self._magic.timers.clear()

@@ -49,8 +49,13 @@ class Lookout:
         self._body, self._filename = body, filename
         self._calls.before_send = self._watch
 
+    def end(self) -> None:
+        """Free the run's tree. This can wait until the host has the result."""
+        self._body = []
+
     def _before_send(self, name: str, line: int | None, requests: bytes) -> None:
         if name not in menu.with_effects(self._calls.menu_with(name)):
+            self._calls.unwatched.add(name)
             return
         mistake = None
         with suppress(RecursionError):

@@ -78,7 +78,7 @@ class Gallery:
     def show_last(self, value: Any) -> None:
         """The snippet has run to its end, so a value that can't be drawn does not fail it."""
         try:
-            self.showed_last = self.show(value)
+            self.showed_last = type(value) not in _PLAIN and self.show(value)
         except MemoryError:
             raise
         except Exception as error:

@@ -43,9 +43,12 @@ def finish(error: BaseException | None) -> None:
         if native.used:
             native.finish(error)
         router.failures.raise_unseen()
-    finally:
+    except BaseException:
         router.failures.clear()
-        scratch.report_dropped()
+        raise
+    finally:
+        if scratch.dropped:
+            scratch.report_dropped()
 
 
 def begin(after_stop: bool) -> None:

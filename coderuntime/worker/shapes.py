@@ -13,15 +13,15 @@ _SIZELESS = (bool, float, int)
 
 def assigned(last: ast.stmt, variables: dict[str, Any]) -> str:
     """Never a value: a snippet may fetch what the model has no need to read."""
-    match last:
-        case ast.Assign([ast.Name(name)]) if type(variables.get(name)) in _SIZELESS:
-            return f"{ASSIGNED}{name}: {type(variables[name]).__name__}"
-        case ast.Assign(targets):
-            names = [name for target in targets for name in _variables(target)]
-        case ast.AugAssign(target) | ast.AnnAssign(target, value=ast.expr()):
-            names = _variables(target)
-        case _:
-            return ""
+    if type(last) is ast.Assign:  # A `match` would add a twentieth to a short run.
+        first, *others = last.targets
+        if type(first) is ast.Name and not others and (kind := type(variables.get(first.id))) in _SIZELESS:
+            return f"{ASSIGNED}{first.id}: {kind.__name__}"
+        names = [name for target in last.targets for name in _variables(target)]
+    elif isinstance(last, (ast.AugAssign, ast.AnnAssign)) and last.value is not None:
+        names = _variables(last.target)
+    else:
+        return ""
     shapes = [f"{name}: {shape(variables[name])}" for name in names[:_NAMES] if name in variables]
     return f"{ASSIGNED}{'; '.join(shapes)}".encode(errors="backslashreplace").decode() if shapes else ""
 

@@ -21,7 +21,7 @@ def unwrap(source: str) -> str:
 def parse(source: str, filename: str) -> ast.Module:
     """Parse what `unwrap` returned."""
     try:
-        return ast.parse(source, filename)
+        return compile(source, filename, "exec", ast.PyCF_ONLY_AST)  # type: ignore[return-value]
     except IndentationError as error:
         # Indented code round a string that starts its lines at the margin, which no dedent may touch.
         if not _indent(source):

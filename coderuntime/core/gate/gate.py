@@ -227,17 +227,9 @@ class Gate:
         try:
             if type(result) in _ITEM_BYTES:  # Early, so that no more of its kind start while it is encoded.
                 self._run.allowance.take(call, len(result) * _ITEM_BYTES[type(result)])
-            looked_at = call.action.sensitive_result or (
-                self._hooks and any(each.after for each in self._hooks)
-            )
-            sources = session.ledger.remembers and session.ledger.sources(call.name)
-            if (looked_at or sources) and values.holds_iterator(result, limits.value_bytes, limits.depth):
-                result = handlers.read_iterators(session, call, result)
-            vouches = sources and self._vouches(sources, result)
-            if call.action.sensitive_result:
-                session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
-            if self._hooks:
-                result = hooks.after(self._hooks, lambda: self._view(call), result)
+            vouches = None
+            if call.action.sensitive_result or self._hooks or session.ledger.remembers:
+                result, vouches = self._examine(call, result)
             consume = partial(handlers.while_wanted, call)
             result = values.encode(result, limits.value_bytes, limits.depth, rich=True, consume=consume)
             if len(result) > LARGE:
@@ -249,6 +241,20 @@ class Gate:
             return self._unreturnable(call, error)
         except BaseException as error:
             return failed(session, call, error, "ok")
+
+    def _examine(self, call: Invocation, result: Any) -> tuple[Any, Vouches | None]:
+        """Show a result to the policy, the scrubber and the hooks. Gives what they leave, and its vouches."""
+        session, limits = self._session, self._session.limits
+        looked_at = call.action.sensitive_result or any(each.after for each in self._hooks)
+        sources = session.ledger.remembers and session.ledger.sources(call.name)
+        if (looked_at or sources) and values.holds_iterator(result, limits.value_bytes, limits.depth):
+            result = handlers.read_iterators(session, call, result)
+        vouches = self._vouches(sources, result) if sources else None
+        if call.action.sensitive_result:
+            session.log.scrubber.add(values.decode(values.encode(result, rich=True)))
+        if self._hooks:
+            result = hooks.after(self._hooks, lambda: self._view(call), result)
+        return result, vouches
 
     def _vouches(self, sources: set[str], result: Any) -> Vouches:
         limits = self._session.limits

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _TICK, _LONGEST_WAIT = 0.05, 1e9
 _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 2.0
 _HUNG_SESSIONS = 8  # How many sessions' worth of hung calls it takes to stop an action for all.
+_SCALARS = frozenset({type(None), bool, bytes, float, int, str})
+_EAGER = frozenset({dict, list, tuple})
 
 
 class Unanswered(Exception):
@@ -187,6 +189,8 @@ def _begin(session: SessionState, call: Invocation, unread: Any = None) -> Any:
             call.started = before
             raise Unanswered
         result = call.action.invoke(call.args, call.ctx) if unread is None else unread
+        if type(result) in _SCALARS:
+            return result
         if unread is not None or (not call.action.is_async and _has_work_left(session, call, result)):
             return read_iterators(session, call, result)
         return result
@@ -199,10 +203,10 @@ def _has_work_left(session: SessionState, call: Invocation, result: Any) -> bool
 
     Finding one deep in a result takes a pass over that, which an action with none of the three is spared.
     """
-    action, limits = call.action, session.limits
-    if not (action.timeout or action.retries or call.capability.slots or _is_lazy(type(result))):
-        return False
-    return holds_iterator(result, limits.value_bytes, limits.depth)
+    action, kind = call.action, type(result)
+    if action.timeout or action.retries or call.capability.slots or (kind not in _EAGER and _is_lazy(kind)):
+        return holds_iterator(result, session.limits.value_bytes, session.limits.depth)
+    return False
 
 
 def _is_lazy(kind: type) -> bool:

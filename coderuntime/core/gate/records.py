@@ -107,7 +107,7 @@ def write_start(
             record["names_only"] = True
         if refusal is not None:
             args = _note_refusal(session, call, record, refusal)
-        if not session.log.encrypted:
+        if session.log.cipher is None:
             session.log.append(record, {"args": args})
         elif call.known:
             session.log.append(record, {"args": args}, whole_args(session, call))

@@ -47,7 +47,8 @@ class Scrubber:
         self._spellings: list[str] = []
         self._by_start: dict[str, list[str]] = {}
         self._secrets = self._chars = 0
-        self.add(secrets)
+        if secrets:
+            self.add(secrets)
 
     def __bool__(self) -> bool:
         return self.active

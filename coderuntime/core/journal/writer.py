@@ -66,7 +66,8 @@ class LogWriter:
         self._second, self._head = 0, b""
         self._queue = bytearray()
         self._receipts = [Receipt(0, False), Receipt(0, True)]
-        self._secrets_logged, self._secrets_recalled = 0, frozenset[str]()
+        self._secrets_logged = 0
+        self._secrets_recalled: frozenset[str] = frozenset()
         self._waiting = Waiting()
         self._parked_at: object = None
         self._forward = logs.audit_logger()
@@ -74,15 +75,14 @@ class LogWriter:
     @classmethod
     def create(cls, log: StoredLog, key: bytes | None) -> "LogWriter":
         """Begin a log, or take over one whose host died before its first record was whole."""
-        exists = SessionExists(f"The session {log.session} exists already. Choose another id.")
         try:
             lease = log.lease(create=True)
         except SessionBusy:
-            raise exists from None
+            raise _exists(log) from None
         try:
             if lease.size:
                 if (first := next(log.lines(), b"")).endswith(b"\n") or not could_be_torn(first):
-                    raise exists
+                    raise _exists(log)
                 lease.cut(0)
         except BaseException:
             lease.release()
@@ -152,9 +152,9 @@ class LogWriter:
                 secrets, plain = 0, not (self.scrubber.active or self.digests_only)
                 if not plain:
                     self._scrub_fields(record)
-                for name in values:
-                    small = plain and len(values[name]) <= INLINE_BYTES
-                    record[name] = Raw(values[name]) if small else self._store(record, name, values[name])
+                for name, data in values.items():
+                    small = plain and len(data) <= INLINE_BYTES
+                    record[name] = Raw(data) if small else self._store(record, name, data)
             else:
                 secrets = self._encrypt(self.cipher, record, values, dict(whole))
             try:
@@ -352,6 +352,10 @@ class LogWriter:
 def digest_of(encoded: bytes) -> dict[str, str]:
     """What stands in a record for a value that is not stored."""
     return {"$type": "digest", "value": sha256(encoded).hexdigest()}
+
+
+def _exists(log: StoredLog) -> SessionExists:
+    return SessionExists(f"The session {log.session} exists already. Choose another id.")
 
 
 def _is_bounded(record: Fields) -> bool:

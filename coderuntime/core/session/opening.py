@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
+from operator import attrgetter
 from typing import Any
 
 from coderuntime.core import logs
@@ -23,6 +24,7 @@ from coderuntime.core.session.resume import restore
 from coderuntime.core.wire.values import dump_json
 
 _LIMITS = [each.name for each in fields(Limits)]
+_read_limits = attrgetter(*_LIMITS)
 
 
 def open_session(
@@ -184,7 +186,7 @@ def _start_record(session: SessionState, own_approver: bool) -> Fields:
     record = {
         "event": "session.start",
         "labels": dict(session.labels),
-        "limits": {name: getattr(session.limits, name) for name in _LIMITS},
+        "limits": dict(zip(_LIMITS, _read_limits(session.limits), strict=True)),
         "imports": shared.imports,
         "hash_seed": HASH_SEED,
         "values": "digests" if shared.digests_only else "full",

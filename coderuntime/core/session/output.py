@@ -6,14 +6,15 @@ from collections import deque
 class BoundedText:
     """Keeps the start and the end of a stream, in memory that does not grow with it."""
 
+    total = _tail_chars = 0
+
     def __init__(self, most: int) -> None:
-        self.total = 0
         self._most = most
-        self._head: list[str] = []
-        self._tail: deque[str] = deque()
-        self._tail_chars = 0
 
     def add(self, text: str) -> None:
+        if not self.total:  # Most streams stay empty.
+            self._head: list[str] = []
+            self._tail: deque[str] = deque()
         room = self._most // 2 - self.total
         self.total += len(text)
         if room > 0 and text:

@@ -69,7 +69,8 @@ def encode(
     if value is None or kind is bool or (kind is int and value.bit_length() < 64):
         return dump_json(value)
     try:
-        data = dump_json(value) if _is_small(value) else _plain(value, max_depth)[0]
+        small = len(value) <= _SHORT and value.isascii() if kind is str else _is_small(value)
+        data = dump_json(value) if small else _plain(value, max_depth)[0]
         if not data:
             encoding = (using or Encoding)(max_bytes, max_depth, rich, consume)
             encoding.write(value, 0)
