@@ -51,7 +51,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         return cursor.fetchall() if cursor.rownumber is not None else []
 
     def count(self, statement: bytes, parameters: list[bytes]) -> int:
-        """How many rows the statement gives. Its `$1`, `$2`... are in PostgreSQL's binary format.
+        """How many rows the statement gives or adds. Its `$1`, `$2`... are in PostgreSQL's binary format.
 
         It goes round psycopg's cursors, which take as long as the server does for a small insert.
         """
@@ -71,7 +71,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         result = self.wait(generators.execute(self.pgconn))[-1]
         if result.status not in _SUCCESS:
             raise psycopg.errors.error_from_result(result)
-        return int(result.ntuples)
+        return int(result.command_tuples or 0)
 
     def has_news(self) -> bool:
         """Between statements, all that a server has to say is that it is closing the connection."""

@@ -28,11 +28,9 @@ _OURS = "id = %(id)s AND token = %(token)s"
 HELD = f"""held AS (
     UPDATE coderuntime_logs SET changes = %(change)s WHERE {_OURS} AND changes <= %(change)s RETURNING id
 )"""
-_LINES = """
-    WITH held AS (
-        UPDATE coderuntime_logs SET size = size + length($4::bytea)
-        WHERE id = $1 AND token = $2 AND size = $3 RETURNING id
-    ), lines AS (INSERT INTO coderuntime_lines SELECT id, $3, $4 FROM held WHERE $4 <> '')
+_GROW = """
+    UPDATE coderuntime_logs SET size = size + length($4::bytea)
+    WHERE id = $1 AND token = $2 AND size = $3 RETURNING id
 """
 # $5 has the values end to end, and $6 says "digest start length" of each.
 _SMALL_VALUES = """, small AS (
@@ -43,9 +41,10 @@ _SMALL_VALUES = """, small AS (
 """
 _NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
 _APPEND = {
-    (values, durable): f"{_LINES}{_SMALL_VALUES * values} SELECT {result} FROM held".encode()
+    (lines, values, durable): f"WITH held AS ({grow}){_SMALL_VALUES * values} {last} FROM held".encode()
+    for lines, last in ((False, "SELECT"), (True, "INSERT INTO coderuntime_lines SELECT id, $3, $4"))
     for values in (False, True)
-    for durable, result in ((False, _NO_WAIT_FOR_DISK), (True, "1"))
+    for durable, grow in ((False, f"{_GROW}, {_NO_WAIT_FOR_DISK}"), (True, _GROW))
 }
 _PUT = f"""
     WITH {HELD}, part AS (
@@ -220,7 +219,7 @@ class PostgresLease:
             starts = itertools.accumulate(map(len, values.values()), initial=1)
             entries = (f"{name} {at} {len(values[name])}" for name, at in zip(values, starts, strict=False))
             given += [b"".join(values.values()), ",".join(entries).encode()]
-        return bool(self._ask(self._database.count, _APPEND[bool(values), durable], given))
+        return bool(self._ask(self._database.count, _APPEND[bool(data), bool(values), durable], given))
 
     def _forget_synced(self) -> None:
         self._unsynced, self._unsynced_values, self._kept_value_bytes = bytearray(), {}, 0
