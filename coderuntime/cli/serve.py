@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,6 +40,9 @@ def serve(
     port: Annotated[int, _option("--port", "N", "0 takes any free port.", min=0, max=65535)] = 8000,
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     names: Annotated[list[str] | None, _option("--allow-host", "NAME", "Answer to this name too.")] = None,
+    public_url: Annotated[
+        str | None, _option("--public-url", "URL", "The page's address, for the links in webhooks.")
+    ] = None,
     allow_labels: Annotated[
         list[str] | None, _option("--allow-label", "NAME", "Let requests set this label, which rules use.")
     ] = None,
@@ -80,13 +84,17 @@ def serve(
     if ray is None and ray_actors:
         raise ConfigError("--ray-actors needs a cluster. Give --ray ADDRESS too.")
     from coderuntime.service.app import make_app as make_web_app
+    from coderuntime.service.guard import is_loopback
     from coderuntime.service.server import WebServer, listen, url_of
     from coderuntime.service.service import Service, ServiceOptions
+    from coderuntime.service.webhook import SECRET_VARIABLE, URL_VARIABLE, load_webhook
 
     settings = with_review(settings, review)
     tokens, generated = load_tokens(os.environ, approvers, generate or ())
-    for name in VARIABLES:
-        os.environ.pop(name, None)  # So that no program which a capability starts inherits them.
+    if tokens.has_scraper and not find_spec("prometheus_client"):
+        raise ConfigError("Metrics need prometheus_client. Install coderuntime with its extra `serve`.")
+    # So that no program which a capability starts inherits them.
+    taken = {name: os.environ.pop(name, "") for name in (*VARIABLES, URL_VARIABLE, SECRET_VARIABLE)}
     site = _site(host, names or [], tokens)
     options = ServiceOptions(
         tokens=tokens,
@@ -102,6 +110,8 @@ def serve(
     )
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(host, port))
+        own_url = url_of(listener) if is_loopback(host) and not names else None
+        options = replace(options, webhook=load_webhook(taken, public_url or own_url))
         runtime, agent = _start(stack, settings, model, approvers, ray, ray_actors)
         service = Service(runtime, agent, options)
         # uvicorn raises the signal again once it has stopped serving, and tasks need their grace after that.

@@ -5,6 +5,7 @@ The store says where in the session's log the task began, before any of it runs.
 
 import json
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -73,6 +74,8 @@ class Attempts:
     key: bytes | None
     labelling: Labelling
     contexts: Contexts
+    on_end: Callable[[str], object]
+    """Gets the id of each task that this server has ended."""
 
     def conversation(
         self, row: SessionRow, context: RequestContext | None, *, variables: bool | None = True
@@ -235,12 +238,14 @@ class Attempts:
         outcome["finished_at"] = None if outcome["status"] == "paused" else now()
         told = self._told(task.id, row, outcome, changes["changes"]) if "changes" in changes else {}
         with self.turns.writing(job.turn, last=True):
-            self.store.update_task(task.id, **outcome)
+            stored = self.store.update_task(task.id, **outcome)
             self.store.set_outcomes(told)
             if changes:
                 self.store.update_session(row.id, **changes)
         for id in told:
             self.feeds.wake(id)
+        if stored and outcome["status"] in FINAL:
+            self.on_end(task.id)
 
     def _told(self, task_id: str, row: SessionRow, outcome: _Values, changes: str) -> outcomes.Outcomes:
         """What a task's end, with which its session's changes became `changes`, means for each task's own."""

@@ -48,6 +48,9 @@ MIGRATIONS = (
     ALTER TABLE tasks ADD COLUMN context {bytes};
     CREATE INDEX tasks_by_client ON tasks (client, seq);
     CREATE INDEX tasks_by_client_and_status ON tasks (client, status, seq);
+    CREATE TABLE notices (
+        id TEXT PRIMARY KEY, created_at TEXT NOT NULL, tries INTEGER NOT NULL, due_at DOUBLE PRECISION
+    );
     CREATE INDEX tasks_with_context ON tasks (id) WHERE context IS NOT NULL;
     CREATE INDEX sessions_with_context ON sessions (id)
         WHERE context IS NOT NULL AND staged = 0 AND (lasting = 0 OR closed = 1);

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coderuntime.service.refusals import Refusal
-from coderuntime.service.tokens import Tokens
+from coderuntime.service.tokens import SCRAPER_VARIABLE, Tokens
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 _HEADERS = {
@@ -94,11 +94,16 @@ class Guard:
             raise Refusal(403, "The server does not go by this Host. Start it with --allow-host NAME.")
         if not all(self.site.has_origin(origin, host) for origin in headers.getlist("origin")):
             raise Refusal(403, "Pages of another Origin may not call this server.")
-        if scope["path"].startswith("/api"):
+        scraping = scope["path"] == "/metrics" and self.tokens.has_scraper
+        if scraping or scope["path"].startswith("/api"):
             scope["caller"] = self.tokens.caller(headers.get("authorization", ""))
             if scope["caller"] is None:
                 message = "Send a valid token, as Authorization: Bearer TOKEN."
                 raise Refusal(401, message, {"WWW-Authenticate": "Bearer"})
+            if scraping != (scope["caller"].role == "scraper"):
+                raise Refusal(
+                    403, f"{SCRAPER_VARIABLE} opens /metrics and nothing else, and no other token does."
+                )
 
     async def _body(self, scope: Scope, receive: Receive) -> bytes:
         most = self.max_body if "caller" in scope else 0

@@ -79,7 +79,9 @@ class Scheduler:
     def cancel(self, task: TaskRow, by: str) -> None:
         """Returns when the task has stopped, or after a few seconds. It will stop even across a restart."""
         give_up = time.monotonic() + _PATIENCE_SECONDS
-        if not self._store.cancel_if_waiting(task.id, by) and task.cancelled_by is None:
+        if self._store.cancel_if_waiting(task.id, by):
+            self._attempts.on_end(task.id)
+        elif task.cancelled_by is None:
             self._store.update_task(task.id, cancelled_by=by)
         while self._store.status(task.id) not in (*FINAL, None) and time.monotonic() < give_up:
             for job in self.jobs:

@@ -33,8 +33,10 @@ from coderuntime.service.contexts import Contexts
 from coderuntime.service.cursors import Cursors
 from coderuntime.service.database import Database
 from coderuntime.service.feeds import Feed, Feeds
+from coderuntime.service.findings import KeptFindings
 from coderuntime.service.labels import Labelling
 from coderuntime.service.models import Decision, NewSession, NewTask
+from coderuntime.service.notices import Notices
 from coderuntime.service.protocols import AgentLike
 from coderuntime.service.refusals import BadField, Refusal, try_later
 from coderuntime.service.relay import Relay
@@ -48,9 +50,11 @@ from coderuntime.service.store import TaskStore
 from coderuntime.service.tokens import Caller, Tokens
 from coderuntime.service.turns import Turn, Turns
 from coderuntime.service.upkeep import Upkeep
+from coderuntime.service.webhook import Webhook
 from coderuntime.stores.opening import open_store
 
 if TYPE_CHECKING:
+    from coderuntime.service.metrics import Metrics
     from coderuntime.stores.postgres import PostgresStore
 
 _SUMMARY_CHARS = 200
@@ -74,6 +78,7 @@ class ServiceOptions:
     secret: Secret | None = None
     """If given, the task store is encrypted."""
     root: Path | None = None
+    webhook: Webhook | None = None
     upkeep_seconds: float = 2
 
 
@@ -98,7 +103,13 @@ class Service:
         _warn_of_strangers(self.store, clients)
         self._conversations = _conversations(runtime, options.idle_sessions, database.shared)
         parts = self.store, self._turns, self.logs, self._conversations, self.feeds
-        self._attempts = Attempts(runtime, agent, *parts, options.key, self._labelling, self._contexts)
+        self.findings = KeptFindings(database, self.logs, options.key)
+        self.metrics = metrics = self._make_metrics() if options.tokens.has_scraper else None
+        on_end, on_try = (metrics.task_ended, metrics.tried_webhook) if metrics else (_ignore, _ignore)
+        self._attempts = Attempts(
+            runtime, agent, *parts, options.key, self._labelling, self._contexts, on_end
+        )
+        self._notices = Notices(database, options.webhook, on_try) if options.webhook else None
         outcomes.tell_old_tasks(self.store, self.logs)
         self._scheduler = Scheduler(self._attempts, options.workers)
         self._relay = Relay(self.store, self._turns, self._scheduler, self.feeds)
@@ -108,6 +119,7 @@ class Service:
             Chore("heartbeat", min(options.upkeep_seconds, database.lease_seconds / 5), self._scheduler.mend),
             Chore("upkeep", options.upkeep_seconds, self._upkeep.do),
             *([Chore("relay", _RELAY_SECONDS, self._relay.exchange)] if database.shared else []),
+            *([Chore("webhook", options.upkeep_seconds, self._notices.send)] if self._notices else []),
         ]
 
     def access(self, caller: Caller) -> Access:
@@ -218,6 +230,8 @@ class Service:
                     self._store_changes(turn, current, None)
                     raise Refusal(409, "These are not the changes that were reviewed. Look at them again.")
                 (session.commit if outcome == "committed" else session.discard)()
+                if self.metrics:
+                    self.metrics.reviewed(outcome)
                 review = {"outcome": outcome, "by": by, "at": now(), "files": current["staged"]}
                 self._store_changes(turn, staged(session) | {"review": json.dumps(review)}, review)
 
@@ -225,12 +239,19 @@ class Service:
         """Returns how many tasks are still running. If any are, the store stays open for them."""
         self.feeds.close()
         left = self._scheduler.close(grace)
+        for part in filter(None, (self._notices, self.findings, self.metrics)):
+            part.close()
         for chore in self._chores:
             chore.stop()
         self._conversations.close()
         if not left:
             self.store.close()
         return left
+
+    def _make_metrics(self) -> "Metrics":
+        from coderuntime.service.metrics import Metrics
+
+        return Metrics(self.store, self.logs, self.options.workers, lambda: len(self._scheduler.jobs))
 
     def _new_session(self, id: str, body: NewSession, client: str, **columns: Any) -> SessionRow:
         columns |= terms.session_terms(body, self.runtime.limits, self._labelling, client)
@@ -320,6 +341,10 @@ def _warn_of_strangers(store: TaskStore, clients: Collection[str]) -> None:
                 f"{count} tasks of {client or 'CODERUNTIME_TOKEN'} stay queued, since this server has no "
                 "token for that client. Give it one, or have an approver cancel them."
             )
+
+
+def _ignore(_: object) -> None:
+    pass
 
 
 def _repeated(id: str, same_body: bool) -> str:

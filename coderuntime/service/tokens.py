@@ -1,4 +1,4 @@
-"""Who may call: the single client, named clients, and named approvers."""
+"""Who may call: the single client, named clients, named approvers, and whatever scrapes the metrics."""
 
 import hashlib
 import re
@@ -14,8 +14,8 @@ from coderuntime.service.scopes import SINGLE
 from coderuntime.text import read_text
 
 CLIENT_VARIABLE, CLIENTS_VARIABLE = "CODERUNTIME_TOKEN", "CODERUNTIME_CLIENTS"
-APPROVERS_VARIABLE = "CODERUNTIME_APPROVERS"
-VARIABLES = (CLIENT_VARIABLE, CLIENTS_VARIABLE, APPROVERS_VARIABLE)
+APPROVERS_VARIABLE, SCRAPER_VARIABLE = "CODERUNTIME_APPROVERS", "CODERUNTIME_METRICS_TOKEN"
+VARIABLES = (CLIENT_VARIABLE, CLIENTS_VARIABLE, APPROVERS_VARIABLE, SCRAPER_VARIABLE)
 STRONG_LENGTH = 16
 _TOKEN = re.compile(r"[!-~]+")
 _NAME = re.compile(r"\w[\w .@+'-]{0,99}")
@@ -26,7 +26,7 @@ _ENTRY = re.compile(rf"(?P<holder>{_HOLDER.pattern})\s*=\s*(?P<quote>[\"']?)(?P<
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    role: Literal["client", "approver"]
+    role: Literal["client", "approver", "scraper"]
     name: str
     client: str | None = None
     """For a client, the name that its rows have."""
@@ -42,6 +42,7 @@ class Tokens:
         client: str | None,
         approvers: Iterable[tuple[str, str]] = (),
         clients: Iterable[tuple[str, str]] = (),
+        scraper: str | None = None,
     ) -> None:
         self._callers: dict[bytes, Caller] = {}
         self.approvers: list[Caller] = []
@@ -57,6 +58,9 @@ class Tokens:
         for holder, token in approvers:
             self._add(approver := _approver(holder), token)
             self.approvers.append(approver)
+        self.has_scraper = scraper is not None
+        if scraper is not None:
+            self._add(Caller("scraper", "the metrics' scraper"), scraper)
 
     def caller(self, authorization: str) -> Caller | None:
         scheme, _, token = authorization.partition(" ")
@@ -101,7 +105,8 @@ def load_tokens(
     for holder in dict.fromkeys(generate):
         token = made[f"Approver {holder}"] = secrets.token_hex(24)
         approvers.append((holder, token))
-    return Tokens(client or None, approvers, clients), made
+    scraper = environ.get(SCRAPER_VARIABLE, "").strip()
+    return Tokens(client or None, approvers, clients, scraper or None), made
 
 
 def _pairs(entries: list[str], place: str) -> Iterator[tuple[str, str]]:

@@ -30,8 +30,9 @@ def require_log(service: Service, task: TaskRow) -> None:
 
 
 def report(service: Service, task: TaskRow) -> Document:
-    from coderuntime.audit.report import content_security_policy, render_report
+    from coderuntime.audit.report import content_security_policy, report_of
 
     require_log(service, task)
-    html = render_report(service.logs.log(task.session_id), service.options.key)
+    # A ticket does not say who holds it.
+    html = report_of([service.logs.log(task.session_id)], service.options.key, discreet=True)
     return Document(html, f"sandbox allow-scripts; {content_security_policy()}")

@@ -1,4 +1,4 @@
-"""The routes under /api, by job. Each module has the bodies that only its own routes use."""
+"""The routes that need a token, by job. Each module has the bodies that only its own routes use."""
 
 from coderuntime.service.routes import (
     about,
@@ -6,6 +6,8 @@ from coderuntime.service.routes import (
     approvals,
     changes,
     files,
+    findings,
+    metrics,
     sessions,
     tasks,
     values,
@@ -20,4 +22,6 @@ ROUTERS = (
     values.router,
     sessions.router,
     changes.router,
+    findings.router,
+    metrics.router,
 )
