@@ -119,7 +119,7 @@ def flags(words, command):
 
 
 def routes():
-    for path in sorted((PACKAGE / "service").glob("*.py")):
+    for path in sorted((PACKAGE / "service").rglob("*.py")):
         found = re.findall(r'@\w+\.(get|post|put|delete)\(\s*"([^"]+)"', path.read_text())
         yield from (f"{method.upper()} {route}" for method, route in found)
 
