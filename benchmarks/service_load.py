@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +48,18 @@ class Server:
         self._local = threading.local()
         self.accepted: list[str] = []
 
-    def ask(self, path: str, body: object = None, key: str | None = None) -> Any:
+    def send(self, path: str, body: object = None, key: str | None = None) -> HTTPResponse:
+        """`body` is JSON data, or an open file."""
         if not hasattr(self._local, "connection"):
-            self._local.connection = HTTPConnection("127.0.0.1", self._port, timeout=90)
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+            self._local.connection = HTTPConnection("127.0.0.1", self._port, timeout=90, blocksize=MB)
+        data = body if body is None or hasattr(body, "read") else json.dumps(body).encode()
         headers = {"Authorization": f"Bearer {self._token}"} | ({"Idempotency-Key": key} if key else {})
-        self._local.connection.request(method, path, data, headers)
-        response = self._local.connection.getresponse()
+        self._local.connection.request("GET" if body is None else "POST", path, data, headers)
+        response: HTTPResponse = self._local.connection.getresponse()
+        return response
+
+    def ask(self, path: str, body: object = None, key: str | None = None) -> Any:
+        response = self.send(path, body, key)
         answer = json.load(response)
         if response.status > 201:
             sys.exit(f"{path} answered {response.status}: {answer}")

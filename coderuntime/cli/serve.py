@@ -61,6 +61,16 @@ def serve(
         int, _option("--max-queue", "N", "Tasks that may wait, for each client.", min=1)
     ] = 1000,
     max_body_mb: Annotated[int, _option("--max-body-mb", "N", "The largest request.", min=1)] = 4,
+    max_upload_mb: Annotated[int, _option("--max-upload-mb", "N", "The largest uploaded file.", min=1)] = 100,
+    max_task_uploads_mb: Annotated[
+        int, _option("--max-task-uploads-mb", "N", "The uploads of one task, together.", min=1)
+    ] = 500,
+    max_unused_uploads_mb: Annotated[
+        int, _option("--max-unused-uploads-mb", "N", "A client's uploads that no task has written.", min=1)
+    ] = 1000,
+    upload_folder: Annotated[
+        str | None, _option("--upload-folder", "PATH", "In the root. Default: uploads/{client}/{task}.")
+    ] = None,
     idle_sessions: Annotated[
         int, _option("--idle-sessions", "N", "Idle sessions that keep their worker.", min=0)
     ] = 200,
@@ -87,6 +97,7 @@ def serve(
     from coderuntime.service.guard import is_loopback
     from coderuntime.service.server import WebServer, listen, url_of
     from coderuntime.service.service import Service, ServiceOptions
+    from coderuntime.service.uploads import DEFAULT_FOLDER, UploadLimits
     from coderuntime.service.webhook import SECRET_VARIABLE, URL_VARIABLE, load_webhook
 
     settings = with_review(settings, review)
@@ -107,6 +118,10 @@ def serve(
         key=read_key(settings.audit_key_file),
         secret=settings.store().secret,
         root=settings.root,
+        upload_folder=upload_folder or DEFAULT_FOLDER,
+        upload_limits=UploadLimits(
+            max_upload_mb << 20, max_task_uploads_mb << 20, max_unused_uploads_mb << 20
+        ),
     )
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(host, port))

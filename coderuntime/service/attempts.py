@@ -25,7 +25,8 @@ from coderuntime.core import logs
 from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.core.journal.store import Store
 from coderuntime.serialize import result_to_json
-from coderuntime.service import outcomes, task_log, terms
+from coderuntime.service import outcomes, task_log, task_pictures, terms
+from coderuntime.service.attaching import Attaching
 from coderuntime.service.contexts import Contexts, RequestContext
 from coderuntime.service.feeds import Feed, Feeds
 from coderuntime.service.labels import Labelling
@@ -168,17 +169,23 @@ class Attempts:
                 raise
         if ended:
             return task_log.recall(log, task.kind, self.key, self.runtime.limits.observation_chars)
-        if not begun and job.cancelled.is_set():
-            return None
-        if not begun:
+        attaching, cancelled = Attaching.of(task, log), job.cancelled
+        if not begun and (cancelled.is_set() or not attaching.is_open):
             self.clear(session, job.turn)
-        feed = self._begin(job, task, row, task.log_start if begun else log.size())
+        if not begun and cancelled.is_set():
+            return None
+        feed = self._begin(job, task, row, task.log_start if begun or attaching.begun else log.size())
 
         def hear(event: Any) -> None:
+            if event.kind == "picture":
+                task_pictures.keep(self.store, task.id, event.outputs[0])
             feed.hear(event)
             self.feeds.wake(task.id, only_output=True)
 
-        cancelled, inputs = job.cancelled, json.loads(task.inputs)
+        for upload in () if begun else attaching.write(session, self.store.uploads, hear, cancelled):
+            if self._logged(upload)["status"] == "paused":
+                return attaching.as_paused(upload)
+        inputs = attaching.inputs()
         if task.kind == "code":
             if cancelled.is_set():
                 return result_to_json(session.abandon()) if begun else None
@@ -192,7 +199,7 @@ class Attempts:
         if begun:
             return self.agent.resume(session, on_event=hear, cancel=cancelled).to_data()
         return self.agent.run(
-            task.text, session=session, inputs=inputs, on_event=hear, cancel=cancelled
+            attaching.prompt(), session=session, inputs=inputs, on_event=hear, cancel=cancelled
         ).to_data()
 
     def _leave_to_its_server(self, row: SessionRow) -> None:

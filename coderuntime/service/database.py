@@ -46,6 +46,7 @@ MIGRATIONS = (
     ALTER TABLE sessions ADD COLUMN context {bytes};
     ALTER TABLE tasks ADD COLUMN client TEXT NOT NULL DEFAULT '';
     ALTER TABLE tasks ADD COLUMN context {bytes};
+    ALTER TABLE tasks ADD COLUMN attached {bytes};
     CREATE INDEX tasks_by_client ON tasks (client, seq);
     CREATE INDEX tasks_by_client_and_status ON tasks (client, status, seq);
     CREATE TABLE notices (
@@ -54,6 +55,19 @@ MIGRATIONS = (
     CREATE INDEX tasks_with_context ON tasks (id) WHERE context IS NOT NULL;
     CREATE INDEX sessions_with_context ON sessions (id)
         WHERE context IS NOT NULL AND staged = 0 AND (lasting = 0 OR closed = 1);
+    CREATE TABLE upload_files (
+        id TEXT PRIMARY KEY, upload_id TEXT UNIQUE, client TEXT NOT NULL, name {bytes} NOT NULL,
+        size BIGINT NOT NULL, sha256 {bytes}, expires_at TEXT,
+        task_id TEXT REFERENCES tasks (id) ON DELETE CASCADE
+    );
+    CREATE TABLE upload_parts (
+        file_id TEXT REFERENCES upload_files ON DELETE CASCADE, start BIGINT, data {bytes} NOT NULL,
+        PRIMARY KEY (file_id, start)
+    );
+    CREATE TABLE task_pictures (
+        task_id TEXT REFERENCES tasks (id) ON DELETE CASCADE, digest TEXT, data {bytes} NOT NULL,
+        PRIMARY KEY (task_id, digest)
+    );
     """,
 )
 """Each makes the next format of the store. Never change one that has been released."""

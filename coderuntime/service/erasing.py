@@ -11,6 +11,7 @@ from coderuntime.audit.needles import Needles
 from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.store import Store
 from coderuntime.service.database import MIGRATIONS, Database
+from coderuntime.service.erasing_files import StoredFiles
 from coderuntime.service.rows import Columns, now
 
 if TYPE_CHECKING:
@@ -21,12 +22,12 @@ _ERASED = "[erased]"
 _BLANK: dict[str, dict[str, Any]] = {
     "tasks": {
         "text": _ERASED, "summary": _ERASED, "inputs": "{}", "preview": "",
-        "result": None, "events": None, "error": None,
+        "result": None, "events": None, "error": None, "attached": None,
     },
     "sessions": {"changes": "[]", "review": None},
 }  # fmt: skip
 _KEPT = ("terms", "cancelled_by", "key", "outcome")
-_JSON = ("inputs", "result", "changes", "review", "terms", "outcome")
+_JSON = ("inputs", "attached", "result", "changes", "review", "terms", "outcome")
 
 
 def erase_tasks(logs: Store, needles: Needles, *, only: set[str] | None, dry_run: bool) -> Iterator[Erasure]:
@@ -35,12 +36,16 @@ def erase_tasks(logs: Store, needles: Needles, *, only: set[str] | None, dry_run
         return
     with closing(database):
         columns = Columns(logs.secret.cipher("tasks") if logs.secret else None)
+        files = StoredFiles(database, columns, needles)
+        # A task may take an upload meanwhile, and is then found below. Only SQLite stays in an old format.
+        if only is None and (database.shared or database.read("PRAGMA user_version")[0]["user_version"] >= 3):
+            yield from files.erase_unused(dry_run)
         for table in _BLANK:
             for stored in _rows(database, table):
                 session = stored.get("session_id", stored["id"])
                 if only is None or session in only:
                     row = _Row(database, columns, table, stored)
-                    yield from (Erasure(session, *each) for each in row.erase(needles, dry_run))
+                    yield from (Erasure(session, *each) for each in row.erase(needles, files, dry_run))
         if not dry_run:
             database.purge()
 
@@ -50,21 +55,24 @@ class _Row:
         self._database, self._columns, self._table, self._stored = database, columns, table, stored
         self._id: str = stored["id"]
 
-    def erase(self, needles: Needles, dry_run: bool) -> Iterator[tuple[Any, str]]:
+    def erase(self, needles: Needles, files: StoredFiles, dry_run: bool) -> Iterator[tuple[Any, str]]:
         what = f"the task {self._id}" if self._table == "tasks" else "its row in the task store"
         try:
             row = self._columns.loaded(self._id, self._stored)
+            in_files = "attached" in row and files.hold_it(self._id)
         except StoreUnavailable:
             yield "kept", f"{what} may hold the text, and can't be read. Give its --secret-file"
             return
         for name in _KEPT:
             if _holds(row, name, needles):
                 yield "kept", f"`{name}` of {what} stays until its log is pruned"
-        if not any(_holds(row, name, needles) for name in _BLANK[self._table]):
+        if not (in_files or any(_holds(row, name, needles) for name in _BLANK[self._table])):
             return
         if row.get("status") == "running" or not (dry_run or self._blank(row)):
             yield "kept", f"{what} is running. Erase again when it has ended or paused"
         else:
+            if "attached" in row and not dry_run:
+                files.drop(self._id)
             yield "would erase" if dry_run else "erased", what
 
     def _blank(self, row: dict[str, Any]) -> bool:

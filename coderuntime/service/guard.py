@@ -74,7 +74,9 @@ class Guard:
 
         try:
             self._admit(scope)
-            unread = [await self._body(scope, receive)]
+            # That route reads its own body, a part at a time, and has its own limits.
+            streams = (scope["method"], scope["path"]) == ("POST", "/api/uploads")
+            unread = [] if streams else [await self._body(scope, receive)]
         except ClientDisconnect:
             return
         except Refusal as refusal:
@@ -85,7 +87,8 @@ class Guard:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
         # Bodies are JSON whatever `curl -d` calls them. A form on another site can't send the token.
-        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        if not streams:
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
         await self.app(scope, receive_again, send_guarded)
 
     def _admit(self, scope: Scope) -> None:

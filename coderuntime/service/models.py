@@ -73,6 +73,10 @@ class NewTask(NewSession):
     code: Text | None = Field(default=None, description="A snippet to run.", examples=["1 + 1"])
     task: Text | None = Field(default=None, description="Something for the server's model to do.")
     inputs: dict[Name, Any] = Field(default={}, description="Variables to set first.")
+    uploads: list[Name] = Field(default=[], description="Ids from POST /api/uploads. They are written first.")
+    upload_folder: Annotated[Text, StringConstraints(max_length=1000)] | None = Field(
+        default=None, description="Where they go, with {client} and {task} for those names."
+    )
     session_id: Name | None = None
 
 

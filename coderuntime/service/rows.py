@@ -15,7 +15,7 @@ OPEN = "('queued', 'running', 'paused')"
 
 _CLEAR = frozenset(
     {"id", "session_id", "task_id", "kind", "status", "key", "fingerprint", "cancelled_by", "warm_on"}
-    | {"created_at", "started_at", "finished_at", "expires_at", "idle_since", "client", "marks"}
+    | {"created_at", "started_at", "finished_at", "expires_at", "idle_since", "client", "marks", "upload_id"}
 )
 """The columns of text that queries compare. Any other text counts as something that a user or a tool said."""
 _ENCRYPTED = b"\xff"  # No UTF-8 starts with it.
@@ -90,6 +90,8 @@ class TaskRow:
     summary: str = ""
     text: str
     inputs: str = "{}"
+    attached: str | None = None
+    """Its uploads, as JSON."""
     result: str | None = None
     events: str | None = None
     outcome: str | None = None
@@ -122,9 +124,16 @@ class Columns:
 
     def loaded(self, row_id: str, stored: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: self._load(row_id, name, value) if isinstance(value, bytes) else value
+            name: self._opened(row_id, name, value).decode() if isinstance(value, bytes) else value
             for name, value in stored.items()
         }
+
+    def stored_bytes(self, row_id: str, name: str, data: bytes) -> bytes:
+        """For what is no text, and so may start with any byte."""
+        return self._sealed(row_id, name, b"\0" + data)
+
+    def loaded_bytes(self, row_id: str, name: str, stored: bytes) -> bytes:
+        return self._opened(row_id, name, stored)[1:]
 
     def blinded(self, text: str) -> str:
         """What stands for `text` in a column that is only ever compared."""
@@ -135,15 +144,17 @@ class Columns:
             return int(value) if isinstance(value, bool) else value
         if name in _CLEAR:
             return self.blinded(value) if name in ("key", "fingerprint") else value
-        data = value.encode(errors="replace")
+        return self._sealed(row_id, name, value.encode(errors="replace"))
+
+    def _sealed(self, row_id: str, name: str, data: bytes) -> bytes:
         return _ENCRYPTED + self.cipher.encrypt(data, f"{row_id}/{name}".encode()) if self.cipher else data
 
-    def _load(self, row_id: str, name: str, data: bytes) -> str:
+    def _opened(self, row_id: str, name: str, data: bytes) -> bytes:
         if not data.startswith(_ENCRYPTED):
-            return data.decode()
+            return data
         if self.cipher is None:
             raise StoreUnavailable("Another server encrypts the tasks. Give this one its --secret-file.")
         try:
-            return self.cipher.decrypt(data[1:], f"{row_id}/{name}".encode()).decode()
+            return self.cipher.decrypt(data[1:], f"{row_id}/{name}".encode())
         except WrongSecret:
             raise StoreUnavailable(f"The stored {name} of {row_id} has been altered.") from None

@@ -5,7 +5,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -50,6 +50,7 @@ from coderuntime.service.store import TaskStore
 from coderuntime.service.tokens import Caller, Tokens
 from coderuntime.service.turns import Turn, Turns
 from coderuntime.service.upkeep import Upkeep
+from coderuntime.service.uploads import DEFAULT_FOLDER, UploadLimits
 from coderuntime.service.webhook import Webhook
 from coderuntime.stores.opening import open_store
 
@@ -78,6 +79,8 @@ class ServiceOptions:
     secret: Secret | None = None
     """If given, the task store is encrypted."""
     root: Path | None = None
+    upload_folder: str = DEFAULT_FOLDER
+    upload_limits: UploadLimits = field(default_factory=UploadLimits)
     webhook: Webhook | None = None
     upkeep_seconds: float = 2
 
@@ -94,7 +97,8 @@ class Service:
         self._contexts = Contexts(options.secret, clients)
         self.logs, self.feeds = open_store(runtime.audit, options.secret), Feeds()
         database = _database(self.logs)
-        self.store = TaskStore(database, options.secret.cipher("tasks") if options.secret else None)
+        cipher = options.secret.cipher("tasks") if options.secret else None
+        self.store = TaskStore(database, cipher, options.upload_limits)
         self.unlimited = Access(self.store, EVERYTHING)
         """For the server itself, and for a ticket. A route has `access`."""
         self._cursors = Cursors(self.store.shared_key("cursors"))
@@ -165,7 +169,11 @@ class Service:
                 _require_open(row)
             if self.store.count("queued", scope) >= (most := self.options.max_queue):
                 raise try_later(429, f"The queue is full: {most} tasks of yours are waiting.")
+            if body.uploads:
+                folder = body.upload_folder or self.options.upload_folder
+                task = replace(task, attached=self.store.uploads.for_task(task, body.uploads, folder))
             self.store.add(task)
+            self.store.uploads.hand_over(task)
         self._scheduler.call()
         return id
 

@@ -12,6 +12,7 @@ from coderuntime.core.journal.store import SESSION_ID
 from coderuntime.service.database import Database
 from coderuntime.service.rows import OPEN, Columns, SessionRow, Status, TaskRow, TaskSpan, now
 from coderuntime.service.scopes import EVERYTHING, Scope
+from coderuntime.service.uploads import UploadLimits, Uploads
 
 Row = TypeVar("Row", TaskRow, SessionRow)
 _NAMES = {kind: [each.name for each in fields(kind)] for kind in (TaskRow, SessionRow)}
@@ -27,9 +28,12 @@ _BEHIND = f"CASE WHEN t.status = 'queued' THEN (SELECT status || ' ' || id {_FIR
 class TaskStore:
     """With a `cipher`, all that users and tools said is encrypted before the database sees it."""
 
-    def __init__(self, database: Database, cipher: Cipher | None = None) -> None:
+    def __init__(
+        self, database: Database, cipher: Cipher | None = None, limits: UploadLimits | None = None
+    ) -> None:
         self.database, self.columns = database, Columns(cipher)
         self.transaction = database.transaction
+        self.uploads = Uploads(database, self.columns, limits)
         try:
             self._check_secret(cipher)
         except BaseException:

@@ -31,10 +31,13 @@ def records(log: StoredLog, start: int = 0, end: int | None = None) -> Iterator[
 
 
 def progress(log: StoredLog, start: int | None, kind: str) -> tuple[bool, bool]:
-    """Whether the task has begun, and whether it has ended."""
-    events = set() if start is None else {record.event for record in records(log, start)}
-    family = "run" if kind == "code" else "agent"
-    return f"{family}.start" in events, f"{family}.end" in events
+    """Whether the task has begun, and whether it has ended. The calls that write its uploads come before."""
+    family, begun = "run" if kind == "code" else "agent", False
+    for record in () if start is None else records(log, start):
+        if begun and record.event == f"{family}.end":
+            return True, True
+        begun |= record.event == f"{family}.start" and "tool" not in record.fields
+    return begun, False
 
 
 def answered(log: StoredLog, start: int) -> set[str]:

@@ -13,6 +13,7 @@ from coderuntime.core.wire.values import TooLarge, encode
 from coderuntime.service.labels import Labelling, marks
 from coderuntime.service.models import NewSession, NewTask
 from coderuntime.service.refusals import BadField, Refusal
+from coderuntime.service.uploads import PATHS_VARIABLE
 
 _RULE_BYTES, _RULE_DEPTH = 4096, 12
 _CONTEXT_BYTES, _CONTEXT_DEPTH, _CONTEXT_VALUES = 1 << 14, 8, 1000
@@ -67,6 +68,8 @@ def check_task(body: NewTask, ceiling: Limits, has_model: bool) -> None:
     for name in body.inputs:
         if not name.isidentifier() or keyword.iskeyword(name) or name == "caps" or name.startswith("__"):
             raise BadField("An input needs a plain variable name other than caps.", "inputs", name)
+    if body.uploads and body.code and PATHS_VARIABLE in body.inputs:
+        raise BadField("This variable holds the uploads' paths. Use another name.", "inputs", PATHS_VARIABLE)
     try:
         encode(body.inputs, ceiling.value_bytes, ceiling.depth + 1)
     except TooLarge as error:

@@ -25,6 +25,7 @@ class Upkeep:
         self._wake_paused()
         self._let_go_of_closed()
         self._store.drop_contexts()
+        self._store.uploads.sweep()
         self._forget_pruned()
 
     def catch_up(self, task: TaskRow, turn: Turn) -> None:

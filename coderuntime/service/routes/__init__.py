@@ -8,8 +8,10 @@ from coderuntime.service.routes import (
     files,
     findings,
     metrics,
+    pictures,
     sessions,
     tasks,
+    uploads,
     values,
 )
 
@@ -19,6 +21,8 @@ ROUTERS = (
     activity.router,
     approvals.router,
     files.router,
+    uploads.router,
+    pictures.router,
     values.router,
     sessions.router,
     changes.router,

@@ -8,6 +8,7 @@ from coderuntime.service.downloads import attachment
 from coderuntime.service.models import RequestBody, Text
 from coderuntime.service.refusals import BadField
 from coderuntime.service.routes.common import Seen, Served, api_router, html, reply
+from coderuntime.service.uploads import attached
 
 router = api_router()
 
@@ -23,6 +24,7 @@ class WrittenFile(BaseModel):
     path: str
     sha256: str
     previewable: bool
+    uploaded: bool = Field(description="Whether it came with the task, and is as it came.")
     staged: bool = Field(description="Whether it was written for review, whatever has become of it since.")
 
 
@@ -37,9 +39,18 @@ class View(BaseModel):
 @router.get("/tasks/{task_id}/files", response_model=WrittenFiles)
 def list_files(service: Served, access: Seen, task_id: str) -> Response:
     """The files that the task wrote."""
-    written = views.files_of(service, access.task(task_id)).written
+    task = access.task(task_id)
+    written, given = (
+        views.files_of(service, task).written,
+        {(each.path, each.sha256) for each in attached(task)},
+    )
     files = [
-        {"path": path, **file._asdict(), "previewable": previews.is_previewable(path)}
+        {
+            "path": path,
+            **file._asdict(),
+            "previewable": previews.is_previewable(path),
+            "uploaded": (path, file.sha256) in given,
+        }
         for path, file in sorted(written.items())
     ]
     return reply({"files": files})
