@@ -88,6 +88,7 @@ def download(service: Served, ticket: str) -> Response:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    refusal: Refusal
     match error:
         case RequestValidationError():
             # Without the input, which may be large or secret.

@@ -224,7 +224,9 @@ class Attempts:
                 raise LeaseLost("It was cancelled just as it began.")
             if not row.started:
                 self.store.update_session(row.id, started=True)
-        feed = job.feed = self.feeds.live[task.id] = Feed.for_attempt(attempt, task.events, task.preview)
+        limits = terms.session_keywords(row.terms, self.runtime.limits)["limits"] or self.runtime.limits
+        feed = Feed.for_attempt(attempt, task.events, task.preview, limits.output_chars)
+        job.feed = self.feeds.live[task.id] = feed
         self.feeds.wake(task.id, only_output=True)
         return feed
 

@@ -14,6 +14,7 @@ from coderuntime.serialize import call_to_json
 MOST_EVENTS, MOST_BYTES = 2000, 512 * 1024
 PREVIEW_CHARS = 2000
 _TEXT_CHARS, _ARGUMENT_BYTES, _MOST_RESOURCES = 16_000, 2000, 20
+_OUTPUT_STOPS = "The limit output_chars is reached. If more is printed, its end is shown when the run ends."
 _IDS_PER_ATTEMPT = 10**9  # So that a task resumed after a crash never gives out an id again.
 
 
@@ -58,16 +59,17 @@ class Feed:
         self._last_dropped: int = state.get("last_dropped", 0)
         self._printed: dict[str, int] = state.get("printed", {})
         self._repeated: dict[str, int] = {}
-        self._id = 0
+        self._id = self._most_printed = 0
 
     @classmethod
-    def for_attempt(cls, attempt: int, saved: str | None, preview: str) -> "Feed":
+    def for_attempt(cls, attempt: int, saved: str | None, preview: str, most_printed: int = 0) -> "Feed":
         """Goes on from a pause. After a crash it starts empty, since what was saved is not all there was."""
         feed = cls(saved, preview)
         crashed = feed._attempt != attempt - 1
         if crashed:
             feed = cls()
         feed._attempt, feed._id, feed._repeated = attempt, (attempt - 1) * _IDS_PER_ATTEMPT, {**feed._printed}
+        feed._most_printed = most_printed
         if crashed:
             feed.add("notice", "The server stopped during this task, which now goes on from its log.")
         return feed
@@ -95,6 +97,8 @@ class Feed:
                 self.preview = (self.preview + text[-PREVIEW_CHARS:])[-PREVIEW_CHARS:]
                 for start in range(0, len(text), _TEXT_CHARS):
                     self._append(kind, {"text": text[start : start + _TEXT_CHARS], **fields})
+                if text and self._printed.get(kind) == self._most_printed:
+                    self._append("notice", {"text": _OUTPUT_STOPS, **fields})
             else:
                 if kind in ("request", "code") and self.preview[-1:] not in ("", "\n"):
                     self.preview += "\n"

@@ -95,6 +95,7 @@ class _Batch:
         """By path, the tasks that have changed it since it was last as the workspace has it."""
         self._first: dict[str, OwnChange] = {}
         self._last: dict[str, TaskSpan] = {}
+        self._vague: set[str] = set()
         self._undone_by: dict[TaskSpan, TaskSpan] = {}
 
     def add(self, task: TaskSpan, changes: dict[str, OwnChange]) -> None:
@@ -102,7 +103,9 @@ class _Batch:
         for path, change in changes.items():
             self._standing.setdefault(path, set()).add(task)
             first, self._last[path] = self._first.setdefault(path, change), task
-            if first.has_digests and change.has_digests and change.after == first.before:
+            if not change.has_digests:
+                self._vague.add(path)
+            elif path not in self._vague and change.after == first.before:
                 self._undone_by |= dict.fromkeys(self._standing.pop(path), task)
                 del self._first[path]
 
@@ -127,7 +130,9 @@ class _Batch:
     def _undoer(self, task: TaskSpan, standing: list[str]) -> TaskSpan | None:
         if not standing:
             return self._undone_by.get(task)
-        return None if any(self._last[path] == task for path in standing) else self._last[standing[0]]
+        # Without digests, a path that is staged no more was taken back by the last task that touched it.
+        shared = all(path in self._vague and len(self._standing[path]) > 1 for path in standing)
+        return self._last[standing[0]] if shared else None
 
 
 def _outcome(

@@ -1,35 +1,12 @@
 """A task's history comes from its log, whatever its feed has dropped."""
 
 import pytest
+from service.reading import Reader
 from service.serving import Served, until
 
 from coderuntime.agent.model import Reply, ToolCall
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.service import history as history_module
-
-
-class Reader:
-    """It keeps a task's history as the page does."""
-
-    def __init__(self, server, task_id, **params):
-        self.get = lambda **more: server.client.get(f"/api/tasks/{task_id}/history", params=params | more)
-        self.entries, self.live, self.cursor, self.pages = {}, [], "", 0
-
-    def read(self):
-        more = True
-        while more:
-            page = self.get(cursor=self.cursor).raise_for_status().json()
-            self.entries |= {each["key"]: each for each in page["entries"]}
-            self.live, self.cursor, more = page["live"], page["cursor"] or "", page["more"]
-            self.pages += 1
-        return self
-
-    def texts(self, *kinds):
-        return [each["text"] for each in self.entries.values() if each["kind"] in kinds]
-
-    def calls(self, *names):
-        calls = (each["call"] for each in self.entries.values() if each["kind"] == "call")
-        return [tuple(each[name] for name in names) for each in calls]
 
 
 def test_a_flood_of_reasoning_costs_no_earlier_step(tmp_path, monkeypatch):
@@ -70,6 +47,18 @@ def test_output_is_live_while_it_runs_and_whole_afterwards(served):
     served.wait(task_id)
     assert reader.read().entries[key]["text"].split() == [*map(str, range(5000)), "end"]
     assert reader.calls("status") == [("ok",)]
+
+
+def test_a_live_view_is_not_behind_the_events_and_says_where_output_stops(served):
+    served.gate("at once").set()
+    code = "import time\ncaps.shop.wait('at once')\nprint('x' * 500)\ntime.sleep(60)"
+    task_id = served.submit(code, limits={"output_chars": 300})
+    reader = Reader(served, task_id)
+    until(lambda: [each["kind"] for each in reader.read().live][-2:] == ["stdout", "notice"])
+    shown = reader.entries | {each["key"]: each for each in reader.live}
+    assert shown["call:1"]["call"]["status"] == "ok" and "output_chars" in reader.live[-1]["text"]
+    served.cancel(task_id)
+    assert "omitted" in reader.read().texts("stdout")[0]
 
 
 def test_each_call_says_who_answered_and_why_at_any_size_of_page(served):
@@ -115,7 +104,13 @@ def test_a_cursor_shows_nothing_of_another_task(served):
     )
     assert (first.texts("stdout"), second.texts("stdout")) == (["1\n"], ["2\n"])
     end = int(second.cursor.split(".")[1])
-    for cursor in ("0.0.0.0", f"{end - 5}.{end}.0.0", f"{end}.{end + 1}.0.0", "x", "1" * 30 + ".1.1.1"):
+    for cursor in (
+        "0.0.0.0.0",
+        f"{end - 5}.{end}.0.0.0",
+        f"{end}.{end + 1}.0.0.0",
+        "x",
+        "1" * 30 + ".1.1.1.1",
+    ):
         assert second.get(cursor=cursor).json()["detail"][0]["loc"] == ["query", "cursor"]
     assert first.get(cursor=second.cursor).status_code == 422
 
@@ -128,13 +123,18 @@ def test_long_texts_are_cut_with_a_note_and_end_their_page(served, monkeypatch):
     assert len(text) <= 200 and "characters omitted; the log has them" in text and reader.pages > 2
 
 
-@pytest.mark.parametrize(("values", "shown"), [("encrypted", "hello\n"), ("digests", "<not stored")])
-def test_history_shows_what_the_log_keeps(tmp_path, values, shown):
+@pytest.mark.parametrize("values", ["encrypted", "digests"])
+def test_history_has_its_texts_whatever_the_log_keeps(tmp_path, values):
     secret = b"s" * 32 if values == "encrypted" else None
     runtime = {"audit_values": values, "audit_secret": secret}
     with Served(tmp_path, runtime=runtime, secret=secret and Secret.read(secret)) as server:
         reader = Reader(
             server, server.run(task="Do.\nprint('hello')\ncaps.shop.order('tea')")["task_id"]
         ).read()
-        assert reader.texts("stdout")[0].startswith(shown)
+        assert reader.texts("text", "code", "stdout", "stderr")[:3] == [
+            "Let me work that out.",
+            "print('hello')\ncaps.shop.order('tea')",
+            "hello\n",
+        ]
+        assert not any("not stored" in each for each in reader.texts("stderr", "observation", "text"))
         assert reader.calls("name", "status") == [("shop.order", "ok")]

@@ -1,11 +1,16 @@
 """Each task says what became of its own staged changes, and the list says what needs an approver."""
 
 import json
+from contextlib import closing
 
 import pytest
 from service.serving import Api, Served
 
 from coderuntime.core.journal.cipher import Secret
+from coderuntime.service.rows import SessionRow, TaskRow
+from coderuntime.service.scopes import EVERYTHING, Scope
+from coderuntime.service.sqlite import SqliteDatabase
+from coderuntime.service.store import TaskStore
 
 
 def changes(server, session_id):
@@ -69,6 +74,10 @@ def test_each_task_keeps_its_own_outcome_and_diffs(staging):
         ("caps.fs.write('new.txt', 'x')", "caps.fs.delete('new.txt')"),
         ("caps.fs.write('kept.txt', 'changed')", "caps.fs.write('kept.txt', 'as it was')"),
         ("caps.fs.move('kept.txt', 'moved.txt')", "caps.fs.move('moved.txt', 'kept.txt')"),
+        (
+            "caps.fs.move('kept.txt', 'kept.txt'); caps.fs.delete('kept.txt')",
+            "caps.fs.write('kept.txt', 'as it was')",
+        ),
         ("caps.fs.mkdir('empty')", "caps.fs.delete('empty')"),
     ],
 )
@@ -153,3 +162,26 @@ def test_the_waiting_list_has_paused_and_staged_tasks_and_a_queued_one_says_why(
     assert staging.wait(queued)["behind"] is None
     review(staging, session_id, "discard").raise_for_status()
     assert waiting(staging)["total"] == before
+
+
+@pytest.mark.parametrize("scope", [EVERYTHING, Scope(""), Scope(marks=(("",),))])
+def test_the_waiting_list_costs_no_more_as_finished_tasks_pile_up(tmp_path, scope):
+    def add(ids, **fields):
+        with store.transaction():
+            for id in ids:
+                store.add(SessionRow(id=id, lasting=False, terms="{}", created_at=""))
+                store.add(TaskRow(id=id, session_id=id, kind="code", text="1", created_at="", **fields))
+
+    def steps():
+        """Of SQLite's virtual machine."""
+        taken = []
+        database._reader.set_progress_handler(lambda: taken.append(1), 1)
+        store.page(50, None, scope=scope, waiting=True), store.count_waiting(scope=scope)
+        return len(taken)
+
+    with closing(SqliteDatabase(tmp_path)) as database:
+        store = TaskStore(database)
+        add("ab", status="paused"), add("c", status="done", unreviewed=True)
+        few = steps()
+        add(map(str, range(500)), status="done")
+        assert store.count_waiting() == 3 and steps() <= few

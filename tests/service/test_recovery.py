@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from service.reading import Reader
 from service.serving import Process, until
 
 from coderuntime.audit.verify import verify_log
@@ -105,8 +106,10 @@ def test_after_a_kill_the_task_finishes_with_each_effect_done_once(after, case):
     assert task["status"] == "done", task
     said = task["result"]["observation" if kind == "code" else "answer"]
     assert said.endswith(f"'{name} 3'") and ("unknown" in said) == (point == "mid-effect")
-    entries = server.client.get(f"/api/tasks/{task['task_id']}/history").json()["entries"]
-    calls = [each["call"] for each in entries if each["kind"] == "call" and each["call"]["effect"] != "read"]
+    entries = Reader(server, task["task_id"], limit=3).read().entries.values()
+    calls = [each["call"] for each in entries if each["kind"] == "call"]
+    assert all(each["status"] == "ok" for each in calls if each["effect"] == "read")
+    calls = [each for each in calls if each["effect"] != "read"]
     statuses = ["ok", "unknown" if point == "mid-effect" else "ok", "ok"]
     assert [(each["args"]["name"], each["status"]) for each in calls] == [
         (f"{name} {n}", status) for n, status in enumerate(statuses, 1)

@@ -7,7 +7,8 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from coderuntime.service import following, history
-from coderuntime.service.live import live_entries
+from coderuntime.service.feeds import Feed
+from coderuntime.service.live import fill_in, live_entries
 from coderuntime.service.models import WHOLE
 from coderuntime.service.routes.common import LARGEST, Seen, Served, api_router, reply
 from coderuntime.service.rows import FINAL
@@ -37,11 +38,13 @@ def get_history(
     if first is None or end is None:
         return reply({"entries": [], "live": [], "cursor": None, "more": False})
     start = history.Cursor.parse(cursor, log, first, end) if cursor else history.Cursor(first, first)
-    page = history.Page(log, start, end, limit, running=task.status == "running")
-    feed = None
-    if task.status == "running" and not page.more:
-        feed = service.feeds.live.get(task.id) or service.stored_feed(task.id, 0)[1]
-    live = live_entries(feed, page.cursor) if feed else []
+    page, live = history.Page(log, start, end, limit, task.status), []
+    running, feed = task.status == "running", service.feeds.live.get(task.id)
+    # What another server has published may lack a text's end, which only a live entry can get later.
+    if page.withheld and (whole := feed if running else Feed(task.events)):
+        fill_in(whole, page.withheld)
+    if running and not page.more and (feed := feed or service.stored_feed(task.id, 0)[1]):
+        live = live_entries(feed, page)
     return reply({"entries": page.entries, "live": live, "cursor": str(page.cursor), "more": page.more})
 
 
