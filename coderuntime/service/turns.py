@@ -20,17 +20,20 @@ from coderuntime.service.shares import Shares
 
 _HEAD_START_SECONDS = 2
 """For this long, a task is left to the server that has its session warm."""
+# These two ask for a range. Given `=`, PostgreSQL looks for a long queue by going through all tasks by age.
 _READY = f"""
     FROM tasks t JOIN sessions s ON s.id = t.session_id
-    WHERE t.client = ? AND t.status = 'queued'
+    WHERE t.client = ? AND t.status BETWEEN 'queued' AND 'queued'
     AND (s.warm_on IS NULL OR s.warm_on = ? OR (s.idle_since < ? AND t.created_at < ?))
     AND NOT EXISTS (SELECT 1 FROM turns WHERE session_id = t.session_id)
     AND NOT EXISTS (SELECT 1 FROM tasks WHERE session_id = t.session_id AND status IN {OPEN} AND seq < t.seq)
-    ORDER BY t.seq LIMIT ?
+    ORDER BY t.status, t.seq LIMIT ?
 """
 _WAITING = """
-    SELECT column1 AS client FROM (VALUES {}) known
-    WHERE (SELECT seq FROM tasks WHERE client = column1 AND status = 'queued' ORDER BY seq LIMIT 1) > 0
+    SELECT column1 AS client FROM (VALUES {}) known WHERE (
+        SELECT client = column1 AND status = 'queued' FROM tasks
+        WHERE (client, status) >= (column1, 'queued') ORDER BY client, status LIMIT 1
+    )
 """
 """One look into the index for each client, however long its queue."""
 _RUNNING = (

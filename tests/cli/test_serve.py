@@ -26,12 +26,14 @@ def test_it_serves_on_loopback_with_tokens_that_are_printed_once_and_kept_from_s
     assert (tmp_path / "logs/tasks.sqlite").stat().st_mode & 0o777 == 0o600
 
 
-def test_it_takes_the_flags_of_agent_and_leaves_no_token_in_its_environment(tmp_path):
+def test_it_takes_the_flags_of_agent_and_leaves_no_token_in_its_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("CODERUNTIME_CLIENTS", "acme=acme-0123456789abcdef")
     (tmp_path / "host.py").write_text(
         "import os\nfrom coderuntime import Capability\nhost = Capability('host')\n"
         "@host.action\ndef has(name: str) -> bool: return name in os.environ\n"
     )
-    code = "caps.host.has.map(['XDG_STATE_HOME', 'CODERUNTIME_TOKEN', 'CODERUNTIME_APPROVERS'])"
+    names = ["XDG_STATE_HOME", "CODERUNTIME_TOKEN", "CODERUNTIME_CLIENTS", "CODERUNTIME_APPROVERS"]
+    code = f"caps.host.has.map({names})"
     with ModelServer([python(code), Turn("Looked.")]) as model:
         flags = [
             "--base-url",
@@ -45,7 +47,7 @@ def test_it_takes_the_flags_of_agent_and_leaves_no_token_in_its_environment(tmp_
         ]
         with Process(tmp_path, *flags) as server:
             assert server.run(task="Look.")["result"]["answer"] == "Looked."
-        assert model.requests[1]["messages"][-1]["content"] == "[True, False, False]"
+        assert model.requests[1]["messages"][-1]["content"] == "[True, False, False, False]"
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,13 @@ def test_tasks_run_on_the_cluster_in_sessions_that_last(cluster, server, book):
     assert pid in [each.pid for each in cluster.processes()]
 
 
+def test_each_task_of_a_session_gets_its_context_on_the_node(server):
+    session = server.session(context={"customer": "ann"})
+    bodies = ({}, {"context": {"customer": "bob"}}, {})
+    tasks = [server.run("caps.shop.customer()", session_id=session, **each) for each in bodies]
+    assert [each["result"]["value"] for each in tasks] == ["ann", "bob", "ann"]
+
+
 def test_a_task_can_be_cancelled(server, book):
     task_id = server.submit(HOLD, inputs=book.inputs)
     book.wait_for("held")

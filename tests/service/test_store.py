@@ -14,6 +14,7 @@ from coderuntime.core.errors import LeaseLost, StoreUnavailable
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.service import turns as turns_module
 from coderuntime.service.rows import SessionRow, TaskRow, now
+from coderuntime.service.shares import Shares
 from coderuntime.service.sqlite import SqliteDatabase
 from coderuntime.service.store import TaskStore
 from coderuntime.service.turns import Turn, Turns
@@ -87,6 +88,41 @@ def test_servers_that_race_take_each_task_once_and_those_of_a_session_in_order(s
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert sorted(taken, key=lambda id: id[:2]) == sorted(ids)
+
+
+def backlog(store, **counts):
+    with store.transaction():
+        for client, count in counts.items():
+            for n in range(count):
+                add(store, f"{client}{n}", client=client)
+
+
+def test_clients_take_turns_whatever_their_backlogs_and_an_unknown_one_waits(store):
+    backlog(store, gone=1, a=5, b=2, c=1)
+    turns, order = Turns(store.database, 60, Shares("abc", workers=1)), []
+    while turn := turns.take_next("token"):
+        order.append(turn.task_id)
+        finish(store, turns, turn)
+    assert " ".join(order) == "a0 b0 c0 a1 b1 a2 a3 a4" and turns.ready(5) == 0
+
+
+def test_long_tasks_leave_workers_to_other_clients_and_a_freed_one_goes_to_who_has_fewest(store):
+    turns, tokens = Turns(store.database, 60, Shares("abc", workers=8)), map(str, range(99))
+
+    def fill():
+        return list(iter(lambda: turns.take_next(next(tokens)), None))
+
+    backlog(store, a=9)
+    first = fill()
+    assert (len(first), turns.ready(2)) == (6, 0)
+    backlog(store, b=9)
+    assert [each.task_id for each in fill()] == ["b0"]
+    for each in first[:2]:
+        finish(store, turns, each)
+    assert [each.task_id for each in fill()] == ["b1", "b2"]
+    backlog(store, c=1)
+    assert [each.task_id for each in fill()] == ["c0"]
+    assert Turns(store.database, 60, Shares("abc", workers=8)).take_next("elsewhere").task_id == "b3"
 
 
 def test_a_lock_lets_one_of_the_requests_with_a_key_store_its_task(store):

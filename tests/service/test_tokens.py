@@ -36,3 +36,36 @@ def test_a_wrong_entry_is_named_without_its_token(approvers, message):
     with pytest.raises(ConfigError, match=message) as caught:
         load_tokens({"CODERUNTIME_TOKEN": "s3cret", "CODERUNTIME_APPROVERS": approvers})
     assert "s3cret" not in str(caught.value)
+
+
+def test_named_clients_need_no_single_token_and_an_approver_may_have_limits():
+    environ = {
+        "CODERUNTIME_CLIENTS": "acme=one, acme = 'two'\r\nzeta=three,",
+        "CODERUNTIME_APPROVERS": "Ann Ng [client=acme desk='pay roll' client=zeta] = four",
+    }
+    tokens, made = load_tokens(environ, generate=["eve[desk=tax]"])
+    assert [tokens.caller(f"Bearer {each}").client for each in ("one", "two", "three")] == [
+        "acme",
+        "acme",
+        "zeta",
+    ]
+    limits = (("client", ("acme", "zeta")), ("desk", ("pay roll",)))
+    assert tokens.caller("Bearer four") == Caller("approver", "Ann Ng", labels=limits)
+    assert [tokens.caller(f"Bearer {each}").labels for each in made.values()] == [(("desk", ("tax",)),)]
+
+
+@pytest.mark.parametrize(
+    ("variable", "entries"),
+    [
+        *(("CLIENTS", each) for each in ("../a=s3cret", "a b=s3cret", "a[x=y]=s3cret", "a=x,A=s3cret", "a=")),
+        *(
+            ("APPROVERS", f"ann[{each}]=s3cret")
+            for each in ("", "client", "client=", "=a", "a='b", "a=b,c=d")
+        ),
+        *(("APPROVERS", each) for each in ("ann=s3cret[client=a]", "ann=s3cret client=a", "ann[a=b=s3cret")),
+    ],
+)
+def test_a_bad_client_or_limit_stops_the_server(variable, entries):
+    with pytest.raises(ConfigError) as caught:
+        load_tokens({f"CODERUNTIME_{variable}": entries})
+    assert "s3cret" not in str(caught.value)
