@@ -3,6 +3,7 @@ from audit_support import Script
 
 from coderuntime import Policy
 from coderuntime.audit.findings import review
+from coderuntime.capabilities import Files
 from coderuntime.core.journal.folder import LogFile
 
 SEND = {"name": "http.post", "resource": "https://example.com/", "effect": "external"}
@@ -82,3 +83,14 @@ def test_asking_whether_a_file_exists_before_writing_it_is_ordinary(script):
     script.call("fs.stat", "out", status="denied").call("fs.stat", "out", status="denied")
     script.call("fs.mkdir", "out", effect="write").call("fs.write", "out", effect="write")
     assert list(found(script)) == ["refused"]
+
+
+def test_a_request_waits_no_more_once_its_run_is_abandoned(make_runtime, tmp_path):
+    (tmp_path / "root").mkdir()
+    runtime = make_runtime([Files(tmp_path / "root")], policy=Policy(ask=["fs.write"]), approver="pause")
+    with runtime.session() as session:
+        session.run("caps.fs.write('a', 'b')")
+    assert [each.kind for each in review([LogFile(session.log)]).findings] == ["waiting"]
+    with runtime.resume(session.id) as resumed:
+        resumed.abandon()
+    assert review([LogFile(session.log)]).findings == []

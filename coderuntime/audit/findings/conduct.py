@@ -29,10 +29,15 @@ class Conduct:
         self._refused: dict[str, tuple[str, str, Place]] = {}
         self._failed: dict[str, Place | None] = {}
         self._commits: list[Record] = []
+        self._open_runs: set[int | None] = set()
         self._has_read = False
 
     def record(self, record: Record) -> None:
         event = record.event
+        if event == "approval.request":
+            self._open_runs.add(record.integer("run"))
+        elif event == "run.end":  # If it was cancelled, its requests are never answered, yet wait no more.
+            self._open_runs.discard(record.integer("run"))
         if event in ("session.start", "session.resume"):
             if as_dict(record.fields.get("confinement")).get("isolation") == "process":
                 text = (
@@ -90,7 +95,7 @@ class Conduct:
         if call.status == "unknown" and effect != "read":
             text = "\0 started, and the log can't say whether it took effect. It was not repeated."
             add("unknown", 62, "Outcome unknown", text, about=self._arguments(call))
-        elif call.status in ("pending", "approved"):
+        elif call.status in ("pending", "approved") and call.start.integer("run") in self._open_runs:
             text = "\0 waits " + ("for an approver." if call.status == "pending" else "to be resumed.")
             add("waiting", 35, "Waiting", text, about=call.status)
         if call.status in ("error", "denied", "invalid") and call.name != _PROBE and not call.found_nothing:
