@@ -24,7 +24,14 @@ _SHOWN_SECONDS = 300
 """After that it is shown for this long while the next is made. No longer, as it may quote what was erased."""
 # -P keeps the current folder off the path, since snippets may write there.
 _COMMAND = ("-P", "-m", "coderuntime.service.findings_job")
-_NONE_YET = {"as_of": None, "sessions": 0, "open": 0, "handled": 0, "gaps": [], "findings": []}
+_NONE_YET: dict[str, Any] = {
+    "as_of": None,
+    "sessions": 0,
+    "open": 0,
+    "handled": 0,
+    "gaps": [],
+    "findings": [],
+}
 _FAILED = "The findings could not be worked out. The server's own log says why."
 
 

@@ -112,9 +112,10 @@ class Metrics:
     def _count_record(self, record: Record) -> None:
         if record.event == "call.start" and (decision := record.text("decision")) in _DECISIONS:
             self._decisions[decision].inc()
-        elif record.event == "approval.decision":
-            refusal = "unanswered" if record.text("channel") == "runtime" else "refused"
-            self._answers["approved" if record.fields.get("approved") is True else refusal].inc()
+            # Not from `approval.decision`, which a request that expired does not have.
+            if isinstance(answer := record.fields.get("approval"), dict):
+                refusal = "refused" if answer.get("by") else "unanswered"
+                self._answers["approved" if answer.get("approved") else refusal].inc()
         elif record.event == "run.end":
             status = "ok" if record.text("status") == "ok" else "error"
             self._runs[status].observe((record.number("wall_ms") or 0) / 1000)

@@ -247,8 +247,9 @@ class Service:
         """Returns how many tasks are still running. If any are, the store stays open for them."""
         self.feeds.close()
         left = self._scheduler.close(grace)
-        for part in filter(None, (self._notices, self.findings, self.metrics)):
-            part.close()
+        for part in (self._notices, self.findings, self.metrics):
+            if part is not None:
+                part.close()
         for chore in self._chores:
             chore.stop()
         self._conversations.close()

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from service.serving import ALICE, CLIENT, Served, until
 
 from coderuntime import Approval
+from coderuntime.core.journal.cipher import Secret
 from coderuntime.service.routes import metrics as route
 from coderuntime.service.tokens import Tokens
 
@@ -100,6 +101,20 @@ def test_the_queue_is_the_same_on_every_server_and_each_decision_counts_once(tmp
         assert counted(served) == expected
         assert sum(scrape(each.url)["run_duration_seconds_sum ok"] for each in served.replicas) > 0
         assert not any(n for name, n in scrape(served.url).items() if name.startswith(("tasks", "oldest")))
+
+
+def test_a_request_that_expires_counts_as_unanswered_in_an_encrypted_log_too(tmp_path):
+    secret = b"s" * 32
+    runtime = {"approval_seconds": 0.1, "audit_values": "encrypted", "audit_secret": secret}
+    with serve(tmp_path, runtime=runtime, secret=Secret.read(secret)) as served:
+        served.submit("caps.shop.refund('a')")
+        until(lambda: "task_duration_seconds_count failed" in counted(served))
+        assert counted(served) == {
+            "policy_decisions_total ask": 1,
+            "approval_decisions_total unanswered": 1,
+            "run_duration_seconds_count error": 1,
+            "task_duration_seconds_count failed": 1,
+        }
 
 
 def test_only_the_scrapers_token_opens_the_metrics_and_it_opens_nothing_else(plain):
