@@ -153,10 +153,9 @@ class Attempts:
             raise ReplayError(
                 f"A server stopped or lost its store {task.crashes} times during this task. It was given up."
             )
-        context = None
-        if not (ended or task.cancelled_by):
+        if runs := not (ended or task.cancelled_by):
             terms.check_labels(row.terms, self.labelling)
-            context = self.contexts.decrypt(row if task.context is None else task)
+        context = self.contexts.decrypt(row if task.context is None else task, needed=runs)
         try:
             block = self.conversation(row, context)
             session = block.__enter__()

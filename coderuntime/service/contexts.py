@@ -44,7 +44,8 @@ class Contexts:
         """For a fingerprint. Without the key, no guess can be checked against it."""
         return next(self._ciphers(client)).digest(json.dumps(context, sort_keys=True).encode())
 
-    def decrypt(self, row: TaskRow | SessionRow) -> RequestContext | None:
+    def decrypt(self, row: TaskRow | SessionRow, *, needed: bool) -> RequestContext | None:
+        """It is not `needed` to end or drop work, which must be possible even if the key is lost."""
         if row.context is None:
             return None
         for cipher in self._ciphers(row.client):
@@ -55,6 +56,8 @@ class Contexts:
             context = RequestContext(json.loads(data))
             context.client = None if row.client == SINGLE else row.client
             return context
+        if not needed:
+            return None
         raise SessionError(
             "The request's context can't be read, and nothing runs without it. It was encrypted with a token "
             "of the client's that this server does not have. Send the task again with its context."

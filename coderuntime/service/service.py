@@ -16,7 +16,6 @@ from coderuntime import (
     CodeRuntimeError,
     PermissionDenied,
     Runtime,
-    SessionError,
 )
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
@@ -232,7 +231,7 @@ class Service:
         with self._at_rest(session_id) as (row, turn):
             if not row.staged:
                 raise Refusal(409, "No changes are staged.")
-            with self._opened(row, turn, needs_context=outcome == "committed") as session:
+            with self._opened(row, turn, commits=outcome == "committed") as session:
                 current, unbound = staged(session), seen is None and outcome == "discarded"
                 if not current["staged"] or not (unbound or digest(current["changes"]) == seen):
                     self._store_changes(turn, current, None)
@@ -305,11 +304,11 @@ class Service:
             self.feeds.wake(id)
 
     @contextlib.contextmanager
-    def _opened(self, row: SessionRow, turn: Turn, *, needs_context: bool = False) -> Iterator[SessionForms]:
+    def _opened(self, row: SessionRow, turn: Turn, *, commits: bool = False) -> Iterator[SessionForms]:
         """For what needs no variables, so that it works even where they can't be had."""
-        context = None
-        with contextlib.suppress(*(() if needs_context else (SessionError,))):
-            context = self._contexts.decrypt(row)
+        if commits:  # It makes calls, as a task does.
+            terms.check_labels(row.terms, self._labelling)
+        context = self._contexts.decrypt(row, needed=commits)
         with (block := self._attempts.conversation(row, context, variables=None)) as session:
             try:
                 self._turns.confirm(turn)  # Now that we have the lease too, no task has run since `row`.

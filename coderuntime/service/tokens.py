@@ -81,6 +81,8 @@ class Tokens:
             raise ConfigError(
                 f"A client's name has up to 64 ASCII letters, digits and . @ - _, so {name!r} won't do."
             )
+        if name.lower() == "client":
+            raise ConfigError(f"The name client stands for {CLIENT_VARIABLE}. Choose another.")
         for other in self.clients:
             if other != name and other.lower() == name.lower():  # On some disks they would share a folder.
                 raise ConfigError(f"The clients {other} and {name} differ only in case. Rename one.")

@@ -153,11 +153,12 @@ def test_no_request_sets_the_clients_label_whatever_is_allowed(ruled):
 
 
 def test_a_label_that_the_single_token_once_chose_is_kept_and_grants_nothing(tmp_path):
-    with Served(tmp_path, model=False) as before:
+    with Served(tmp_path, model=False, staged=True) as before:
         own, posing = (before.session(labels={"client": name}) for name in ("web", "acme"))
+        before.run(WRITE("acme/x"), session_id=posing)
         old = before.run("caps.shop.refund('x')", labels={"client": "acme"})
         assert old["labels"] == {"client": "acme"}
-    with Team(tmp_path) as team:
+    with Team(tmp_path, staged=True) as team:
         seen = [
             team.of(name).client.get(f"/api/tasks/{old['task_id']}").status_code
             for name in ("client", "acme", "ann")
@@ -165,6 +166,9 @@ def test_a_label_that_the_single_token_once_chose_is_kept_and_grants_nothing(tmp
         assert seen == [200, 404, 404]
         assert team.run("1", session_id=own)["status"] == "done"
         assert "a request set it" in team.run("1", session_id=posing)["error"]
+        seen = {"digest": team.client.get(f"/api/sessions/{posing}/changes").json()["digest"]}
+        assert "a request set it" in team.alice.post(f"/api/sessions/{posing}/commit", json=seen).text
+        assert team.client.post(f"/api/sessions/{posing}/discard").is_success
     with Team(tmp_path, policy=Policy(rules=RULES), tokens=tokens((), {}), allow_labels=["client"]) as team:
         assert "a request set it" in team.run(WRITE("web/x"), session_id=own)["error"]
         assert not (team.root / "web").exists()

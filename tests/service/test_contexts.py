@@ -132,6 +132,17 @@ def test_a_context_outlasts_a_restart_and_without_its_key_the_task_does_not_run(
         assert bank.used == bank.effects == []
 
 
+def test_a_context_is_kept_for_staged_changes_which_without_it_can_only_be_discarded(tmp_path):
+    with Bank(tmp_path, staged=True, **with_tokens("acme")) as bank:
+        path = f"/api/sessions/{bank.of('acme').run('caps.fs.write(str(1), str(2))', **GIVEN)['session_id']}"
+        bank.service.store.drop_contexts()
+    with Bank(tmp_path, staged=True, **with_tokens("new")) as bank:
+        seen = {"digest": bank.alice.get(f"{path}/changes").json()["digest"]}
+        assert "context can't be read" in bank.alice.post(f"{path}/commit", json=seen).text
+        assert bank.alice.post(f"{path}/discard").is_success and not any(bank.root.iterdir())
+        until(lambda: not any(bank.stored("sessions")))
+
+
 def test_with_a_secret_a_context_outlasts_a_change_of_token(tmp_path):
     with Bank(tmp_path, secret=Secret.read(b"s" * 32), **with_tokens("acme")) as bank:
         session = bank.of("acme").session(**GIVEN)

@@ -57,7 +57,10 @@ def test_named_clients_need_no_single_token_and_an_approver_may_have_limits():
 @pytest.mark.parametrize(
     ("variable", "entries"),
     [
-        *(("CLIENTS", each) for each in ("../a=s3cret", "a b=s3cret", "a[x=y]=s3cret", "a=x,A=s3cret", "a=")),
+        *(
+            ("CLIENTS", each)
+            for each in ("../a=s3cret", "a b=s3cret", "a[x=y]=s3cret", "a=x,A=s3cret", "client=x")
+        ),
         *(
             ("APPROVERS", f"ann[{each}]=s3cret")
             for each in ("", "client", "client=", "=a", "a='b", "a=b,c=d")
