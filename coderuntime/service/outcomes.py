@@ -6,7 +6,7 @@ staged what, and how each review went. A task's row keeps the verdict, and the n
 
 import json
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import islice, takewhile, zip_longest
 from typing import Any
 
 from coderuntime import AuditError
@@ -27,15 +27,14 @@ _SESSIONS_AT_A_TIME = 200
 def after_task(store: TaskStore, log: StoredLog, task: TaskSpan, before: str, after: str) -> Outcomes:
     """`before` and `after` are the session's changes. Earlier tasks are looked at if some may be undone."""
     left = _paths(after, changed=True)
-    earlier = store.unreviewed(log.session)
     if left and _paths(before, changed=True) <= left:
-        return _told(log, [task], _paths(after), None, others_wait=bool(earlier))
-    return _told(log, [*earlier, task], _paths(after), None)
+        return _told(log, [task], _paths(after), None, others_wait=bool(store.unreviewed(log.session)))
+    return _told(log, [*_since_review(store, log.session), task], _paths(after), None)
 
 
 def after_review(store: TaskStore, log: StoredLog, changes: str, review: Outcome | None) -> Outcomes:
     """`review` is the one that has just been made, if one has."""
-    return _told(log, store.unreviewed(log.session), _paths(changes), review)
+    return _told(log, _since_review(store, log.session), _paths(changes), review)
 
 
 def tell_old_tasks(store: TaskStore, logs: Store) -> None:
@@ -47,6 +46,16 @@ def tell_old_tasks(store: TaskStore, logs: Store) -> None:
             told |= _of_old_session(logs.log(row.id), row, store.unreviewed(row.id))
         with store.transaction("untold"):
             store.set_outcomes(told, only_untold=True)
+
+
+def _since_review(store: TaskStore, session_id: str) -> list[TaskSpan]:
+    """With those that were undone, since only the first to change a file knew how the workspace has it."""
+    tasks = reversed(store.with_outcomes(session_id))
+    return list(takewhile(lambda each: _stored(each) not in ("committed", "discarded"), tasks))[::-1]
+
+
+def _stored(task: TaskSpan) -> str | None:
+    return json.loads(task.outcome)["outcome"] if task.outcome else None
 
 
 def _of_old_session(log: StoredLog, row: SessionRow, tasks: list[TaskSpan]) -> Outcomes:
@@ -65,6 +74,9 @@ def _told(
         told = {each.id: _outcome("unknown", 0) for each in tasks}
     if len(tasks) == 1 and last and not staged and not (told[tasks[0].id] or {}).get("by"):
         return {tasks[0].id: _outcome(**last)}  # No log is needed to tell whose review that was.
+    for each in tasks:
+        if _stored(each) in ("undone", "unknown"):
+            del told[each.id]  # That stands, though a later task may stage the same again.
     waiting = (each for each in told.values() if each and each["outcome"] == "waiting")
     if staged and tasks and not others_wait and not any(waiting):
         told[tasks[-1].id] = _outcome("waiting", len(staged))  # Or no approver would find the session.
@@ -96,6 +108,7 @@ class _Batch:
         self._first: dict[str, OwnChange] = {}
         self._last: dict[str, TaskSpan] = {}
         self._vague: set[str] = set()
+        """The paths that had a change without digests."""
         self._undone_by: dict[TaskSpan, TaskSpan] = {}
 
     def add(self, task: TaskSpan, changes: dict[str, OwnChange]) -> None:
@@ -128,11 +141,12 @@ class _Batch:
                 yield task.id, None
 
     def _undoer(self, task: TaskSpan, standing: list[str]) -> TaskSpan | None:
-        if not standing:
-            return self._undone_by.get(task)
-        # Without digests, a path that is staged no more was taken back by the last task that touched it.
-        shared = all(path in self._vague and len(self._standing[path]) > 1 for path in standing)
-        return self._last[standing[0]] if shared else None
+        """For a task of which nothing is staged any more, though `standing` may have been."""
+        if not self._vague.issuperset(standing):
+            return None
+        # Without digests, a path was taken back by the last task that touched it.
+        shared = (self._last[path] for path in standing if len(self._standing[path]) > 1)
+        return self._undone_by.get(task) or next(shared, None)
 
 
 def _outcome(

@@ -117,7 +117,13 @@ class TaskStore:
         return found[0]["behind"] if found else None
 
     def unreviewed(self, session_id: str) -> list[TaskSpan]:
-        query = f"SELECT {', '.join(TaskSpan._fields)} FROM tasks WHERE session_id = ? AND unreviewed = 1"
+        return self._spans(session_id, "unreviewed = 1")
+
+    def with_outcomes(self, session_id: str) -> list[TaskSpan]:
+        return self._spans(session_id, "outcome IS NOT NULL")
+
+    def _spans(self, session_id: str, condition: str) -> list[TaskSpan]:
+        query = f"SELECT {', '.join(TaskSpan._fields)} FROM tasks WHERE session_id = ? AND {condition}"
         found = self.database.read(f"{query} ORDER BY seq", session_id)
         return [TaskSpan(**self.columns.loaded(each["id"], each)) for each in found]
 

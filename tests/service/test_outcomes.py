@@ -78,6 +78,7 @@ def test_each_task_keeps_its_own_outcome_and_diffs(staging):
             "caps.fs.move('kept.txt', 'kept.txt'); caps.fs.delete('kept.txt')",
             "caps.fs.write('kept.txt', 'as it was')",
         ),
+        ("caps.fs.move('kept.txt', 'kept.txt'); caps.fs.write('new.txt', 'x')", "caps.fs.delete('new.txt')"),
         ("caps.fs.mkdir('empty')", "caps.fs.delete('empty')"),
     ],
 )
@@ -97,6 +98,14 @@ def test_tasks_that_cancel_out_wait_for_nobody_and_a_folder_that_was_filled_is_n
     session_id, ids = run_all(staging, "caps.fs.mkdir('filled')", "caps.fs.write('filled/a.txt', 'x')")
     review(staging, session_id, "commit").raise_for_status()
     assert outcomes(staging, ids) == ["committed"] * 2
+
+
+def test_what_an_undone_task_had_staged_is_not_taken_for_the_workspaces_own(staging):
+    write = "caps.fs.write('again.txt', 'x')"
+    snippets = write, "caps.fs.move('again.txt', 'away.txt')", write, "caps.fs.write('last.txt', 'x')"
+    session_id, ids = run_all(staging, *snippets)
+    review(staging, session_id, "commit").raise_for_status()
+    assert outcomes(staging, ids) == ["undone", "committed", "committed", "committed"]
 
 
 def test_a_file_that_changed_on_disk_is_not_laid_to_a_task_that_wrote_nothing(staging):
