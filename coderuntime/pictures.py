@@ -8,7 +8,6 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.pictures import MOST, MOST_BYTES, MOST_BYTES_IN_ALL, Output, fit, picture
 from coderuntime.core.wire.named import base_type, refilled
 
@@ -95,6 +94,8 @@ def shown_by(value: Any) -> tuple[list[Output], list[str]]:
 
 def from_log(value: Any) -> list[Output]:
     """The pictures in a logged field, but for those that lost a secret's bytes and so are broken."""
+    from coderuntime.core.journal.scrubber import REDACTED  # Workers have no use for its imports.
+
     return [each for each in shown_by(value)[0] if REDACTED.encode() not in each.data]
 
 

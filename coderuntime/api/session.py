@@ -354,7 +354,7 @@ class Session(SessionForms):
             if not (isinstance(name, str) and name.isidentifier()) or name == "caps" or name[:2] == "__":
                 raise ConfigError(f"{name!r} can't name an input. Use a plain variable name other than caps.")
         runner = Runner(self._state, run)
-        return self._observed(runner.run_code(code, inputs), runner, tool=False)
+        return self._observed(runner.run_code(code, inputs), runner, run, tool=False)
 
     def _call(self, run: Run, name: str, args: Mapping[str, Any]) -> Result:
         self._check_no_open_run()
@@ -364,7 +364,7 @@ class Session(SessionForms):
         if name not in entries:
             everything = tool_names([action for action, _ in entries.values()])
             name = tool_names(self.actions()).get(name) or everything.get(name, name)
-        return self._observed(runner.call_tool(name, args), runner, tool=True)
+        return self._observed(runner.call_tool(name, args), runner, run, tool=True)
 
     def _proceed(self, run: Run) -> Result:
         self._take_up_context(run)
@@ -378,7 +378,7 @@ class Session(SessionForms):
             self._history = None
             if runner.driver and (done := runner.driver.done) and done.doubted and self._recovery:
                 self._recovered(replace(self._recovery, uncertain=tuple(done.doubted), cause=done.doubt))
-            return self._observed(result, runner, tool="tool" in logged.start.fields)
+            return self._observed(result, runner, run, tool="tool" in logged.start.fields)
         if self._last is not None:
             return self._last
         if self._history is None or not self._history.runs:
@@ -407,10 +407,10 @@ class Session(SessionForms):
         if incoming is not None:
             incoming.close()
 
-    def _observed(self, result: Result, runner: Runner, *, tool: bool) -> Result:
+    def _observed(self, result: Result, runner: Runner, run: Run, *, tool: bool) -> Result:
         shown = take_pictures(result, runner.shown) if tool else runner.shown
         if runner.driver is not None:
-            if recovery := self._checkpointer.after_run(result, runner.driver, runner.code):
+            if recovery := self._checkpointer.after_run(result, runner.driver, run.code):
                 self._recovered(recovery)
             result.state_lost, self._state.state_lost = result.state_lost or self._state.state_lost, False
             result.recovery, self._untold = self._untold, None

@@ -101,7 +101,6 @@ class Worker:
             for code in ("1 + 1", "abs(-1).real\n[str(n).strip() for n in range(2) if n] and {0: 1.5}[0]"):
                 frame = frames.pack(frames.RUN, b"%b\n%b\n\n" % (head, values.encode(code)))
                 self._run(frames.Reader().feed(frame)[0][1])
-        self._lookout.end()  # Or each worker would free it, and copy the 40 pages that it lies on.
         self._interpreter.builtins.pop("_result", None)
         self._tape.stop()
         ours = {"caps": self._plain["caps"], "calls": self._calls, "out": self._stdout, "err": self._stderr}
@@ -117,7 +116,6 @@ class Worker:
                     channel.send(frames.DONE, self._run(frame[1]))
                 except MemoryError:
                     channel.die_of_memory()
-                self._lookout.end()
 
     def _run(self, payload: bytes) -> bytes:
         head, code, inputs, offered, *checkpoint = payload.split(b"\n", 4)
@@ -156,6 +154,7 @@ class Worker:
         if (mistake := self._lookout.found) is not None:
             self._lookout.found, done, value = None, frames.Done(), b"null"
             self._fail(mistake.error, filename, done, mistake.frames)
+        self._lookout.end()
         self._doubts.report(done)
         if stdout.kept:
             self._interpreter.builtins["_output"] = "".join(stdout.kept)

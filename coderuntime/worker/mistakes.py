@@ -50,7 +50,7 @@ class Lookout:
         self._calls.before_send = self._watch
 
     def end(self) -> None:
-        """Free the run's tree. This can wait until the host has the result."""
+        """Free the run's tree, or each new worker would copy 40 pages to free the last rehearsal's."""
         self._body = []
 
     def _before_send(self, name: str, line: int | None, requests: bytes) -> None:

@@ -199,8 +199,9 @@ class NativeFiles:
             print(f"A package was refused a file. {type(refusal).__name__}: {refusal}", file=sys.stderr)
 
     def begin(self) -> None:
-        self._refusals = []
-        self.forget_all()
+        if self._known or self._refusals or self._kept_bytes:
+            self._refusals = []
+            self.forget_all()
 
     def _draft(self, store: Workspace, path: str, flags: int, exclusive: bool) -> Draft:
         own, draft = store.for_native(), router.deferred.drafts.get(path)

@@ -42,10 +42,6 @@ class Runner:
         self._gate = Gate(session, run, lambda: why_no_pause(session, run.code))
         run.begin(session.limits.wall_seconds, session.limits.calls)
 
-    @property
-    def code(self) -> str:
-        return self._run.code
-
     def run_code(self, code: str, inputs: Mapping[str, Any]) -> Result:
         session, sandbox, run = self._session, self._session.sandbox, self._run
         fields = self._encode(code, inputs)
