@@ -238,6 +238,8 @@ SERVERS = {
     "28c the client's label": ("service/labels.py", "return name in self.in_rules or any(each != SINGLE for each in self.clients)", "return False", "test_no_request_sets_the_clients_label_whatever_is_allowed"),
     "28d a lost context": ("service/contexts.py", "raise SessionError(", "SessionError(", "test_a_context_outlasts_a_restart_and_without_its_key_the_task_does_not_run"),
     "28e spare workers": ("service/shares.py", "if has_room or not here[each]", "", "test_long_tasks_leave_workers_to_other_clients_and_a_freed_one_goes_to_who_has_fewest[sqlite]"),
+    "28p a model's picture": ("service/assets/markdown.js", 'address(token, "src")', 'el("img", { src: token.attrGet("src") })', "test_a_models_markdown_loads_nothing_and_runs_nothing"),
+    "28p the digest that was shown": ("service/assets/review.js", "{ digest: this.#shown.digest }", "{ digest: this.#changes.value.digest }", "test_a_review_covers_only_the_changes_that_were_shown[Discard]"),
     "28 approver's role": ("service", '.role != "approver":', ".role is None:", "test_only_an_approver_can_approve_and_the_log_names_them"),
     "28 a preview's policy": ("service/views.py", "previews.POLICY", '""', "test_a_preview_shows_the_file_as_its_task_left_it[sqlite-served]"),
     "28 a preview's links": ("service/previews/markup.py", 'value if value.startswith("#") else None', "value", "test_a_preview_keeps_nothing_that_connects_or_runs"),

@@ -46,7 +46,8 @@ class Outcome(NamedTuple):
 
 def locate(tree: Path, guards: dict) -> dict[str, Switch]:
     """Exits, naming every guard that no longer fits the tree."""
-    sources = {path.relative_to(tree): path.read_text() for path in tree.glob("coderuntime/**/*.py")}
+    paths = [*tree.glob("coderuntime/**/*.py"), *tree.glob("coderuntime/service/assets/*.js")]
+    sources = {path.relative_to(tree): path.read_text() for path in paths}
     homes: dict[str, list[Path]] = {}
     for path in tree.glob("tests/**/test_*.py"):
         for name in re.findall(r"^def (test_\w+)", path.read_text(), re.M):

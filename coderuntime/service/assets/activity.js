@@ -1,88 +1,63 @@
-// A task's events as they arrive: the model's text, code, output and calls.
-import { block, code, count, el, fill, pill, visible } from "./dom.js";
+// A task's story, row by row: the model's words, code, calls, output and pictures.
+import { el, h, memo } from "./dom.js";
+import { markdown } from "./markdown.js";
+import { Following, Output } from "./output.js";
+import { answer, block, code, duration, pill, resources } from "./parts.js";
+import { Picture } from "./picture.js";
 
-const MOST_ROWS = 2000;
-const MOST_PIECES = 4000;
-const LABELS = { text: "Model", reasoning: "Thinking", stdout: "Output", stderr: "Errors" };
+const row = (key, label, body) => el("li", { key }, el("span.what", label), body);
 
-export class Activity {
-  list = el("ol.activity", { "aria-label": "Activity" });
-  lastCode = "";
-  #calls = new Map();
-  #open = null;
-  #said = [];
+const callLine = memo((call, progress) => {
+  const args = Object.entries(call.args ?? {}).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
+  const subject = resources(call) || args.join(", ");
+  const facts = [call.line && `line ${call.line}`, call.duration_ms !== null && duration(call.duration_ms)];
+  return el("li.call",
+    el("code", { title: subject }, el("b", call.name), " ", subject),
+    el("span.dim", facts.filter(Boolean).join(" · ")),
+    pill(call.status),
+    call.approval && el("p.dim", answer(call.approval)),
+    progress && el("p.dim.actions",
+      progress.total > 0 && el("progress", { "aria-label": "Progress", max: progress.total, value: progress.done ?? 0 }),
+      progress.text),
+    call.error && call.approval?.approved !== false && el("p.error", call.error));
+});
 
-  hear(kind, data) {
-    if (kind in LABELS) return this.#write(kind, data.text);
-    if (kind === "call.start" || kind === "call.end") return this.#call(data.call);
-    if (kind === "progress") return this.#call(data.call, data.text);
-    if (kind === "reset") {
-      this.list.replaceChildren();
-      this.#calls.clear();
-      this.#open = null;
-      if (data.dropped) this.#note(`${count(data.dropped, "earlier event")} left out. The audit report has the record.`);
-    } else if (kind === "request") {
-      this.#said = [];
-      this.#open = null;
-    } else if (kind === "retry") {
-      for (const row of this.#said.splice(0)) row.remove();
-      this.#note(data.text);
-    } else if (kind === "code") {
-      this.lastCode = data.text ?? "";
-      this.#row(`Step ${data.step}`, code(this.lastCode));
-    } else if (kind === "observation") {
-      this.#row("", el("details", el("summary", "What the model was told"), block("output", data.text)));
-    } else if (kind === "check") {
-      this.#row("Check", block("output", data.text));
-    } else if (kind === "notice") {
-      this.#note(data.text);
-    }
+function entryRow(entry, task) {
+  const { key, kind, text, live } = entry;
+  const output = (label) => row(key, label, h(Output, { kind, text, live }));
+  switch (kind) {
+    case "stdout": return output("Output");
+    case "stderr": return output("Errors");
+    case "reasoning": return output("Thinking");
+    case "text": return row(key, "Model", markdown(text));
+    case "code": return row(key, `Step ${entry.step}`, code(text));
+    case "check": return row(key, "Check", block("check", text));
+    case "picture": return row(key, "Picture", h(Picture, { path: `/tasks/${task.task_id}/pictures/${entry.sha256}` }));
+    case "observation": return row(key, "", el("details", el("summary", "What the model was told"), block("told", text)));
+    default: return row(key, "", el("p.dim", text));
   }
+}
 
-  #note(text) {
-    this.#row("", el("p.dim", text));
+// Calls that follow one another share a box, so that a thousand of them don't bury the rest.
+function grouped(entries) {
+  const groups = [];
+  for (const entry of entries) {
+    if (entry.kind !== "call") groups.push(entry);
+    else if (Array.isArray(groups.at(-1))) groups.at(-1).push(entry);
+    else groups.push([entry]);
   }
+  return groups;
+}
 
-  #row(label, body) {
-    const row = el("li", el("span.what", label), body);
-    this.#open = null;
-    this.list.append(row);
-    if (this.list.childElementCount > MOST_ROWS) this.list.firstChild.remove();
-    return row;
-  }
-
-  #write(kind, text) {
-    if (this.#open?.kind !== kind) {
-      const spoken = kind === "text" || kind === "reasoning";
-      const body = spoken ? el(`p.prose.${kind}`) : block(`output.${kind}`);
-      const row = this.#row(LABELS[kind], body);
-      if (spoken) this.#said.push(row);
-      this.#open = { kind, body };
-    }
-    const { body } = this.#open;
-    body.append(visible(text));
-    if (body.childNodes.length > MOST_PIECES) body.firstChild.remove();
-    if (body.following) return;
-    // Once a frame, since measuring after each piece would lay the page out each time.
-    body.following = requestAnimationFrame(() => {
-      body.following = 0;
-      if (body.scrollTop >= (body.end ?? 0) - 8) body.scrollTop = body.scrollHeight;
-      body.end = body.scrollHeight - body.clientHeight;
-    });
-  }
-
-  #call(call, progress) {
-    if (!this.#calls.has(call.call)) this.#calls.set(call.call, this.#row("Call", el("div.call")).lastChild);
-    const args = Object.entries(call.args ?? {}).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
-    const ended = call.status !== "running";
-    fill(
-      this.#calls.get(call.call),
-      el("code", el("b", call.name), " ", call.resources.join(", ") || args.join(", ")),
-      el("span.dim", [call.line && `line ${call.line}`, ended && `${call.duration_ms.toFixed(1)} ms`].filter(Boolean).join(" · ")),
-      pill(call.status),
-      progress && el("span.dim", visible(progress)),
-      call.error && el("p.error", call.error),
-    );
-    if (ended) this.#calls.delete(call.call);
-  }
+export function activity(task, entries) {
+  const progress = new Map(entries.filter((each) => each.kind === "progress").map((each) => [each.call, each]));
+  // The result shows the answer.
+  const lastSaid = entries.findLast((each) => each.kind === "text");
+  const answered = lastSaid?.text.trim() === task.result?.answer?.trim() && lastSaid;
+  const shown = entries.filter((each) => each.kind !== "progress" && each !== answered);
+  const calls = (group) => row(group[0].key, group.length > 1 ? `${group.length.toLocaleString("en")} calls` : "Call",
+    h(Following, { name: "ol.calls", live: !task.finished_at, content: group.map(({ call }) => callLine(call, progress.get(call.call))) }));
+  return el("ol.activity", { "aria-label": "Activity" },
+    task.kind === "code" ? row("given", "Snippet", code(task.text)) : row("given", "Task", el("p.prose.given", task.text)),
+    grouped(shown).map((each) => (Array.isArray(each) ? calls(each) : entryRow(each, task))));
 }

@@ -1,74 +1,70 @@
-// Elements are built from text nodes only, so nothing that a model or snippet wrote becomes markup.
+// How the page is drawn. Views are functions of state, and Preact changes only the nodes that differ, so a
+// redraw leaves alone what a person has typed, selected, focused, unfolded or scrolled.
+// Every string becomes a text node, so nothing that a model or snippet wrote becomes markup.
+import { Component, createRef, h, render } from "./vendor/preact.mjs";
+
+export { Component, createRef, h };
 
 // Controls, bidi and zero-width marks and tag characters: each could hide or reorder what is approved.
 const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb\u{e0000}-\u{e007f}]/gu;
-const TONES = {
-  done: "ok", ok: "ok", running: "busy", paused: "warn", unknown: "warn",
-  failed: "bad", error: "bad", denied: "bad", invalid: "bad",
-};
 
-export const byId = (id) => document.getElementById(id);
-
-export function visible(text) {
+function visible(text) {
   const spell = (found) => `\\u{${found.codePointAt(0).toString(16)}}`;
-  return String(text).replaceAll("\r\n", "\n").replace(UNSEEN, spell);
+  return text.replaceAll("\r\n", "\n").replace(UNSEEN, spell);
 }
 
-// el("p.dim", {title: "x"}, "text", child). Properties that start with "on" are listeners.
+// A child that is left out keeps its place, so that its neighbours keep their nodes when it comes.
+function child(given) {
+  if (Array.isArray(given)) return given.map(child);
+  return (typeof given === "string" ? visible(given) : given) || null;
+}
+
+// el("p.dim", {title: "x"}, "text", child). The page is redrawn after each listener.
 export function el(name, ...children) {
   const [tag, ...classes] = name.split(".");
-  const node = document.createElement(tag);
-  node.classList.add(...classes);
-  if (children[0]?.constructor === Object) {
-    for (const [key, value] of Object.entries(children.shift())) {
-      if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
-      else node.setAttribute(key, value);
+  const props = children[0]?.constructor === Object ? { ...children.shift() } : {};
+  props.class = [...classes, props.class].filter(Boolean).join(" ") || undefined;
+  for (const [key, listener] of Object.entries(props)) {
+    if (!key.startsWith("on") || !listener) continue;
+    props[key] = (event) => {
+      listener(event);
+      redraw();
+    };
+  }
+  return h(tag, props, ...children.map(child));
+}
+
+// For a view that is costly, and depends on its arguments alone: it is drawn again only when they change.
+export function memo(view) {
+  class Memo extends Component {
+    shouldComponentUpdate({ args }) {
+      return args.some((each, index) => each !== this.props.args[index]);
+    }
+
+    render({ args }) {
+      return view(...args);
     }
   }
-  return fill(node, ...children);
+  return (...args) => h(Memo, { args });
 }
 
-export function fill(node, ...children) {
-  const present = children.flat(2).filter((child) => child);
-  node.replaceChildren();
-  for (const child of present) node.append(child instanceof Node ? child : visible(child));
-  return node;
+let draw = () => {};
+let drawn = null;
+
+export function mount(view, root) {
+  draw = () => render(view(), root);
+  draw();
 }
 
-// Redraws only when `state` has changed, so that focus and half-typed text survive a refresh of the data.
-export function redraw(node, state, draw) {
-  const key = JSON.stringify(state);
-  if (node.drawn === key) return;
-  node.drawn = key;
-  fill(node, draw());
-}
-
-export function pill(status) {
-  return el(`span.pill.${TONES[status] ?? "plain"}`, status === "paused" ? "needs approval" : status);
-}
-
-export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-
-export function moment(text) {
-  const date = new Date(text);
-  const day = date.toDateString() === new Date().toDateString() ? {} : { dateStyle: "medium" };
-  return el("time", { datetime: text, title: text }, date.toLocaleString([], { ...day, timeStyle: "short" }));
-}
-
-// A block that may scroll takes focus, so that the keyboard can scroll it.
-export const block = (kind, ...children) => el(`pre.${kind}`, { tabindex: 0 }, ...children);
-
-export function code(text, first = 1, marked = 0) {
-  const lines = text.replace(/\r?\n$/, "").split(/\r\n?|\n/);
-  return block("code", lines.map((line, index) =>
-    el(first + index === marked ? "span.marked" : "span", { "data-line": first + index }, line, "\n")));
-}
-
-export function diff(text) {
-  let inHunk = false;
-  return block("diff", text.replace(/\n$/, "").split("\n").map((line) => {
-    inHunk = line.startsWith("@@") || (inHunk && /^[-+ \\]/.test(line));
-    const kind = inHunk ? { "+": "added", "-": "removed", "@": "hunk" }[line[0]] : "head";
-    return el(kind ? `span.${kind}` : "span", line, "\n");
+// Call it after changing any state. It resolves once the page shows the change.
+export function redraw() {
+  return (drawn ??= Promise.resolve().then(() => {
+    drawn = null;
+    draw();
   }));
+}
+
+export async function focus(id, options) {
+  await redraw();
+  document.getElementById(id)?.focus(options);
 }

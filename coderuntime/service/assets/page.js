@@ -1,153 +1,74 @@
-// The page round a task: signing in, the list, the form, and which of them the address names.
-import { signedAs } from "./cards.js";
-import { callers, get, post, signIn, signOut } from "./client.js";
-import { byId, el, fill, moment, pill, redraw } from "./dom.js";
+// The page round the screens: the header, the list of tasks, and the screen that the address names.
+import { anyone, callers, connection, get, signIn } from "./client.js";
+import { Compose } from "./compose.js";
+import { el, focus, h, mount, redraw } from "./dom.js";
+import { Findings } from "./findings.js";
+import { TaskList } from "./list.js";
+import { empty, title } from "./parts.js";
+import { Poll } from "./poll.js";
+import { route } from "./route.js";
+import { askForToken, refusedToken, SignIn } from "./sign-in.js";
 import { TaskView } from "./task.js";
+import { Waiting } from "./waiting.js";
 
-const POLL_MS = 2000;
-const form = byId("new");
-const dialog = byId("sign-in");
-const anyone = () => callers.client ?? callers.approver;
-let view = null;
-let cursors = [];
-let nextCursor = null;
-let listed = 0;
-let attempt = null;
+const NAMES = { waiting: "Waiting", new: "New task", tasks: "Tasks", findings: "Findings" };
+const waiting = new Poll(async () => (callers.approver ? (await get("/tasks?waiting=true&limit=1")).total : 0));
+let place = null;
 
-function route() {
-  const [, id, tab] = (anyone() && location.hash.match(/^#\/tasks\/([\w-]+)(?:\/(\w+))?$/)) || [];
-  byId("compose").hidden = Boolean(id);
-  byId("task").hidden = !id;
-  if (view?.id !== id) {
-    view?.close();
-    fill(byId("task"));
-    view = id ? new TaskView(byId("task"), id, taskChanged) : null;
-  }
-  view?.show(tab);
-  if (!id) {
-    document.title = "coderuntime";
-    if (!dialog.open) byId("text").focus();
-  }
-  list();
+function setTitle(name) {
+  const text = `${waiting.value ? `(${waiting.value}) ` : ""}${name} · coderuntime`;
+  if (document.title !== text) document.title = text;
 }
 
-function taskChanged(task) {
-  document.title = `${task.status === "paused" ? "needs approval" : task.status} · coderuntime`;
-  list();
+function header() {
+  const link = (screen, extra) => el("a", {
+    href: `#/${screen}`, class: `to-${screen}`, "aria-current": screen === place.screen ? "page" : null,
+  }, NAMES[screen], extra);
+  return el("header",
+    el("span.brand", el("img", { src: "/assets/icon.svg", alt: "", width: 22, height: 22 }), el("span", "coderuntime")),
+    anyone() && el("nav.tabs", { "aria-label": "Screens" },
+      callers.approver && link("waiting", el("span", { "aria-live": "polite" }, waiting.value > 0 && el("span.pill.warn", ` ${waiting.value}`))),
+      callers.client && link("new"),
+      link("tasks"),
+      link("findings")),
+    el("p.who", Object.values(callers).map((caller) =>
+      caller && el("span.label", caller.name === caller.role ? caller.role : `${caller.role} ${caller.name}`))),
+    el("button", { type: "button", onClick: askForToken }, "Tokens"),
+    el("div.offline", { role: "status" }, connection.lost ? el("p.notice", "No connection. Retrying…") : anyone() && refusedToken()));
 }
 
-async function list() {
-  const asked = ++listed;
-  const query = new URLSearchParams({ limit: 30 });
-  if (byId("filter").value) query.set("status", byId("filter").value);
-  if (cursors.length) query.set("cursor", cursors.at(-1));
-  const page = anyone() ? await get(`/tasks?${query}`).catch(() => null) : { tasks: [], next_cursor: null };
-  if (!page || asked !== listed) return;
-  const items = byId("list");
-  const focused = items.contains(document.activeElement) && document.activeElement.hash;
-  redraw(items, [page.tasks, view?.id], () => page.tasks.map(entry));
-  if (focused) [...items.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
-  nextCursor = page.next_cursor;
-  byId("empty").hidden = page.tasks.length > 0 || !anyone();
-  byId("older").hidden = nextCursor === null;
-  byId("newer").hidden = !cursors.length;
+function screen({ screen, id, tab, place }) {
+  if (id) return h(TaskView, { key: id, id, tab, place, setTitle });
+  setTitle(NAMES[screen]);
+  if (screen === "tasks") return el("section", title("Tasks"), empty("Choose a task from the list."));
+  return h({ waiting: Waiting, new: Compose, findings: Findings }[screen]);
 }
 
-function entry(task) {
-  const link = el("a", { href: `#/tasks/${task.task_id}` },
-    el(task.kind === "code" ? "code.summary" : "span.summary", task.summary.trim()),
-    el("span.line", pill(task.status), task.staged && el("span.pill.warn", "to review"), moment(task.created_at)));
-  if (task.task_id === view?.id) link.ariaCurrent = "page";
-  return el("li", link);
+// A token that stops working leaves the screen as it was, behind the dialog.
+function page() {
+  if (anyone()) place = route();
+  return [
+    header(),
+    el("main", { class: place?.screen === "tasks" && !place.id && "only-list" }, place && screen(place)),
+    place && h(TaskList, { current: place.id }),
+    h(SignIn, { onLostFocus: focusScreen }),
+  ];
 }
 
-function drawForm() {
-  const isCode = form.elements.kind.value === "code";
-  byId("text").classList.toggle("mono", isCode);
-  byId("text").placeholder = isCode ? 'print(caps.fs.list("."))' : "Say what the model should do.";
+function focusScreen() {
+  focus(place.screen === "new" && callers.client ? "text" : "title", { preventScroll: true });
 }
 
-function drawSessions(chosen) {
-  const kept = sessionStorage.getItem("session");
-  fill(byId("session"),
-    el("option", { value: "" }, "For this task only"),
-    el("option", { value: "new" }, "New, keeping variables"),
-    kept && el("option", { value: kept }, `Go on in ${kept}`));
-  byId("session").value = chosen;
-}
-
-async function submit() {
-  if (!callers.client) throw new Error("Starting a task takes the client token. Add it under Tokens.");
-  if (byId("session").value === "new") {
-    const { session_id } = await post("/sessions", {});
-    sessionStorage.setItem("session", session_id);
-    drawSessions(session_id);
-  }
-  const body = { [form.elements.kind.value]: byId("text").value, session_id: byId("session").value || null };
-  // Sent again after a lost answer, the same text has the same key, and so runs once.
-  const text = JSON.stringify(body);
-  if (attempt?.text !== text) attempt = { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
-  const { task_id } = await post("/tasks", body, { headers: { "Idempotency-Key": attempt.key } });
-  attempt = null;
-  byId("text").value = "";
-  location.hash = `#/tasks/${task_id}`;
-}
-
-function callersChanged() {
-  const roles = [callers.client && "client", callers.approver && `approver ${callers.approver.name}`];
-  fill(byId("who"), roles.map((role) => role && el("span.label", role)));
-  for (const node of document.querySelectorAll("[data-signature]")) fill(node, signedAs());
-  const hasModel = Boolean(anyone()?.model);
-  form.querySelector("fieldset").hidden = !hasModel;
-  byId("no-model").hidden = hasModel || !anyone();
-  if (!hasModel || !byId("text").value) form.elements.kind.value = hasModel ? "task" : "code";
-  byId("dismiss").hidden = byId("sign-out").hidden = !anyone();
-  if (!anyone() && !dialog.open) dialog.showModal();
-  drawForm();
-  route();
-}
-
-// A form's one request at a time, with its error shown in place.
-function onSubmit(target, errorId, act) {
-  let busy = false;
-  target.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    if (busy) return;
-    busy = true;
-    fill(byId(errorId));
-    await act().catch((error) => fill(byId(errorId), error.message));
-    busy = false;
-  });
-}
-
-function turnTo(pages) {
-  cursors = pages;
-  list();
-}
-
-onSubmit(form, "new-error", submit);
-onSubmit(dialog.firstElementChild, "token-error", async () => {
-  await signIn(byId("token").value.trim());
-  byId("token").value = "";
-  dialog.close();
-  const cameFrom = document.activeElement;
-  if (cameFrom === document.body || dialog.contains(cameFrom)) byId(view ? "title" : "text").focus();
+addEventListener("hashchange", async () => {
+  const before = place;
+  await redraw();
+  if (!place || (place.screen === before.screen && place.id === before.id)) return;
+  document.querySelector("main").scrollTop = 0;
+  focusScreen();
+  waiting.refresh();
 });
-form.addEventListener("change", drawForm);
-form.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
-});
-byId("tokens").addEventListener("click", () => dialog.showModal());
-byId("dismiss").addEventListener("click", () => dialog.close());
-byId("sign-out").addEventListener("click", () => signOut());
-byId("filter").addEventListener("change", () => turnTo([]));
-byId("older").addEventListener("click", () => turnTo([...cursors, nextCursor]));
-byId("newer").addEventListener("click", () => turnTo(cursors.slice(0, -1)));
-addEventListener("hashchange", route);
-addEventListener("callers", callersChanged);
-setInterval(() => document.hidden || list(), POLL_MS);
 
-drawSessions("");
-callersChanged();
+mount(page, document.getElementById("page"));
+if (place) focusScreen();
 // The server may have restarted with other tokens, or with a model.
-for (const { token } of Object.values(callers)) signIn(token).catch(() => {});
+for (const caller of Object.values(callers)) if (caller) signIn(caller.token).catch(() => {});
