@@ -24,10 +24,12 @@ def erp(size):
     return Capability.from_tools("erp", tools, lambda name, args: 1, effects="read", options=options)
 
 
-def once(runtime, who, narrowed):
+def once(runtime, who, narrowed, own):
+    desk = Capability("desk")
+    desk.action(name="who")(lambda: who)
     policy = Policy(allow=[f"erp.*:{who}"]) if narrowed else None
     times = [time.perf_counter()]
-    with runtime.session(labels={"who": who}, policy=policy) as session:
+    with runtime.session(labels={"who": who}, policy=policy, capabilities=[desk] * own) as session:
         for code in ("1", f"caps.erp.get_1({who!r})"):
             times.append(time.perf_counter())
             assert session.run(code).value == 1
@@ -35,12 +37,12 @@ def once(runtime, who, narrowed):
     return [1000 * (times[at + 1] - times[at]) for at in range(3)]
 
 
-def compare(title, audit, sessions, narrowed=False, **options):
+def compare(title, audit, sessions, narrowed=False, own=False, **options):
     with ExitStack() as stack:
         runtimes = [
             stack.enter_context(Runtime([erp(n)], policy=POLICY, audit=audit, **options)) for n in SIZES
         ]
-        rounds = [[once(each, f"user{n}", narrowed) for each in runtimes] for n in range(sessions)]
+        rounds = [[once(each, f"user{n}", narrowed, own) for each in runtimes] for n in range(sessions)]
     for at, step in enumerate(("open", "first run", "first call")):
         few, many = (median(each[size][at] for each in rounds) for size in (0, 1))
         print(
@@ -57,4 +59,5 @@ if __name__ == "__main__":
         where = args.audit or folder
         compare("labels", where, args.sessions)
         compare("narrowed", where, args.sessions, narrowed=True)
+        compare("own", where, args.sessions, own=True)
         compare("encrypted", where, args.sessions, audit_values="encrypted", audit_secret=b"s" * 40)

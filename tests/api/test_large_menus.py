@@ -1,6 +1,8 @@
+import gc
 import json
 import runpy
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -115,6 +117,35 @@ def test_sessions_whose_rules_have_one_shape_share_a_menu(tmp_path):
         assert len(menu("a", allow=["erp.*"], deny=["erp.get_parcel_*"]).actions()) == 151
         with pytest.raises(ConfigError, match="would protect nothing"):
             menu("a", allow=["erp.get_parcel_*:a"], deny=["fs.read:/etc/passwd"])
+
+
+def test_sessions_whose_own_capabilities_look_alike_share_a_menu_but_not_their_handlers(shared):
+    def opened(who, about="Say who.", name="desk", **options):
+        own = Capability(name, about)
+        own.action(name="who", effect="read")(lambda: who)
+        with shared[0].session(capabilities=[own], **options) as session:
+            assert session.run(f"caps.{name}.who()").value == who
+            menu = session._state.menu
+            whole = shared[0]._shared.menu.replacing([own], ALL.narrow(options.get("policy", ALL)))
+            for field in (
+                "capabilities",
+                "entries",
+                "offered",
+                "sensitive",
+                "hooked",
+                "protected",
+                "outline",
+            ):
+                assert getattr(menu, field) == getattr(whole, field)
+            assert [*session.actions()] == [*whole.actions()] and menu.encoded.data == whole.encoded.data
+        return menu.encoded, weakref.ref(own)
+
+    first, kept = opened("ann")
+    assert opened("bob")[0] is first
+    others = opened("cy", "Tell."), opened("di", name="erp"), opened("ed", policy=Policy(allow=["desk.*"]))
+    assert not any(encoded is first for encoded, _ in others)
+    gc.collect()
+    assert kept() is None
 
 
 @pytest.mark.parametrize("secret", [None, b"s" * 40], ids=["plain", "encrypted"])

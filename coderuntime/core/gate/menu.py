@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,8 @@ class Menu:
         self.offered: dict[str, tuple[str, list[Action]]] = {}
         """Without the actions that the policy can never allow. Calls to those still reach the gate."""
         for name, capability in sorted(self.capabilities.items()):
-            for join in capability.join_hooks:
-                join([other for other in self.capabilities.values() if other is not capability])
-            actions = [action for _, action in sorted(capability.actions.items())]
-            self.entries |= {action.name: (action, capability) for action in actions}
+            self._join(capability)
+            actions = self._enter(capability)
             possible = [
                 each for each in actions if policy.might_allow(each.name, each.effect, each.operations)
             ]
@@ -46,7 +44,7 @@ class Menu:
         policy.validate(
             {name: None if a.open_ended else a.parameters for name, (a, _) in self.entries.items()}
         )
-        self.hooked = [each for each in self.capabilities.values() if each.start_hooks or each.close_hooks]
+        self.hooked = _hooked(self.capabilities.values())
         sources = [*policy.sources, *(path for each in self.capabilities.values() for path in each.sources)]
         secret = [path for each in self.capabilities.values() for path in each.secret_files]
         self.protected = replace(
@@ -65,8 +63,28 @@ class Menu:
     def narrowed(self, policy: Policy) -> "Menu":
         """Under a stricter policy. Sessions whose policies have one shape share the work."""
         policy.validate(self._rooted)  # The one check that looks at resources.
-        key = "policy", policy.sources, *(layer.shape for layer in policy._layers)
-        return self._variant(key, lambda: self.replacing((), policy))
+        return self._variant(_policy_shape(policy), lambda: self.replacing((), policy))
+
+    def with_own(self, own: Sequence[Provider], policy: Policy, ledger: Ledger) -> "Menu":
+        """For a session with capabilities of its own. Where those look alike, sessions share the work."""
+        versions = {each.name: each.actions_version for each in own if each.actions_version}
+        key = _policy_shape(policy), ledger.follows_labels and ledger.shape, *map(_shape, own)
+        rest = self._variant(key, lambda: self.replacing(own, policy).for_session(ledger)._without(own))
+        policy.validate(rest._rooted)
+        menu = copy.copy(rest)
+        menu.capabilities = rest.capabilities | {each.name: each for each in own}
+        menu.versions = rest.versions | versions
+        menu.entries, menu.offered, menu.sensitive = {**rest.entries}, {**rest.offered}, {**rest.sensitive}
+        for capability in own:
+            actions = menu._enter(capability)
+            offered = [each for each in actions if each.name in rest._names]
+            menu.offered[capability.name] = capability.description, offered
+            menu.sensitive |= {each.name: each for each in offered if each.sensitive_args}
+        for capability in menu.capabilities.values():
+            menu._join(capability)
+        menu.hooked = rest.hooked + _hooked(own)
+        menu.offered = dict(sorted(menu.offered.items()))
+        return menu
 
     def versions_now(self, names: Iterable[str]) -> dict[str, int]:
         return {name: now for name in names if (now := self.capabilities[name].actions_version)}
@@ -86,7 +104,7 @@ class Menu:
         action, capability = self.entries.get(name, (None, None))
         if action is None or capability is None:
             return b"{}"
-        offered = [action] if name in self._actions else []
+        offered = [action] if name in self._names else []
         return encode({capability.name: _for_worker(offered, {action} - {*offered})})
 
     def replacing(self, capabilities: Iterable[Provider], policy: Policy) -> "Menu":
@@ -96,7 +114,25 @@ class Menu:
         return Menu([*kept, *added], policy, self.protected)
 
     def actions(self) -> dict[str, Action]:
-        return dict(self._actions)
+        return {action.name: action for _, actions in self.offered.values() for action in actions}
+
+    def _join(self, capability: Provider) -> None:
+        for join in capability.join_hooks:
+            join([other for other in self.capabilities.values() if other is not capability])
+
+    def _enter(self, capability: Provider) -> list[Action]:
+        actions = [action for _, action in sorted(capability.actions.items())]
+        self.entries |= {action.name: (action, capability) for action in actions}
+        return actions
+
+    def _without(self, own: Sequence[Provider]) -> "Menu":
+        """It still describes them, but keeps nothing alive that belongs to one session."""
+        menu, names = copy.copy(self), {each.name for each in own}
+        for field in ("capabilities", "versions", "entries", "offered", "sensitive"):
+            items = getattr(self, field).items()
+            setattr(menu, field, {key: each for key, each in items if key.partition(".")[0] not in names})
+        menu.hooked, menu._variants = [each for each in self.hooked if each.name not in names], {}
+        return menu
 
     def _variant(self, key: object, make: Callable[[], "Menu"]) -> "Menu":
         if (menu := self._variants.get(key)) is None:
@@ -119,8 +155,8 @@ class Menu:
         return menu
 
     def _take_offer(self) -> None:
-        self._actions = {action.name: action for _, actions in self.offered.values() for action in actions}
-        self.sensitive = {name: action for name, action in self._actions.items() if action.sensitive_args}
+        self._names = frozenset(actions := self.actions())
+        self.sensitive = {name: action for name, action in actions.items() if action.sensitive_args}
         """Only those that might be allowed: each lets a snippet name text for the log to leave out."""
         outline, whole = {}, {}
         for name, (doc, offered) in self.offered.items():
@@ -130,6 +166,25 @@ class Menu:
         self.encoded = Common(encode(whole))
         self.outline = self.encoded.data if len(self.encoded.data) <= INLINE_BYTES else encode(outline)
         """What a new worker is sent. Of a large menu, it asks for each `part` that it needs."""
+
+
+def _hooked(capabilities: Iterable[Provider]) -> list[Provider]:
+    return [each for each in capabilities if each.start_hooks or each.close_hooks]
+
+
+def _policy_shape(policy: Policy) -> object:
+    return "policy", policy.sources, *(layer.shape for layer in policy._layers)
+
+
+def _shape(capability: Provider) -> object:
+    """All that a menu takes from it, other than the objects themselves."""
+    actions = [*capability.actions.values()]
+    return (
+        (capability.name, capability.description, *capability.modules.items()),
+        (real_paths(capability.sources), real_paths(capability.secret_files)),
+        *((each.fingerprint, each.operations, each.streams) for each in actions),
+        encode(_for_worker(actions, set())),
+    )
 
 
 def _for_worker(offered: list[Action], others: set[Action]) -> dict[str, Any]:

@@ -161,9 +161,7 @@ def menu_for(shared: Shared, own: Sequence[Provider], narrowing: Policy | None, 
     base = shared.menu
     if not own:
         return (base if narrowing is None else base.narrowed(_policy(shared, narrowing))).for_session(ledger)
-    menu = base.replacing(own, _policy(shared, narrowing))
-    menu.base = base
-    return menu.for_session(ledger)
+    return base.with_own(own, _policy(shared, narrowing), ledger)
 
 
 def refresh(session: SessionState, own: Sequence[Provider]) -> None:
