@@ -33,14 +33,15 @@ class IncomingFile:
         if self._total.hexdigest() != sha256:
             raise SessionError("A part of the file was lost on its way to the session. Send it again.")
         size, scratch = self._file.tell(), session.sandbox.descriptors.scratch
-        self._file.flush()
-        if not 0 < session.inline <= size:
-            self._file.seek(0)
-            yield self._file.read(session.limits.value_bytes + 1)  # The call refuses one that is cut.
-            return
-        key = int.from_bytes(os.urandom(8))  # The worker numbers the others.
-        scratch[key], run.files = self._file, FileUse(scratch=key)
+        key, untold = int.from_bytes(os.urandom(8)), session.state_lost  # The worker numbers the other keys.
+        self._file.seek(0)
         try:
-            yield {"size": size, "sha256": sha256}
+            if 0 < session.inline <= size:
+                self._file.flush()
+                scratch[key], run.files = self._file, FileUse(scratch=key)
+                yield {"size": size, "sha256": sha256}
+            else:
+                yield self._file.read(session.limits.value_bytes + 1)  # The call refuses one that is cut.
         finally:
             scratch.pop(key, None)
+            session.state_lost |= untold  # That news is for the next snippet.

@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from coderuntime.serialize import call_to_json
+from coderuntime.service.task_pictures import reference
 
 MOST_EVENTS, MOST_BYTES = 2000, 512 * 1024
 PREVIEW_CHARS = 2000
@@ -91,6 +92,11 @@ class Feed:
                 known = min(self._repeated.get(kind, 0), len(text))
                 self._repeated[kind], text = self._repeated.get(kind, 0) - known, text[known:]
                 self._printed[kind] = self._printed.get(kind, 0) + len(text)
+            elif kind == "picture":  # And it draws again.
+                if self._repeated.get(kind):
+                    self._repeated[kind] -= 1
+                    return
+                self._printed[kind] = self._printed.get(kind, 0) + 1
             elif kind == "observation":
                 self._printed, self._repeated = {}, {}
             if kind in ("stdout", "stderr", "text"):
@@ -111,6 +117,8 @@ class Feed:
             fields["call"] = brief_call(call_to_json(event.call))
         if event.kind == "progress":
             fields |= {"done": event.done, "total": event.total}
+        if event.kind == "picture":
+            fields |= reference(event.outputs[0])
         if event.kind != "end":
             self.add(event.kind, event.text, **fields)
 

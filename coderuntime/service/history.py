@@ -3,7 +3,6 @@
 Each entry has a key. One that comes again, as a call does when it ends, replaces the earlier one.
 """
 
-import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
@@ -15,7 +14,7 @@ from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.journal.writer import digest_of
 from coderuntime.core.session.output import cut
-from coderuntime.service import task_log
+from coderuntime.service import task_log, task_pictures
 from coderuntime.service.feeds import brief_call
 from coderuntime.service.refusals import BadField
 from coderuntime.service.rows import FINAL, Status
@@ -146,9 +145,8 @@ class Page:
                 yield from self._text(record, "stdout", "stdout", run)
                 yield from self._text(record, "stderr", "stderr", run)
                 for each in display.pictures_of(record) if "outputs" in record.fields else ():
-                    sha256 = hashlib.sha256(each.data).hexdigest()
-                    facts = {"sha256": sha256, "mime": each.mime, "size": len(each.data)}
-                    yield entry("picture", f"{run}:{sha256}", step, **facts)
+                    facts = task_pictures.reference(each)
+                    yield entry("picture", f"{run}:{facts['sha256']}", step, **facts)
             case "agent.observation":
                 yield from self._text(record, "text", "observation", place)
             case "agent.notice":

@@ -6,11 +6,14 @@ import psutil
 import pytest
 import ray_shop
 from agent.model_server import ModelServer, Turn, python
+from drawn import png, showing
 from ray_shop import make_runtime
 
 from coderuntime import ConfigError
 
 from service.serving import Process  # isort: skip (it skips this module without FastAPI)
+from service.test_task_pictures import pictures
+from service.test_uploads import LARGE, READ, digests, ids
 
 HOLD = "caps.shop.hold(book, 'held'); caps.shop.order(book, 'after')"
 RULES = ("--allow", "shop.*", "--allow", "llm.ask", "--ask", "shop.refund")
@@ -75,6 +78,19 @@ def test_a_task_whose_actor_dies_fails_and_its_session_goes_on(server, book):
     assert (task["status"], task["result"]["error"]["kind"]) == ("failed", "crashed"), json.dumps(task)
     assert server.run("1 + 1", session_id=session)["result"]["value"] == 2
     assert book.items() == ["held"]
+
+
+def test_an_upload_is_written_and_a_picture_drawn_on_the_node(cluster, tmp_path):
+    (tmp_path / "workspace").mkdir()
+    _, raylet = cluster.add_node()
+    flags = ("--ray", cluster.address, "--ray-actors", "1", "--root", "workspace")
+    with Process(tmp_path, *flags, "--allow", "fs.*", "--ask", "fs.write:**/large") as server:
+        files = {"small": b"1", "large": LARGE}
+        task = server.run(f"{showing(1)}\n{READ}", uploads=ids(server, files))
+        server.decide(task).raise_for_status()
+        assert server.wait(task["task_id"])["result"]["value"] == digests(files)
+        assert [*pictures(server.events(task["task_id"]))] == digests({"dot": png(1)})
+    cluster.kill_node(raylet)
 
 
 def test_servers_on_one_database_share_the_sessions_on_the_cluster(cluster, tmp_path, postgres, book):

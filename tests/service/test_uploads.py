@@ -8,6 +8,7 @@ import httpx
 import pytest
 from audit_support import audit
 from service.serving import CLIENT, Served, until
+from service.tenants import Team
 from service.test_encryption import found_in
 from service.test_views import download
 
@@ -250,6 +251,18 @@ def test_nothing_stays_of_an_upload_that_is_dropped_stalls_or_expires(served, li
     with opened(served, "Content-Length: 9") as connection:
         assert connection.recv(99).startswith(b"HTTP/1.1 408")
     until_none_is_stored(served)
+
+
+def test_a_client_has_its_own_uploads_room_and_folder(tmp_path):
+    with Team(tmp_path, None, upload_limits=uploads.UploadLimits(unused_bytes=4)) as team:
+        acme, zeta = team.of("acme"), team.of("zeta")
+        theirs = send(acme, "a", b"1234", key="k").json()["upload_id"]
+        assert zeta.client.get("/api/uploads").json()["uploads"] == []
+        assert zeta.client.delete(f"/api/uploads/{theirs}").status_code == 404
+        assert zeta.client.post("/api/tasks", json={"code": "1", "uploads": [theirs]}).status_code == 422
+        assert send(zeta, "a", b"1234", key="k").raise_for_status().json()["upload_id"] != theirs
+        task = acme.run("uploads", uploads=[theirs])
+        assert task["result"]["value"] == [f"uploads/acme/{task['task_id']}/a"]
 
 
 def test_a_hook_sees_an_uploads_content_and_can_refuse_it(tmp_path):

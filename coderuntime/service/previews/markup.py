@@ -40,8 +40,8 @@ def rewritten(html: str, path: str, embedder: Embedder) -> str:
 
 
 class _Writer(HTMLParser):
-    CDATA_CONTENT_ELEMENTS = (*_UNSEEN, "style", "xmp", "title", "textarea")  # type: ignore[assignment]
-    RCDATA_CONTENT_ELEMENTS = ()  # type: ignore[assignment,unused-ignore]
+    CDATA_CONTENT_ELEMENTS = (*_UNSEEN, "style", "xmp", "title", "textarea")  # type: ignore[misc]
+    RCDATA_CONTENT_ELEMENTS = ()  # type: ignore[misc]
 
     def __init__(self, path: str, embedder: Embedder) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class _Writer(HTMLParser):
             self.parts.append(f"</{_renamed(tag)}>")
 
     def handle_data(self, data: str) -> None:
-        if (within := self.cdata_elem) == "style":  # type: ignore[attr-defined,unused-ignore]
+        if (within := self.cdata_elem) == "style":
             css = data.replace("<![CDATA[", "").replace("]]>", "")  # As SVG has it.
             self.parts.append(_style(self._embedder.css(css, self._path)))
         elif within not in _UNSEEN:
