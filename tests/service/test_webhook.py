@@ -112,17 +112,26 @@ def test_each_wait_is_announced_once_with_a_signature_and_only_a_link(tmp_path, 
 
 
 def test_a_failed_delivery_is_retried_follows_no_redirect_and_logs_no_secret(tmp_path, receiver, caplog):
-    receiver.next = [500, 307, "drop", "hang"]
-    webhook = receiver.webhook(timeout_seconds=1)
+    receiver.next = [500, 307, "drop"]
+    webhook = receiver.webhook()
     with caplog.at_level(logging.DEBUG), Served(tmp_path, webhook=webhook) as served:
         task = served.run("caps.shop.refund('a')")
         until(lambda: any(each.answer == 204 for each in receiver.got))
     assert {each.path for each in receiver.got} == {"/hush-path?key=hush-query"}
     assert len({(each.headers["webhook-id"], each.body) for each in receiver.about(task)}) == 1
     assert all(each.verified() for each in receiver.got)
-    for cause in ("answered 500", "307, which is not followed", "RemoteProtocolError", "no answer in 1 s"):
+    for cause in ("answered 500", "307, which is not followed", "RemoteProtocolError"):
         assert cause in caplog.text
     assert not any(word in caplog.text + repr(webhook) for word in ("hush", SECRET[6:], "nnnn"))
+
+
+def test_a_receiver_that_hung_gets_the_message_when_it_recovers(tmp_path, receiver, caplog):
+    receiver.usual = "hang"
+    with Served(tmp_path, webhook=receiver.webhook(timeout_seconds=0.3)) as served:
+        served.run("caps.shop.refund('a')")
+        until(lambda: "no answer in 0.3 s" in caplog.text)
+        receiver.usual = 204
+        until(lambda: any(each.answer == 204 for each in receiver.got))
 
 
 def test_a_receiver_that_hangs_holds_up_neither_tasks_nor_a_shutdown(tmp_path, receiver):
