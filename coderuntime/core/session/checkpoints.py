@@ -60,7 +60,7 @@ def take(session: SessionState, run: Run, job: frames.Job) -> tuple[Fields, list
     if job.most <= 0:
         return None
     try:
-        report, data = _ask(session, run, job, b"")
+        report, data, _ = _ask(session, run, job, b"")
         data = data or sandbox.descriptors.read(frames.CHECKPOINT, min(report.size, job.most))
     finally:
         sandbox.descriptors.drop(frames.CHECKPOINT)
@@ -75,8 +75,8 @@ def take(session: SessionState, run: Run, job: frames.Job) -> tuple[Fields, list
     return blob, report.lost
 
 
-def load(session: SessionState, record: Record, job: frames.Job) -> list[str]:
-    """Give the session's worker the checkpoint of that record. Gives the names of what is lost."""
+def load(session: SessionState, record: Record, job: frames.Job) -> tuple[list[str], frames.Done]:
+    """Give the session's worker the checkpoint of that record. Gives what is lost, and what is in doubt."""
     if (data := record.blob("data")) is None:  # This checks its digest.
         raise CheckpointFailed("it has been removed")
     descriptors = session.sandbox.descriptors
@@ -84,14 +84,17 @@ def load(session: SessionState, record: Record, job: frames.Job) -> list[str]:
         if len(data) >= frames.LARGE_FILE and session.sandbox.native:
             descriptors.write(frames.CHECKPOINT, data)
             data = b""
-        return _ask(session, Run(), job, data)[0].lost
+        report, _, done = _ask(session, Run(), job, data)
+        return report.lost, done
     except OSError as error:
         raise CheckpointFailed(f"it could not be handed over: {error.strerror}") from None
     finally:
         descriptors.drop(frames.CHECKPOINT)
 
 
-def _ask(session: SessionState, run: Run, job: frames.Job, data: bytes) -> tuple[frames.Report, bytes]:
+def _ask(
+    session: SessionState, run: Run, job: frames.Job, data: bytes
+) -> tuple[frames.Report, bytes, frames.Done]:
     sandbox, limits = session.sandbox, with_slack(session.limits)
     if job.kind == "save" and not job.insists:  # One that only saves time must not cost much of it.
         limits = replace(limits, wall_seconds=min(limits.wall_seconds, job.seconds + _PATIENCE_SECONDS))
@@ -106,6 +109,7 @@ def _ask(session: SessionState, run: Run, job: frames.Job, data: bytes) -> tuple
         raise CheckpointFailed(session.log.scrubber.scrub(f"{error.type}: {error.message}")[:400])
     line, _, data = driver.value.partition(b"\n")
     try:
-        return msgspec.json.decode(line[: frames.HEAD_BYTES], type=frames.Report), data
+        report = msgspec.json.decode(line[: frames.HEAD_BYTES], type=frames.Report)
     except (ValueError, msgspec.DecodeError):
         raise CheckpointFailed("the worker sent a malformed report") from None
+    return report, data, driver.done or frames.Done()

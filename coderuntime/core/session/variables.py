@@ -62,20 +62,21 @@ def _follow(session: SessionState, history: History, way: _Way) -> Recovery:
     first, sandbox = way.start.runs if way.start else 0, session.sandbox
     runs = [run for run in history.lifetime[first:] if run.end is not None]
     check_replayable(runs)
-    gate, lost, done = Gate(session, Run(), lambda: None), [], frames.Done()
+    gate, lost, done = Gate(session, Run(), lambda: None), list[str](), frames.Done()
     if way.start:
         (waiting := Run()).begin(session.limits.wall_seconds, 0)
         sandbox.start(os.urandom(32), waiting.is_over)  # The checkpoint has the seed that counts.
-        lost = _load(session, way.start, frames.Job("load", insists=way.salvages))
+        lost, _ = _load(session, way.start, frames.Job("load", insists=way.salvages))
     for count, run in enumerate(runs, first + 1):
         done = rerun(run, sandbox, session.shared.threads, gate) or done
         if way.check and way.check.runs == count:
-            lost, done = _load(session, way.check, frames.Job("mend")), frames.Done()
+            lost, done = _load(session, way.check, frames.Job("mend"))
+    session.undone = history.undone is not None
     loaded = way.start.record.integer("run") if way.start else None
     return Recovery(loaded, len(runs), tuple(lost), tuple(done.doubted), done.doubt)
 
 
-def _load(session: SessionState, checkpoint: Checkpoint, job: frames.Job) -> list[str]:
+def _load(session: SessionState, checkpoint: Checkpoint, job: frames.Job) -> tuple[list[str], frames.Done]:
     try:
         return checkpoints.load(session, checkpoint.record, job)
     except StoreUnavailable:

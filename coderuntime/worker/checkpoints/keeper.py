@@ -194,7 +194,14 @@ class Keeper:
             lost = []
         else:
             lost = [key for key in header.unsaved if key not in kept] + self._load(header, file, kept, job)
-        self._doubts.settle(loaded=True)
+        variables = self._table(_VARIABLE)
+        remade = [name for scope, name in header.unsaved if scope == _VARIABLE and name in variables]
+        unchecked = (
+            name
+            for name in self._doubts.review.names.intersection(remade)
+            if not self._fingerprint([variables[name]]).is_complete
+        )
+        self._doubts.settle(loaded=True, unchecked=unchecked)
         return frames.Report(0, _names(lost))
 
     def _replayed_alike(self, header: _Header) -> set[Key] | None:
