@@ -177,7 +177,7 @@ def entry(kind: str, name: object, step: int | None, **fields: Any) -> Entry:
 def _step_of(record: Record, last: int) -> int:
     """With digests only, even the step's number is one. It can only be the last or the next."""
     if record.is_digest("step"):
-        return last + (record.fields["step"] == digest_of(b"%d" % (last + 1)))
+        return last + 1 if record.fields["step"] == digest_of(b"%d" % (last + 1)) else last
     return record.integer("step") or last
 
 

@@ -8,7 +8,7 @@ from coderuntime import AuditError
 from coderuntime.audit import display
 from coderuntime.audit.calls import CallView
 from coderuntime.core.journal.calls import CallJoiner
-from coderuntime.core.journal.reader import Record, with_children
+from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.service import task_log
 
@@ -75,11 +75,10 @@ def is_end_of_review(record: Record) -> bool:
 
 
 def _staged_files(log: StoredLog, records: Iterator[Record]) -> Iterator[dict[str, Any]]:
-    """A session's children stage into the same files."""
     if (start := next(task_log.records(log), None)) is None:
         raise AuditError(f"{log} is empty, so it can't tell what was staged.")
     staging, calls = start.items("staged", str), CallJoiner()
-    for record in with_children(records, lambda child: task_log.records(child) if child.size() else iter(())):
+    for record in task_log.with_descendants(records):
         if not ((call := calls.take(record)) and record is call.end):
             continue
         view = CallView(call, call.intent, {}, end=record)

@@ -20,7 +20,7 @@ from coderuntime.capabilities.fs.journal import Journal
 from coderuntime.capabilities.fs.streams import read_blocks
 from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.calls import CallJoiner
-from coderuntime.core.journal.reader import Record, with_children
+from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.storage import SessionStorage
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.service import task_log
@@ -96,7 +96,7 @@ class TaskFiles:
 
     def _read(self, records: Iterator[Record]) -> None:
         calls = CallJoiner()
-        for record in with_children(records, lambda log: task_log.records(log) if log.size() else iter(())):
+        for record in task_log.with_descendants(records):
             if (call := calls.take(record)) and record is call.end:
                 files = record.value("details", {}).get("files")
                 for file in files if isinstance(files, list) else ():

@@ -9,7 +9,7 @@ from coderuntime.api.observation import past_result
 from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.chain import Chain
 from coderuntime.core.journal.history import History
-from coderuntime.core.journal.reader import Record, read
+from coderuntime.core.journal.reader import Record, read, with_children
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.serialize import result_to_json
 
@@ -28,6 +28,11 @@ def records(log: StoredLog, start: int = 0, end: int | None = None) -> Iterator[
         raise AuditError(
             f"{log} is missing or damaged. What ran can't be told without it. Run `coderuntime audit verify`."
         ) from None
+
+
+def with_descendants(own: Iterator[Record]) -> Iterator[Record]:
+    """With those of the sessions that they started, which write to the same files."""
+    return with_children(own, lambda child: records(child) if child.size() else iter(()))
 
 
 def progress(log: StoredLog, start: int | None, kind: str) -> tuple[bool, bool]:

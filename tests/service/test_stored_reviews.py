@@ -61,6 +61,7 @@ def test_each_stored_task_has_its_own_outcome_diffs_and_history_and_goes_on(tmp_
         assert all((folder / f"workspace/{name}.txt").read_text() == f"{name}\n" for name in applied)
 
 
+@pytest.mark.slow
 def test_without_its_log_an_old_task_has_only_the_outcome_that_the_store_can_tell(tmp_path):
     folder = shutil.copytree(FIXTURES / "v1/reviews", tmp_path / "copy")
     for number, log in enumerate(sorted(folder.glob("logs/*.jsonl"))):
