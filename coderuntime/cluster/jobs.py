@@ -7,6 +7,7 @@ from typing import Any
 
 from coderuntime import Limits, Result, RunError, Session
 from coderuntime.api.observation import observe
+from coderuntime.api.options import several
 from coderuntime.api.runtime import one_shot_session
 from coderuntime.cluster.actor import Job, portable
 from coderuntime.core.cancel import failure
@@ -89,7 +90,7 @@ def proceed(job: Job, session: Session, context: Any) -> Result:
 
 
 def renew_context(job: Job, session: Session, context: Any) -> None:
-    session._renew(context=context, capabilities=session._state.own)
+    session._renew(context=context, capabilities=several(session._state.own))
 
 
 def write_taken(job: Job, session: Session, path: str, sha256: str) -> Result:

@@ -28,7 +28,7 @@ class RequestContext(dict[str, Any]):
 
 class Contexts:
     def __init__(self, secret: Secret | None, clients: Mapping[str, Sequence[bytes]]) -> None:
-        self._cipher, self._clients = secret and secret.cipher("contexts"), clients
+        self._cipher, self._clients = secret.cipher("contexts") if secret else None, clients
         self._stretched = functools.cache(_stretched)
 
     def encrypt(self, context: Mapping[str, Any] | None, client: str, row_id: str) -> str | None:
