@@ -80,6 +80,22 @@ def test_a_task_whose_actor_dies_fails_and_its_session_goes_on(server, book):
     assert book.items() == ["held"]
 
 
+def test_a_task_on_the_node_has_its_history_and_its_own_outcome(cluster, tmp_path):
+    (tmp_path / "workspace").mkdir()
+    _, raylet = cluster.add_node()
+    flags = ("--ray", cluster.address, "--ray-actors", "1", "--root", "workspace", "--review")
+    with Process(tmp_path, *flags, "--ask", "fs.write") as server:
+        task = server.run("caps.fs.write('a.txt', 'x')")
+        server.decide(task, reason="fine").raise_for_status()
+        assert server.wait(task["task_id"])["waits_for"] == "review"
+        server.alice.post(f"/api/sessions/{task['session_id']}/discard").raise_for_status()
+        review = server.get(task["task_id"])["review"]
+        assert (review["outcome"], review["by"]) == ("discarded", "alice")
+        (entry,) = server.client.get(f"/api/tasks/{task['task_id']}/history").json()["entries"]
+        assert (entry["call"]["status"], entry["call"]["approval"]["reason"]) == ("ok", "fine")
+    cluster.kill_node(raylet)
+
+
 def test_an_upload_is_written_and_a_picture_drawn_on_the_node(cluster, tmp_path):
     (tmp_path / "workspace").mkdir()
     _, raylet = cluster.add_node()
