@@ -18,7 +18,7 @@ def test_a_project_file_loads_code_and_grants_only_while_trusted(cli, tmp_path):
     assert "# project, untrusted: ignored" in cli("config").out
 
     assert 'policy.allow = ["*"]' in cli("config", "trust").err
-    assert vars(cli("run", "-c", "caps.tools.one()")) == {"status": 0, "out": "1\n", "err": ""}
+    assert cli("run", "-c", "caps.tools.one()")._asdict() == {"status": 0, "out": "1\n", "err": ""}
     assert cli("config", "untrust", tmp_path).status == 0
     assert "untrusted" in cli("config").out
 

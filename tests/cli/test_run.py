@@ -21,7 +21,7 @@ def currency() -> str:
 
 
 def test_output_and_value_go_to_stdout_and_a_failure_to_stderr(cli):
-    assert vars(cli("run", "-c", "print('a', end=''); [1, 'b']")) == {
+    assert cli("run", "-c", "print('a', end=''); [1, 'b']")._asdict() == {
         "status": 0,
         "out": "a\n[1, 'b']\n",
         "err": "",
@@ -187,7 +187,7 @@ def test_a_pause_prints_commands_that_finish_the_run_from_anywhere(cli, tmp_path
     assert cli(*resume).status == 3
     assert cli(*approve).status == 0
     assert cli(*approve).status == 2
-    assert vars(cli(*resume)) == {"status": 0, "out": "'done'\n", "err": ""}
+    assert cli(*resume)._asdict() == {"status": 0, "out": "'done'\n", "err": ""}
     assert {path.name: path.read_text() for path in root.iterdir()} == {"a": "a", "b": "b", "c": "c"}
 
 
