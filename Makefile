@@ -47,7 +47,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	@# uv takes half the time, but reads only the index from pip's settings. A worker can't write bytecode.
+	@# uv is quicker, but reads only the index from pip's settings. A worker can't write bytecode.
 	.ci/uv-install $(BIN)/python --compile-bytecode --editable ".[$*]" || \
 		$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -10,6 +10,7 @@ import os
 import resource
 import threading
 from io import FileIO
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +19,6 @@ from coderuntime.core.isolation import launch, pool
 from coderuntime.core.isolation.pool import Server
 
 _MOST_IDLE = 12
-_MOST_LOANS = 50  # A spare that its pool never took stays a zombie until its server ends.
 _RLIMITS = [number for name, number in vars(resource).items() if name.startswith("RLIMIT_")]
 
 
@@ -31,8 +31,7 @@ class Loan(Server):
             self.listeners.pop().close()
         else:
             super().__init__(*settings)
-        self.terms, self.number = terms, earlier.number + 1 if earlier else 1
-        self.silent_since, self._bell, self._returned = None, None, False
+        self.terms, self.silent_since, self._bell, self._returned = terms, None, None, False
 
     def facts(self, patience=0):
         facts = super().facts(patience)
@@ -51,7 +50,10 @@ class Loan(Server):
     def close(self, reap=True):
         if self._returned:
             return
-        if self.sound() and self.number < _MOST_LOANS:
+        children = Path(f"/proc/{self._process.pid}/task/{self._process.pid}/children")
+        if self.sound() and children.exists():
+            for pid in children.read_text().split():  # As the server's end would, or spares stay as zombies.
+                self.release(int(pid))
             self._returned = True
             self._bell.close()
             shelf.returned.append(self)

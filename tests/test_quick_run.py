@@ -24,17 +24,21 @@ def test_stores(store): pass
 def test_sweep(): pass
 """
 RUNTIMES = """
-import pytest
+import psutil, pytest
 from coderuntime import Runtime
+from sessions import eventually
 servers = []
 def use(folder, code="n = 1", **options):
     with Runtime(audit=folder, **options) as runtime, runtime.session() as session:
         servers.append(runtime._shared.pool._server._process)
+        runtime.run("1")  # After this, the pool keeps spares.
         return session.run(code)
 def test_one_test_never_has_a_server_twice(tmp_path):
     assert use(tmp_path).ok and use(tmp_path).ok and servers[0] is not servers[1]
 def test_the_next_has_the_server_but_not_the_worker(tmp_path):
     assert "NameError" in use(tmp_path, "n").error.traceback and servers[2] in servers[:2]
+def test_an_idle_server_has_no_workers():
+    assert eventually(lambda: not any(psutil.Process(server.pid).children() for server in servers))
 def test_other_terms_get_another(tmp_path):
     assert use(tmp_path, isolation="process").ok and servers[3] not in servers[:3]
 @pytest.mark.own_servers
@@ -60,7 +64,7 @@ def test_what_is_slow_or_needs_a_program_is_left_out_and_counted(tmp_path):
 
 
 def test_a_server_passes_only_to_a_later_test_on_the_same_terms(tmp_path):
-    assert "4 passed" in run(tmp_path, RUNTIMES, "-p", "reused_servers")
+    assert "5 passed" in run(tmp_path, RUNTIMES, "-p", "reused_servers")
 
 
 def test_no_test_that_security_names_is_marked_slow():
