@@ -132,6 +132,7 @@ def test_a_long_file_shows_its_start_and_says_so(served):
         ("a.txt", b"\x01\x00\x00\x80\xff", "not text"),
         ("a.html", b"<meta charset=klingon>", "unknown encoding, 'klingon'"),
         ("a.png", b"", "empty"),
+        ("a.svg", b"<svg/>", "xmlns="),
         ("a.svg", b"<svg>" + bytes(200), "205 bytes, over the"),
     ],
 )

@@ -8,6 +8,7 @@ from coderuntime.service.previews import markup, plain
 from coderuntime.service.previews.embedding import MOST_BYTES, PICTURES, Embedder, data_url
 from coderuntime.service.refusals import Refusal
 from coderuntime.service.task_files import TaskFiles
+from coderuntime.text import to_text
 
 # No scripts: with them a page reaches the network by WebRTC, which no policy of the browser's stops.
 POLICY = (
@@ -19,6 +20,7 @@ _TEXTS = (
     "", ".txt", ".text", ".md", ".rst", ".log", ".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml",
     ".toml", ".ini", ".cfg", ".py", ".js", ".ts", ".css", ".sql", ".sh", ".tex", ".diff", ".patch",
 )  # fmt: skip
+_SVG_NAMESPACE = "http://www.w3.org/2000/svg"
 _PICTURE = (
     "<!doctype html><title>Preview</title><style>body{margin:0;"
     "background:repeating-conic-gradient(#eee 0 25%%,#fff 0 50%%) 0 0/20px 20px}"
@@ -46,6 +48,8 @@ def prepare(files: TaskFiles, path: str) -> Callable[[], str]:
         return partial(markup.rewritten, markup.decoded(data), path, Embedder(files))
     if not data:
         raise Refusal(409, "The file is empty, so it holds no picture.")
+    if suffix == ".svg" and _SVG_NAMESPACE not in to_text(data, errors="replace"):
+        raise Refusal(409, f'A browser draws this file only if its svg tag has xmlns="{_SVG_NAMESPACE}".')
     return lambda: _PICTURE % data_url(PICTURES[suffix], data)
 
 
