@@ -1,10 +1,8 @@
-"""When a session takes a checkpoint, which ones it keeps, and what it does when its worker is gone."""
+"""When a session takes a checkpoint, and which ones it keeps."""
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 
-from coderuntime.api.undoing import undone
 from coderuntime.core import logs
 from coderuntime.core.cancel import failure
 from coderuntime.core.errors import AuditError, CodeRuntimeError
@@ -16,7 +14,7 @@ from coderuntime.core.limits import MIB
 from coderuntime.core.results import Recovery, Result
 from coderuntime.core.session import checkpoints
 from coderuntime.core.session.driver import Driver
-from coderuntime.core.session.resumable import check_replayable, mentions
+from coderuntime.core.session.resumable import mentions
 from coderuntime.core.session.variables import bring_back
 from coderuntime.core.wire.frames import Job
 
@@ -47,13 +45,9 @@ class Checkpointer:
         """Whether a run that had variables has ended since then."""
         self._had_gap = False
         """Whether a run was interrupted, so that no replay can make what a checkpoint lacks."""
-        self._has_variables = False
-        self._told: tuple[str, ...] = ()
-        """What the result of the run that lost the worker has named as lost."""
         self._saving: Run | None = None
 
-    def resumed(self, history: History, recovery: Recovery) -> Recovery:
-        """Gives the recovery, with what was lost of a run that was undone."""
+    def resumed(self, history: History, recovery: Recovery) -> None:
         whole = [each.record.fields["data"] for each in history.checkpoints if not each.unsaved][-1:]
         self._blobs = whole + [each.fields["data"] for each in history.checkpoint_records]
         self._whole = next(iter(whole), None)
@@ -61,25 +55,18 @@ class Checkpointer:
         self._had_gap = any(run.end and not run.is_whole for run in history.lifetime)
         self._needed = bool(recovery.lost or recovery.uncertain)
         self._debt = recovery.seconds * bool(recovery.replayed)
-        self._has_variables = bool(history.lifetime)
         if self._session.state_lost:
             self.forget()
-            return recovery
-        untold = [name for name in undone(history) if name not in self._told]
-        return replace(recovery, lost=(*untold, *recovery.lost))
-
-    def before_run(self, run: Run) -> Recovery | None:
-        """For a session that has no worker. Doing this only now keeps a timeout or a cancel prompt."""
-        return self._recover() if self._has_variables and not run.token.reason else None
 
     def after_run(self, result: Result, driver: Driver, code: str) -> Recovery | None:
-        """Gives what the run lost with its worker, or how the variables came back if saving ended that."""
+        """Gives how the variables came back, if saving them ended the worker."""
         session, done = self._session, driver.done
         if done is None or session.sandbox.worker is None:
-            return None if result.status == "paused" else self._undo(result)
+            if result.status != "paused":
+                self.forget()
+            return None
         self._debt += driver.cpu_seconds + _CALL_SECONDS * (1 + len(result.calls))
-        if done.risk:
-            self._has_news = self._has_variables = True
+        self._has_news |= bool(done.risk)
         if result.error is not None and result.error.kind in _INTERRUPTIONS:
             self._needed = self._had_gap = self._has_news = True
         elif done.doubt or (self._had_gap and self._unsaved and mentions(code, self._unsaved)):
@@ -106,7 +93,7 @@ class Checkpointer:
         with suppress(AuditError):
             self._keep_only(None)
         self._unsaved, self._debt, self._cost = [], 0, 0
-        self._needed = self._has_news = self._had_gap = self._has_variables = False
+        self._needed = self._has_news = self._had_gap = False
 
     def cancel(self) -> None:
         if (run := self._saving) is not None:
@@ -155,33 +142,14 @@ class Checkpointer:
             self._session.log.drop_blob(blob)
             self._blobs.remove(blob)
 
-    def _undo(self, result: Result) -> Recovery | None:
-        """The variables are gone, unless the log shows a way back to those from before the run."""
-        with suppress(CodeRuntimeError):
-            if self._has_variables and (history := self._history()).undone:
-                check_replayable([*filter(None, [history.interrupted]), *history.since_checkpoint])
-                result.state_lost, self._told = False, undone(history)
-                return Recovery(lost=self._told)
-        self.forget()
-        return None
-
     def _recover(self) -> Recovery | None:
-        session = self._session
+        session, log = self._session, self._session.log
         try:
-            if (history := self._history()).interrupted is None:
-                session.state_lost = False
-                return self.resumed(history, bring_back(session, history))
+            log.commit()
+            if (history := History(log.log, log.read_back(log.log))).interrupted is None:
+                return bring_back(session, history)
         except CodeRuntimeError as error:
             logs.logger().warning(f"the variables were lost with their worker: {error}", session=session.id)
-        except BaseException:  # They are half made, and the next run can try again.
-            session.sandbox.stop()
-            raise
-        finally:
-            self._told = ()
         session.sandbox.stop()
-        session.state_lost, self._has_variables = True, False
+        session.state_lost = True
         return None
-
-    def _history(self) -> History:
-        (log := self._session.log).commit()
-        return History(log.log, log.read_back(log.log))

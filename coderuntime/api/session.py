@@ -353,8 +353,6 @@ class Session(SessionForms):
         for name in inputs:
             if not (isinstance(name, str) and name.isidentifier()) or name == "caps" or name[:2] == "__":
                 raise ConfigError(f"{name!r} can't name an input. Use a plain variable name other than caps.")
-        if self._state.sandbox.worker is None and (recovery := self._checkpointer.before_run(run)):
-            self._recovered(recovery)
         runner = Runner(self._state, run)
         return self._observed(runner.run_code(code, inputs), runner, run, tool=False)
 
@@ -442,7 +440,8 @@ class Session(SessionForms):
             self._owner._forget(self)
             raise
         self._begin(state)
-        self._recovered(self._checkpointer.resumed(history, recovery))
+        self._checkpointer.resumed(history, recovery)
+        self._recovered(recovery)
         self._status, self._history, self._last = "open", history, None
 
     def _let_go(self, status: Literal["paused", "closed"], last: dict[str, Any] | None = None) -> None:

@@ -14,8 +14,8 @@ from coderuntime.core.journal.store import StoredLog
 
 # What the host makes up for a record. A number could turn up in any of these by chance.
 _BOOKKEEPING = frozenset({
-    "v", "seq", "ts", "prev", "mac", "event", "request", "signatures", "secret", "seed", "reseed", "tape",
-    "limits", "duration_ms", "wall_ms", "cpu_ms", "erased", "signature", "signed_at", "head",
+    "v", "seq", "ts", "prev", "mac", "event", "request", "signatures", "secret", "seed", "tape", "limits",
+    "duration_ms", "wall_ms", "cpu_ms", "erased", "signature", "signed_at", "head",
 })  # fmt: skip
 _STAGED_NAMES = "/staged.jsonl"
 

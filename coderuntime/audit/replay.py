@@ -1,7 +1,7 @@
 """Run a whole session again from its log alone."""
 
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,29 +56,15 @@ def replay(
     sandbox = Sandbox(pool, limits, history.start.text("timezone") or None)
     sandbox.descriptors.open_stored = partial(open_place, storage_of=storage)
     try:
-        for run, is_undone in _in_order(runs):
+        for run in runs:
             if run.resumed and sandbox.worker and (lost := run.resumed.items("lost", str)):
                 _forget(lost, run, sandbox, threads)
-            if not is_undone:
-                rerun(run, sandbox, threads, None)
+            rerun(run, sandbox, threads, None)
     finally:
         sandbox.stop()
         pool.close()
         threads.close()
     return ReplayReport(len(runs), sum(len(run.calls) for run in runs), sum(not run.is_whole for run in runs))
-
-
-def _in_order(runs: list[LoggedRun]) -> Iterator[tuple[LoggedRun, bool]]:
-    """Each, with whether to skip it. Where a run was undone, those before it make the variables again."""
-    first = 0
-    for at, run in enumerate(runs):
-        if "seed" in run.start.fields:
-            first = at
-        elif "reseed" in run.start.fields:
-            yield from (
-                (each, bool(each.end and each.end.fields.get("state_lost"))) for each in runs[first:at]
-            )
-        yield run, False
 
 
 def _forget(names: list[str], before: LoggedRun, sandbox: Sandbox, threads: Threads) -> None:

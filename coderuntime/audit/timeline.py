@@ -167,7 +167,7 @@ def _run_end(step: LogStep, get: Get, record: Record) -> None:
     step.took = display.duration(record.number("wall_ms"))
     used = [f"{display.duration(cpu)} CPU"] if (cpu := record.number("cpu_ms")) is not None else []
     used += [f"{peak:,.0f} MB at peak"] if (peak := record.number("peak_memory_mb")) else []
-    step.note = ", ".join(used + ["worker lost"] * bool(get("state_lost")))
+    step.note = ", ".join(used + ["variables lost"] * bool(get("state_lost")))
     _output(step, get, record)
     if record.fields.get("value") is not None:
         step.facts.append(Fact("value", literal(get("value"))))

@@ -123,10 +123,9 @@ class Worker:
         levels.current, scratch.inline = run.level, run.inline
         if run.setup is not None:
             self._calls.setup = scratch.setup = run.setup
-            self._reseed(run.setup.seed)
+            self._tape.seed(run.setup.seed)
+            modules.reseed(run.setup.seed[:16])
             self._timezone = run.setup.timezone
-        if run.reseed:
-            self._reseed(bytes.fromhex(run.reseed))
         if run.replayed:
             self._doubts.review.begin()
         if offered:
@@ -164,11 +163,6 @@ class Worker:
         done.tape = tape.marks and tape.take()
         done.peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // _RSS_PER_KB
         return values.dump_json(done) + b"\n" + value
-
-    def _reseed(self, seed: bytes) -> None:
-        self._calls.setup.seed = seed
-        self._tape.seed(seed)
-        modules.reseed(seed[:16])
 
     def _evaluate(self, filename: str, code: bytes, inputs: bytes, done: frames.Done) -> bytes:
         interpreter, source = self._interpreter, values.decode(code)

@@ -191,8 +191,7 @@ class Contract:
         functions, done = shop()
         with self.make(functions, limits=Limits(cpu_seconds=0.2)) as adapter:
             seen = self.converse(adapter, ["sum(range(10**12))", self.call("refund", amount=3)])
-        # Some adapters define the tools in a run of their own, to which the session goes back.
-        assert "variables are gone" in seen[0] or "lost: what run 2 assigned" in seen[0]
+        assert "variables are gone" in seen[0]
         assert done == [3]
 
     def test_an_approver_is_asked(self):

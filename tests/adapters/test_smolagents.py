@@ -148,11 +148,10 @@ def test_a_tools_exception_keeps_its_type_and_text(make_agent):
     assert make_agent(code, tools=map(tool, shop()[0])).run("Go.") == "gold"
 
 
-@pytest.mark.parametrize(("values", "n"), [("full", 6), ("digests", 5)])
-def test_variables_arrive_once_and_again_if_they_are_lost_with_a_worker(make_agent, values, n):
+def test_variables_arrive_once_and_again_after_a_lost_worker(make_agent):
     steps = ["def (", "n += 1", "print(n)", "sum(range(10**12))", "final_answer(n)", "final_answer(n + m)"]
-    agent = make_agent(*steps, limits=Limits(cpu_seconds=0.2), audit_values=values)
-    assert agent.run("Go.", additional_args={"n": 5, "image.png": 0}) == n
+    agent = make_agent(*steps, limits=Limits(cpu_seconds=0.2))
+    assert agent.run("Go.", additional_args={"n": 5, "image.png": 0}) == 5
     assert "logs:\n6\n" in agent.model.shown[3]
     assert agent.run("More.", additional_args={"m": 2}, reset=False) == 7
 

@@ -115,8 +115,6 @@ class SessionState:
     next_call: int = 1
     state_lost: bool = False
     """Variables were lost outside a run, and the next result has to say so."""
-    undone: bool = False
-    """The variables are those from before a run that lost its worker, and no run has used them since."""
     kept: dict[object, Any] = field(default_factory=dict)
     """What handlers have made with `ctx.keep`, to be closed with the session."""
     id: str = field(init=False)

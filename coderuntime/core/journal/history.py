@@ -76,8 +76,6 @@ class History:
         """The runs that made the variables which the last worker held."""
         self.interrupted: LoggedRun | None = None
         """One of those that was cut short, at a point that no replay can find, with no checkpoint since."""
-        self.undone: LoggedRun | None = None
-        """The last run with code, if it lost its worker. The `lifetime` then ends before it."""
         self.checkpoints: list[Checkpoint] = []
         """Those taken of these variables. Most have been removed from the store since."""
         self.checkpoint_records: deque[Record] = deque(maxlen=3)
@@ -149,7 +147,7 @@ class History:
         if record.event == "session.reload":
             self.reloaded[record.fields["capability"]] = len(self.calls)
         elif record.event == "session.reset" or record.fields.get("state_lost"):
-            self.lifetime, self.checkpoints, self.interrupted, self.undone = [], [], None, None
+            self.lifetime, self.checkpoints, self.interrupted = [], [], None
         elif record.event == "session.checkpoint" and "data" in record.fields:
             self.checkpoints.append(Checkpoint(record, len(self.lifetime)))
             self.checkpoint_records.append(record)
@@ -158,8 +156,6 @@ class History:
     def _take_run(self, record: Record) -> None:
         if record.event == "run.start":
             self.runs.append(LoggedRun(record, self.offer))
-            if "seed" in record.fields or "reseed" in record.fields:
-                self.undone = None
             if "seed" in record.fields:
                 self.lifetime, self.checkpoints, self.interrupted = [], [], None
         run = self.runs[-1]
@@ -169,9 +165,7 @@ class History:
             run.end = record
             if not run.has_code and self.lifetime[-1:] == [run]:
                 self.lifetime.pop()
-            if record.fields.get("state_lost") and self.lifetime[1:][-1:] == [run]:
-                self.undone = self.lifetime.pop()
-            elif not run.is_whole:
+            if not run.is_whole:
                 self.interrupted = run
         elif run.has_code:
             self.lifetime.append(run)

@@ -42,7 +42,6 @@ def prepare(logged: LoggedRun, sandbox: Sandbox, run: Run, replayed: int) -> byt
     if (level := start.integer("level") or 1) > frames.LEVEL:
         raise Unreplayable(f"{start} ran under a newer coderuntime. Upgrade this one.")
     head = frames.RunHead(start.fields["run"], None, replayed, tape, level, start.integer("inline") or 0)
-    head.reseed = start.json("reseed") if "reseed" in start.fields else ""
     return sandbox.frame(head, code, inputs, logged.offer.encoded("menu"))
 
 

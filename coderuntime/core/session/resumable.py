@@ -75,7 +75,7 @@ def why_no_pause(session: SessionState, code: str) -> str | None:
         check_resumable(session, history, variables=False)
         advice = "; session.reset() starts afresh"
         # A tool call needs no variables, and the result that lost them has said so.
-        if code or session.sandbox.worker or not (history.interrupted or history.undone):
+        if code or session.sandbox.worker or not history.interrupted:
             _check_variables(session, history, changes=False)
             _check_lent(session, history.since_checkpoint)
             _check_unsaved(session, history, code)

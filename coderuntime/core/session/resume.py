@@ -6,7 +6,7 @@ from dataclasses import asdict
 from msgspec import to_builtins
 
 from coderuntime.core.cancel import failure
-from coderuntime.core.errors import ReplayError, Unreplayable
+from coderuntime.core.errors import Unreplayable
 from coderuntime.core.gate.context import standalone_context
 from coderuntime.core.gate.state import SessionState
 from coderuntime.core.journal.history import History, LoggedRun
@@ -26,11 +26,6 @@ def restore(
 ) -> tuple[Recovery, list[Fields]]:
     """Also gives the records that close what a crash left open. It writes none, in case it fails."""
     variables = variables and history.interrupted is None
-    if variables and history.undone:  # It goes on in any case, with or without them.
-        try:
-            check_resumable(session, history, variables=True, changes=changes)
-        except ReplayError:
-            variables = False
     check_resumable(session, history, variables=variables, changes=changes)
     closing = list(_loose_ends(session, history.open_run, variables)) if history.open_run else []
     for fields in closing:
@@ -41,7 +36,7 @@ def restore(
     try:
         return bring_back(session, history) if variables else Recovery(), closing
     except Unreplayable as error:
-        if not history.undone and (history.open_run or all(run.is_whole for run in history.lifetime)):
+        if history.open_run or all(run.is_whole for run in history.lifetime):
             raise
         session.state_lost = True  # As after any interrupted run that has no checkpoint.
         return Recovery(fallback=str(error)), closing

@@ -55,17 +55,16 @@ class Runner:
             start["sensitive"] = True
         if sandbox.seed and not run.token.reason:
             start["seed"] = sandbox.seed.hex()
-        elif session.undone and not run.token.reason:
-            start["reseed"] = os.urandom(32).hex()
         if error_to_start := self._start(start, fields):
             return self._finish(Result("error", error=error_to_start))
         if run.token.reason:
             return self._end(Result("error", error=run.token.reason), {"skipped": True})
-        run.code, session.undone = code, False
+        run.code = code
         parts = fields["code"], fields.get("inputs", b""), session.menu.outline
         sandbox.menu_with = session.menu.part
-        head = frames.RunHead(run.number, inline=start["inline"], reseed=start.get("reseed", ""))
-        return self._drive(self._gate, sandbox.frame(head, *parts))
+        return self._drive(
+            self._gate, sandbox.frame(frames.RunHead(run.number, inline=start["inline"]), *parts)
+        )
 
     def call_tool(self, name: str, args: Mapping[str, Any]) -> Result:
         session, limits = self._session, self._limits

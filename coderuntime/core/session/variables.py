@@ -71,7 +71,6 @@ def _follow(session: SessionState, history: History, way: _Way) -> Recovery:
         done = rerun(run, sandbox, session.shared.threads, gate) or done
         if way.check and way.check.runs == count:
             lost, done = _load(session, way.check, frames.Job("mend"))
-    session.undone = history.undone is not None
     loaded = way.start.record.integer("run") if way.start else None
     return Recovery(loaded, len(runs), tuple(lost), tuple(done.doubted), done.doubt)
 

@@ -96,8 +96,6 @@ class RunHead(msgspec.Struct, array_like=True):
     level: int = LEVEL
     inline: int = 0
     job: Job | None = None
-    reseed: str = ""
-    """After a run was undone, so that the ids and tokens which it drew are not drawn again."""
 
 
 class FileRequest(msgspec.Struct, array_like=True):

@@ -215,6 +215,17 @@ def test_an_interrupted_run_with_no_checkpoint_denies_instead_of_pausing_and_res
         assert resumed.run("caps.kit.act('risky')").status == "paused"
 
 
+def test_a_killed_worker_takes_the_variables_with_it_and_the_session_can_still_pause(runtime):
+    with runtime.session(limits=Limits(cpu_seconds=0.2)) as session:
+        assert session.run("total = {3}").ok
+        killed = session.run("sum(range(10**15))")
+        assert (killed.error.kind, killed.state_lost) == ("timeout", True)
+        assert session.run("total").error.type == "NameError"
+        paused = session.run("caps.kit.act('risky')\n'total' in dir()")
+    answer(runtime, paused)
+    assert (finish(runtime, paused).value, EFFECTS) == (False, ["risky"])
+
+
 def test_a_changed_signature_or_a_missing_capability_stops_a_resume(runtime):
     paused = runtime.run(LOOP, capabilities=[kit(EFFECTS)])
     changed = Capability("kit")
