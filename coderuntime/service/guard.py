@@ -97,7 +97,8 @@ class Guard:
             raise Refusal(403, "The server does not go by this Host. Start it with --allow-host NAME.")
         if not all(self.site.has_origin(origin, host) for origin in headers.getlist("origin")):
             raise Refusal(403, "Pages of another Origin may not call this server.")
-        scraping = scope["path"] == "/metrics" and self.tokens.has_scraper
+        # By prefix, since older Starlettes also route a path with a line end after it.
+        scraping = scope["path"].startswith("/metrics") and self.tokens.has_scraper
         if scraping or scope["path"].startswith("/api"):
             scope["caller"] = self.tokens.caller(headers.get("authorization", ""))
             if scope["caller"] is None:

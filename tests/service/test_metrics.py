@@ -124,6 +124,7 @@ def test_only_the_scrapers_token_opens_the_metrics_and_it_opens_nothing_else(pla
         403,
         403,
     ]
+    assert get(plain.url, "/metrics%0A", token=None).status_code == 401  # Older Starlettes route it.
     for path, methods in get(plain.url, "/openapi.json").json()["paths"].items():
         for method in methods:
             assert get(plain.url, path, method=method).status_code == 403
