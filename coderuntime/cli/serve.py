@@ -41,7 +41,7 @@ def serve(
     host: Annotated[str, _option("--host", "ADDRESS", "The address to listen on.")] = "127.0.0.1",
     names: Annotated[list[str] | None, _option("--allow-host", "NAME", "Answer to this name too.")] = None,
     public_url: Annotated[
-        str | None, _option("--public-url", "URL", "The page's address, for the links in webhooks.")
+        str | None, _option("--public-url", "URL", "The page's address, to answer at and link to.")
     ] = None,
     allow_labels: Annotated[
         list[str] | None, _option("--allow-label", "NAME", "Let requests set this label, which rules use.")
@@ -106,7 +106,7 @@ def serve(
         raise ConfigError("Metrics need prometheus_client. Install coderuntime with its extra `serve`.")
     # So that no program which a capability starts inherits them.
     taken = {name: os.environ.pop(name, "") for name in (*VARIABLES, URL_VARIABLE, SECRET_VARIABLE)}
-    site = _site(host, names or [], tokens)
+    site = _site(host, names or [], public_url, tokens)
     options = ServiceOptions(
         tokens=tokens,
         workers=workers,
@@ -167,11 +167,14 @@ def _start(
     return runtime, make_agent(runtime, settings, model) if has_model(settings, model) else None
 
 
-def _site(host: str, names: list[str], tokens: Tokens) -> "Site":
+def _site(host: str, names: list[str], public_url: str | None, tokens: Tokens) -> "Site":
     from coderuntime.service.guard import Site, host_name, is_loopback
+    from coderuntime.service.webhook import page_address
 
     if wrong := [name for name in names if host_name(name) != name.lower()]:
         raise ConfigError(f"--allow-host takes a bare name such as tasks.example.com, not {wrong[0]!r}.")
+    if public_url and not is_loopback((page := page_address(public_url)).host):
+        names = [*names, page.raw_host.decode(), page.netloc.decode()]  # An Origin has the port too.
     if tokens.weak:
         problem = f"The token of {tokens.weak[0]} has under {STRONG_LENGTH} characters, so it can be guessed."
         if names or not is_loopback(host):

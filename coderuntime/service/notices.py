@@ -15,7 +15,7 @@ from coderuntime.core import logs
 from coderuntime.service.database import Database
 from coderuntime.service.rows import now
 from coderuntime.service.store import WAITING
-from coderuntime.service.webhook import Webhook
+from coderuntime.service.webhook import DeliveryLoop, Webhook
 
 _AT_ONCE, _LONGEST_PAUSE, _POLL_SECONDS = 8, 600, 0.1
 _KIND = "CASE WHEN status = 'paused' THEN 'approval' ELSE 'review' END"
@@ -35,7 +35,8 @@ class Notices:
         """Deliver those that are due."""
         self._catch_up()
         while not self._closing.is_set() and (claimed := [*filter(self._claim, self._due())]):
-            asyncio.run(self._try_all(claimed))
+            with asyncio.Runner(loop_factory=DeliveryLoop) as runner:
+                runner.run(self._try_all(claimed))
 
     def close(self) -> None:
         """Give up the tries that are under way. They are made again."""

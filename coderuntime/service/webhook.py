@@ -4,11 +4,16 @@ import asyncio
 import base64
 import hmac
 import logging
+import os
+import socket
 import ssl
+import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 import httpx
 
@@ -20,8 +25,9 @@ _SHORTEST_KEY = 24
 _MAKE_ONE = 'Make one with: echo "whsec_$(openssl rand -base64 32)"'
 
 _delivering = ContextVar("delivering", default=False)
-# httpx logs each URL at INFO, which a capability's file may switch on. Any part of ours may be a credential.
-logging.getLogger("httpx").addFilter(lambda record: not _delivering.get())
+# These log the URL or its host, which a capability's file may switch on. Any part of it may be a credential.
+for _name in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy", "httpcore.socks"):
+    logging.getLogger(_name).addFilter(lambda record: not _delivering.get())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,7 +37,7 @@ class Webhook:
     url: httpx.URL = field(repr=False)
     keys: tuple[bytes, ...] = field(repr=False)
     page: str
-    certificates: ssl.SSLContext = field(default_factory=httpx.create_ssl_context)
+    certificates: ssl.SSLContext
     timeout_seconds: float = 15
     first_retry_seconds: float = 5
 
@@ -67,9 +73,46 @@ class Webhook:
         except TimeoutError:
             return f"it gave no answer in {self.timeout_seconds:g} s"
         except httpx.ConnectError as error:
-            return f"no connection could be made ({error})"
+            return f"no connection could be made ({_cause(error)})"
         except Exception as error:
             return f"the request ended in {type(error).__name__}"
+
+
+class DeliveryLoop(asyncio.SelectorEventLoop):
+    """A lookup can't be cancelled, and both the usual loop and the interpreter wait for it as they end."""
+
+    async def getaddrinfo(self, *args: Any, **options: Any) -> Any:
+        found: Future[Any] = Future()
+
+        def look_up() -> None:
+            try:
+                found.set_result(socket.getaddrinfo(*args, **options))
+            except Exception as error:
+                found.set_exception(error)
+
+        found.set_running_or_notify_cancel()
+        threading.Thread(target=look_up, name="coderuntime-lookup", daemon=True).start()
+        return await asyncio.wrap_future(found)
+
+
+def _cause(error: BaseException) -> str:
+    """The errors' own texts quote the host."""
+    if isinstance(error, ssl.SSLError):
+        return str(getattr(error, "reason", None) or type(error).__name__)
+    if isinstance(error, socket.gaierror):
+        return "its name was not found"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    earlier = (
+        error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__ or error.__context__
+    )
+    return _cause(earlier) if earlier else type(error).__name__
+
+
+def page_address(text: str) -> httpx.URL:
+    if (link := _web_url(text, "--public-url")).userinfo or link.query or link.fragment:
+        raise ConfigError("--public-url takes the page's address alone, with no password, ? or #.")
+    return link
 
 
 def load_webhook(environ: Mapping[str, str], page: str | None) -> Webhook | None:
@@ -83,9 +126,15 @@ def load_webhook(environ: Mapping[str, str], page: str | None) -> Webhook | None
         raise ConfigError(f"A webhook is signed, so set {SECRET_VARIABLE} too. {_MAKE_ONE}")
     if page is None:
         raise ConfigError("A webhook links to the page. Give its address, as --public-url https://NAME.")
-    if (link := _web_url(page, "--public-url")).userinfo or link.query or link.fragment:
-        raise ConfigError("--public-url takes the page's address alone, with no password, ? or #.")
-    return Webhook(url=_web_url(url, URL_VARIABLE), keys=tuple(map(_key, secrets)), page=page.rstrip("/?#"))
+    link, keys = str(page_address(page)).rstrip("/?#"), tuple(map(_key, secrets))
+    return Webhook(url=_web_url(url, URL_VARIABLE), keys=keys, page=link, certificates=_certificates())
+
+
+def _certificates() -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise ConfigError(f"The webhook can't use the certificates in SSL_CERT_FILE: {error}.") from None
 
 
 def _web_url(text: str, name: str) -> httpx.URL:

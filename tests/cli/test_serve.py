@@ -55,6 +55,8 @@ def test_it_takes_the_flags_of_agent_and_leaves_no_token_in_its_environment(tmp_
     [
         (["--allow-host", "https://tasks.example"], "a bare name"),
         (["--allow-host", "tasks.example"], "can be guessed"),
+        (["--public-url", "https://tasks.example"], "can be guessed"),
+        (["--public-url", "tasks.example"], "must look like"),
         (["--approvers", "missing"], "Can't read missing"),
         (["--review"], "needs --root"),
     ],

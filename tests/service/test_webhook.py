@@ -1,14 +1,18 @@
 """The webhook, against a receiver on loopback. The convention's own library checks each signature."""
 
+import asyncio
 import base64
 import json
 import logging
+import socket
+import ssl
 import threading
 import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+import httpx
 import pytest
 from service.serving import Process, Served, until
 
@@ -123,6 +127,37 @@ def test_a_failed_delivery_is_retried_follows_no_redirect_and_logs_no_secret(tmp
     for cause in ("answered 500", "307, which is not followed", "RemoteProtocolError"):
         assert cause in caplog.text
     assert not any(word in caplog.text + repr(webhook) for word in ("hush", SECRET[6:], "nnnn"))
+    assert f"port={receiver.server_port}" not in caplog.text
+
+
+def test_a_certificate_for_another_name_is_reported_without_ours(receiver, monkeypatch):
+    def refuse(*_):
+        error = ssl.SSLCertVerificationError(1, "Hostname mismatch, certificate is not valid for 'hush'.")
+        error.reason = "CERTIFICATE_VERIFY_FAILED"
+        raise error
+
+    monkeypatch.setattr(ssl.SSLObject, "do_handshake", refuse)
+    webhook = receiver.webhook()
+    failure = asyncio.run(replace(webhook, url=webhook.url.copy_with(scheme="https")).deliver("id", b""))
+    assert "CERTIFICATE_VERIFY_FAILED" in failure and "hush" not in failure
+
+
+def test_a_lookup_that_hangs_does_not_hold_up_a_shutdown(tmp_path, receiver, monkeypatch):
+    lookups, real = [], socket.getaddrinfo
+
+    def hanging(host, *args, **options):
+        if host not in ("localhost", b"localhost"):
+            return real(host, *args, **options)
+        lookups.append(threading.current_thread())
+        receiver.released.wait(20)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", hanging)
+    webhook = receiver.webhook()
+    with Served(tmp_path, webhook=replace(webhook, url=webhook.url.copy_with(host="localhost"))) as served:
+        served.run("caps.shop.refund('a')")
+        until(lambda: lookups)
+    assert lookups[0].is_alive() and lookups[0].daemon
 
 
 def test_a_receiver_that_hung_gets_the_message_when_it_recovers(tmp_path, receiver, caplog):
@@ -189,6 +224,19 @@ def test_a_wrong_setting_is_named_and_not_quoted(url, secret, page, words):
     with pytest.raises(ConfigError, match=words) as raised:
         load_webhook({URL_VARIABLE: url, SECRET_VARIABLE: secret}, page)
     assert "hush" not in str(raised.value)
+
+
+def test_certificates_that_cant_be_read_are_named(tmp_path, receiver, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    with pytest.raises(ConfigError, match="SSL_CERT_FILE"):
+        receiver.webhook()
+
+
+def test_the_server_answers_at_the_address_in_its_links(tmp_path):
+    with Process(tmp_path, "--public-url", "https://Tasks.example:8443/") as server:
+        hosts = ("tasks.example:8443", httpx.URL(server.url).netloc, "other.example")
+        headers = [{"Host": each, "Origin": "https://tasks.example:8443"} for each in hosts]
+        assert [server.client.get("/", headers=each).status_code for each in headers] == [200, 200, 403]
 
 
 PEEK = """
