@@ -7,8 +7,9 @@ import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any, cast
 
 from coderuntime.core import logs
 from coderuntime.core.errors import AuditError
@@ -59,16 +60,16 @@ class KeptFindings:
     def refresh(self, scope: Scope) -> Future[None] | None:
         """The work on a newer answer, if one is due."""
         with self._lock:
-            kept, moment = self._kept.setdefault(scope, _Kept()), time.monotonic()
-            if kept.work is None and moment >= kept.current_until and not self._closed:
-                if moment > kept.current_until + _SHOWN_SECONDS:
-                    kept.answer = _NONE_YET
+            kept = self._kept.setdefault(scope, _Kept())
+            if kept.work is None and time.monotonic() >= kept.current_until and not self._closed:
                 kept.work = self._queue.submit(self._renew, kept, scope)
             return kept.work
 
     def latest(self, scope: Scope) -> dict[str, Any]:
         with self._lock:
             kept = self._kept[scope]
+            if time.monotonic() > kept.current_until + _SHOWN_SECONDS:
+                kept.answer = _NONE_YET
             return {"working": kept.work is not None, "error": kept.error, **kept.answer}
 
     def close(self) -> None:
@@ -112,7 +113,12 @@ class KeptFindings:
             if self._closed:
                 raise AuditError("The server is stopping.")
             process = self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
-        answer, complaint = process.communicate(request)
+        lifeline, process.stdin = cast(IO[bytes], process.stdin), None  # The job ends if this closes.
+        with suppress(BrokenPipeError), lifeline:
+            with suppress(BrokenPipeError):  # It has failed, and says why.
+                lifeline.write(request)
+                lifeline.flush()
+            answer, complaint = process.communicate()
         if process.returncode:
             raise AuditError(
                 complaint.decode(errors="replace")[-2000:] or f"exit status {process.returncode}"

@@ -3,7 +3,9 @@
 import json
 import os
 import pickle
+import signal
 import sys
+import threading
 from contextlib import closing
 from typing import Any
 
@@ -61,10 +63,19 @@ def _row(finding: Finding, tasks: dict[str, str]) -> dict[str, Any]:
     }
 
 
+def _end_with_the_server() -> None:
+    """It keeps our input open for as long as it lives. We hold its secrets, so we must not outlive it."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
 def _main() -> None:
     os.nice(_NICENESS)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then ends us.
+    request = pickle.load(sys.stdin.buffer)  # The server wrote it.
+    threading.Thread(target=_end_with_the_server, daemon=True).start()
     try:
-        answer = findings_of(*pickle.load(sys.stdin.buffer))  # The server wrote it.
+        answer = findings_of(*request)
     except (CodeRuntimeError, OSError) as error:
         sys.exit(str(error))
     json.dump(answer, sys.stdout)

@@ -1,5 +1,8 @@
 import json
+import pickle
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from audit_support import audit
@@ -97,6 +100,36 @@ def test_viewers_share_one_process_which_holds_up_nothing_and_ends_with_the_serv
         assert served.run("6 * 7")["result"]["value"] == 42
         [process] = until(lambda: started)
     assert process.wait(30) < 0
+
+
+def test_a_reply_that_is_held_comes_when_the_server_stops(tmp_path, started, monkeypatch):
+    monkeypatch.setattr(findings, "_COMMAND", ("-c", "import time; time.sleep(600)", findings_job.__name__))
+    with Served(tmp_path) as served, ThreadPoolExecutor() as pool:
+        held = pool.submit(listed, served, ALICE)
+        until(lambda: started)
+        served.replicas[0].server.should_exit = True
+        assert held.result()["working"]
+
+
+def test_the_process_ends_when_its_server_is_killed():
+    """All that the process sees of that is the end of its input."""
+    slow = f"import time, {findings_job.__name__} as job; job.findings_of = time.sleep; job._main()"
+    done = subprocess.run(
+        [sys.executable, "-c", slow], input=pickle.dumps([600]), capture_output=True, timeout=60
+    )
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_an_old_answer_is_not_shown_however_long_the_next_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "_REST", 0)
+    with Served(tmp_path) as served:
+        served.run(REFUSED)
+        assert listed(served, ALICE)["open"] == 1
+        monkeypatch.setattr(findings, "_COMMAND", ("-c", "import time; time.sleep(600)"))
+        assert listed(served, ALICE, wait=0)["open"] == 1
+        monkeypatch.setattr(findings, "_SHOWN_SECONDS", 0)
+        late = listed(served, ALICE, wait=0)
+        assert (late["working"], late["as_of"], late["findings"]) == (True, None, [])
 
 
 def test_a_failure_is_told_without_its_cause_and_the_next_answer_is_fresh(tmp_path, monkeypatch, caplog):

@@ -1,6 +1,7 @@
 """What needs a look in the caller's sessions."""
 
 import asyncio
+import time
 from typing import Annotated, Literal
 
 from fastapi import Query, Response
@@ -11,6 +12,7 @@ from coderuntime.service.findings import MOST_FINDINGS
 from coderuntime.service.routes.common import Seen, Served, api_router, reply
 
 router = api_router()
+_POLL_SECONDS = 0.05
 
 
 class FindingPlace(BaseModel):
@@ -59,8 +61,9 @@ async def list_findings(
     wait: Annotated[float, Query(ge=0, le=60), models.DECIMAL] = 0,
 ) -> Response:
     """The open ones first, the gravest first. With `wait`, the answer is held while a newer one is made."""
-    work = service.findings.refresh(access.scope)
-    if work is not None and wait:
-        await asyncio.wait([asyncio.wrap_future(work)], timeout=wait)
+    work, give_up = service.findings.refresh(access.scope), time.monotonic() + wait
+    # The feeds close when the server stops, and it would wait for this reply.
+    while work and not work.done() and not service.feeds.closed and time.monotonic() < give_up:
+        await asyncio.sleep(_POLL_SECONDS)
     latest = service.findings.latest(access.scope)
     return reply(latest | {"findings": latest["findings"][:limit]})
