@@ -1,6 +1,7 @@
 """Methods of boto3 that are not reached through a client: those of a resource, a transfer or a proxy."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ def confined(method: Callable[..., Any], steps: list[tuple[Any, str]]) -> Callab
         return method
     if not _REQUESTS.match(module):
         raise ConfigError(NO_OPERATION)
-    own = getattr(method, "__self__", None), written.__name__
+    own = _owner(method), written.__name__
     if not (fixed := {each for step in [*steps, own] for each in _identifying(*step)}):
         return method
 
@@ -38,12 +39,28 @@ def confined(method: Callable[..., Any], steps: list[tuple[Any, str]]) -> Callab
     return call
 
 
-def _identifying(resource: Any, name: str) -> set[str]:
-    """The arguments that say which bucket or table this is. boto3 lets a caller's own replace them."""
-    if (model := getattr(getattr(resource, "meta", None), "resource_model", None)) is None:
+def _owner(method: Any) -> Any:
+    while isinstance(method := inspect.unwrap(method, stop=inspect.ismethod), functools.partial):
+        method = method.func
+    return getattr(method, "__self__", None)
+
+
+def _identifying(owner: Any, name: str) -> set[str]:
+    """The arguments that say which bucket, table or members these are. boto3 lets a caller replace them."""
+    if any(each.__module__.endswith("boto3.resources.collection") for each in type(owner).__mro__):
+        batches = [each.request for each in owner._model.batch_actions if each.name == name]
+        filters = getattr(owner, "_params", {}).keys() - {"limit", "page_size"}
+        return filters | _filled_in([owner._model.request, *batches])
+    if (model := getattr(getattr(owner, "meta", None), "resource_model", None)) is None:
         return set()
     requests = [each.request for each in (*model.actions, *model.collections) if each.name == name]
     requests += [each for each in model.waiters if each.name == name]
     requests += [model.load.request] if model.load and name in ("load", "reload") else []
-    fields = (each for request in requests for each in request.params if each.source == "identifier")
+    return _filled_in(requests)
+
+
+def _filled_in(requests: list[Any]) -> set[str]:
+    fields = (
+        each for request in requests for each in request.params if each.source in ("identifier", "data")
+    )
     return {re.split(r"[.\[]", each.target)[0] for each in fields}

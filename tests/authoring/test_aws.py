@@ -233,6 +233,28 @@ def test_a_resources_action_stays_on_its_own_object(s3, make_runtime):
     assert s3.head_object(Bucket="docs", Key="logs/0")
 
 
+def test_a_collections_action_stays_on_its_own_members(s3, make_runtime):
+    bucket = boto3.resource("s3").create_bucket(Bucket="mixed")
+    for key in ("drafts/a", "kept"):
+        bucket.put_object(Key=key)
+    owners = SimpleNamespace(
+        all=bucket.objects,
+        drafts=bucket.objects.filter(Prefix="drafts/"),
+        clear=partial(bucket.delete_objects),
+    )
+    both = Capability.from_object("s3", owners, include=["all.delete", "drafts.delete", "clear"])
+    with make_runtime([both], policy=Policy(allow=["*"])).session() as session:
+        for call in (
+            "all_delete(Bucket='docs')",
+            "drafts_delete(Bucket='docs')",
+            "drafts_delete(Delete={'Objects': [{'Key': 'kept'}]})",
+            "clear(Bucket='docs', Delete={'Objects': [{'Key': 'kept'}]})",
+        ):
+            assert "is set by the object" in str(session.run(f"caps.s3.{call}").error), call
+        value(session, "caps.s3.drafts_delete()")
+    assert [each.key for each in bucket.objects.all()] == ["kept"]
+
+
 def test_a_table_and_its_client_take_and_give_plain_values(make_runtime):
     table = boto3.resource("dynamodb").create_table(
         TableName="plain",
