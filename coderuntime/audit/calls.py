@@ -23,7 +23,7 @@ class CallView:
 
     `start` is its `call.start`, or its last `approval.request` if it never got further. `status` is that of
     `call.end`. Without one it is `running`, `unknown`, or for a call that was asked about and has not
-    started, `pending`, `approved` or `denied`.
+    started, `pending`, `approved` or `denied`. It is `abandoned` if its run ended while it waited.
     """
 
     logged: LoggedCall
@@ -33,6 +33,7 @@ class CallView:
     status: str = ""
     end: Record | None = None
     answer: Record | None = None
+    abandoned_by: Record | None = None
     requests: int = 0
     early_checks: list[Record] | None = None
     in_line: bool = False
@@ -48,7 +49,7 @@ class CallView:
 
     @property
     def went_ahead(self) -> bool:
-        return not self.refused and self.status not in ("invalid", "pending", "approved")
+        return not self.refused and self.status not in ("invalid", "pending", "approved", "abandoned")
 
     @property
     def resources(self) -> list[str]:
@@ -176,9 +177,17 @@ def walk(
         if not view.in_line:
             line.append(view)
 
+    def abandon(end: Record) -> None:
+        for number, view in list(views.items()):
+            if view.status in ("pending", "approved") and view.start.integer("run") == end.integer("run"):
+                view.abandoned_by, view.status = end, ""
+                settle(views.pop(number), "abandoned")
+
     for record in read(log, on_damage) if records is None else records:
         if (call := joiner.take(record)) is None:
             labels = labels_of(record) if record.event == "session.start" else labels
+            if record.event == "run.end":
+                abandon(record)
             line.append(record)
         elif record is call.start or record is call.asked:
             view = views.get(number := record.integer("call"))

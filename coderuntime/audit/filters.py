@@ -16,7 +16,7 @@ from coderuntime.core.policy.globs import compile_glob
 from coderuntime.core.policy.resources import Resources
 
 DECISIONS = ("allow", "ask", "deny", "invalid")
-STATUSES = ("ok", "error", "denied", "invalid", "unknown", "running", "pending", "approved")
+STATUSES = ("ok", "error", "denied", "invalid", "unknown", "running", "pending", "approved", "abandoned")
 
 _PARTICIPLES = {"allowed": "allow", "asked": "ask", "denied": "deny", "refused": "deny"}  # As tables say.
 _AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|hours?|d|days?|w|weeks?|y|years?)")

@@ -124,13 +124,13 @@ class Follower:
             if type(call) is not CallView:
                 continue
             number = call.start.integer("call") or 0
-            if call.end is None:
+            if call.end is None and call.abandoned_by is None:
                 moved.start = min(moved.start, ends[call.logged.first.line - 1])
             if call.status in ("running", "unknown") and call.end is None and may_end:
                 if number in place.running or ends[call.start.line] > place.end:
                     moved.running.append(number)
                 continue
-            last = max(each.line for each in (call.start, call.answer, call.end) if each)
+            last = max(each.line for each in (call.start, call.answer, call.end, call.abandoned_by) if each)
             if (ends[last] > place.end or number in place.running) and self._chosen.takes(call):
                 yield call.row()
 

@@ -37,6 +37,16 @@ def test_a_request_is_a_row_before_its_session_resumes(tmp_path):
     ) == ("paused", 3, 1)
 
 
+def test_a_request_whose_run_has_ended_waits_no_more(tmp_path):
+    script = Script(tmp_path)
+    for number in (1, 2, 3):
+        script.add("approval.request", run=1, call=number, name="fs.write")
+    script.add("approval.decision", call=2, approved=False).add("approval.decision", call=3, approved=True)
+    log = script.finish()
+    assert sorted(outcomes(log)) == [(1, "abandoned"), (2, "denied"), (3, "abandoned")]
+    assert not any(call.went_ahead for call in Filter().select([LogFile(log)]))
+
+
 def test_an_approval_that_expired_unused_is_not_shown_as_given(tmp_path):
     script = Script(tmp_path).add("approval.request", call=1)
     script.add("approval.decision", call=1, approved=True, by="lead")

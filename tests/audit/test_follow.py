@@ -74,6 +74,15 @@ def test_a_call_that_waits_comes_again_with_its_outcome(store):
     assert [(row["status"], row["by"]) for row in new_rows(store.where)] == [("ok", "ann")]
 
 
+def test_a_call_that_waits_comes_again_when_its_run_is_cancelled(store):
+    script = begin(store, "a").add("approval.request", run=1, call=1, name="mail.send")
+    assert new_calls(store) == [("a", 1, "pending")]
+    script.add("run.end", run=1, status="error")
+    assert new_calls(store) == [("a", 1, "abandoned")]
+    script.add("session.end").stop()
+    assert new_calls(store) == []
+
+
 def test_any_split_of_a_log_gives_the_rows_of_one_export(tmp_path):
     whole = Script(tmp_path / "whole").call().call(status="denied").call().finish().read_bytes()
     Path("logs").mkdir()
