@@ -124,7 +124,7 @@ class CallContext:
         self.remarked = str(text)
 
     def progress(self, done: float | None = None, total: float | None = None, message: str = "") -> None:
-        done, total = (float(x) if x is not None and math.isfinite(x) else None for x in (done, total))
+        done, total = _finite(done), _finite(total)
         call, now = self.call, time.monotonic()
         if call.run.on_event is None or not call.started or self._usage.status or call.token.reason:
             return
@@ -216,3 +216,10 @@ def standalone_context(session: SessionState, capability: Provider, purpose: str
     run, name = Run(session.context), f"{capability.name}.{purpose}"
     call = Invocation(run, run.token, 0, name, None, b"", capability=capability)
     return CallContext(session, call, CountedCall(name, "write", {}, ()))
+
+
+def _finite(number: float | None) -> float | None:
+    try:
+        return float(number) if number is not None and math.isfinite(number) else None
+    except OverflowError:
+        return None

@@ -29,6 +29,12 @@ async def say(ctx: Context, text: str = "", password: str = "") -> None:
     ctx.progress(float("nan"), message=text.format(password=password, context=ctx.context))
 
 
+@job.action(effect="read")
+def vast(ctx: Context) -> None:
+    ctx.progress(1, 10**400)
+    ctx.progress(-(10**400), message="far")
+
+
 @pytest.fixture(scope="module")
 def runtime(tmp_path_factory):
     with Runtime([job], policy=Policy(allow=["job.*"]), audit=tmp_path_factory.mktemp("logs")) as made:
@@ -55,6 +61,11 @@ def test_reports_come_between_the_start_and_the_end_of_their_call(runtime):
 def test_a_report_has_both_text_and_a_call_for_listeners_that_expect_one_of_them(runtime):
     _, event, _ = heard(runtime, "caps.job.say()")
     assert (event.text, event.call.status, event.done) == ("working", "running", None)
+
+
+def test_a_count_too_large_for_a_float_is_left_out(runtime):
+    reports = heard(runtime, "caps.job.vast()")[1:-1]
+    assert [(each.text, each.done, each.total) for each in reports] == [("1", 1, None), ("far", None, None)]
 
 
 def test_a_flood_of_reports_is_thinned_but_keeps_the_last(runtime):
