@@ -21,7 +21,11 @@ export class Action {
 
   // The second half of a double click could land on the next request. A disabled button would lose the focus.
   button(kind, label, onClick) {
-    return el(kind, { type: "button", "aria-disabled": this.busy, onClick: (event) => event.detail > 1 || onClick() }, label);
+    return el(
+      kind,
+      { type: "button", "aria-disabled": this.busy, onClick: (event) => event.detail > 1 || onClick() },
+      label,
+    );
   }
 
   problem() {

@@ -38,15 +38,24 @@ export async function send(requests, approved, sharedReason = "") {
   const refused = [];
   for (let start = 0; start < requests.length; start += MOST_AT_ONCE) {
     const batch = requests.slice(start, start + MOST_AT_ONCE);
-    const answers = batch.map(({ taskId, request, reason }) =>
-      ({ task_id: taskId, request_id: request.id, approved, reason: reason || sharedReason }));
+    const answers = batch.map(({ taskId, request, reason }) => ({
+      task_id: taskId,
+      request_id: request.id,
+      approved,
+      reason: reason || sharedReason,
+    }));
     const { results } = await post("/approvals", { answers }, { role: "approver" });
     for (const [index, asked] of batch.entries()) {
       const { status, detail } = results[index];
       asked.chosen = false;
       asked.action.error = status === 200 ? null : new Error(detail);
       if (asked.action.error) refused.push(asked);
-      else Object.assign(asked, { waits: false, reason: "", answer: { ...answers[index], by: callers.approver.name } });
+      else
+        Object.assign(asked, {
+          waits: false,
+          reason: "",
+          answer: { ...answers[index], by: callers.approver.name },
+        });
     }
   }
   Poll.refreshAll();

@@ -25,8 +25,14 @@ function pastLimit(file, limits) {
 
 export function attach(chosen, limits) {
   for (const file of chosen) {
-    const entry = { key: Symbol(), name: file.name, size: file.size, sent: 0, error: pastLimit(file, limits) };
-    files.push(entry);
+    const entry = {
+      key: Symbol(),
+      name: file.name,
+      size: file.size,
+      sent: 0,
+      error: pastLimit(file, limits),
+    };
+    files = [...files.filter((each) => !(each.error && each.name === file.name)), entry];
     if (entry.error) continue;
     const onProgress = (sent) => {
       entry.sent = sent;
@@ -34,7 +40,10 @@ export function attach(chosen, limits) {
     };
     entry.stop = new AbortController();
     entry.done = upload(file, entry.stop.signal, onProgress)
-      .then((reply) => (entry.id = reply.upload_id), (error) => (entry.error = error.message))
+      .then(
+        (reply) => (entry.id = reply.upload_id),
+        (error) => (entry.error = error.message),
+      )
       .then(changed);
   }
 }
@@ -66,16 +75,42 @@ export function attachButton(limits) {
     attach(target.files, limits);
     target.value = "";
   };
-  return el("label.button", "Attach files", el("input.unseen", { id: "attach", type: "file", multiple: true, onChange }));
+  return el(
+    "label.button",
+    "Attach files",
+    el("input.unseen", { id: "attach", type: "file", multiple: true, onChange }),
+  );
 }
 
 export function attachments() {
-  return files.length > 0 && el("ul.attachments", { "aria-label": "Attached files" }, files.map((file) =>
-    el("li", { key: file.key },
-      el("code", file.name),
-      file.error
-        ? el("span.error", { role: "alert" }, file.error)
-        : el("progress", { "aria-label": `Upload of ${file.name}`, max: file.size || 1, value: file.id ? file.size || 1 : file.sent }),
-      el("span.dim", file.id || file.error ? size(file.size) : `${size(file.sent)} of ${size(file.size)}`),
-      el("button.quiet", { type: "button", "aria-label": `Remove ${file.name}`, onClick: () => remove(file) }, "Remove"))));
+  return (
+    files.length > 0 &&
+    el(
+      "ul.attachments",
+      { "aria-label": "Attached files" },
+      files.map((file) =>
+        el(
+          "li",
+          { key: file.key },
+          el("code", file.name),
+          file.error
+            ? el("span.error", { role: "alert" }, file.error)
+            : el("progress", {
+                "aria-label": `Upload of ${file.name}`,
+                max: file.size || 1,
+                value: file.id ? file.size || 1 : file.sent,
+              }),
+          el(
+            "span.dim",
+            file.id || file.error ? size(file.size) : `${size(file.sent)} of ${size(file.size)}`,
+          ),
+          el(
+            "button.quiet",
+            { type: "button", "aria-label": `Remove ${file.name}`, onClick: () => remove(file) },
+            "Remove",
+          ),
+        ),
+      ),
+    )
+  );
 }

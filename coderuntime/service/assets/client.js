@@ -59,7 +59,10 @@ async function request(method, path, token, { body, headers, signal }) {
   let response;
   try {
     response = await fetch(`/api${path}`, {
-      method, signal, body: JSON.stringify(body), headers: { Authorization: `Bearer ${token}`, ...headers },
+      method,
+      signal,
+      body: JSON.stringify(body),
+      headers: { Authorization: `Bearer ${token}`, ...headers },
     });
   } catch (error) {
     if (signal?.aborted) throw error;
@@ -71,9 +74,11 @@ async function request(method, path, token, { body, headers, signal }) {
   return response;
 }
 
-// With the token of `role`. Without a role it is the approver's, and then the client's for what that can't see.
+// With the token of `role`. Without one, with the approver's, and the client's for what that can't see.
 export async function send(method, path, { role, token, ...options } = {}) {
-  const tokens = token ? [token] : (role ? [role] : ["approver", "client"]).flatMap((each) => callers[each]?.token ?? []);
+  const tokens = token
+    ? [token]
+    : (role ? [role] : ["approver", "client"]).flatMap((each) => callers[each]?.token ?? []);
   for (const each of tokens) {
     try {
       return await request(method, path, each, options);
@@ -85,12 +90,17 @@ export async function send(method, path, { role, token, ...options } = {}) {
 }
 
 // An approver must see an id or an amount as it is, so integers past 2 ** 53 keep their digits.
-const parse = (text) => JSON.parse(text, (_, value, found) =>
-  typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && found ? JSON.rawJSON(found.source) : value);
+const parse = (text) =>
+  JSON.parse(text, (_, value, found) =>
+    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && found
+      ? JSON.rawJSON(found.source)
+      : value,
+  );
 
 export const get = async (path, options) => parse(await (await send("GET", path, options)).text());
 
-export const post = async (path, body, options) => parse(await (await send("POST", path, { body, ...options })).text());
+export const post = async (path, body, options) =>
+  parse(await (await send("POST", path, { body, ...options })).text());
 
 // Not by fetch, which tells nothing of a body's progress.
 export function upload(file, signal, onProgress) {
@@ -101,8 +111,11 @@ export function upload(file, signal, onProgress) {
     xhr.setRequestHeader("Authorization", `Bearer ${token}`);
     xhr.upload.onprogress = (event) => onProgress(event.loaded);
     xhr.onload = () =>
-      (xhr.status === 201 ? resolve(parse(xhr.responseText)) : reject(refusal(xhr.status, xhr.responseText, token)));
-    xhr.onerror = xhr.onabort = () => reject(new Error("It was not sent: the connection broke, or it can't be read."));
+      xhr.status === 201
+        ? resolve(parse(xhr.responseText))
+        : reject(refusal(xhr.status, xhr.responseText, token));
+    xhr.onerror = xhr.onabort = () =>
+      reject(new Error("It was not sent: the connection broke, or it can't be read."));
     signal.addEventListener("abort", () => xhr.abort());
     xhr.send(file);
   });

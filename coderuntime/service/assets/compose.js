@@ -19,7 +19,8 @@ let attempt = null;
 const kind = () => (callers.client.model ? draft.kind : "code");
 
 export function editAgain(task) {
-  if (draft.text.trim() && draft.text !== task.text && !confirm("Replace the draft that you have not sent?")) return;
+  if (draft.text.trim() && draft.text !== task.text && !confirm("Replace the draft that you have not sent?"))
+    return;
   const session = task.session_id === task.task_id ? "" : task.session_id;
   Object.assign(draft, { text: task.text, kind: task.kind, session, lasting: session || draft.lasting });
   location.hash = "#/new";
@@ -30,12 +31,16 @@ async function submit() {
   const body = { [kind()]: text };
   const uploads = await uploadIds();
   if (uploads.length) body.uploads = uploads;
-  if (draft.session === "new") draft.session = draft.lasting = (await post("/sessions", {}, AS_CLIENT)).session_id;
+  if (draft.session === "new")
+    draft.session = draft.lasting = (await post("/sessions", {}, AS_CLIENT)).session_id;
   if (draft.session) body.session_id = draft.session;
   // Sent again after a lost answer, the same body has the same key, and so runs once.
   const sent = JSON.stringify(body);
   if (attempt?.sent !== sent) attempt = { sent, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
-  const { task_id } = await post("/tasks", body, { ...AS_CLIENT, headers: { "Idempotency-Key": attempt.key } });
+  const { task_id } = await post("/tasks", body, {
+    ...AS_CLIENT,
+    headers: { "Idempotency-Key": attempt.key },
+  });
   attempt = null;
   forgetUsed(uploads);
   if (draft.text === text) draft.text = "";
@@ -45,15 +50,37 @@ async function submit() {
 const into = (field) => (event) => (draft[field] = event.target.value);
 
 function kindSwitch() {
-  return el("fieldset.switch", el("legend.unseen", "Kind"), Object.entries(KINDS).map(([value, name]) =>
-    el("label", el("input", { type: "radio", name: "kind", value, checked: kind() === value, onChange: into("kind") }), name)));
+  return el(
+    "fieldset.switch",
+    el("legend.unseen", "Kind"),
+    Object.entries(KINDS).map(([value, name]) =>
+      el(
+        "label",
+        el("input", {
+          type: "radio",
+          name: "kind",
+          value,
+          checked: kind() === value,
+          onChange: into("kind"),
+        }),
+        name,
+      ),
+    ),
+  );
 }
 
 function sessionChoice() {
-  return el("label.end.field", "Session", el("select", { value: draft.session, onChange: into("session") },
-    el("option", { value: "" }, "For this task only"),
-    el("option", { value: "new" }, "New, keeping variables"),
-    draft.lasting && el("option", { value: draft.lasting }, `Go on in ${draft.lasting}`)));
+  return el(
+    "label.end.field",
+    "Session",
+    el(
+      "select",
+      { value: draft.session, onChange: into("session") },
+      el("option", { value: "" }, "For this task only"),
+      el("option", { value: "new" }, "New, keeping variables"),
+      draft.lasting && el("option", { value: draft.lasting }, `Go on in ${draft.lasting}`),
+    ),
+  );
 }
 
 // `limits` is null if the server takes no files.
@@ -69,29 +96,47 @@ function form(limits) {
       event.preventDefault();
       running.run(submit);
     },
-    onKeyDown: (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit(),
+    onKeyDown: (event) =>
+      event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit(),
     onDragOver: onFiles(),
     onDrop: onFiles(attach),
   };
-  return el("form.card", listeners,
+  return el(
+    "form.card",
+    listeners,
     callers.client.model && kindSwitch(),
     el("textarea", {
-      id: "text", class: isCode && "mono", "aria-label": "Snippet or task", rows: 12, required: true,
-      spellcheck: !isCode, autocapitalize: isCode ? "off" : "sentences", value: draft.text, onInput: into("text"),
+      id: "text",
+      class: isCode && "mono",
+      "aria-label": "Snippet or task",
+      rows: 12,
+      required: true,
+      spellcheck: !isCode,
+      autocapitalize: isCode ? "off" : "sentences",
+      value: draft.text,
+      onInput: into("text"),
       placeholder: isCode ? 'print(caps.fs.list("."))' : "Say what the model should do.",
     }),
     attachments(),
-    attachments() && isCode && el("p.dim", "The snippet finds their paths in the list ", el("code", "uploads"), "."),
+    attachments() &&
+      isCode &&
+      el("p.dim", "The snippet finds their paths in the list ", el("code", "uploads"), "."),
     running.problem(),
-    el("div.actions",
+    el(
+      "div.actions",
       el("button.primary", { "aria-disabled": running.busy, "aria-keyshortcuts": "Control+Enter" }, "Run"),
       limits && attachButton(limits),
       el("span.dim.keys", el("kbd", "Ctrl"), " + ", el("kbd", "Enter"), " runs it"),
-      sessionChoice()));
+      sessionChoice(),
+    ),
+  );
 }
 
 export class Compose extends Component {
-  #uploads = new Poll(() => get("/uploads", AS_CLIENT), () => true);
+  #uploads = new Poll(
+    () => get("/uploads", AS_CLIENT),
+    () => true,
+  );
 
   componentWillUnmount() {
     this.#uploads.stop();
@@ -99,12 +144,20 @@ export class Compose extends Component {
 
   render() {
     if (!callers.client) {
-      return el("section", title("New task"), empty("Starting a task takes a client's token.",
-        el("button", { type: "button", onClick: askForToken }, "Add a token")));
+      return el(
+        "section",
+        title("New task"),
+        empty(
+          "Starting a task takes a client's token.",
+          el("button", { type: "button", onClick: askForToken }, "Add a token"),
+        ),
+      );
     }
-    return el("section",
+    return el(
+      "section",
       title("New task"),
       form(this.#uploads.value?.limits),
-      !callers.client.model && el("p.dim", "This server has no model, so it takes snippets only."));
+      !callers.client.model && el("p.dim", "This server has no model, so it takes snippets only."),
+    );
   }
 }

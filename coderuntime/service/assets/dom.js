@@ -6,7 +6,8 @@ import { Component, createRef, h, render } from "./vendor/preact.mjs";
 export { Component, createRef, h };
 
 // Controls, bidi and zero-width marks and tag characters: each could hide or reorder what is approved.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb\u{e0000}-\u{e007f}]/gu;
+const UNSEEN =
+  /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb\u{e0000}-\u{e007f}]/gu;
 
 function visible(text) {
   const spell = (found) => `\\u{${found.codePointAt(0).toString(16)}}`;

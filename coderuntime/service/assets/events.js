@@ -8,7 +8,8 @@ export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 // A browser has six connections to a server for all of its tabs, so a hidden tab must not hold one.
 async function whileVisible() {
-  const change = () => new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+  const change = () =>
+    new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
   if (document.hidden) await change();
   const hidden = new AbortController();
   change().then(() => hidden.abort());
@@ -20,10 +21,13 @@ export async function follow(taskId, signal, hear) {
   let last = "0";
   while (!signal.aborted) {
     try {
-      const options = { signal: AbortSignal.any([signal, await whileVisible()]), headers: { "Last-Event-ID": last } };
+      const options = {
+        signal: AbortSignal.any([signal, await whileVisible()]),
+        headers: { "Last-Event-ID": last },
+      };
       const response = await send("GET", `/tasks/${taskId}/events`, options);
       const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let rest = "", part; !(part = await reader.read()).done; ) {
+      for (let rest = "", part; !(part = await reader.read()).done;) {
         const blocks = (rest + part.value).split("\n\n");
         rest = blocks.pop();
         for (const text of blocks) {

@@ -14,10 +14,13 @@ async function download(taskId, path) {
 export class Files extends Component {
   #downloading = new Action();
   #chosen = null;
-  #list = new Poll(async () => {
-    const { task_id, finished_at } = this.props.task;
-    return { ...(await get(`/tasks/${task_id}/files`)), whole: finished_at !== null };
-  }, (list) => list.whole);
+  #list = new Poll(
+    async () => {
+      const { task_id, finished_at } = this.props.task;
+      return { ...(await get(`/tasks/${task_id}/files`)), whole: finished_at !== null };
+    },
+    (list) => list.whole,
+  );
 
   componentWillUnmount() {
     this.#list.stop();
@@ -25,14 +28,22 @@ export class Files extends Component {
 
   #row({ path, previewable, staged, uploaded }) {
     const { task } = this.props;
-    return el("li", { key: path },
+    return el(
+      "li",
+      { key: path },
       previewable
-        ? el("button.quiet.name", { type: "button", "aria-pressed": path === this.#chosen, onClick: () => (this.#chosen = path) }, path)
+        ? el(
+            "button.quiet.name",
+            { type: "button", "aria-pressed": path === this.#chosen, onClick: () => (this.#chosen = path) },
+            path,
+          )
         : el("span.name", path),
       uploaded && pill("uploaded"),
       staged && pill(standing(task) ?? "staged"),
-      this.#downloading.button("button.quiet.end", ["Download", el("span.unseen", ` ${path}`)],
-        () => this.#downloading.run(() => download(task.task_id, path))));
+      this.#downloading.button("button.quiet.end", ["Download", el("span.unseen", ` ${path}`)], () =>
+        this.#downloading.run(() => download(task.task_id, path)),
+      ),
+    );
   }
 
   render({ task }) {
@@ -42,9 +53,15 @@ export class Files extends Component {
     const shown = files.filter((file) => file.previewable);
     const path = (this.#chosen ??= (shown.find((file) => !file.uploaded) ?? shown[0])?.path);
     const caption = "As the task wrote it, with scripts and the network off.";
-    return el("div",
-      el("ul.files", { "aria-label": "Files" }, files.map((file) => this.#row(file))),
+    return el(
+      "div",
+      el(
+        "ul.files",
+        { "aria-label": "Files" },
+        files.map((file) => this.#row(file)),
+      ),
       this.#downloading.problem(),
-      path && h(Frame, { key: path, taskId: task.task_id, path, caption }));
+      path && h(Frame, { key: path, taskId: task.task_id, path, caption }),
+    );
   }
 }

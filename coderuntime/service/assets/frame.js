@@ -25,9 +25,15 @@ export class Frame extends Component {
     const kind = path
       ? { class: "preview", sandbox: "", title: `Preview of ${path}` }
       : { class: "report", sandbox: "allow-scripts", title: "Audit report" };
-    return el("div.frame",
+    return el(
+      "div.frame",
       this.#loading.problem(),
       this.#url && el("iframe", { ...kind, src: this.#url }),
-      el("p.actions.dim", caption, this.#loading.button("button.quiet.end", "Reload", () => this.#load())));
+      el(
+        "p.actions.dim",
+        caption,
+        this.#loading.button("button.quiet.end", "Reload", () => this.#load()),
+      ),
+    );
   }
 }

@@ -10,7 +10,10 @@ export function kept(name, defaults) {
     }
     return true;
   };
-  return new Proxy({ ...defaults, ...JSON.parse(sessionStorage.getItem(name)) }, {
-    set: (fields, key, value) => save(Object.assign(fields, { [key]: value })),
-  });
+  return new Proxy(
+    { ...defaults, ...JSON.parse(sessionStorage.getItem(name)) },
+    {
+      set: (fields, key, value) => save(Object.assign(fields, { [key]: value })),
+    },
+  );
 }

@@ -7,8 +7,13 @@ import { Poll } from "./poll.js";
 import { taskLink } from "./route.js";
 
 const FILTERS = {
-  "": "All tasks", waiting: "Needs approval", running: "Running", queued: "Queued",
-  done: "Done", failed: "Failed", cancelled: "Cancelled",
+  "": "All tasks",
+  waiting: "Needs approval",
+  running: "Running",
+  queued: "Queued",
+  done: "Done",
+  failed: "Failed",
+  cancelled: "Cancelled",
 };
 const shown = kept("list", { filter: "", cursors: [] });
 
@@ -22,10 +27,16 @@ function load() {
 }
 
 function entry(task, current) {
-  return el("li", { key: task.task_id },
-    el("a", { href: taskLink(task.task_id), "aria-current": task.task_id === current ? "page" : null },
+  return el(
+    "li",
+    { key: task.task_id },
+    el(
+      "a",
+      { href: taskLink(task.task_id), "aria-current": task.task_id === current ? "page" : null },
       el(task.kind === "code" ? "code.summary" : "span.summary", task.summary.trim()),
-      el("span.line", pill(task.status), standing(task) && pill(standing(task)), moment(task.created_at))));
+      el("span.line", pill(task.status), standing(task) && pill(standing(task)), moment(task.created_at)),
+    ),
+  );
 }
 
 export class TaskList extends Component {
@@ -55,15 +66,32 @@ export class TaskList extends Component {
       shown.filter = event.target.value;
       this.#turnTo([]);
     };
-    return el("nav.tasks", { "aria-label": "Tasks" },
-      el("div.tools", el("select", { id: "filter", "aria-label": "Show", value: shown.filter, onChange },
-        Object.entries(FILTERS).map(([value, name]) => el("option", { value }, name)))),
-      el("div", { id: "list" },
+    return el(
+      "nav.tasks",
+      { "aria-label": "Tasks" },
+      el(
+        "div.tools",
+        el(
+          "select",
+          { id: "filter", "aria-label": "Show", value: shown.filter, onChange },
+          Object.entries(FILTERS).map(([value, name]) => el("option", { value }, name)),
+        ),
+      ),
+      el(
+        "div",
+        { id: "list" },
         !page && loading(this.#page),
         page?.tasks.length === 0 && el("p.loading", shown.filter ? "No task matches." : "No tasks here yet."),
-        el("ol", page?.tasks.map((task) => entry(task, current))),
-        el("div.tools",
+        el(
+          "ol",
+          page?.tasks.map((task) => entry(task, current)),
+        ),
+        el(
+          "div.tools",
           shown.cursors.length > 0 && this.#pager("Newer", shown.cursors.slice(0, -1)),
-          page && page.next_cursor !== null && this.#pager("Older", [...shown.cursors, page.next_cursor]))));
+          page && page.next_cursor !== null && this.#pager("Older", [...shown.cursors, page.next_cursor]),
+        ),
+      ),
+    );
   }
 }

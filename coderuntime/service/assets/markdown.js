@@ -15,20 +15,31 @@ function container(token, inside) {
   if (/^h\d$/.test(tag)) return el(`h${Math.min(Math.max(Number(tag[1]) + 1, 3), 6)}`, inside);
   if (tag === "ol") return el("ol", { start: Number(attribute(token, "start") || 1) }, inside);
   if (tag === "table") return el("div.table", { tabIndex: 0 }, el("table", inside));
-  if (tag === "th" || tag === "td") return el(tag, { class: attribute(token, "style").match(/right|center/)?.[0] }, inside);
-  if (tag === "a") return token.markup === "autolink" ? address(token, "href") : [inside, " (", address(token, "href"), ")"];
+  if (tag === "th" || tag === "td")
+    return el(tag, { class: attribute(token, "style").match(/right|center/)?.[0] }, inside);
+  if (tag === "a")
+    return token.markup === "autolink" ? address(token, "href") : [inside, " (", address(token, "href"), ")"];
   return inside;
 }
 
 function leaf(token) {
   switch (token.type) {
-    case "inline": return nodes(token.children);
-    case "code_inline": return el("code", token.content);
-    case "code_block": case "fence": return el("pre", { tabIndex: 0 }, token.content);
-    case "softbreak": case "hardbreak": return el("br");
-    case "hr": return el("hr");
-    case "image": return el("span.dim", "[picture: ", token.content, " ", address(token, "src"), "]");
-    default: return token.content;
+    case "inline":
+      return nodes(token.children);
+    case "code_inline":
+      return el("code", token.content);
+    case "code_block":
+    case "fence":
+      return el("pre", { tabIndex: 0 }, token.content);
+    case "softbreak":
+    case "hardbreak":
+      return el("br");
+    case "hr":
+      return el("hr");
+    case "image":
+      return el("span.dim", "[picture: ", token.content, " ", address(token, "src"), "]");
+    default:
+      return token.content;
   }
 }
 

@@ -8,19 +8,47 @@ import { Poll } from "./poll.js";
 const NUMBER = /^(?:[-+]?[\d.,]+(?:e[-+]?\d+)?|-?inf|nan|<NA>|None|)$/i;
 
 const table = memo(({ columns, index_columns, rows, total_rows, total_columns }) => {
-  const sides = columns.map((_, at) => at >= index_columns && rows.every((row) => NUMBER.test(row[at])) && "right");
-  const cell = (text, at) => (at < index_columns ? el("th", { scope: "row" }, text) : el("td", { class: sides[at] }, text));
-  const part = (shown, total, noun) => (shown < total ? `the first ${shown} of ${count(total, noun)}` : count(total, noun));
+  const sides = columns.map(
+    (_, at) => at >= index_columns && rows.every((row) => NUMBER.test(row[at])) && "right",
+  );
+  const cell = (text, at) =>
+    at < index_columns ? el("th", { scope: "row" }, text) : el("td", { class: sides[at] }, text);
+  const part = (shown, total, noun) =>
+    shown < total ? `the first ${shown} of ${count(total, noun)}` : count(total, noun);
   return [
-    el("div.table", { tabIndex: 0 }, el("table",
-      el("thead", el("tr", columns.map((name, at) => el("th", { scope: "col", class: sides[at] }, name || el("span.unseen", "index"))))),
-      el("tbody", rows.map((row) => el("tr", row.map(cell)))))),
-    el("p.dim", `Showing ${part(rows.length, total_rows, "row")} and ${part(columns.length - index_columns, total_columns, "column")}.`),
+    el(
+      "div.table",
+      { tabIndex: 0 },
+      el(
+        "table",
+        el(
+          "thead",
+          el(
+            "tr",
+            columns.map((name, at) =>
+              el("th", { scope: "col", class: sides[at] }, name || el("span.unseen", "index")),
+            ),
+          ),
+        ),
+        el(
+          "tbody",
+          rows.map((row) => el("tr", row.map(cell))),
+        ),
+      ),
+    ),
+    el(
+      "p.dim",
+      `Showing ${part(rows.length, total_rows, "row")} and `,
+      `${part(columns.length - index_columns, total_columns, "column")}.`,
+    ),
   ];
 });
 
 class Value extends Component {
-  #value = new Poll(() => get(`/tasks/${this.props.taskId}/value`), () => true);
+  #value = new Poll(
+    () => get(`/tasks/${this.props.taskId}/value`),
+    () => true,
+  );
 
   componentWillUnmount() {
     this.#value.stop();
@@ -38,7 +66,10 @@ function agentResult({ answer, error, steps, usage, verified }) {
   const verdict = { true: "verified", false: "a check failed", null: "not verified" }[verified];
   return [
     answer === null ? el("p.prose", error) : markdown(answer),
-    el("p.dim", `${count(steps, "step")} · ${count(usage.input_tokens + usage.output_tokens, "token")} · ${verdict}`),
+    el(
+      "p.dim",
+      `${count(steps, "step")} · ${count(usage.input_tokens + usage.output_tokens, "token")} · ${verdict}`,
+    ),
   ];
 }
 
@@ -53,10 +84,20 @@ function result({ task_id, kind, result }) {
 }
 
 export function outcome(task) {
-  const heading = { done: "Result", failed: "Failed", cancelled: `Cancelled by ${task.cancelled_by ?? "the server"}` }[task.status];
-  return heading && el("section.card.outcome", { class: task.status, "aria-label": "Result" },
-    el("h2", heading),
-    task.error && el("p.prose", task.error),
-    task.result && result(task),
-    task.result?.state_lost && el("p.dim", "The session's variables were lost."));
+  const heading = {
+    done: "Result",
+    failed: "Failed",
+    cancelled: `Cancelled by ${task.cancelled_by ?? "the server"}`,
+  }[task.status];
+  return (
+    heading &&
+    el(
+      "section.card.outcome",
+      { class: task.status, "aria-label": "Result" },
+      el("h2", heading),
+      task.error && el("p.prose", task.error),
+      task.result && result(task),
+      task.result?.state_lost && el("p.dim", "The session's variables were lost."),
+    )
+  );
 }

@@ -1,10 +1,13 @@
-// Text that grows, as a terminal would leave it: a carriage return writes over its line, and colours are dropped.
+// Text that grows, as a terminal would leave it: a carriage return writes over its line. Colours are dropped.
 import { Component, createRef, el, h } from "./dom.js";
 
 const STYLING = /\x1b\[[0-9;?]*[mKhl]/g;
 
 function overwritten(line) {
-  return line.replace(STYLING, "").split("\r").reduce((under, over) => over + under.slice(over.length));
+  return line
+    .replace(STYLING, "")
+    .split("\r")
+    .reduce((under, over) => over + under.slice(over.length));
 }
 
 const atEnd = (node) => node.scrollTop + node.clientHeight >= node.scrollHeight - 8;

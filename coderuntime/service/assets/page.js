@@ -12,7 +12,9 @@ import { TaskView } from "./task.js";
 import { Waiting } from "./waiting.js";
 
 const NAMES = { waiting: "Waiting", new: "New task", tasks: "Tasks", findings: "Findings" };
-const waiting = new Poll(async () => (callers.approver ? (await get("/tasks?waiting=true&limit=1")).total : 0));
+const waiting = new Poll(async () =>
+  callers.approver ? (await get("/tasks?waiting=true&limit=1")).total : 0,
+);
 let place = null;
 
 function setTitle(name) {
@@ -21,20 +23,56 @@ function setTitle(name) {
 }
 
 function header() {
-  const link = (screen, extra) => el("a", {
-    href: `#/${screen}`, class: `to-${screen}`, "aria-current": screen === place.screen ? "page" : null,
-  }, NAMES[screen], extra);
-  return el("header",
-    el("span.brand", el("img", { src: "/assets/icon.svg", alt: "", width: 22, height: 22 }), el("span", "coderuntime")),
-    anyone() && el("nav.tabs", { "aria-label": "Screens" },
-      callers.approver && link("waiting", el("span", { "aria-live": "polite" }, waiting.value > 0 && el("span.pill.warn", ` ${waiting.value}`))),
-      callers.client && link("new"),
-      link("tasks"),
-      link("findings")),
-    el("p.who", Object.values(callers).map((caller) =>
-      caller && el("span.label", caller.name === caller.role ? caller.role : `${caller.role} ${caller.name}`))),
+  const link = (screen, extra) =>
+    el(
+      "a",
+      {
+        href: `#/${screen}`,
+        class: `to-${screen}`,
+        "aria-current": screen === place.screen ? "page" : null,
+      },
+      NAMES[screen],
+      extra,
+    );
+  return el(
+    "header",
+    el(
+      "span.brand",
+      el("img", { src: "/assets/icon.svg", alt: "", width: 22, height: 22 }),
+      el("span", "coderuntime"),
+    ),
+    anyone() &&
+      el(
+        "nav.tabs",
+        { "aria-label": "Screens" },
+        callers.approver &&
+          link(
+            "waiting",
+            el(
+              "span",
+              { "aria-live": "polite" },
+              waiting.value > 0 && el("span.pill.warn", ` ${waiting.value}`),
+            ),
+          ),
+        callers.client && link("new"),
+        link("tasks"),
+        link("findings"),
+      ),
+    el(
+      "p.who",
+      Object.values(callers).map(
+        (caller) =>
+          caller &&
+          el("span.label", caller.name === caller.role ? caller.role : `${caller.role} ${caller.name}`),
+      ),
+    ),
     el("button", { type: "button", onClick: askForToken }, "Tokens"),
-    el("div.offline", { role: "status" }, connection.lost ? el("p.notice", "No connection. Retrying…") : anyone() && refusedToken()));
+    el(
+      "div.offline",
+      { role: "status" },
+      connection.lost ? el("p.notice", "No connection. Retrying…") : anyone() && refusedToken(),
+    ),
+  );
 }
 
 function screen({ screen, id, tab, place }) {

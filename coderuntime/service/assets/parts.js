@@ -2,9 +2,22 @@
 import { el, memo } from "./dom.js";
 
 const TONES = {
-  done: "ok", ok: "ok", approved: "ok", applied: "ok", running: "busy",
-  "needs approval": "warn", pending: "warn", "to review": "warn", staged: "warn", unknown: "warn", medium: "warn",
-  failed: "bad", error: "bad", denied: "bad", invalid: "bad", refused: "bad", high: "bad",
+  done: "ok",
+  ok: "ok",
+  approved: "ok",
+  applied: "ok",
+  running: "busy",
+  "needs approval": "warn",
+  pending: "warn",
+  "to review": "warn",
+  staged: "warn",
+  unknown: "warn",
+  medium: "warn",
+  failed: "bad",
+  error: "bad",
+  denied: "bad",
+  invalid: "bad",
+  high: "bad",
 };
 
 export const statusName = (status) => (status === "paused" ? "needs approval" : status);
@@ -37,7 +50,8 @@ export function moment(text) {
   return el("time", { dateTime: text, title: text }, (today ? TIME : DAY_AND_TIME).format(date));
 }
 
-export const labels = (given) => Object.entries(given).map(([name, value]) => el("span.label", `${name}=${value}`));
+export const labels = (given) =>
+  Object.entries(given).map(([name, value]) => el("span.label", `${name}=${value}`));
 
 // A request to move names its source twice, as it both reads and removes it.
 export const resources = (call) => [...new Set(call.resources)].join(", ");
@@ -47,23 +61,38 @@ export const title = (...children) => el("h1", { id: "title", tabIndex: -1 }, ..
 export const empty = (heading, text) => el("div.empty", el("p", el("b", heading)), text && el("p", text));
 
 // What stands for a poll's value until there is one.
-export const loading = (poll) => (poll.error ? el("p.card.error", { role: "alert" }, poll.error.message) : el("p.loading", "Loading…"));
+export const loading = (poll) =>
+  poll.error ? el("p.card.error", { role: "alert" }, poll.error.message) : el("p.loading", "Loading…");
 
 // A block that may scroll takes focus, so that the keyboard can scroll it.
 export const block = (kind, ...children) => el(`pre.${kind}`, { tabIndex: 0 }, ...children);
 
 export const code = memo((text, first = 1, marked = 0) => {
   const lines = text.replace(/\r?\n$/, "").split(/\r\n?|\n/);
-  return block("code", lines.map((line, index) =>
-    el(first + index === marked ? "span.marked" : "span", { "data-line": first + index }, `${line}\n`)));
+  return block(
+    "code",
+    lines.map((line, index) =>
+      el(first + index === marked ? "span.marked" : "span", { "data-line": first + index }, `${line}\n`),
+    ),
+  );
 });
 
 export const diff = memo((text) => {
   let inHunk = false;
-  return block("diff", text.replace(/\n$/, "").split("\n").map((line) => {
-    inHunk = line.startsWith("@@") || (inHunk && /^[-+ \\]/.test(line));
-    return el("span", { class: inHunk ? { "+": "added", "-": "removed", "@": "hunk" }[line[0]] : "head" }, `${line}\n`);
-  }));
+  return block(
+    "diff",
+    text
+      .replace(/\n$/, "")
+      .split("\n")
+      .map((line) => {
+        inHunk = line.startsWith("@@") || (inHunk && /^[-+ \\]/.test(line));
+        return el(
+          "span",
+          { class: inHunk ? { "+": "added", "-": "removed", "@": "hunk" }[line[0]] : "head" },
+          `${line}\n`,
+        );
+      }),
+  );
 });
 
 export function answer({ approved, by, reason }) {

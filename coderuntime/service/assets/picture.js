@@ -19,12 +19,18 @@ export class Picture extends Component {
   }
 
   #load() {
-    this.#loading.run(async () => (this.#address = await dataAddress(await (await send("GET", this.props.path)).blob())));
+    this.#loading.run(
+      async () => (this.#address = await dataAddress(await (await send("GET", this.props.path)).blob())),
+    );
   }
 
   render() {
     if (this.#address) return el("img.picture", { src: this.#address, alt: "A picture that the task drew" });
     if (!this.#loading.error) return el("p.dim", "Loading…");
-    return el("div.actions", this.#loading.problem(), this.#loading.button("button", "Try again", () => this.#load()));
+    return el(
+      "div.actions",
+      this.#loading.problem(),
+      this.#loading.button("button", "Try again", () => this.#load()),
+    );
   }
 }

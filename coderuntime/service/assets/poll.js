@@ -27,7 +27,10 @@ export class Poll {
   async refresh() {
     const asked = ++this.#asked;
     clearTimeout(this.#timer);
-    const news = await this.#load().then((value) => ({ value, error: null }), (error) => ({ error }));
+    const news = await this.#load().then(
+      (value) => ({ value, error: null }),
+      (error) => ({ error }),
+    );
     if (asked !== this.#asked || !polls.has(this)) return;
     Object.assign(this, news);
     if (this.error || !this.#settled(this.value)) {

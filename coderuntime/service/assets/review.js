@@ -1,4 +1,4 @@
-// A task's staged changes: those of its session while they wait, and afterwards its own, with what became of them.
+// A task's staged changes: its session's while they wait, and afterwards its own, with what became of them.
 import { Action } from "./action.js";
 import { get, post } from "./client.js";
 import { Component, el, focus } from "./dom.js";
@@ -10,9 +10,18 @@ import { asApprover, signature } from "./sign-in.js";
 const MOST_UNFOLDED = 20;
 
 function diffs(files, unfolded) {
-  return files.map((file, index) => el("details", { key: file.path, open: unfolded && index < MOST_UNFOLDED },
-    el("summary", el("code", file.path), file.superseded && " · a later task changed it again before the review"),
-    diff(file.diff)));
+  return files.map((file, index) =>
+    el(
+      "details",
+      { key: file.path, open: unfolded && index < MOST_UNFOLDED },
+      el(
+        "summary",
+        el("code", file.path),
+        file.superseded && " · a later task changed it again before the review",
+      ),
+      diff(file.diff),
+    ),
+  );
 }
 
 function whatBecame({ outcome, files, by }) {
@@ -27,11 +36,16 @@ export class Review extends Component {
   // Apply and Discard send the digest of these. Newer ones replace them only when a person has been told.
   #shown = null;
   #waited = false;
-  #changes = new Poll(() => this.#load(), (changes) => !changes.digest);
+  #changes = new Poll(
+    () => this.#load(),
+    (changes) => !changes.digest,
+  );
 
   #load() {
     const { task } = this.props;
-    return get(task.waits_for === "review" ? `/sessions/${task.session_id}/changes` : `/tasks/${task.task_id}/changes`);
+    return get(
+      task.waits_for === "review" ? `/sessions/${task.session_id}/changes` : `/tasks/${task.task_id}/changes`,
+    );
   }
 
   componentDidUpdate(before) {
@@ -52,25 +66,35 @@ export class Review extends Component {
   }
 
   #decide(verb) {
-    return () => this.#action.run(async () => {
-      const path = `/sessions/${this.props.task.session_id}/${verb}`;
-      const refusal = await post(path, { digest: this.#shown.digest }).then(() => null, (error) => error);
-      await Poll.refreshAll();
-      if (!refusal || refusal.status === 409) this.#showLatest();
-      if (refusal) throw refusal;
-    });
+    return () =>
+      this.#action.run(async () => {
+        const path = `/sessions/${this.props.task.session_id}/${verb}`;
+        const refusal = await post(path, { digest: this.#shown.digest }).then(
+          () => null,
+          (error) => error,
+        );
+        await Poll.refreshAll();
+        if (!refusal || refusal.status === 409) this.#showLatest();
+        if (refusal) throw refusal;
+      });
   }
 
   #waiting() {
-    const latest = this.#changes.value?.files.length > 0 && this.#changes.value.digest ? this.#changes.value : null;
+    const latest =
+      this.#changes.value?.files.length > 0 && this.#changes.value.digest ? this.#changes.value : null;
     const shown = (this.#shown ??= latest);
     if (!shown) return { body: loading(this.#changes) };
     const others = shown.tasks.filter((id) => id !== this.props.task.task_id);
     return {
       heading: `Apply the staged changes to ${count(shown.files.length, "file")}?`,
-      terms: ["Nothing in the workspace has changed yet.", others.length > 0 && [
-        " These include the changes of ", others.map((id, index) => [index > 0 && ", ", el("a", { href: taskLink(id) }, `task ${id}`)]), ".",
-      ]],
+      terms: [
+        "Nothing in the workspace has changed yet.",
+        others.length > 0 && [
+          " These include the changes of ",
+          others.map((id, index) => [index > 0 && ", ", el("a", { href: taskLink(id) }, `task ${id}`)]),
+          ".",
+        ],
+      ],
       body: diffs(shown.files, true),
       stale: latest && latest.digest !== shown.digest,
       buttons: [
@@ -87,7 +111,15 @@ export class Review extends Component {
     const own = this.#changes.value?.digest ? null : this.#changes.value;
     return {
       heading: [pill(standing(task)), " ", whatBecame(task.review)],
-      terms: [at && moment(at), undone_by && undone_by !== task.task_id && [" See ", el("a", { href: taskLink(undone_by) }, `task ${undone_by}`), "."]],
+      terms: [
+        at && moment(at),
+        undone_by &&
+          undone_by !== task.task_id && [
+            " See ",
+            el("a", { href: taskLink(undone_by) }, `task ${undone_by}`),
+            ".",
+          ],
+      ],
       body: own ? diffs(own.files, this.#waited) : loading(this.#changes),
       omitted: own?.omitted,
     };
@@ -97,17 +129,27 @@ export class Review extends Component {
     const waits = task.waits_for === "review";
     this.#waited ||= waits;
     const { heading, terms, body, omitted, stale, buttons } = waits ? this.#waiting() : this.#settled();
-    return el("section.card", { id: this.#id, tabIndex: -1, class: waits && "asks", "aria-label": "Staged changes" },
+    const name = `Staged changes of task ${task.task_id}`;
+    return el(
+      "section.card",
+      { id: this.#id, tabIndex: -1, class: waits && "asks", "aria-label": name },
       heading && el("h2", { "aria-live": "polite" }, heading),
       terms && el("p.terms", terms),
       body,
       omitted > 0 && el("p.dim", `${count(omitted, "more file")} not shown. The audit report has them.`),
-      stale && el("p.notice.actions", { role: "status" }, "The staged changes are no longer those above.",
-        el("button.end", { type: "button", onClick: () => this.#showLatest() }, "Show the new list")),
+      stale &&
+        el(
+          "p.notice.actions",
+          { role: "status" },
+          "The staged changes are no longer those above.",
+          el("button.end", { type: "button", onClick: () => this.#showLatest() }, "Show the new list"),
+        ),
       this.#action.problem(),
-      buttons && el("div.actions", buttons));
+      buttons && el("div.actions", buttons),
+    );
   }
 }
 
 // A task that is still under way may stage more, so there is nothing to review yet.
-export const hasReview = (task) => task.waits_for === "review" || (task.review !== null && task.review.outcome !== "waiting");
+export const hasReview = (task) =>
+  task.waits_for === "review" || (task.review !== null && task.review.outcome !== "waiting");

@@ -14,10 +14,15 @@ export function askForToken() {
 // For a button that only an approver may press: anyone else is asked for a token.
 export const asApprover = (act) => () => (callers.approver ? act() : askForToken());
 
-export const signature = () => el("span.dim", callers.approver ? `as ${callers.approver.name}` : "needs an approver's token");
+export const signature = () =>
+  el("span.dim", callers.approver ? `as ${callers.approver.name}` : "needs an approver's token");
 
-export const refusedToken = () => connection.refusedRole &&
-  el("p.notice", `The server no longer takes this tab's ${connection.refusedRole} token. It may have restarted with a new one.`);
+export const refusedToken = () =>
+  connection.refusedRole &&
+  el(
+    "p.notice",
+    `The server no longer takes this tab's ${connection.refusedRole} token. It may have restarted.`,
+  );
 
 export class SignIn extends Component {
   #action = new Action();
@@ -58,17 +63,29 @@ export class SignIn extends Component {
       event.preventDefault();
       this.#dismiss();
     };
-    return el("dialog", { "aria-labelledby": "sign-in", ref: this.#dialog, onCancel, onClose: redraw },
-      el("form", { onSubmit: (event) => this.#submit(event) },
+    return el(
+      "dialog",
+      { "aria-labelledby": "sign-in", ref: this.#dialog, onCancel, onClose: redraw },
+      el(
+        "form",
+        { onSubmit: (event) => this.#submit(event) },
         el("h2", { id: "sign-in" }, "Sign in"),
         refusedToken(),
-        el("p.dim", "A client's token starts tasks. An approver's token answers requests and applies staged changes. This tab keeps one of each until it closes."),
+        el(
+          "p.dim",
+          "A client's token starts tasks. An approver's token answers requests and applies " +
+            "staged changes. This tab keeps one of each until it closes.",
+        ),
         el("label", { for: "token" }, "Token"),
         el("input", { id: "token", type: "password", required: true, autocomplete: "off" }),
         this.#action.problem(),
-        el("div.actions",
+        el(
+          "div.actions",
           el("button.primary", "Sign in"),
           anyone() && el("button", { type: "button", onClick: () => this.#dismiss() }, "Close"),
-          anyone() && el("button.end", { type: "button", onClick: signOut }, "Sign out"))));
+          anyone() && el("button.end", { type: "button", onClick: signOut }, "Sign out"),
+        ),
+      ),
+    );
   }
 }

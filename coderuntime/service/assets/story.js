@@ -1,4 +1,4 @@
-// What a task has done so far. The server's history is the one source, and an event only says that it has grown.
+// What a task has done so far. Its history is the one source, and an event only says that this has grown.
 import { get } from "./client.js";
 import { redraw } from "./dom.js";
 import { follow, pause, RETRY_MS } from "./events.js";
@@ -43,7 +43,10 @@ export class Story {
     this.#reading = true;
     while (this.#behind && !this.#left.signal.aborted) {
       this.#behind = false;
-      this.error = await this.#read().then(() => null, (error) => error);
+      this.error = await this.#read().then(
+        () => null,
+        (error) => error,
+      );
       this.#behind ||= this.error !== null;
       redraw();
       await pause(this.error ? RETRY_MS : BETWEEN_READS_MS);

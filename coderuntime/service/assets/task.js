@@ -17,27 +17,39 @@ import { taskLink } from "./route.js";
 import { selectAll, Several } from "./several.js";
 import { Story } from "./story.js";
 
+const MOST_ANSWERED = 3;
 const TABS = { activity: "Activity", files: "Files", report: "Audit report" };
 
 function facts(task) {
-  const took = task.finished_at && task.started_at && duration(new Date(task.finished_at) - new Date(task.started_at));
-  return el("div.top.facts",
+  const took =
+    task.finished_at && task.started_at && duration(new Date(task.finished_at) - new Date(task.started_at));
+  return el(
+    "div.top.facts",
     moment(task.created_at),
     took && el("span", `took ${took}`),
     task.session_id !== task.task_id && el("span", "session ", el("code", task.session_id)),
-    labels(task.labels));
+    labels(task.labels),
+  );
 }
 
 function whyQueued({ behind }) {
   if (!behind) return el("p.dim", "It waits for a free worker.");
   const state = behind.status === "paused" ? "needs approval" : `is ${behind.status}`;
-  return el("p.notice", "It waits behind ", el("a", { href: taskLink(behind.task_id) }, "an earlier task of its session"), `, which ${state}.`);
+  return el(
+    "p.notice",
+    "It waits behind ",
+    el("a", { href: taskLink(behind.task_id) }, "an earlier task of its session"),
+    `, which ${state}.`,
+  );
 }
 
 export class TaskView extends Component {
   #approvals = new Approvals();
   #cancelling = new Action();
-  #task = new Poll(() => get(`/tasks/${this.props.id}`), (task) => task.finished_at && task.review?.outcome !== "waiting");
+  #task = new Poll(
+    () => get(`/tasks/${this.props.id}`),
+    (task) => task.finished_at && task.review?.outcome !== "waiting",
+  );
   #story = new Story(this.props.id, () => this.#task.refresh());
 
   componentWillUnmount() {
@@ -54,54 +66,92 @@ export class TaskView extends Component {
   }
 
   #control(task) {
-    if (!task.finished_at) return this.#cancelling.button("button.danger.end", "Cancel task", () => this.#cancel());
-    return callers.client && el("button.end", { key: "again", type: "button", onClick: () => editAgain(task) }, "Edit and run again");
+    if (!task.finished_at)
+      return this.#cancelling.button("button.danger.end", "Cancel task", () => this.#cancel());
+    return (
+      callers.client &&
+      el("button.end", { key: "again", type: "button", onClick: () => editAgain(task) }, "Edit and run again")
+    );
   }
 
-  // Once the task has gone on, an answered card is brief. It goes when the task asks again, since the call shows its answer.
+  // Once the task has gone on, its calls show their answers. A card then stays only if it is one of the last
+  // few, or holds a refusal or a reason that was not sent.
   #requests(task) {
     const approvals = this.#approvals;
     approvals.take(task);
     const source = task.kind === "code" ? task.text : this.#story.lastCode;
     const all = approvals.of(task);
-    const shown = all.filter((asked) => asked.waits || asked.round === all.at(-1).round || asked.action.error || asked.reason);
     const round = approvals.waiting[0]?.round;
+    const last = all.filter((asked) => asked.round === all.at(-1).round);
+    const stays = new Set(round !== undefined || last.length <= MOST_ANSWERED ? last : []);
+    const shown = all.filter(
+      (asked) => asked.waits || stays.has(asked) || asked.action.error || asked.reason,
+    );
     const choosable = round !== undefined && shown.length > 1;
-    return el("div",
+    return el(
+      "div",
       choosable && selectAll(approvals),
-      shown.map((asked) => requestCard(asked, { source, logged: this.#story.answerTo(asked.request.id), choosable, brief: asked.round !== round })),
-      h(Several, { approvals }));
+      shown.map((asked) =>
+        requestCard(asked, {
+          source,
+          logged: this.#story.answerTo(asked.request.id),
+          choosable,
+          brief: asked.round !== round,
+        }),
+      ),
+      h(Several, { approvals }),
+    );
   }
 
   #body(task, tab) {
     const { entries, loaded, error } = this.#story;
     return [
       facts(task),
-      el("nav.tabs", { "aria-label": "Views" }, Object.entries(TABS).map(([each, name]) =>
-        el("a", { href: taskLink(task.task_id, each), "aria-current": each === tab ? "page" : null }, name))),
-      (loaded || error) && h(KeepUp, { live: !task.finished_at || task.waits_for !== null, hidden: tab !== "activity" },
-        activity(task, entries),
-        error?.status && el("p.error", { role: "alert" }, `The activity may not be whole. ${error.message}`),
-        task.status === "queued" && whyQueued(task),
-        this.#requests(task),
-        outcome(task),
-        hasReview(task) && h(Review, { task })),
+      el(
+        "nav.tabs",
+        { "aria-label": "Views" },
+        Object.entries(TABS).map(([each, name]) =>
+          el("a", { href: taskLink(task.task_id, each), "aria-current": each === tab ? "page" : null }, name),
+        ),
+      ),
+      (loaded || error) &&
+        h(
+          KeepUp,
+          { live: !task.finished_at || task.waits_for !== null, hidden: tab !== "activity" },
+          activity(task, entries),
+          error?.status &&
+            el("p.error", { role: "alert" }, `The activity may not be whole. ${error.message}`),
+          task.status === "queued" && whyQueued(task),
+          this.#requests(task),
+          outcome(task),
+          hasReview(task) && h(Review, { task }),
+        ),
       tab === "files" && h(Files, { task }),
-      tab === "report" && h(Frame, { key: this.props.place, taskId: task.task_id, place: this.props.place, caption: "The report covers the task's whole session." }),
+      tab === "report" &&
+        h(Frame, {
+          key: this.props.place,
+          taskId: task.task_id,
+          place: this.props.place,
+          caption: "The report covers the task's whole session.",
+        }),
     ];
   }
 
   render({ id, tab, setTitle }) {
     const task = this.#task.value;
     setTitle(task ? statusName(task.status) : "Task");
-    return el("section.task",
-      el("div.top",
+    return el(
+      "section.task",
+      el(
+        "div.top",
         title("Task ", el("code", id)),
         el("span", { id: "status", role: "status" }, task && pill(task.status)),
         task && standing(task) && pill(standing(task)),
-        task && this.#control(task)),
+        task && this.#control(task),
+      ),
       this.#cancelling.problem(),
       task && this.#task.error?.status && el("p.error", { role: "alert" }, this.#task.error.message),
-      task ? this.#body(task, Object.hasOwn(TABS, tab) ? tab : "activity") : loading(this.#task));
+      task ? this.#body(task, Object.hasOwn(TABS, tab) ? tab : "activity") : loading(this.#task),
+    );
   }
 }

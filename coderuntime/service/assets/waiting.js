@@ -27,11 +27,12 @@ export class Waiting extends Component {
     const { tasks, total } = await get(`/tasks?waiting=true&limit=${this.#limit}`);
     const watched = [...this.#tasks.values()].filter((task) => task.waits_for);
     const ids = new Set([...watched, ...tasks.toReversed()].map((task) => task.task_id));
-    const read = (id) => get(`/tasks/${id}`).catch((error) => {
-      if (error.status !== 404) throw error;
-      this.#tasks.delete(id); // Its log was pruned.
-      return [];
-    });
+    const read = (id) =>
+      get(`/tasks/${id}`).catch((error) => {
+        if (error.status !== 404) throw error;
+        this.#tasks.delete(id); // Its log was pruned.
+        return [];
+      });
     return { total, tasks: (await Promise.all([...ids].map(read))).flat() };
   }
 
@@ -41,12 +42,24 @@ export class Waiting extends Component {
     // The tasks of a session wait for one review, which the first of them shows.
     const shares = task.waits_for === "review" && reviewed.has(task.session_id);
     if (task.waits_for === "review") reviewed.add(task.session_id);
-    return el("li", { key: task.task_id },
-      el("div.origin",
-        el("a.summary", { href: taskLink(task.task_id), class: task.kind === "code" && "mono" }, task.text.trim().slice(0, 200)),
-        labels(task.labels), moment(task.created_at)),
+    return el(
+      "li",
+      { key: task.task_id },
+      el(
+        "div.origin",
+        el(
+          "a.summary",
+          { href: taskLink(task.task_id), class: task.kind === "code" && "mono" },
+          task.text.trim().slice(0, 200),
+        ),
+        labels(task.labels),
+        moment(task.created_at),
+      ),
       this.#approvals.of(task).map((asked) => requestCard(asked, { source, choosable: true })),
-      shares ? el("p.dim", "Its changes are among those of its session, above.") : hasReview(task) && h(Review, { task }));
+      shares
+        ? el("p.dim", "Its changes are among those of its session, above.")
+        : hasReview(task) && h(Review, { task }),
+    );
   }
 
   #more() {
@@ -61,15 +74,29 @@ export class Waiting extends Component {
     const reviewed = new Set();
     const items = tasks.map((task) => this.#item(task, reviewed));
     const unshown = value?.total - tasks.filter((task) => task.waits_for).length;
-    return el("section.waiting",
+    return el(
+      "section.waiting",
       title("Waiting for you"),
       !value && loading(this.#poll),
-      value && !items.length && empty("Nothing waits for you.", "Requests and staged changes appear here as they come."),
-      items.length > 0 && el("div.top",
-        el("p.dim", value.total ? `${count(value.total, "task")} ${value.total === 1 ? "waits" : "wait"}.` : "Nothing more waits."),
-        el("div.end", selectAll(this.#approvals))),
+      value &&
+        !items.length &&
+        empty("Nothing waits for you.", "Requests and staged changes appear here as they come."),
+      items.length > 0 &&
+        el(
+          "div.top",
+          el(
+            "p.dim",
+            value.total
+              ? `${count(value.total, "task")} ${value.total === 1 ? "waits" : "wait"}.`
+              : "Nothing more waits.",
+          ),
+          el("div.end", selectAll(this.#approvals)),
+        ),
       el("ol", items),
-      unshown > 0 && this.#limit < MOST && el("button", { type: "button", onClick: () => this.#more() }, `Show more (${unshown} not shown)`),
-      h(Several, { approvals: this.#approvals }));
+      unshown > 0 &&
+        this.#limit < MOST &&
+        el("button", { type: "button", onClick: () => this.#more() }, `Show more (${unshown} not shown)`),
+      h(Several, { approvals: this.#approvals }),
+    );
   }
 }

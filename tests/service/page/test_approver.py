@@ -4,6 +4,8 @@ import pytest
 from service.page.browsing import PHONE, button, expect, fits, region, start, status
 from service.serving import ALICE, CLIENT, Served
 
+from coderuntime.service.tokens import Tokens
+
 
 @pytest.fixture
 def server(tmp_path):
@@ -70,4 +72,16 @@ def test_a_finding_leads_to_its_place_in_the_report(visit, server):
     page = visit(server, ALICE)
     page.get_by_role("link", name="Findings").click()
     page.get_by_role("article").first.get_by_role("link").first.click()
-    expect(page.frame_locator("iframe").locator(".step:has(details[open])")).to_contain_text("shop.wipe")
+    expect(page.frame_locator("iframe").locator(".step:focus-within")).to_contain_text("shop.wipe")
+
+
+def test_a_limited_approver_sees_their_clients_tasks_and_with_a_token_their_own(visit, tmp_path):
+    tokens = Tokens(None, [("alice[client=acme]", ALICE)], [("acme", CLIENT), ("zeta", zeta := "z" * 20)])
+    with Served(tmp_path, tokens=tokens) as server:
+        acmes = server.run("caps.shop.refund('of acme')")
+        both = visit(server, zeta, ALICE)
+        start(both, "caps.shop.refund('of zeta')")
+        expect(region(both, "Approval of shop.refund")).to_contain_text("of zeta")
+        both.get_by_role("link", name="Waiting 1").click()
+        expect(region(both, "Approval of shop.refund").locator(".arguments")).to_have_text('item = "of acme"')
+        expect(visit(server, zeta, task=acmes).get_by_role("alert")).to_contain_text("There is no task")

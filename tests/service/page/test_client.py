@@ -137,12 +137,15 @@ def test_files_are_uploaded_with_a_progress_bar_and_downloaded(visit, served):
 
 def test_a_file_that_was_not_uploaded_keeps_its_task_from_running_without_it(visit, served):
     page = visit(served, CLIENT)
-    page.route("**/api/uploads?*", lambda route: route.abort())
+    page.route("**/api/uploads?*", lambda route: route.abort(), times=1)
     attach(page, lost=b"x")
     page.get_by_label("Snippet or task").fill("Sum it.")
     button(page, "Run").click()
     expect(page.get_by_role("alert").last).to_contain_text("lost.csv was not uploaded")
     expect(page.get_by_label("Snippet or task")).to_have_value("Sum it.")
+    attach(page, lost=b"x")
+    task = press_run(page)
+    until(lambda: list(served.root.glob(f"uploads/**/{task['task_id']}/lost.csv")))
 
 
 def test_a_picture_appears_while_its_task_runs(visit, served):

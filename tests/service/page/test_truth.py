@@ -276,3 +276,17 @@ def test_a_lost_connection_is_told_only_while_it_lasts(visit, served):
     expect(page.get_by_role("alert")).to_be_hidden()
     expect(page.get_by_text("No connection")).to_be_hidden()
     expect(page.get_by_label("Snippet or task")).to_have_value("1")
+
+
+def test_the_page_follows_a_task_until_its_reader_scrolls_back(visit, served):
+    page = visit(served, CLIENT)
+    page.set_viewport_size({"width": 1280, "height": 400})
+    start(page, "print('line\\n' * 40)\ncaps.shop.wait('scrolled')\ncaps.shop.refund('below')")
+    expect(activity(page).locator(".stdout")).to_contain_text("line")
+    main = page.get_by_role("main")
+    until(lambda: main.evaluate("e => e.scrollTop") > 200)
+    main.evaluate("e => e.scrollTo(0, 0)")
+    served.gate("scrolled").set()
+    expect(region(page, "Approval of shop.refund")).to_be_visible()
+    after_a_refresh(page)
+    assert main.evaluate("e => e.scrollTop") == 0
