@@ -72,7 +72,8 @@ def test_a_finding_leads_to_its_place_in_the_report(visit, server):
     page = visit(server, ALICE)
     page.get_by_role("link", name="Findings").click()
     page.get_by_role("article").first.get_by_role("link").first.click()
-    expect(page.frame_locator("iframe").locator(".step:focus-within")).to_contain_text("shop.wipe")
+    expect(step := page.frame_locator("iframe").locator(":target")).to_contain_text("shop.wipe")
+    expect(step).to_be_in_viewport()
 
 
 def test_a_limited_approver_sees_their_clients_tasks_and_with_a_token_their_own(visit, tmp_path):
