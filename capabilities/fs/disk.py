@@ -163,9 +163,9 @@ class Disk:
         # Missing folders are made last, so that a write which fails leaves none.
         nearest = next((folder for folder in reversed(ancestors(name)) if self.status(folder)), ".")
         with self.root.folder(nearest, about=name) as home:
-            scratch = scratch_name()
+            scratch, mode = scratch_name(), old and old.st_mode & 0o777
             try:
-                stamped = create(home, scratch, blocks_of(data), mode=old and old.st_mode & 0o777, owner=old)
+                stamped = create(home, scratch, blocks_of(data), mode=mode, owner=old, named_last=True)
                 check()
                 with self.root.parent(name, create=True) as (folder, leaf):
                     if exclusive:
@@ -264,18 +264,39 @@ def _final(data: Content, folder: int) -> Iterator[Iterable[bytes]]:
 
 
 def create(
-    folder: int, leaf: str, blocks: Iterable[bytes], *, mode: int | None, owner: os.stat_result | None = None
+    folder: int,
+    leaf: str,
+    blocks: Iterable[bytes],
+    *,
+    mode: int | None,
+    owner: os.stat_result | None = None,
+    named_last: bool = False,
 ) -> os.stat_result | None:
-    """Make a new file whose content is on the disk when this returns. Gives its `digests.stamp`."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with open(os.open(leaf, flags, 0o666 if mode is None else 0o600, dir_fd=folder), "wb") as stream:
+    """Make a new file whose content is on the disk when this returns. Gives its `digests.stamp`.
+
+    With `named_last`, a process that is killed before then leaves nothing, where the file system allows.
+    """
+    flags, first_mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600
+    nameless = _nameless(folder, first_mode) if named_last else None
+    descriptor = os.open(leaf, flags, first_mode, dir_fd=folder) if nameless is None else nameless
+    with open(descriptor, "wb") as stream:
         if owner is not None:
             with suppress(OSError):  # Only a privileged host can give a file away.
                 os.fchown(stream.fileno(), owner.st_uid, owner.st_gid)
         if mode is not None:
             os.fchmod(stream.fileno(), mode)
         add_synced(stream.fileno(), blocks)
+        if nameless is not None:
+            os.link(f"/proc/self/fd/{nameless}", leaf, dst_dir_fd=folder, follow_symlinks=True)
         return digests.stamp(stream.fileno())
+
+
+def _nameless(folder: int, mode: int) -> int | None:
+    """A new file that only /proc leads to. None on macOS, and on file systems such as NFS."""
+    if (flag := getattr(os, "O_TMPFILE", 0)) and os.path.isdir("/proc/self/fd"):
+        with suppress(OSError):
+            return os.open(".", flag | os.O_WRONLY, mode, dir_fd=folder)
+    return None
 
 
 def add_synced(descriptor: int, blocks: Iterable[bytes]) -> int:

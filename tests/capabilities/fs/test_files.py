@@ -7,7 +7,7 @@ from workspaces import fill, snapshot
 
 from coderuntime import ConfigError
 from coderuntime.capabilities import Files
-from coderuntime.capabilities.fs import search
+from coderuntime.capabilities.fs import disk, search
 
 
 def sha(text):
@@ -192,3 +192,29 @@ def test_a_path_with_a_final_slash_never_becomes_a_file(open_fs, root):
     assert (root / "notes.md").is_file() and not (root / "archive").exists()
     fs("move", source="src", target="archive/")
     assert (root / "archive").is_dir()
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_exclusive_write_does_not_go_through_a_broken_link(open_fs, root, staged):
+    (root / "link").symlink_to("elsewhere")
+    session = open_fs(staged=staged).session
+    assert session.run("caps.fs.write('link', 'x', exclusive=True)").error.type == "FileExistsError"
+    assert session.run("caps.fs.read('elsewhere')").error.type == "FileNotFoundError"
+
+
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="the system has no files without a name")
+@pytest.mark.parametrize("nameless", [True, False])
+def test_a_file_being_written_has_no_name_that_a_kill_could_leave(fs, root, monkeypatch, nameless):
+    before, during, add = {*root.iterdir()}, set(), disk.add_synced
+
+    def watched(*args):
+        size = add(*args)
+        during.update(root.iterdir())
+        return size
+
+    monkeypatch.setattr(disk, "add_synced", watched)
+    if not nameless:
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # Refused, as on NFS.
+    assert fs.session.run("caps.fs.write('notes.md', 'new')").ok
+    assert (during == before) is nameless
+    assert {*root.iterdir()} == before and (root / "notes.md").read_text() == "new"
