@@ -7,6 +7,7 @@ holds its room. It gets its `upload_id` once it is whole, and has no `expires_at
 import hashlib
 import json
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ PART_BYTES, PART_SECONDS = 1 << 20, 120
 DEFAULT_FOLDER, PATHS_VARIABLE = "uploads/{client}/{task}", "uploads"
 _MOST_UNUSED, _NAME_BYTES = 1000, 255
 _PARTS_AT_A_TIME = 8
+# Marks that Windows and web pages put in names, and nobody sees or types. Overrides of direction are refused.
+_MARKS = re.compile("[\xad\u061c\u200b\u200e\u200f\u202a-\u202c\u2060\u2066-\u2069\ufeff]")
 _UNUSED = "client = ? AND upload_id IS NOT NULL AND expires_at > ?"
 _SHOWN = ("upload_id", "name", "size", "sha256", "expires_at")
 
@@ -53,7 +56,7 @@ def attached(task: TaskRow) -> list[AttachedFile]:
 
 def file_name(given: str) -> str:
     """In the form that a keyboard gives, whichever the user's system stores."""
-    name = unicodedata.normalize("NFC", given)
+    name = unicodedata.normalize("NFC", _MARKS.sub("", given))
     if name in ("", ".", "..") or "/" in name or "\\" in name:
         problem = "Give the file's own name, with no folder. The task's upload_folder says where it goes."
     elif visible(name, one_line=True) != name or "\ufffd" in name:

@@ -216,13 +216,21 @@ def test_a_task_with_a_bad_list_of_uploads_takes_none_of_them(served, limit):
 
 
 def test_a_name_is_a_plain_one_and_the_body_is_no_form(served):
-    for name in ("", "..", "../a", "a/b", "C:\\a", "a\nb", "a\0", "a\u202egpj.exe", "é" * 128):
+    for name in ("", "..", ".\u200b.", "../a", "a/b", "C:\\a", "a\nb", "a\0", "a\u202egpj.exe", "é" * 128):
         assert send(served, name).json()["detail"][0]["loc"] == ["query", "name"]
     assert served.client.post("/api/uploads?name=%E9").status_code == 422
     assert served.client.post("/api/uploads?name=a", files={"file": b"x"}).status_code == 415
     assert served.alice.post("/api/uploads?name=a").status_code == 403
     assert stored(served) == [[], []]
-    assert uploads.file_name("e\u0301") == "é"
+
+
+def test_a_name_becomes_the_one_that_a_person_would_type():
+    for given, typed in [
+        ("e\u0301", "é"),
+        ("\u200f\u200fקבץ.txt", "קבץ.txt"),
+        ("\u202aa\xadb\u202c", "ab"),
+    ]:
+        assert uploads.file_name(given) == typed
 
 
 def test_an_upload_past_a_limit_is_refused_before_its_body_or_as_soon_as_it_passes(served, limit):
@@ -312,3 +320,15 @@ def test_the_servers_memory_does_not_grow_with_a_file(tmp_path):
             assert tracemalloc.get_traced_memory()[1] < 16 << 20
         finally:
             tracemalloc.stop()
+
+
+def test_pruning_leaves_no_upload_or_name_of_one_in_the_store(tmp_path):
+    with Served(tmp_path, model=False) as server:
+        files = {"pruned-name": b"pruned-content"}
+        done = server.run("1", uploads=ids(server, files))
+        refused = server.run("1", uploads=ids(server, files), upload_folder="..")
+        assert (done["status"], refused["status"]) == ("done", "failed")
+        assert audit("prune", server.logs, "--older-than", "0s").status == 0
+        until(lambda: not server.client.get("/api/tasks").json()["tasks"])
+        assert stored(server) == [[], []]
+    assert not [each for each in server.logs.rglob("*") if each.is_file() and b"pruned-" in each.read_bytes()]
