@@ -35,14 +35,15 @@ _NAMES = "SELECT name FROM coderuntime_logs WHERE name > %s ORDER BY name LIMIT 
 _WAITING = "SELECT name FROM coderuntime_logs WHERE waits_until > %s"
 _ID = "SELECT id FROM coderuntime_logs WHERE name = %(name)s"
 # The rows from the one that holds `start`, and where the next begins. What an edit has done to them shows.
+# psycopg sends a number in the smallest type that holds it, so a sum of two in SQL could overflow.
 _PAGE = f"""
     SELECT log.id, page.start, page.data, (
-        SELECT min(start) FROM coderuntime_lines WHERE log = log.id AND start >= %(start)s + %(bytes)s
+        SELECT min(start) FROM coderuntime_lines WHERE log = log.id AND start >= %(end)s
     )
     FROM ({_ID}) AS log
     LEFT JOIN LATERAL (
         SELECT min(start), string_agg(data, '' ORDER BY start) FROM coderuntime_lines
-        WHERE log = log.id AND start < %(start)s + %(bytes)s AND start >= coalesce(
+        WHERE log = log.id AND start < %(end)s AND start >= coalesce(
             (SELECT max(start) FROM coderuntime_lines WHERE log = log.id AND start <= %(start)s), 0
         )
     ) AS page (start, data) ON true
@@ -210,7 +211,7 @@ class PostgresLog:
     def _pages(self, start: int) -> Iterator[bytes]:
         size, first_id = _FIRST_PAGE, None
         while start is not None:
-            id, begins, data, following = self._row(_PAGE, start=start, bytes=size)
+            id, begins, data, following = self._row(_PAGE, start=start, end=start + size)
             if id != (first_id := first_id or id):  # It was pruned, and a new session has its name.
                 raise _missing()
             yield data[max(start - begins, 0) :] if data else b""

@@ -46,6 +46,12 @@ def test_lines_come_back_from_any_cursor_however_they_were_appended(store, lease
     assert list(log.lines(len(whole) + 9)) == []
 
 
+def test_a_cursor_may_be_at_the_edge_of_any_size_of_integer(store, lease):
+    lease.append(bytearray(whole := b"1234567\n" * 9000))
+    for start in (each + step for each in (2**14, 2**15, 2**16, 2**31, 2**32) for step in (-8, 0, 8)):
+        assert b"".join(store.log("s").lines(start)) == whole[start:]
+
+
 def test_a_cut_takes_the_tail_and_appending_goes_on_from_there(store, lease):
     for each in (b"one\n", b"two\nthr", b"ee"):
         lease.append(bytearray(each))
