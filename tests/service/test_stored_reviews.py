@@ -20,11 +20,15 @@ OUTCOMES = {
 }
 # Formats 1 and 2 kept the name for a session's last review only, and only until more was staged.
 NAMELESS = {"early-discarded": ("discarded", None), "early-applied": ("committed", None)}
+STORED = [
+    f"{each.parent.name} on {each.name.partition('-')[2] or 'sqlite'}"
+    for each in sorted(FIXTURES.glob("*/reviews*"))
+]
 
 
-def start(folder):
+def start(folder, audit="logs"):
     flags = ["--root", "workspace", "--review", "--allow", "fs.*", "--ask", "fs.write:asked*"]
-    return Process(folder, *flags, *["--secret-file", "secret"] * (folder / "secret").exists())
+    return Process(folder, *flags, *["--secret-file", "secret"] * (folder / "secret").exists(), audit=audit)
 
 
 def by_name(server, **params):
@@ -36,11 +40,16 @@ def outcomes(tasks):
     return {name: (r["outcome"], r["by"]) for name, each in tasks.items() if (r := each["review"])}
 
 
-@pytest.mark.parametrize("version", sorted(each.parent.name for each in FIXTURES.glob("*/reviews")))
-def test_each_stored_task_has_its_own_outcome_diffs_and_history_and_goes_on(tmp_path, version):
-    folder = shutil.copytree(FIXTURES / version / "reviews", tmp_path / "copy")
+@pytest.mark.parametrize("stored", STORED)
+def test_each_stored_task_has_its_own_outcome_diffs_and_history_and_goes_on(request, tmp_path, stored):
+    (version, store), audit = stored.split(" on "), "logs"
+    name = "reviews" if store == "sqlite" else f"reviews-{store}"
+    folder = shutil.copytree(FIXTURES / version / name, tmp_path / "copy")
+    if store == "postgres":
+        audit = request.getfixturevalue("postgres")
+        request.getfixturevalue("postgres_server").sql((folder / "dump.sql").read_text(), audit)
     expected = OUTCOMES | (NAMELESS if version in ("v1", "v2") else {})
-    with start(folder) as server:
+    with start(folder, audit) as server:
         tasks = by_name(server)
         assert outcomes(tasks) == expected and len(tasks) == 14
         assert list(by_name(server, waiting=True)) == ["asked", "late-staged", "staged"]
