@@ -11,6 +11,7 @@ from typing import Any
 
 from coderuntime import AuditError
 from coderuntime.core.errors import StoreUnavailable
+from coderuntime.core.journal.scrubber import REDACTED
 from coderuntime.core.journal.store import Store, StoredLog
 from coderuntime.service import task_log
 from coderuntime.service.rows import SessionRow, TaskSpan
@@ -127,9 +128,10 @@ class _Batch:
     ) -> Iterator[tuple[str, Outcome | None]]:
         """`outcome` is for the tasks of which something is among `paths`. None stands for any path."""
         held = None if paths is None else _with_folders(paths)
+        emptiers = self._emptiers(paths or set())
         for task, changes in self._tasks.items():
             standing = [path for path in changes if task in self._standing.get(path, ())]
-            if standing and (held is None or not held.isdisjoint(standing)):
+            if task in emptiers or any(held is None or _may_be_among(path, held) for path in standing):
                 yield task.id, _outcome(outcome, len(changes), at=at)
             elif task.outcome and not changes and held != set():
                 yield task.id, _outcome(outcome, len(paths or ()), at=at)
@@ -139,6 +141,11 @@ class _Batch:
                 yield task.id, _outcome("unknown", len(changes))  # As after a crash in the midst of a commit.
             else:
                 yield task.id, None
+
+    def _emptiers(self, paths: set[str]) -> set[TaskSpan]:
+        """A write makes its folders unasked. One that is staged empty is laid to the task that emptied it."""
+        left = {each[:-1] for each in paths if each.endswith("/")} - self._last.keys()
+        return {task for path, task in self._last.items() if path.rpartition("/")[0] in left}
 
     def _undoer(self, task: TaskSpan, standing: list[str]) -> TaskSpan | None:
         """For a task of which nothing is staged any more, though `standing` may have been."""
@@ -168,3 +175,8 @@ def _with_folders(paths: set[str]) -> set[str]:
             found.add(path)
             path = path.rpartition("/")[0]
     return found
+
+
+def _may_be_among(logged: str, paths: set[str]) -> bool:
+    """The log does not have the whole of a path that holds a sensitive value."""
+    return logged in paths or (REDACTED in logged and bool(paths))

@@ -108,6 +108,22 @@ def test_what_an_undone_task_had_staged_is_not_taken_for_the_workspaces_own(stag
     assert outcomes(staging, ids) == ["undone", "committed", "committed", "committed"]
 
 
+def test_a_folder_that_was_left_empty_is_applied_under_the_reviewers_name(staging):
+    session_id, ids = run_all(staging, "caps.fs.write('left/in/a', 'x')", "caps.fs.delete('left/in/a')")
+    review(staging, session_id, "commit").raise_for_status()
+    assert outcomes(staging, ids) == ["undone", "committed"] and (staging.root / "left/in").is_dir()
+    assert staging.get(ids[1])["review"]["by"] == "alice"
+
+
+def test_a_task_whose_file_is_named_after_a_sensitive_value_has_its_outcome(tmp_path):
+    with Served(tmp_path, staged=True, runtime={"audit_values": "digests"}) as server:
+        snippets = "caps.fs.write('plain.txt', 'x')", "caps.fs.write(caps.shop.password(), 'x')"
+        session_id, ids = run_all(server, *snippets)
+        assert outcomes(server, ids) == ["waiting"] * 2
+        review(server, session_id, "commit").raise_for_status()
+        assert outcomes(server, ids) == ["committed"] * 2
+
+
 def test_a_file_that_changed_on_disk_is_not_laid_to_a_task_that_wrote_nothing(staging):
     (staging.root / "shared.txt").write_text("old")
     session_id, ids = run_all(staging, "caps.fs.write('shared.txt', 'ours')")
