@@ -108,7 +108,8 @@ def end_strays() -> None:
 
 def run_without(tree: Path, switch: Switch) -> list[Outcome]:
     try:
-        compile(switch.source, switch.file, "exec")  # A test would import it, and so seem to notice.
+        if switch.file.suffix == ".py":
+            compile(switch.source, switch.file, "exec")  # A test would import it, and so seem to notice.
     except SyntaxError as error:
         return [Outcome("the switch", "error", str(error))]
     with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
