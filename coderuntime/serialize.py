@@ -14,6 +14,7 @@ def result_to_json(result: Result) -> dict[str, Any]:
         "status": result.status,
         "ok": result.ok,
         "value": to_json(result.value),
+        "value_repr": result.value_repr,
         "stdout": result.stdout,
         "stderr": result.stderr,
         "error": result.error and asdict(result.error),

@@ -7,7 +7,6 @@ from typing import Any
 
 from coderuntime import Result, pictures
 from coderuntime.api.observation import observe
-from coderuntime.worker.shapes import ASSIGNED
 
 NAME = "run_python"
 BAD_ARGUMENTS = 'Nothing ran. The arguments must be a JSON object with one string: {"code": "..."}.'
@@ -50,10 +49,8 @@ def ending(result: Result, most: int) -> str:
     return observe(replace(result, stdout="", stderr="", outputs=[]), "", most)
 
 
-def last_value(result: Result, most: int) -> Any:
+def last_value(result: Result) -> Any:
     """The last expression, or its `repr` where it is of a type that can't leave the sandbox."""
-    printed = observe(result, "", most)
-    if result.value is not None or result.observation == printed:
-        return pictures.labelled(result.value) if result.outputs else result.value
-    shown = result.observation.removeprefix(f"{printed}\n")
-    return None if shown.startswith(ASSIGNED) else shown
+    if result.value is None:
+        return result.value_repr or None
+    return pictures.labelled(result.value) if result.outputs else result.value

@@ -163,7 +163,7 @@ def _outcome(result: Result, most: int) -> Any:
             raise CodeExecutionError("SUBMIT takes plain data: numbers, str, lists, dicts. Convert first.")
         return FinalOutput(result.value)
     # RLM shortens output by its own `max_output_chars`, so it gets all that was printed.
-    value = last_value(result, most)
+    value = last_value(result)
     parts = [result.stdout, result.stderr, "" if value is None else str(value)]
     if result.outputs:  # RLM's history holds only text.
         parts.append(f"\n{pictures.summary(result.outputs)}\n{UNSEEN}")

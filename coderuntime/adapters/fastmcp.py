@@ -103,7 +103,7 @@ class SandboxProvider(Closing):
 
     async def _fetch_value(self, step: Step, result: Result) -> tuple[Result, str]:
         """A last value that is not plain is only shown. An answer must cross, or be an error."""
-        if last_value(result, self._bridge.limits.observation_chars) is None:
+        if last_value(result) is None:
             return result, ""
         fetched = await self._bridge.arun(replace(step, code=_FETCH, inputs={}))
         if fetched.error:

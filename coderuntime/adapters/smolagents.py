@@ -115,7 +115,7 @@ class Executor(Closing, PythonExecutor):
             raise InterpreterError(ending(result, most))
         if not result.finished:
             logs += losses(result, most)
-            value = last_value(result, most)
+            value = last_value(result)
             with suppress(InvalidCall):  # It is only shown, so a handle that is no longer kept will do.
                 value = self._handles.receive(value)
             return CodeOutput(value, logs, False)

@@ -39,6 +39,7 @@ from coderuntime.core.policy.vouching import USER, items
 from coderuntime.core.results import Recovery, Result
 from coderuntime.core.session import opening, staging
 from coderuntime.core.session.runner import Runner
+from coderuntime.core.wire.frames import ASSIGNED
 from coderuntime.core.wire.values import TooLarge, Unsupported, decode, encode
 from coderuntime.stores.opening import for_users
 
@@ -414,6 +415,8 @@ class Session(SessionForms):
                 self._recovered(recovery)
             result.state_lost, self._state.state_lost = result.state_lost or self._state.state_lost, False
             result.recovery, self._untold = self._untold, None
+            if shown and result.value is None and result.ok and not shown.startswith(ASSIGNED):
+                result.value_repr = shown
         result.observation = observe(result, shown, self._state.limits.observation_chars, tool=tool)
         return result
 

@@ -47,7 +47,7 @@ def watch(
         each()
     if not quiet:
         last = [
-            _last_value(result, session.limits.observation_chars),
+            _last_value(result),
             *save_pictures(result.outputs, settings),
         ]
         printer.finish(result, "\n".join(filter(None, last)))
@@ -144,27 +144,10 @@ def review(session: "Session", settings: Settings, *, failed: bool = False) -> i
     return DONE
 
 
-def _last_value(result: Result, observation_chars: int) -> str:
-    from coderuntime.worker.shapes import ASSIGNED
-
-    shown = _last_shown(result, observation_chars)
-    return "" if result.value is None and shown.startswith(ASSIGNED) else shown
-
-
-def _last_shown(result: Result, observation_chars: int) -> str:
-    """Its `repr`. For a value that could not leave the worker, only the observation has that, at its end."""
-    from coderuntime.api.observation import observe
-
-    if result.value is not None:
-        return terminal.literal(pictures.labelled(result.value) if result.outputs else result.value)
-    without = observe(result, "", observation_chars)
-    if not result.ok or result.observation == without:
-        return ""
-    if not (result.stdout or result.stderr or result.outputs):
-        return result.observation
-    if result.observation.startswith(without + "\n"):
-        return result.observation[len(without) + 1 :]
-    return result.observation.rpartition("\n")[2]
+def _last_value(result: Result) -> str:
+    if result.value is None:
+        return result.value_repr
+    return terminal.literal(pictures.labelled(result.value) if result.outputs else result.value)
 
 
 def _say_resume(log: Path, settings: Settings) -> None:

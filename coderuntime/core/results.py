@@ -123,6 +123,7 @@ class Result:
 
     `finished` is true when the snippet ended itself with `__finish__(value)`. `outputs` are the pictures
     that it showed, in order. `recovery` is set on the first result after some variables did not come back.
+    If the last value can't leave the worker, `value` is None and `value_repr` is how it is shown.
     """
 
     status: Status
@@ -138,6 +139,7 @@ class Result:
     finished: bool = False
     outputs: list[Output] = field(default_factory=list)
     recovery: Recovery | None = None
+    value_repr: str = ""
 
     @property
     def ok(self) -> bool:

@@ -11,10 +11,10 @@ from coderuntime.worker.output import show
 _TEXT_CHARS, _CELL_CHARS, _ROWS, _COLUMNS = 20_000, 200, 100, 50
 
 
-def shown_value(tagged: Any) -> dict[str, Any]:
+def shown_value(tagged: Any, value_repr: str = "") -> dict[str, Any]:
     """`tagged` is the `value` of a result as JSON. A table in it makes this process load pandas."""
     if tagged is None:
-        return {"text": None, "table": None}
+        return {"text": visible(value_repr) or None, "table": None}
     try:
         value = values.from_json(tagged, importing=True)
     except (values.Malformed, values.TooLarge, ImportError) as error:

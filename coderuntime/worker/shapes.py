@@ -4,8 +4,8 @@ import ast
 from itertools import islice
 from typing import Any
 
-ASSIGNED = "Assigned "
-"""How the observation of a snippet that ends in an assignment begins its last line."""
+from coderuntime.core.wire.frames import ASSIGNED
+
 _TABLES = ("numpy", "pandas", "polars", "pyarrow")
 _NAMES = 12
 _SIZELESS = (bool, float, int)

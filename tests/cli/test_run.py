@@ -34,6 +34,8 @@ def test_output_and_value_go_to_stdout_and_a_failure_to_stderr(cli):
 
 def test_a_last_value_that_cannot_cross_is_shown_by_its_repr(cli):
     assert cli("run", "-c", "print(1); range(3)").out == "1\nrange(0, 3)\n"
+    code = "class A:\n    def __repr__(self): return 'two\\nlines'\nprint('x' * 30_000); A()"
+    assert cli("run", "-c", code).out.endswith("x\ntwo\nlines\n")
 
 
 def test_json_has_the_result_with_tagged_values(cli, tmp_path):

@@ -55,3 +55,12 @@ def test_a_data_frame_or_series_is_a_bounded_table():
     large = shown_value(to_json(pd.DataFrame([range(60)] * 150)))["table"]
     assert (len(large["rows"]), len(large["columns"]), large["total_rows"]) == (100, 51, 150)
     assert shown_value(to_json(pd.DataFrame()))["table"]["rows"] == []
+
+
+@pytest.mark.parametrize(
+    ("last", "text"), [("Shape()", "two\nlines"), ("kept = Shape()", None), ("None", None)]
+)
+def test_a_value_that_stays_in_the_worker_is_shown_by_its_repr(served, last, text):
+    shape = "class Shape:\n    def __repr__(self): return 'two\\nlines'\n"
+    task = served.run(f"{shape}for n in range(2000): print('row', n)\n{last}")
+    assert served.client.get(f"/api/tasks/{task['task_id']}/value").json() == {"text": text, "table": None}

@@ -148,6 +148,10 @@ class Error(msgspec.Struct):
     retryable: bool = False
 
 
+ASSIGNED = "Assigned "
+"""How `Done.shown` begins if the snippet ended in an assignment, and so has no value."""
+
+
 class Done(msgspec.Struct, array_like=True):
     """`shown` is the value for the observation. `spent` says that too little memory is left to go on."""
 

@@ -27,4 +27,5 @@ class Value(BaseModel):
 @router.get("/tasks/{task_id}/value", response_model=Value)
 def get_value(access: Seen, task_id: str) -> Response:
     """`result.value`, in a form to show."""
-    return reply(shown_value(json.loads(access.task(task_id).result or "{}").get("value")))
+    result = json.loads(access.task(task_id).result or "{}")
+    return reply(shown_value(result.get("value"), result.get("value_repr", "")))
