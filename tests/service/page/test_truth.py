@@ -48,7 +48,9 @@ def test_a_review_covers_only_the_changes_that_were_shown(visit, staging, verb):
     start(client, write(second))
     expect(changes).to_contain_text("no longer those above")
     expect(changes).not_to_contain_text(second)
-    button(changes, verb).click()
+    with approver.expect_response(lambda response: response.request.method == "POST") as answered:
+        button(changes, verb).click()
+    assert answered.value.status == 409
     expect(changes).to_contain_text(f"+in {second}")
     after_a_refresh(approver)
     expect(changes.get_by_role("alert")).to_contain_text("not the changes that were reviewed")
