@@ -16,4 +16,4 @@ def stored_log(session: Session) -> StoredLog:
 
 def decide_waiting(runtime: Runtime, session_id: str, answers: Mapping[str, Approval]) -> None:
     """`runtime.decide` for each request that still waits. That would read the log anew for each."""
-    approvals.decide_waiting(runtime._store.log(session_id), answers, runtime._shared.key)
+    approvals.decide_each(runtime._store.log(session_id), answers.items(), runtime._shared.key)
