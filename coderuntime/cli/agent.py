@@ -151,7 +151,7 @@ class Progress:
             case "progress" if event.call:
                 terminal.show_progress(event.call.name, event.text)
             case "call.end" if event.call and (event.call.effect != "read" or event.call.status != "ok"):
-                on = "".join(f" {resource}" for resource in event.call.resources[:2])
+                on = "".join(f" {resource}" for resource in list(dict.fromkeys(event.call.resources))[:2])
                 terminal.say(visible(f"  {event.call.name}{on}: {event.call.status}", one_line=True))
 
 

@@ -54,6 +54,12 @@ def test_a_job_is_done_verified_and_shown_in_the_audit_views(cli, tmp_path):
     ] == []
 
 
+def test_a_move_is_shown_with_its_source_and_its_destination(cli, tmp_path):
+    (tmp_path / "work/a.txt").write_text("x")
+    with ModelServer([python("caps.fs.move('a.txt', 'b.txt')"), Turn("done")]) as server:
+        assert "fs.move a.txt b.txt: ok" in cli("agent", "Move.", *flags(server), "--allow", "fs.*")[2]
+
+
 def test_a_steps_picture_is_saved_and_its_path_printed(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with ModelServer([python(showing(1)), Turn("done")]) as server:

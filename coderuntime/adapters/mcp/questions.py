@@ -28,7 +28,7 @@ def can_ask(capabilities: types.ClientCapabilities | None) -> bool:
 def question(request: ApprovalRequest) -> types.ElicitRequestFormParams:
     """The host's facts come first. What the snippet chose stays on its own line, so it can't pose as one."""
     lines = [f"Allow {request.name}?"]
-    lines += [f"On: {resource}" for resource in request.resources]
+    lines += [f"On: {resource}" for resource in dict.fromkeys(request.resources)]
     lines += [f"Rule: {request.rule}", *([f"Why: {request.reason}"] if request.reason else [])]
     lines += [f"{name} = {value!r}" for name, value in request.args.items()]
     lines += [f"Line {request.line}: {request.source}"] if request.source else []

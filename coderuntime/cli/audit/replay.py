@@ -132,5 +132,5 @@ def _rows(changes: Iterable[Ruling]) -> Iterator[Sequence[str] | str]:
         if session != (session := change.session):
             yield f"session {shown(session)}"
         place = f"{change.run or '-'}:{change.line or '-'}"
-        resources = shown(", ".join(change.resources), 200)
+        resources = shown(", ".join(dict.fromkeys(change.resources)), 200)
         yield [place, shown(change.name, 80), resources, change.was, change.now, shown(change.why, 300)]
