@@ -138,3 +138,16 @@ def test_history_has_its_texts_whatever_the_log_keeps(tmp_path, values):
         ]
         assert not any("not stored" in each for each in reader.texts("stderr", "observation", "text"))
         assert reader.calls("name", "status") == [("shop.order", "ok")]
+
+
+@pytest.mark.parametrize("secret", [None, b"s" * 32], ids=["clear", "encrypted"])
+def test_no_entry_or_diff_from_the_log_has_a_sensitive_value(tmp_path, secret):
+    runtime = {"audit_values": "encrypted", "audit_secret": secret} if secret else {}
+    code = "p = caps.shop.password()\nprint(p)\ncaps.shop.order(p)\ncaps.fs.write('a', p)\nraise KeyError(p)"
+    with Served(tmp_path, staged=True, runtime=runtime, secret=secret and Secret.read(secret)) as server:
+        for task in (server.run(code), server.run(task=f"Do.\n{code}")):
+            reader = Reader(server, task["task_id"]).read()
+            (file,) = server.client.get(f"/api/tasks/{task['task_id']}/changes").json()["files"]
+            assert reader.texts("stdout") == ["[redacted]\n"] and "+[redacted]" in file["diff"]
+            assert reader.calls("args")[1] == ({"item": "[redacted]"},)
+            assert "horse" in str(task["result"]) and "horse" not in str([reader.entries, file])
