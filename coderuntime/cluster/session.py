@@ -141,8 +141,8 @@ class RaySession(SessionForms):
 
     def _renew(self, *, context: Any, **_: Any) -> None:
         """For the service, whose blocks differ in nothing but their context."""
-        self._terms["context"] = context
         self._use(jobs.renew_context, context)
+        self._terms["context"] = context  # Only now, or after a failure the next block would inherit it.
 
     def _take_block(self, block: bytes | None) -> None:
         self._use(jobs.ask, "_take_block", block)

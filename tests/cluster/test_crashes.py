@@ -170,3 +170,17 @@ def test_an_error_that_would_not_unpickle_arrives_as_text(cluster):
             super().__init__(f"{first} and {second}")
 
     assert str(pickle.loads(pickle.dumps(portable(Odd(1, 2))))) == "Odd: 1 and 2"
+
+
+def test_a_context_that_never_reached_the_node_does_not_come_back_after_a_crash(pool, book, meanwhile):
+    from coderuntime.cluster.actor import ActorLost
+
+    def lost(*_, **__):
+        raise ActorLost
+
+    with pool.session(context={"customer": "ann"}) as session:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ActorLost):
+            patch.setattr(session, "_send", lost)
+            session._renew(context={"customer": "bob"})
+        crash(session, book, meanwhile)
+        assert session.run("caps.shop.customer()").value == "ann"
