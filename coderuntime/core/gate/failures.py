@@ -20,6 +20,7 @@ from coderuntime.core.wire.values import TooLarge, Unsupported, dump_json, encod
 
 _MESSAGE_CHARS, _CODE_CHARS = 8_000, 100
 _CONTEXT_NODES, _CONTEXT_CHARS, _LONGEST_CREDENTIAL, _LONG_WORD = 2_000, 1 << 19, 1 << 14, 8
+_LONG_NUMBERS = range(10**5, 10**100)  # Shorter ones are also line numbers, ports and statuses.
 _CODES: tuple[Callable[[Any], Any], ...] = (
     lambda error: error.response["Error"]["Code"],  # botocore
     *map(attrgetter, ("sqlstate", "code", "status_code", "response.status_code")),
@@ -122,7 +123,9 @@ def _context_secrets(run: Run) -> tuple[Scrubber, Scrubber]:
     todo, left, room = deque([run.context]), _CONTEXT_NODES, _CONTEXT_CHARS
     while todo and (left := left - 1):
         item = todo.popleft()
-        if not isinstance(item, (str, bytes)):
+        if type(item) is int and abs(item) in _LONG_NUMBERS:
+            texts.append(str(abs(item)))
+        elif not isinstance(item, (str, bytes)):
             todo.extend(islice(_parts(item), left))
         elif len(item) <= min(room, _LONGEST_CREDENTIAL):
             texts.append(item)
