@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -55,6 +55,7 @@ class _Conversation:
     key: Hashable
     request: SessionRequest
     """The last that was met."""
+    owner: Hashable
     queue: list["Block"] = field(default_factory=list)
     """The first has the turn. Only that one may set the other fields."""
     session: Session | None = None
@@ -174,7 +175,9 @@ class Conversations:
 
     def _join(self, block: "Block") -> _Conversation:
         with self._lock:
-            conversation = self._all.setdefault(block.key, _Conversation(block.key, block.request))
+            conversation = self._all.setdefault(
+                block.key, _Conversation(block.key, block.request, block.owner)
+            )
             if block.would_deadlock(conversation):
                 raise SessionBusy(
                     "This thread or task has the conversation already, so it would wait for ever. "
@@ -239,13 +242,23 @@ class Conversations:
 
     def _trim(self) -> None:
         """Close what is idle past the bounds."""
+        while self._set_aside_one(self._spare()):
+            pass
+
+    def _spare(self) -> Callable[[_Conversation], bool]:
+        """An owner with the most gives one up, since a session that can't be replayed loses its variables."""
+        fullest: set[Hashable] = set()
+        with self._lock:
+            if len(self._idle) > self._most_idle:
+                counts = Counter(each.owner for each in self._idle)
+                most = max(counts.values())
+                fullest = {owner for owner, count in counts.items() if count == most}
 
         def spare(conversation: _Conversation) -> bool:
             too_old = time.monotonic() - conversation.used_at > self._idle_seconds
-            return too_old or len(self._idle) > self._most_idle
+            return too_old or (conversation.owner in fullest and len(self._idle) > self._most_idle)
 
-        while self._set_aside_one(spare):
-            pass
+        return spare
 
     def _tidy(self, chores: "SimpleQueue[Callable[[], object] | None]") -> None:
         while True:
@@ -268,6 +281,8 @@ class Block:
     request: SessionRequest
     keep: bool = True
     """Whether the session stays warm after the block."""
+    owner: Hashable = None
+    """Whose share of the idle sessions it counts towards."""
     turn: "Future[None]" = field(init=False, repr=False)
     _conversation: _Conversation | None = None
     _task: Any = None

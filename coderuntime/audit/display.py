@@ -98,8 +98,12 @@ def as_strings(tree: Any) -> list[str]:
 
 def logged_rules(record: Record, *names: str) -> list[dict[str, Any]]:
     """The rules of the policies in these fields: by default the runtime's and the session's own."""
-    policies = (as_dict(field(record, name)).get("layers") for name in names or ("policy", "narrowing"))
-    return [rule for layers in policies if type(layers) is list for each in layers for rule in as_dicts(each)]
+    return [rule for name in names or ("policy", "narrowing") for rule in rules_in(field(record, name))]
+
+
+def rules_in(policy: Any) -> list[dict[str, Any]]:
+    layers = as_dict(policy).get("layers")
+    return [rule for each in layers for rule in as_dicts(each)] if type(layers) is list else []
 
 
 def dump(tree: Any) -> str:

@@ -80,6 +80,7 @@ class _Session:
     verdict: Verdict
     number: int
     """Its place among the report's sessions, by which older links name it."""
+    discreet: bool
     cited: set[int] = field(default_factory=set)
     counts: Counter[str] = field(default_factory=Counter)
     files: set[str] = field(default_factory=set)
@@ -108,11 +109,14 @@ def report_of(
     whole: bool = False,
     discreet: bool = False,
 ) -> str:
-    """It leads with the findings that `review` gives for the same arguments."""
+    """It leads with the findings that `review` gives for the same arguments.
+
+    With `discreet`, it also leaves out the rules that are for other labels than a session's own.
+    """
     summaries = _with_children(logs)
     done = review(list(summaries), key, own, whole=whole, discreet=discreet)
     sessions = [
-        _counted(_Session(log, each, done.verdicts[log], number))
+        _counted(_Session(log, each, done.verdicts[log], number, discreet))
         for number, (log, each) in enumerate(summaries.items(), 1)
     ]
     listed = [(finding, _links(finding)) for finding in done.findings[:_MOST_FINDINGS]]
@@ -250,7 +254,7 @@ def _lay_out(session: _Session, room: int, picture_room: _PictureRoom) -> int:
             session.left_out += 1
             continue
         used += 1
-        step = step_of(item)
+        step = step_of(item, session.summary.labels if session.discreet else None)
         if step.event == "run.start":
             session.blocks.append(block := _Block(step))
             runs[step.run] = block

@@ -1,6 +1,6 @@
 """A log as the steps that a person reads. The terminal and the report both draw these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from coderuntime import pictures
@@ -19,13 +19,29 @@ _MOST_LISTED = 20
 _TONES: dict[str, Tone] = {"ok": "ok", "error": "warn", "invalid": "warn", "denied": "bad", "unknown": "bad"}
 
 
-def step_of(item: Record | CallView) -> LogStep:
+def step_of(item: Record | CallView, only_for: Mapping[str, str] | None = None) -> LogStep:
+    """`only_for` has a session's labels, if the reader may not know of the rules for other labels."""
     if isinstance(item, CallView):
         return _call(item)
     event = shown(item.event, 80)
     step = LogStep(item.line, shown(item.text("ts"), 40), event, event, run=item.integer("run"))
-    _DESCRIBERS.get(item.event, _other)(step, lambda name: display.field(item, name), item)
+
+    def get(name: str) -> Any:
+        tree = display.field(item, name)
+        return _policy_for(tree, only_for) if name == "policy" and only_for is not None else tree
+
+    _DESCRIBERS.get(item.event, _other)(step, get, item)
     return step
+
+
+def _policy_for(policy: Any, labels: Mapping[str, str]) -> dict[str, Any]:
+    """Of a rule that is for several values of a label, only the session's own value is left."""
+    rules = []
+    for rule in display.rules_in(policy):
+        wanted = as_dict(rule.get("labels"))
+        if all(labels.get(name) in as_strings(values) for name, values in wanted.items()):
+            rules.append(rule | {"labels": {name: [labels[name]] for name in wanted}} if wanted else rule)
+    return {"layers": [rules]}
 
 
 def authority(call: CallView) -> str:
@@ -129,7 +145,7 @@ def _session_start(step: LogStep, get: Get, record: Record) -> None:
         step.status, step.tone = "variables lost", "warn"
     step.add("actions", ", ".join(as_dict(get("signatures"))), minor=resumed)
     for name in ("policy", "narrowing"):
-        step.add(name, "\n".join(map(_rule, display.logged_rules(record, name))), minor=True)
+        step.add(name, "\n".join(map(_rule, display.rules_in(get(name)))), minor=True)
     step.add("hooks", ", ".join(as_strings(get("hooks"))))
     step.add("limits", get("limits"), minor=True)
     step.add("versions", get("versions"), minor=True)

@@ -90,9 +90,11 @@ class Attempts:
             raise SessionError(f"The log of the session {row.id} is gone, so it can't go on. Open another.")
         keywords = terms.session_keywords(row.terms, self.runtime.limits)
         keywords |= {"id": row.id, "capabilities": self.agent.capabilities if self.agent else ()}
-        return self.conversations.block(
+        block = self.conversations.block(
             self.runtime, row.id, begun=row.started, context=context, variables=variables, **keywords
         )
+        block.owner = row.client
+        return block
 
     def whereabouts(self, *, warm: bool) -> dict[str, str | None]:
         """The columns of a session's row that tell other servers whether this one has kept its worker."""

@@ -40,9 +40,10 @@ class Contexts:
         )
         return base64.b64encode(data).decode()
 
-    def digest(self, context: Mapping[str, Any], client: str) -> str:
-        """For a fingerprint. Without the key, no guess can be checked against it."""
-        return next(self._ciphers(client)).digest(json.dumps(context, sort_keys=True).encode())
+    def digests(self, context: Mapping[str, Any], client: str) -> list[str]:
+        """For a fingerprint, under each key. Without that key, no guess can be checked against one."""
+        data = json.dumps(context, sort_keys=True).encode()
+        return [cipher.digest(data) for cipher in self._ciphers(client)]
 
     def decrypt(self, row: TaskRow | SessionRow, *, needed: bool) -> RequestContext | None:
         """It is not `needed` to end or drop work, which must be possible even if the key is lost."""

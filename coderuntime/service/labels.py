@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -23,9 +24,17 @@ class Labelling:
     """Those that the operator has left to requests."""
     clients: Collection[str]
 
+    @property
+    def has_named_clients(self) -> bool:
+        return any(each != SINGLE for each in self.clients)
+
     def for_request(self, asked: Mapping[str, str], client: str) -> tuple[dict[str, str], list[str]]:
         """The labels of the session that it opens, and which of them the request chose."""
         ours = dict(self.fixed) if client == SINGLE else {**self.fixed, CLIENT: client}
+        if self.has_named_clients:
+            asked = {
+                CLIENT if self._passes_for_client(name) else name: value for name, value in asked.items()
+            }
         if CLIENT not in ours and self._is_reserved(CLIENT):
             # A program from before clients had names may use the word for something of its own.
             asked = {_CLAIMED if name == CLIENT else name: value for name, value in asked.items()}
@@ -79,8 +88,13 @@ class Labelling:
 
     def _is_reserved(self, name: str) -> bool:
         if name == CLIENT:
-            return name in self.in_rules or any(each != SINGLE for each in self.clients)
+            return name in self.in_rules or self.has_named_clients
         return name in self.in_rules and name not in self.allowed
+
+    def _passes_for_client(self, name: str) -> bool:
+        """No rule would take `Client` for the server's label, but an approver who reads it would."""
+        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name))).casefold()
+        return letters == CLIENT and name not in self.fixed and name not in self.allowed
 
     def _is_left(self, name: str) -> bool:
         return name in self.allowed and name != CLIENT and name not in self.fixed

@@ -126,9 +126,7 @@ class Service:
         ]
 
     def access(self, caller: Caller) -> Access:
-        sees_all = not caller.labels and (
-            caller.client is None or self.options.tokens.clients.keys() == {SINGLE}
-        )
+        sees_all = not caller.labels and (caller.client is None or not self._labelling.has_named_clients)
         return Access(self.store, self._labelling.scope(caller), None if sees_all else self._cursors)
 
     def stored_feed(self, task_id: str, after: int) -> tuple[Status | None, Feed | None]:
@@ -143,6 +141,7 @@ class Service:
         terms.check_task(body, self.runtime.limits, self.agent is not None)
         terms.check_context(body)
         id, scope = new_id(), Scope(client)
+        keyed, older = self._idempotency(body, key, client)
         own = None if body.session_id else self._new_session(id, body, client, lasting=False)
         task = TaskRow(
             id=id,
@@ -154,11 +153,11 @@ class Service:
             created_at=now(),
             client=client,
             context=None if own else self._contexts.encrypt(body.context, client, id),
-            **self._idempotency(body, key, client),
+            **keyed,
         )
         # Under the session's lock, its tasks are stored in the order of their places in the queue.
         with self.store.transaction(*filter(None, (task.key, body.session_id))):
-            if earlier := self.store.with_key(task):
+            if earlier := self.store.with_key(task, *older):
                 return _repeated(*earlier)
             if own is not None:
                 self.store.add(own)
@@ -166,8 +165,7 @@ class Service:
                 raise BadField("There is no such session. Open one with POST /api/sessions.", "session_id")
             else:
                 _require_open(row)
-            if self.store.count("queued", scope) >= (most := self.options.max_queue):
-                raise try_later(429, f"The queue is full: {most} tasks of yours are waiting.")
+            self._require_room(scope)
             if body.uploads:
                 folder = body.upload_folder or self.options.upload_folder
                 task = replace(task, attached=self.store.uploads.for_task(task, body.uploads, folder))
@@ -203,9 +201,10 @@ class Service:
 
     def open_session(self, body: NewSession, key: str | None, client: str) -> str:
         terms.check_context(body)
-        row = self._new_session(new_id(), body, client, lasting=True, **self._idempotency(body, key, client))
+        keyed, older = self._idempotency(body, key, client)
+        row = self._new_session(new_id(), body, client, lasting=True, **keyed)
         with self.store.transaction(row.key or row.id):
-            if earlier := self.store.with_key(row):
+            if earlier := self.store.with_key(row, *older):
                 return _repeated(*earlier)
             self.store.add(row)
         return row.id
@@ -266,17 +265,30 @@ class Service:
         context = self._contexts.encrypt(body.context, client, id)
         return SessionRow(id=id, created_at=now(), context=context, **columns)
 
-    def _idempotency(self, body: NewSession, key: str | None, client: str) -> dict[str, Any]:
-        """The columns by which a repeated request is known."""
+    def _idempotency(
+        self, body: NewSession, key: str | None, client: str
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The columns by which a repeated request is known, and its fingerprints under older tokens."""
         if key is None:
-            return {}
+            return {}, []
         fields = body.model_dump(exclude_defaults=True, exclude={"context"})
+        forms = [fields]
         if body.context is not None:
-            fields["context"] = self._contexts.digest(body.context, client)
-        return {
-            "key": key if client == SINGLE else f"{client}\n{key}",  # No header can hold a line end.
-            "fingerprint": hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest(),
-        }
+            forms = [fields | {"context": each} for each in self._contexts.digests(body.context, client)]
+        first, *older = (
+            hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest() for each in forms
+        )
+        key = key if client == SINGLE else f"{client}\n{key}"  # No header can hold a line end.
+        return {"key": key, "fingerprint": first}, older
+
+    def _require_room(self, scope: Scope) -> None:
+        """Where clients share the approvers' list, what waits there counts too, or one could flood it."""
+        held = self.store.count_waiting(scope=scope) if self._labelling.has_named_clients else 0
+        if (total := held + self.store.count("queued", scope)) >= self.options.max_queue:
+            why = f" {held} of them wait for an approver. Cancel or discard those you don't need." * bool(
+                held
+            )
+            raise try_later(429, f"The queue is full: {total} tasks of yours are waiting.{why}")
 
     def _paused(self, task_id: str) -> TaskRow:
         task = self.unlimited.task(task_id)

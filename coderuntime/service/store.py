@@ -77,12 +77,16 @@ class TaskStore:
         found = self._about(TaskRow, task_id, ["status"], scope)
         return found[0]["status"] if found else None
 
-    def with_key(self, row: TaskRow | SessionRow) -> tuple[str, bool] | None:
-        """The id of the stored row that has this one's idempotency key, and whether its body was the same."""
+    def with_key(self, row: TaskRow | SessionRow, *older: str) -> tuple[str, bool] | None:
+        """The id of the stored row that has this one's idempotency key, and whether its body was the same.
+
+        `older` are the other fingerprints that the same body may have had.
+        """
         if row.key is None or row.fingerprint is None:
             return None
         # Rows from before the store was encrypted hold both as they are.
-        keys, prints = ((each, self.columns.blinded(each)) for each in (row.key, row.fingerprint))
+        keys = row.key, self.columns.blinded(row.key)
+        prints = {form for each in (row.fingerprint, *older) for form in (each, self.columns.blinded(each))}
         found = self.database.read(f"SELECT id, fingerprint FROM {row.table} WHERE key IN (?, ?)", *keys)
         return (found[0]["id"], found[0]["fingerprint"] in prints) if found else None
 

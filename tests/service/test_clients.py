@@ -8,6 +8,7 @@ from service.serving import Served, until
 from service.tenants import Team, tokens
 
 from coderuntime import ConfigError, Policy
+from coderuntime.audit.report import render_report
 from coderuntime.service.cursors import Cursors
 
 CANARY = "acme's own words"
@@ -122,6 +123,8 @@ RULES = [
     {"decision": "allow", "calls": "shop.wipe", "labels": {"client": "acme"}},
     {"decision": "allow", "calls": "fs.*", "resources": "${labels.client}/**"},
     {"decision": "allow", "calls": "shop.order", "max_calls": 1, "per": "labels.client"},
+    {"decision": "allow", "calls": "shop.wait", "labels": {"client": ["acme", "zeta"]}, "id": "for both"},
+    {"decision": "ask", "calls": "shop.refund", "labels": {"client": ["acme", "zeta"]}},
 ]
 
 
@@ -150,6 +153,28 @@ def test_no_request_sets_the_clients_label_whatever_is_allowed(ruled):
     single = ruled.run("caps.shop.wipe('x')", **claim)
     assert (single["labels"], single["result"]["error"]["kind"]) == ({"requested_client": "acme"}, "denied")
     assert ruled.effects == before
+
+
+@pytest.mark.parametrize("name", ["Client", "client ", "cli\u200bent", "\uff43lient", "cli\xe9nt"])
+def test_no_request_sets_a_label_that_reads_like_the_clients(ruled, name):
+    body = {"labels": {name: "acme", "client_id": "7"}}
+    assert ruled.of("zeta").client.post("/api/sessions", json=body).status_code == 422
+    single = ruled.client.post("/api/sessions", json=body).json()
+    assert single["labels"] == {"requested_client": "acme", "client_id": "7"}
+
+
+def test_a_client_is_told_of_no_rule_that_is_for_another(ruled):
+    zeta = ruled.of("zeta")
+    task = zeta.run("caps.shop.refund('x')")
+    ruled.decide(task, approved=False)  # A resumed session logs the policy again.
+    resumed, refused = zeta.wait(task["task_id"]), zeta.run("caps.shop.wipe('x')")
+    assert "Allowed: shop.order" in refused["result"]["error"]["message"]
+    for path in (f"/api/tasks/{each['task_id']}" for each in (resumed, refused)):
+        view = zeta.client.post(f"{path}/views", json={}).json()["url"]
+        reports = [zeta.client.get(each).text for each in (view, f"{path}/report")]
+        told = [zeta.client.get(path + end).text for end in ("", "/events", "/history")]
+        assert all("for both" in each for each in reports) and "acme" not in repr(reports + told)
+    assert "acme" in render_report(ruled.log(refused["session_id"]))
 
 
 def test_a_label_that_the_single_token_once_chose_is_kept_and_grants_nothing(tmp_path):
@@ -202,6 +227,32 @@ def test_a_server_refuses_an_approvers_limit_that_it_could_not_enforce(team, lim
     options = ServiceOptions(tokens=tokens(approvers={"ann": f"ann[{limit}]"}), labels={"site": "eu"})
     with pytest.raises(ConfigError, match=f"ann is limited to {limit}"):
         Service(team.runtime, None, options)
+
+
+def test_a_client_with_many_idle_sessions_pushes_out_only_its_own(tmp_path):
+    with Team(tmp_path, idle_sessions=2) as team:
+        acme, zeta = team.of("acme"), team.of("zeta")
+        zeta.run("p = caps.shop.password()", session_id=(unreplayable := zeta.session()))
+        tasks = [acme.run("1", session_id=acme.session()) for _ in range(3)]
+        assert [bool(team.records(each, "session.end")) for each in tasks] == [True, True, False]
+        assert zeta.run("len(p)", session_id=unreplayable)["result"]["value"] == 21
+
+
+def test_what_waits_for_an_approver_counts_towards_a_clients_limit(tmp_path, new_database):
+    with Team(tmp_path, new_database(), staged=True, max_queue=2) as team:
+        acme = team.of("acme")
+        paused, _ = acme.run("caps.shop.refund('x')"), acme.run(WRITE("a"))
+        refused = acme.client.post("/api/tasks", json={"code": "1"})
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert "2 of them wait for an approver" in refused.text
+        assert team.of("zeta").run("1")["status"] == "done"
+        acme.cancel(paused["task_id"])
+        assert acme.run("1")["status"] == "done"
+
+
+def test_the_single_token_alone_is_limited_only_in_its_queue(tmp_path):
+    with Served(tmp_path, model=False, max_queue=1) as server:
+        assert [server.run(code)["status"] for code in ("caps.shop.refund('x')", "1")] == ["paused", "done"]
 
 
 def test_a_full_queue_refuses_its_own_client_only_and_a_removed_clients_work_waits(tmp_path):

@@ -109,6 +109,12 @@ def test_a_context_is_in_no_reply_log_or_row(bank, capfd):
     acme.cancel(paused["task_id"])
 
 
+def test_a_long_number_is_kept_out_of_an_error_too(bank):
+    task = bank.of("acme").run("caps.shop.use(fail=True)", context={"key": 4111111111111111})
+    assert task["result"]["error"]["message"] == "the bank refused [redacted]"
+    assert "4111111111111111" not in repr(list(bank.log(task["session_id"]).lines()))
+
+
 @pytest.mark.parametrize("context", [{"a": [0] * 1000}, json.loads('{"a":' * 20 + "0" + "}" * 20)])
 def test_a_context_past_its_limits_is_refused(bank, context):
     refused = bank.client.post("/api/sessions", json={"context": context})
@@ -120,9 +126,12 @@ def with_tokens(*held):
 
 
 def test_a_context_outlasts_a_restart_and_without_its_key_the_task_does_not_run(tmp_path):
+    keyed = {"json": {"code": "1", **GIVEN}, "headers": {"Idempotency-Key": "k"}}
     with Bank(tmp_path, **with_tokens("acme")) as bank:
         kept, lost, cancelled = (bank.of("acme").run(PAUSE, **GIVEN) for _ in range(3))
+        first = bank.of("acme").client.post("/api/tasks", **keyed).raise_for_status().json()
     with Bank(tmp_path, **with_tokens("new", "acme")) as bank:
+        assert bank.of("new").client.post("/api/tasks", **keyed).json() == first
         bank.decide(kept)
         assert bank.of("new").wait(kept["task_id"])["status"] == "done" and bank.used == [("acme", KEY)]
     with Bank(tmp_path, **with_tokens("new")) as bank:
