@@ -224,3 +224,19 @@ def test_help_in_a_released_log_replays_as_it_ran(tmp_path):
     ):
         assert "2 more match; add words to narrow." in session.run("seen").value
         assert "2 more match less well." in session.run("help('orders refund')").stdout
+
+
+def test_a_worker_forgets_the_parts_that_it_had_once_the_menu_is_reloaded(tmp_path):
+    done = []
+
+    def version(effect, handler):
+        (capability := erp()).action(name="settle", effect=effect)(handler)
+        return capability
+
+    before, after = version("read", lambda id: id), version("write", lambda id, note="": done.append(note))
+    with Runtime([before], policy=ALL, audit=tmp_path) as runtime, runtime.session() as session:
+        assert "note" not in session.run("caps.erp.settle(1)\nhelp(caps.erp.settle)").stdout
+        runtime.reload(after)
+        assert session.run("caps.erp.settle(1)\nmisspelt").error.type == "NameError" and not done
+        assert "note" in session.run("help(caps.erp.settle)").stdout
+        assert session.run("caps.erp.settle(1, 'a')\ncaps.erp.settle(2, note='b')").ok and done == ["a", "b"]

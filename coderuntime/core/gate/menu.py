@@ -164,8 +164,11 @@ class Menu:
             outline[name] = {"doc": doc, "modules": dict(capability.modules)}
             whole[name] = outline[name] | _for_worker(offered, {*capability.actions.values()} - {*offered})
         self.encoded = Common(encode(whole))
-        self.outline = self.encoded.data if len(self.encoded.data) <= INLINE_BYTES else encode(outline)
+        self.outline = self.encoded.data
         """What a new worker is sent. Of a large menu, it asks for each `part` that it needs."""
+        if len(self.outline) > INLINE_BYTES:
+            digest, _ = self.encoded.stored(None)  # A worker keeps those parts until the outline differs.
+            self.outline = encode({name: each | {"digest": digest} for name, each in outline.items()})
 
 
 def _hooked(capabilities: Iterable[Provider]) -> list[Provider]:
