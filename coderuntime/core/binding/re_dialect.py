@@ -43,7 +43,7 @@ def _part(kind: str, given: Any, flags: int) -> str:
             return "(?s:.)" if flags & re.DOTALL else "."
         case "AT", edge if edge.name in _EDGES:
             return f"(?m:{_EDGES[edge.name]})" if flags & re.MULTILINE else _EDGES[edge.name]
-        case "AT", edge:
+        case "AT", edge if edge.name in ("AT_BOUNDARY", "AT_NON_BOUNDARY"):
             word = _set([("CATEGORY", _parser.CATEGORY_WORD)], flags & re.ASCII)
             if edge.name == "AT_BOUNDARY":
                 return f"(?(?<={word})(?!{word})|(?={word}))"
@@ -64,9 +64,10 @@ def _part(kind: str, given: Any, flags: int) -> str:
             return rf"(?i-f:\g<{group}>)" if flags & re.IGNORECASE else rf"\g<{group}>"
         case "GROUPREF_EXISTS", (group, yes, no):
             return f"(?({group}){_sequence(yes, flags)}|{_sequence(no or (), flags)})"
-    least, most, inner = given
-    times = f"{{{least},{'' if most is _parser.MAXREPEAT else most}}}{_REPEATS[kind]}"
-    return f"(?:{_sequence(inner, flags)}){times}"
+        case _, (least, most, inner) if kind in _REPEATS:
+            times = f"{{{least},{'' if most is _parser.MAXREPEAT else most}}}{_REPEATS[kind]}"
+            return f"(?:{_sequence(inner, flags)}){times}"
+    raise NotImplementedError(f"this Python's patterns have a {kind} that coderuntime can't match yet")
 
 
 def _set(members: list[tuple[str, Any]], flags: int) -> str:
@@ -92,9 +93,17 @@ def _corrected(rough: str, exact: str, flags: int) -> str:
     ours, theirs = ({at for run in each.finditer(_characters()) for at in run.span()} for each in sets)
     if not (edges := sorted(ours ^ theirs)):
         return rough
-    spans = "".join(_span(first, end - 1) for first, end in zip(edges[::2], edges[1::2], strict=True))
-    # The outer span lets most characters skip the list.
-    return f"[{rough}~~[{_span(edges[0], edges[-1])}&&[{spans}]]]"
+    return f"[{rough}~~[{_tree([*zip(edges[::2], edges[1::2], strict=True)])}]]"
+
+
+def _tree(spans: list[tuple[int, int]]) -> str:
+    """`regex` tries the members of a set one by one. So these are nested, and split at their widest gaps."""
+    if len(spans) < 3:
+        return "".join(_span(first, end - 1) for first, end in spans)
+    at = max(range(1, len(spans)), key=lambda at: spans[at][0] / spans[at - 1][1])
+    return "".join(
+        f"[{_span(half[0][0], half[-1][1] - 1)}&&[{_tree(half)}]]" for half in (spans[:at], spans[at:])
+    )
 
 
 def _span(first: int, last: int) -> str:

@@ -2,11 +2,15 @@
 
 import random
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 
 from coderuntime import Capability, Policy, Runtime
+from coderuntime.core.binding import re_dialect
 from coderuntime.core.binding.effort import Effort
+from coderuntime.core.binding.patterns import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -67,3 +71,25 @@ def test_a_deny_in_any_case_takes_the_turkish_letters(tmp_path):
         for name in ("Admin", "adm\u0131n", "ADM\u0130N"):
             assert session.call("users.add", {"name": name}).error.kind == "denied"
         assert session.call("users.add", {"name": "ada"}).ok and added == ["ada"]
+
+
+@pytest.mark.parametrize("kind", ["AT", "NEW"])
+def test_what_a_newer_python_adds_to_patterns_refuses_the_call(tmp_path, monkeypatch, kind):
+    def parse(pattern):
+        tree = re._parser.parse("")
+        tree.append((SimpleNamespace(name=kind), SimpleNamespace(name="AT_NEW")))
+        return tree
+
+    users, added = Capability("users"), []
+    users.action(name="add", effect="write")(lambda name: added.append(name))
+    monkeypatch.setattr(
+        re_dialect, "_parser", SimpleNamespace(parse=parse, CATEGORY_WORD=re._parser.CATEGORY_WORD)
+    )
+    deny = {"decision": "deny", "calls": "users.add", "args": {"name": {"pattern": f"some {kind}"}}}
+    with Runtime([users], policy=Policy(allow=["*"], rules=[deny]), audit=tmp_path) as runtime:
+        assert runtime.run("caps.users.add('a')").error.kind == "denied" and not added
+
+
+def test_a_corrected_set_has_each_character_that_re_has():
+    every = "".join(map(chr, range(sys.maxunicode + 1)))
+    assert compiled(r"[\w\s]+", False).findall(every) == re.findall(r"[\w\s]+", every)
