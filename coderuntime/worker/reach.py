@@ -50,7 +50,9 @@ class Reach:
         self.libraries: set[str] = set()
         self.texts: list[str] = []
         self.codes: list[CodeType] = []
-        self.has_id = self.has_sets = self.has_own_objects = self.holds_none = False
+        self.held: set[str] = set()
+        """`id` and `hash`, if it came upon them as values."""
+        self.has_sets = self.has_own_objects = self.holds_none = False
         self.is_whole = True
         """False if it passed over some data."""
         self.variables, self._builtins = variables, variables.get("__builtins__")
@@ -79,7 +81,8 @@ class Reach:
             self._waiting += (value.__code__, value.__defaults__, value.__kwdefaults__)
             self._waiting += (*(value.__closure__ or ()), *vars(value).values())
         elif kind is FunctionType or kind is BuiltinFunctionType:
-            self.has_id |= value is id
+            if value is id or value is hash:
+                self.held.add(value.__name__)
             self._library(value.__module__, value.__name__)
             if kind is FunctionType and "__wrapped__" in vars(value):
                 self._waiting += (vars(value)["__wrapped__"], *(value.__closure__ or ()))
@@ -121,6 +124,7 @@ class Reach:
             self._waiting += (*vars(cls).values(), *cls.__bases__) if cls is value else [cls]
             self._sample(() if cls is value else gc.get_referents(value))
             return
+        self.has_own_objects |= type(value) is object
         if cls is value or cls.__module__ != "builtins":
             self._library(cls.__module__, cls.__name__)
         # `caps` and open files lead to the whole worker.

@@ -58,7 +58,7 @@ class Review:
             self.names |= touched | self._sharing(touched, {before[name] for name in named & before.keys()})
 
     def _cause_in(self, reach: Reach) -> str:
-        if cause := sources.evident(reach, self._views) or sources.ADDRESSES * ("hash" in reach.names):
+        if cause := sources.evident(reach, self._views) or sources.ADDRESSES * sources.uses(reach, "hash"):
             return cause
         packages = sources.unrecorded(self._views)
         # What a package makes may be of a class from another, such as its native half.

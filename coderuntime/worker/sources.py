@@ -3,7 +3,8 @@
 import dis
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import pairwise
 from opcode import opmap
 
 from coderuntime.worker import allowlist, packages, sqlite_tape
@@ -11,7 +12,7 @@ from coderuntime.worker.reach import Reach
 
 ADDRESSES = "object addresses"
 BUILD_SET = opmap["BUILD_SET"]
-_SETS = frozenset({"frozenset", "hash", "set"})
+_SETS = frozenset({"frozenset", "set"})
 _IDENTITIES = frozenset({"get_ident", "get_native_id", "getpid", "getrefcount"})
 _EVALUATING = frozenset({"eval", "exec"})
 _NUMPY = frozenset({"array", "astype", "busday_count", "busday_offset", "datetime64", "numpy"})
@@ -19,7 +20,7 @@ _POLARS = frozenset(
     {"group_by", "join", "mode", "pivot", "sample", "shuffle", "sql", "unique", "value_counts"}
 )
 _ARROW = frozenset({"group_by", "join", "random"})
-WORDS = _SETS | _IDENTITIES | _EVALUATING | _NUMPY | {"id", "object", "uuid1"}
+WORDS = _SETS | _IDENTITIES | _EVALUATING | _NUMPY | {"hash", "id", "object", "uuid1"}
 FAMILIAR = sys.stdlib_module_names.union(
     allowlist.WEB,
     packages.OPTIONAL,
@@ -41,11 +42,11 @@ def evident(reach: Reach, views: Collection[str]) -> str:
     names = reach.names
     if not _EVALUATING.isdisjoint(names):
         names.update(re.findall(r"(\w+)\(", " ".join(reach.texts)))
-    if _uses_id(reach) or names & _IDENTITIES or any(" at 0x" in text for text in reach.texts):
+    if uses(reach, "id") or names & _IDENTITIES or any(" at 0x" in text for text in reach.texts):
         return ADDRESSES
-    if (reach.has_own_objects or "object" in names) and uses_hashes(reach):
+    if (reach.has_own_objects or _makes_objects(reach)) and uses_hashes(reach):
         return ADDRESSES
-    if "hash" in names and reach.holds_none and sys.version_info < (3, 12):
+    if reach.holds_none and sys.version_info < (3, 12) and uses(reach, "hash"):
         return ADDRESSES
     if "uuid1" in names:
         return "the clock of uuid1"
@@ -70,18 +71,36 @@ def unrecorded(views: Collection[str]) -> set[str]:
 
 
 def uses_hashes(reach: Reach) -> bool:
-    if reach.has_sets or not _SETS.isdisjoint(reach.names):
+    if reach.has_sets or not _SETS.isdisjoint(reach.names) or uses(reach, "hash"):
         return True
     return any(BUILD_SET in code.co_code[::2] for code in reach.codes)
 
 
-def _uses_id(reach: Reach) -> bool:
-    if reach.has_id or "id" not in reach.names:
-        return reach.has_id
-    if "builtins" in reach.names:
+def uses(reach: Reach, name: str) -> bool:
+    """Whether it is the built-in function that is meant, not `row.id` or a variable named `hash`."""
+    if name not in reach.names:
+        return False
+    if name in reach.held or _is_looked_up(reach, name):
         return True
-    if reach.names & _EVALUATING and any(re.search(r"(?<![\w.])id\(", text) for text in reach.texts):
-        return True
-    steps = (step for code in reach.codes if "id" in code.co_names for step in dis.get_instructions(code))
-    loads = (each.argval for each in steps if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))  # Not `row.id`.
-    return "id" not in reach.variables and "id" in loads
+    if name not in reach.variables:
+        return bool([*_loads(reach, name)])
+    return not callable(reach.variables[name]) and any(_loads(reach, name))  # As in `id = id(row)`.
+
+
+def _makes_objects(reach: Reach) -> bool:
+    """`object` is far more often a base class or a dtype."""
+    return "object" in reach.names and (_is_looked_up(reach, "object") or any(_loads(reach, "object")))
+
+
+def _is_looked_up(reach: Reach, name: str) -> bool:
+    texts = reach.texts if reach.names & _EVALUATING else ()
+    return "builtins" in reach.names or any(re.search(rf"(?<![\w.]){name}\(", text) for text in texts)
+
+
+def _loads(reach: Reach, name: str) -> Iterator[bool]:
+    """For each place that reads the global, whether that calls it. A call pushes a NULL beside it."""
+    for code in (each for each in reach.codes if name in each.co_names):
+        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for beside, step in pairwise(steps if sys.version_info < (3, 13) else reversed(steps)):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval == name:
+                yield beside.opname == "PUSH_NULL" or "NULL" in step.argrepr

@@ -9,6 +9,12 @@ from coderuntime import Limits, Policy, Runtime
 
 NO_CHECKPOINTS = Limits(checkpoint_mb=0)
 CLOCK = "''.join(['select get_cur', 'rent_timestamp()::text'])"
+COMMIT = """from dataclasses import dataclass
+@dataclass
+class Commit:
+    id: int
+    hash: str
+commits = [Commit(1, 'c0ffee')]"""
 DUCKDB = pytest.mark.skipif(not find_spec("duckdb"), reason="needs duckdb")
 
 
@@ -45,6 +51,16 @@ def recovery_after(runtime, *snippets, limits=NO_CHECKPOINTS):
         pytest.param("import duckdb", f"v = duckdb.sql({CLOCK}).fetchall()", "v", marks=DUCKDB),
         pytest.param("import duckdb\nrun = {1: duckdb.sql}", f"v = run[1]({CLOCK}).fetchall()", "run v",
                      marks=DUCKDB),
+        ("h = hash", "v = h(len)", "v"),
+        ("", "hash = hash(len)", "hash"),
+        ("", "id = id(len)", "id"),
+        ("a, b = object(), object()", "v = [*{a, b}][0] is a", "a b v"),
+        ("", "v = len({object()})", "v"),
+        ("hash = 'c0ffee'", "v = hash[:3], str(hash)", ""),
+        (COMMIT, "v = [each.hash for each in commits]", ""),
+        (COMMIT, "v = {each.id for each in commits}", ""),
+        ("import enum\nKind = enum.Enum('Kind', 'a b')", "v = {Kind.a}", ""),
+        ("", "v = isinstance({1}, object), str(object)", ""),
         ("import idna, json", "v = json.dumps([1])", ""),
         ("import random\nrows = [*range(5000)]", "v = {random.choice(rows)}", ""),
     ],
