@@ -1,6 +1,7 @@
 """A JSON tool call's long arguments are stored only if the call may run."""
 
 import pytest
+from audit_support import audit
 from sessions import kit, records
 
 from coderuntime import Policy
@@ -52,3 +53,15 @@ def test_after_a_crash_while_a_callback_was_asked_the_next_approver_sees_them_al
     runtime.decide(session.id, request.id, True)
     with runtime.resume(session.id, approver="pause") as session:
         assert request.args == LONG and session.proceed().value == LONG["value"]
+
+
+def test_a_paused_one_can_be_abandoned_after_they_were_erased(make_runtime, tmp_path):
+    (secret := tmp_path / "secret").write_bytes(b"s" * 32)
+    encrypted = {"audit_values": "encrypted", "audit_secret": secret}
+    runtime = make_runtime([kit()], policy=Policy(ask=["kit.*"]), approver="pause", **encrypted)
+    with runtime.session() as session:
+        assert session.call("kit.echo", {"value": "Zoë Müller" + LONG["value"]}).pending
+    assert audit("erase", runtime.audit, "--containing", "Zoë Müller", "--secret-file", secret).status == 0
+    with runtime.resume(session.id) as session:
+        assert session.abandon().error.kind == "cancelled"
+        assert not records(session.log, "call.start") and session.run("1").value == 1
