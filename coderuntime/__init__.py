@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from coderuntime.agent import Agent
+    from coderuntime.api.awaiting import WithPictures
     from coderuntime.api.changes import Changes
     from coderuntime.api.runtime import Runtime
     from coderuntime.api.session import Session
@@ -48,7 +49,8 @@ __all__ = [
     "CapabilityError", "Changes", "CodeRuntimeError", "ConfigError", "ConfinementError", "Context", "Deny",
     "Event", "FileChange", "Hook", "InvalidCall", "Limits", "OutcomeUnknown", "Output", "PermissionDenied",
     "Policy", "Protected", "Recovery", "Redact", "ReplayError", "Resource", "Result", "RunError",
-    "Runtime", "Session", "SessionBusy", "SessionError", "Storage", "StoreUnavailable", "register_converter",
+    "Runtime", "Session", "SessionBusy", "SessionError", "Storage", "StoreUnavailable", "WithPictures",
+    "register_converter",
 ]  # fmt: skip
 
 # Names load on first use: the fork server imports this package too, and must load no host code.
@@ -64,6 +66,7 @@ _HOMES = {
     "authoring": "Capability",
     "core.policy": "Policy",
     "core.gate.hooks": "Ask Call Deny Hook Redact",
+    "api.awaiting": "WithPictures",
     "api.changes": "Changes",
     "api.runtime": "Runtime",
     "api.session": "Session",

@@ -12,7 +12,8 @@ from drawn import camera, dot, encoded, png, showing
 from inline_command import command
 from sessions import records
 
-from coderuntime import Hook, Limits, Output, Policy, Redact, ReplayError, Runtime
+from coderuntime import Hook, Limits, Output, Policy, Redact, ReplayError, Runtime, WithPictures
+from coderuntime.agent import Agent, ScriptedModel, ToolCall
 from coderuntime.audit import report
 from coderuntime.audit.replay import replay
 from coderuntime.audit.verify import verify_log
@@ -276,5 +277,21 @@ def test_only_the_smolagents_adapter_imports_a_decoder():
 
 def test_a_listener_hears_of_each_picture_between_the_prints_around_it(runtime):
     heard = []
-    runtime.run(f"print('a')\n{showing(1)}\nprint('b')\n{showing(2)}", on_event=heard.append)
+    runtime.run(f"print('a')\n{showing(1)}\nprint('b')\n{showing(2)}", on_event=WithPictures(heard.append))
     assert [each.text or each.outputs for each in heard] == ["a\n", (dot(1),), "b\n", (dot(2),)]
+
+
+def test_a_listener_that_did_not_ask_for_pictures_gets_only_events_with_text_or_a_call(runtime):
+    heard = []
+    assert runtime.run(f"print('a')\n{showing(1)}", on_event=heard.append).outputs == [dot(1)]
+    assert [each.kind for each in heard] == ["stdout"]
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_an_agent_tells_of_a_picture_before_its_observation_only_if_asked(runtime, asks):
+    model, heard = ScriptedModel([ToolCall("run_python", json.dumps({"code": showing(1)})), "Done."]), []
+    streamed = [
+        *Agent(runtime, model).stream("Draw.", on_event=WithPictures(heard.append) if asks else heard.append)
+    ]
+    assert [each.kind for each in heard if each.outputs] == ["picture"] * asks + ["observation"]
+    assert streamed == heard

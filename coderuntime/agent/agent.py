@@ -272,4 +272,7 @@ class Agent:
 def _also(
     first: Callable[[AgentEvent], object], second: Callable[[AgentEvent], object] | None
 ) -> Callable[[AgentEvent], object]:
-    return lambda event: (first(event), second and second(event))
+    def both(event: AgentEvent) -> object:
+        return first(event), second and second(event)
+
+    return awaiting.WithPictures(both) if isinstance(second, awaiting.WithPictures) else both

@@ -16,7 +16,7 @@ from coderuntime.agent.meter import request_chars
 from coderuntime.agent.model import Model, ModelError, Reply, Request
 from coderuntime.agent.outcome import AgentEvent, AgentResult, CheckResult, EventKind, StopReason
 from coderuntime.agent.transcript import Transcript, message_fields, reply_fields
-from coderuntime.api.awaiting import finish
+from coderuntime.api.awaiting import WithPictures, finish, wants
 from coderuntime.api.tracing import live_spans
 
 _POLL_SECONDS = 0.05
@@ -160,7 +160,7 @@ class Loop:
         if act.code is not None and not begun:
             self._emit("code", act.code)
         recalled = begun and not self.performer.session.open_run
-        result = await self.performer.do(act, begun, self._pass_on)
+        result = await self.performer.do(act, begun, WithPictures(self._pass_on))
         if result.status == "paused":
             return Stop("paused", "A call is waiting for approval.", tuple(result.pending))
         answer = {"answer": prompts.answer_text(result.value)} if result.finished else {}
@@ -217,6 +217,6 @@ class Loop:
             self.on_event(AgentEvent(kind, self._step, text))
 
     def _pass_on(self, event: Event) -> None:
-        if self.on_event:
+        if self.on_event and wants(self.on_event, event):
             rest: dict[str, Any] = {"done": event.done, "total": event.total, "outputs": event.outputs}
             self.on_event(AgentEvent(event.kind, self._step, event.text, event.call, **rest))

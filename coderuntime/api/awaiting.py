@@ -8,6 +8,7 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -120,6 +121,23 @@ def block(start: Callable[[], Coroutine[Any, Any, T]], stop: Stop) -> T:
         raise
 
 
+@dataclass(frozen=True, slots=True)
+class WithPictures:
+    """An `on_event` that also gets `picture` events.
+
+    They have neither text nor a call, and a listener that did not ask for them may count on one of those.
+    """
+
+    on_event: Callable[[Any], Any]
+
+    def __call__(self, event: Any) -> Any:
+        return self.on_event(event)
+
+
+def wants(on_event: object, event: Event) -> bool:
+    return event.kind != "picture" or isinstance(on_event, WithPictures)
+
+
 def listener(on_event: OnEvent | None, threads: Threads, loop: "AbstractEventLoop | None") -> OnEvent | None:
     """`on_event`, made safe to call from any thread: one event at a time, and never raising."""
     if on_event is None:
@@ -129,7 +147,7 @@ def listener(on_event: OnEvent | None, threads: Threads, loop: "AbstractEventLoo
     def deliver(event: Event) -> None:
         try:
             with turn:
-                done = on_event(event)
+                done = wants(on_event, event) and on_event(event)
             if hasattr(done, "__await__"):
                 threads.submit(done, loop)
         except Exception:

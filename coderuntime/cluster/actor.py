@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from ray import cloudpickle
 
 from coderuntime import CodeRuntimeError, ConfigError, Limits, Runtime, Session, SessionError
-from coderuntime.api.awaiting import offload
+from coderuntime.api.awaiting import WithPictures, offload
 from coderuntime.core.threads import Threads
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Job:
 
     def __init__(self, actor: "RuntimeActor", listening: bool) -> None:
         self.runtime, self.agent, self.sessions = actor.runtime, actor.agent, actor.sessions
-        self.on_event = self._post if listening else None
+        self.on_event = WithPictures(self._post) if listening else None  # The driver picks what it wants.
         self.cancelled = threading.Event()
         self.session: Session | None = None
         """The session that a cancel should reach."""

@@ -89,7 +89,7 @@ class Event:
     """Something that happened during a run: `text` for output, `call` for the start or end of a call.
 
     A handler's `progress` has both, and `done` and `total` if the handler gave them. A `picture` that has
-    just been shown is the one item of `outputs`.
+    just been shown is the one item of `outputs`, and only a listener in `WithPictures` gets it.
     """
 
     kind: Literal["stdout", "stderr", "call.start", "call.end", "progress", "picture"]

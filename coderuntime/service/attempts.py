@@ -18,6 +18,7 @@ from coderuntime import (
     Result,
     SessionBusy,
     SessionError,
+    WithPictures,
 )
 from coderuntime.api.conversations import Block, Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
@@ -177,6 +178,7 @@ class Attempts:
             return None
         feed = self._begin(job, task, row, task.log_start if begun or attaching.begun else log.size())
 
+        @WithPictures
         def hear(event: Any) -> None:
             if event.kind == "picture":
                 task_pictures.keep(self.store, task.id, event.outputs[0])
