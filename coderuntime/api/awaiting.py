@@ -147,7 +147,7 @@ def listener(on_event: OnEvent | None, threads: Threads, loop: "AbstractEventLoo
     def deliver(event: Event) -> None:
         try:
             with turn:
-                done = wants(on_event, event) and on_event(event)
+                done: Any = wants(on_event, event) and on_event(event)
             if hasattr(done, "__await__"):
                 threads.submit(done, loop)
         except Exception:
