@@ -40,7 +40,7 @@ from coderuntime.service.turns import Turn, Turns
 _Values = dict[str, Any]
 
 MOST_CRASHES = 5
-_PASSING = (SessionBusy, StoreUnavailable, LeaseLost)
+PASSING = (SessionBusy, StoreUnavailable, LeaseLost)
 
 
 @dataclass(slots=True)
@@ -139,7 +139,7 @@ class Attempts:
         try:
             result = self._advance(job, task, row)
             outcome = {"status": _status(result), **result_columns(result)}
-        except _PASSING:
+        except PASSING:
             raise
         except Exception as error:
             status = "cancelled" if task.cancelled_by else "failed"
@@ -290,7 +290,7 @@ def _staged(session: SessionForms) -> dict[str, Any]:
     """The task's result stands even if its changes can't be listed."""
     try:
         return staged(session)
-    except _PASSING:
+    except PASSING:
         raise
     except (CodeRuntimeError, CapabilityError, OSError) as error:
         logs.logger().error(f"the staged changes could not be read: {error}", session=session.id)

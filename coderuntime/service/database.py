@@ -41,6 +41,8 @@ MIGRATIONS = (
         WHERE status IN ('done', 'failed', 'cancelled') AND log_start IS NOT NULL AND log_end IS NOT NULL
         AND session_id IN (SELECT id FROM sessions WHERE staged > 0 OR review IS NOT NULL);
     CREATE INDEX tasks_that_wait ON tasks (seq) WHERE status = 'paused' OR unreviewed = 1;
+    ALTER TABLE sessions ADD COLUMN reviewing {bytes};
+    CREATE INDEX sessions_in_review ON sessions (id) WHERE reviewing IS NOT NULL;
     ALTER TABLE sessions ADD COLUMN client TEXT NOT NULL DEFAULT '';
     ALTER TABLE sessions ADD COLUMN marks TEXT NOT NULL DEFAULT '';
     ALTER TABLE sessions ADD COLUMN context {bytes};

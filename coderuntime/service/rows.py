@@ -32,7 +32,7 @@ def now(plus_seconds: float = 0) -> str:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SessionRow:
-    """Every task has one. `terms`, `review` and `changes` are JSON."""
+    """Every task has one. `terms`, `review`, `reviewing` and `changes` are JSON."""
 
     table: ClassVar = "sessions"
 
@@ -52,6 +52,8 @@ class SessionRow:
     closed: bool = False
     staged: int = 0
     review: str | None = None
+    reviewing: str | None = None
+    """A review that has begun. Until the store knows how it went, the session's tasks stay queued."""
     changes: str = "[]"
     warm_on: str | None = None
     """Among several servers, the one that has kept its worker since `idle_since`."""

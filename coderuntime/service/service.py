@@ -16,6 +16,7 @@ from coderuntime import (
     CodeRuntimeError,
     PermissionDenied,
     Runtime,
+    SessionBusy,
 )
 from coderuntime.api.conversations import Conversations
 from coderuntime.api.forms import RuntimeForms, SessionForms
@@ -24,9 +25,10 @@ from coderuntime.core import logs as server_log
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.core.journal.folder import FolderStore
 from coderuntime.core.journal.store import Store
+from coderuntime.core.session.approvals import decide_each
 from coderuntime.service import outcomes, terms
 from coderuntime.service.access import Access
-from coderuntime.service.attempts import Attempts
+from coderuntime.service.attempts import PASSING, Attempts
 from coderuntime.service.chores import Chore
 from coderuntime.service.contexts import Contexts
 from coderuntime.service.cursors import Cursors
@@ -121,6 +123,7 @@ class Service:
         self._chores = [
             Chore("heartbeat", min(options.upkeep_seconds, database.lease_seconds / 5), self._scheduler.mend),
             Chore("upkeep", options.upkeep_seconds, self._upkeep.do),
+            Chore("reviews", options.upkeep_seconds, self._finish_reviews),
             *([Chore("relay", _RELAY_SECONDS, self._relay.exchange)] if database.shared else []),
             *([Chore("webhook", options.upkeep_seconds, self._notices.send)] if self._notices else []),
         ]
@@ -183,18 +186,12 @@ class Service:
 
     def decide(
         self, task_id: str, answers: Sequence[tuple[str, Decision]], by: str
-    ) -> list[Exception | None]:
+    ) -> Sequence[Exception | None]:
         """Why each answer was not taken, or None. The task goes on once all its requests have an answer."""
-        faults: list[Exception | None] = []
+        given = [(id, Approval(each.approved, by, each.reason, "http")) for id, each in answers]
         with self._scheduler.holding(self._paused(task_id).session_id) as turn:
             task = self._paused(task_id)
-            for request_id, decision in answers:
-                try:
-                    approval = Approval(decision.approved, by, decision.reason, "http")
-                    self.runtime.decide(task.session_id, request_id, approval)
-                    faults.append(None)
-                except CodeRuntimeError as error:
-                    faults.append(error)
+            faults = decide_each(self.logs.log(task.session_id), given, self.options.key)
             with contextlib.suppress(AuditError):  # The answers stand in the log, where upkeep finds them.
                 self._upkeep.catch_up(task, turn)
         return faults
@@ -228,6 +225,9 @@ class Service:
     ) -> None:
         """`seen` is the digest of the changes as they were shown. Only a discard may do without."""
         with self._at_rest(session_id) as (row, turn):
+            if row.reviewing:
+                self._finish_review(row, turn)
+                row = self.unlimited.session(row.id)
             if not row.staged:
                 raise Refusal(409, "No changes are staged.")
             with self._opened(row, turn, commits=outcome == "committed") as session:
@@ -235,11 +235,15 @@ class Service:
                 if not current["staged"] or not (unbound or digest(current["changes"]) == seen):
                     self._store_changes(turn, current, None)
                     raise Refusal(409, "These are not the changes that were reviewed. Look at them again.")
-                (session.commit if outcome == "committed" else session.discard)()
-                if self.metrics:
-                    self.metrics.reviewed(outcome)
                 review = {"outcome": outcome, "by": by, "at": now(), "files": current["staged"]}
-                self._store_changes(turn, staged(session) | {"review": json.dumps(review)}, review)
+                with self._turns.writing(turn):  # Should this server die, another finishes from here.
+                    self.store.update_session(row.id, reviewing=json.dumps(review))
+                try:
+                    (session.commit if outcome == "committed" else session.discard)()
+                    if self.metrics:
+                        self.metrics.reviewed(outcome)
+                finally:
+                    self._store_changes(turn, staged(session), review)
 
     def close(self, grace: float = 0) -> int:
         """Returns how many tasks are still running. If any are, the store stays open for them."""
@@ -307,10 +311,31 @@ class Service:
             self._require_no_tasks(session_id)
             yield self.unlimited.session(session_id), turn
 
-    def _store_changes(self, turn: Turn, columns: dict[str, Any], review: outcomes.Outcome | None) -> None:
+    def _finish_reviews(self) -> None:
+        """Those that a server began, and then died or lost its store."""
+        for id in self.store.sessions_in_review():
+            with contextlib.suppress(Refusal, SessionBusy), self._scheduler.holding(id, 0) as turn:
+                if (row := self.store.session(id)) and row.reviewing:
+                    self._finish_review(row, turn)
+
+    def _finish_review(self, row: SessionRow, turn: Turn) -> None:
+        """It applies and drops nothing. It only stores whether the review went through."""
+        try:
+            with self._opened(row, turn) as session:
+                self._store_changes(turn, staged(session), json.loads(row.reviewing or "null"))
+        except PASSING:
+            raise
+        except (CodeRuntimeError, Refusal, OSError):  # Its next task or review fails too, and says why.
+            with self._turns.writing(turn):
+                self.store.update_session(row.id, reviewing=None)
+
+    def _store_changes(self, turn: Turn, columns: dict[str, Any], begun: outcomes.Outcome | None) -> None:
+        """`begun` is a review, which went through if nothing is staged any more."""
+        if review := None if columns["staged"] else begun:
+            columns = columns | {"review": json.dumps(review)}
         told = outcomes.after_review(self.store, self.logs.log(turn.session_id), columns["changes"], review)
         with self._turns.writing(turn):
-            self.store.update_session(turn.session_id, **columns)
+            self.store.update_session(turn.session_id, reviewing=None, **columns)
             self.store.set_outcomes(told)
         for id in told:
             self.feeds.wake(id)

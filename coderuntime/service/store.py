@@ -135,6 +135,10 @@ class TaskStore:
         query = f"SELECT session_id FROM tasks WHERE {WAITING} AND status <> 'paused' AND outcome IS NULL"
         return sorted({each["session_id"] for each in self.database.read(query)})
 
+    def sessions_in_review(self) -> list[str]:
+        query = "SELECT id FROM sessions WHERE reviewing IS NOT NULL"
+        return [each["id"] for each in self.database.read(query)]
+
     def set_outcomes(
         self, outcomes: Mapping[str, dict[str, Any] | None], *, only_untold: bool = False
     ) -> None:

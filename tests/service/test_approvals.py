@@ -3,6 +3,7 @@ from service.serving import Served, until
 
 from coderuntime import Approval
 from coderuntime.audit.verify import verify_log
+from coderuntime.core.journal.writer import LogWriter
 
 CATCHES = """# Refund, whatever happens.
 caps.shop.order('{0} before')
@@ -115,3 +116,13 @@ def test_several_answers_are_each_bound_to_their_own_call_and_fail_alone(served)
     assert [(each["id"], each["reason"], each["by"], each["approved"]) for each in logged] == [
         (ids[item], ids[item], "alice", item != "b3") for item in ("b1", "b2", "b3")
     ]
+
+
+def test_the_log_is_read_once_for_all_answers_to_a_task(served, monkeypatch):
+    task = served.run("caps.shop.refund.map(['read 1', 'read 2', 'read 3', 'left'])")
+    answers = [{"task_id": task["task_id"], "request_id": e["id"], "approved": True} for e in task["pending"]]
+    reopen, opened = LogWriter.reopen, []
+    monkeypatch.setattr(LogWriter, "reopen", lambda log, *rest: opened.append(log) or reopen(log, *rest))
+    results = served.alice.post("/api/approvals", json={"answers": answers[:3]}).json()["results"]
+    assert [each["status"] for each in results] == [200] * 3 and len(opened) == 1
+    assert served.get(task["task_id"])["pending"] == task["pending"][3:]

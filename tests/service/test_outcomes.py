@@ -1,11 +1,14 @@
 """Each task says what became of its own staged changes, and the list says what needs an approver."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import httpx
 import pytest
-from service.serving import Api, Served
+from service.serving import Api, Process, Served, until
 
+from coderuntime.core.errors import StoreUnavailable
 from coderuntime.core.journal.cipher import Secret
 from coderuntime.service.rows import SessionRow, TaskRow
 from coderuntime.service.scopes import EVERYTHING, Scope
@@ -133,14 +136,64 @@ def test_a_file_that_changed_on_disk_is_not_laid_to_a_task_that_wrote_nothing(st
     assert outcomes(staging, ids) == ["waiting", None]
 
 
-def test_a_commit_that_the_store_never_heard_of_is_told_from_the_log(staging, monkeypatch):
-    session_id, ids = run_all(staging, "caps.fs.write('unheard.txt', 'x')")
+def test_of_a_commit_and_a_discard_at_once_one_wins_and_the_task_names_it(staging):
+    session_id, (task_id,) = run_all(staging, "caps.fs.write('raced.txt', 'x')")
+    seen = changes(staging, session_id)
+    with ThreadPoolExecutor(2) as pool:
+        replies = pool.map(lambda verb: review(staging, session_id, verb, seen), ("commit", "discard"))
+    told = [each.status_code for each in replies], outcomes(staging, [task_id])
+    applied = (staging.root / "raced.txt").exists()
+    assert told == (([200, 409], ["committed"]) if applied else ([409, 200], ["discarded"]))
+
+
+@pytest.mark.parametrize(("verb", "outcome"), [("commit", "committed"), ("discard", "discarded")])
+def test_a_review_that_the_store_missed_is_stored_before_the_next_task_runs(
+    staging, monkeypatch, verb, outcome
+):
+    def fail(*_):
+        raise StoreUnavailable("The store is away.")
+
+    write = f"caps.fs.write('missed-{verb}.txt', '{{}}')".format
+    session_id, (first,) = run_all(staging, write("x"))
     with monkeypatch.context() as patch:
-        patch.setattr(type(staging.service), "_store_changes", lambda *_: None)
-        review(staging, session_id, "commit").raise_for_status()
-    assert staging.client.post(f"/api/sessions/{session_id}/discard").status_code == 409
-    told = staging.get(ids[0])
-    assert (told["review"]["outcome"], told["review"]["by"], told["waits_for"]) == ("committed", None, None)
+        patch.setattr(type(staging.service), "_store_changes", fail)
+        assert review(staging, session_id, verb).status_code == 503
+        second = staging.submit(write("y" if verb == "commit" else "x"), session_id=session_id)
+        assert staging.get(second, wait=0.3)["status"] == "queued"
+    assert staging.wait(second)["review"]["outcome"] == "waiting"
+    assert changes(staging, session_id)["tasks"] == [second]
+    review(staging, session_id, "commit").raise_for_status()
+    assert [staging.get(first)["review"][name] for name in ("outcome", "by")] == [outcome, "alice"]
+
+
+DIES = """
+import os, runpy, sys
+from coderuntime import Session
+commit, applies = Session.commit, sys.argv.pop(1) == "after"
+Session.commit = lambda self: (applies and commit(self), os._exit(9))
+runpy.run_module("coderuntime", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_server_that_dies_around_a_commit_leaves_the_truth_to_the_next(tmp_path, new_database, when):
+    flags, url = ["--root", "workspace", "--allow", "fs.*", "--review"], new_database()
+    audit = f"{url}?lease_seconds=3" if url else "logs"
+    (tmp_path / "workspace").mkdir()
+    with Process(tmp_path, *flags, audit=audit, entry=["-c", DIES, when]) as server:
+        session_id, ids = run_all(server, "caps.fs.write('a.txt', 'x')", "caps.fs.write('b.txt', 'x')")
+        with pytest.raises(httpx.TransportError):
+            review(server, session_id, "commit")
+    with Process(tmp_path, *flags, audit=audit) as server:
+        if when == "before":
+            assert server.run("1", session_id=session_id)["status"] == "done"
+            assert outcomes(server, ids) == ["waiting"] * 2 and not (tmp_path / "workspace/a.txt").exists()
+            review(server, session_id, "commit").raise_for_status()
+        until(lambda: waiting(server)["total"] == 0)
+        told = [server.get(id)["review"] for id in ids] + [changes(server, session_id)["review"]]
+        assert [(each["outcome"], each["by"]) for each in told] == [("committed", "alice")] * 3
+        assert (tmp_path / "workspace/a.txt").read_text() == "x"
 
 
 def test_a_watcher_on_any_server_hears_of_the_outcome(staging):
