@@ -189,9 +189,8 @@ class Files(Capability):
         name = _allowed(ctx)
         _refuse_folder(path)
         if exclusive and (link := self._root.resolve(path, follow=False)) != name:
-            raise failure(
-                errno.EEXIST, link
-            )  # As for O_EXCL, a link takes the name even if it leads nowhere.
+            # As for O_EXCL, a link takes the name even if it leads nowhere.
+            raise failure(errno.EEXIST, link)
         preview = partial(self._preview_write, ctx, content, encoding, append)
         with self._changing(ctx, preview, name) as changer:
             tree, new = self._tree(ctx), _taken(ctx, content)

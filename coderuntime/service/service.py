@@ -289,10 +289,8 @@ class Service:
         """Where clients share the approvers' list, what waits there counts too, or one could flood it."""
         held = self.store.count_waiting(scope=scope) if self._labelling.has_named_clients else 0
         if (total := held + self.store.count("queued", scope)) >= self.options.max_queue:
-            why = f" {held} of them wait for an approver. Cancel or discard those you don't need." * bool(
-                held
-            )
-            raise try_later(429, f"The queue is full: {total} tasks of yours are waiting.{why}")
+            why = f" {held} of them wait for an approver. Cancel or discard those you don't need."
+            raise try_later(429, f"The queue is full: {total} tasks of yours are waiting.{why * bool(held)}")
 
     def _paused(self, task_id: str) -> TaskRow:
         task = self.unlimited.task(task_id)

@@ -136,9 +136,8 @@ class Uploads:
         return True
 
     def _find(self, client: str, upload_id: str) -> dict[str, Any]:
-        valid = SESSION_ID.fullmatch(
-            upload_id
-        )  # A request's may be any text, even such as a database refuses.
+        # A request's may be any text, even such as a database refuses.
+        valid = SESSION_ID.fullmatch(upload_id)
         found = self._rows(f"upload_id = ? AND {_UNUSED}", upload_id, client, now()) if valid else []
         return found[0] if found else {}
 
