@@ -1,6 +1,7 @@
 // Something that a person asks of the server, one request at a time. Its refusal stays until they try again.
 import { connection, NoAnswer } from "./client.js";
 import { el, redraw } from "./dom.js";
+import { rests } from "./steady.js";
 
 export class Action {
   busy = false;
@@ -19,13 +20,12 @@ export class Action {
     await redraw();
   }
 
-  // The second half of a double click could land on the next request. A disabled button would lose the focus.
-  button(kind, label, onClick) {
-    return el(
-      kind,
-      { type: "button", "aria-disabled": this.busy, onClick: (event) => event.detail > 1 || onClick() },
-      label,
-    );
+  // `decides` names what the button decides on, if it does. A disabled button would lose the focus.
+  // `detail` is 0 for a key, and 2 for the second half of a double click, which could hit the next request.
+  button(kind, label, act, decides) {
+    const onClick = ({ detail }) => detail > (rests(decides) ? 0 : 1) || act();
+    const props = { type: "button", "aria-disabled": this.busy || rests(decides), "data-decides": decides };
+    return el(kind, { ...props, onClick }, label);
   }
 
   problem() {

@@ -2,7 +2,7 @@
 import { el, h, memo } from "./dom.js";
 import { markdown } from "./markdown.js";
 import { Following, Output } from "./output.js";
-import { answer, block, code, duration, pill, resources } from "./parts.js";
+import { answer, block, code, duration, inOrder, pill, resources } from "./parts.js";
 import { Picture } from "./picture.js";
 
 const row = (key, label, body) => el("li", { key }, el("span.what", label), body);
@@ -13,7 +13,7 @@ const callLine = memo((call, progress) => {
   const facts = [call.line && `line ${call.line}`, call.duration_ms !== null && duration(call.duration_ms)];
   return el(
     "li.call",
-    el("code", { title: subject }, el("b", call.name), " ", subject),
+    el("code", { title: subject }, el("b", call.name), " ", inOrder(subject)),
     el("span.dim", facts.filter(Boolean).join(" · ")),
     pill(call.status),
     call.approval && el("p.dim", answer(call.approval)),
@@ -24,7 +24,7 @@ const callLine = memo((call, progress) => {
           el("progress", { "aria-label": "Progress", max: progress.total, value: progress.done ?? 0 }),
         progress.text,
       ),
-    call.error && call.approval?.approved !== false && el("p.error", call.error),
+    call.error && !(call.approval?.by && !call.approval.approved) && el("p.error", call.error),
   );
 });
 

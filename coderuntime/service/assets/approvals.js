@@ -23,6 +23,11 @@ export class Approvals {
     }
   }
 
+  // For a task that has left the screen.
+  drop(task) {
+    for (const { request } of this.of(task)) this.#byId.delete(request.id);
+  }
+
   of(task) {
     return [...this.#byId.values()].filter((asked) => asked.taskId === task.task_id);
   }

@@ -1,18 +1,22 @@
 // How the page is drawn. Views are functions of state, and Preact changes only the nodes that differ, so a
 // redraw leaves alone what a person has typed, selected, focused, unfolded or scrolled.
 // Every string becomes a text node, so nothing that a model or snippet wrote becomes markup.
+import { drawSteadily } from "./steady.js";
 import { Component, createRef, h, render } from "./vendor/preact.mjs";
 
 export { Component, createRef, h };
 
-// Controls, bidi and zero-width marks and tag characters: each could hide or reorder what is approved.
-const UNSEEN =
-  /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u180e\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb\u{e0000}-\u{e007f}]/gu;
+// Controls, and all that is drawn as nothing (DI, default ignorable): each could hide or reorder text.
+const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufff9-\ufffb\p{DI}]/gu;
+// Emoji and some scripts need a choice of style or a joiner, so one of each may follow their characters.
+const NEEDED = /(?<=[^\p{ASCII}\p{DI}])[\ufe0e\ufe0f]|(?<=[^\p{ASCII}\p{DI}]\ufe0f?)[\u200c\u200d]/uy;
 
-function visible(text) {
-  const spell = (found) => `\\u{${found.codePointAt(0).toString(16)}}`;
-  return text.replaceAll("\r\n", "\n").replace(UNSEEN, spell);
+function spell(found, at, text) {
+  NEEDED.lastIndex = at;
+  return NEEDED.test(text) ? found : `\\u{${found.codePointAt(0).toString(16)}}`;
 }
+
+const visible = (text) => text.replaceAll("\r\n", "\n").replace(UNSEEN, spell);
 
 // A child that is left out keeps its place, so that its neighbours keep their nodes when it comes.
 function child(given) {
@@ -53,7 +57,7 @@ let draw = () => {};
 let drawn = null;
 
 export function mount(view, root) {
-  draw = () => render(view(), root);
+  draw = () => drawSteadily(() => render(view(), root));
   draw();
 }
 

@@ -2,7 +2,7 @@
 import { get } from "./client.js";
 import { Component, el } from "./dom.js";
 import { kept } from "./kept.js";
-import { loading, moment, pill, standing } from "./parts.js";
+import { loading, moment, outdated, pill, standing } from "./parts.js";
 import { Poll } from "./poll.js";
 import { taskLink } from "./route.js";
 
@@ -80,7 +80,7 @@ export class TaskList extends Component {
       el(
         "div",
         { id: "list" },
-        !page && loading(this.#page),
+        page ? outdated(this.#page) : loading(this.#page),
         page?.tasks.length === 0 && el("p.loading", shown.filter ? "No task matches." : "No tasks here yet."),
         el(
           "ol",

@@ -56,6 +56,14 @@ export const labels = (given) =>
 // A request to move names its source twice, as it both reads and removes it.
 export const resources = (call) => [...new Set(call.resources)].join(", ");
 
+const RIGHT_TO_LEFT = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]";
+const PHRASE = new RegExp(`(${RIGHT_TO_LEFT}+(?:[ \u200c]${RIGHT_TO_LEFT}+)*)`, "u");
+
+// Left alone, two Hebrew or Arabic names change places, and a move reads the wrong way round.
+export const inOrder = (text) => text.split(PHRASE).map((part, at) => (at % 2 ? el("bdi", part) : part));
+
+export const exactName = (text) => el("code.exact", inOrder(text.replaceAll("\n", "\\u{a}")));
+
 export const title = (...children) => el("h1", { id: "title", tabIndex: -1 }, ...children);
 
 export const empty = (heading, text) => el("div.empty", el("p", el("b", heading)), text && el("p", text));
@@ -64,15 +72,43 @@ export const empty = (heading, text) => el("div.empty", el("p", el("b", heading)
 export const loading = (poll) =>
   poll.error ? el("p.card.error", { role: "alert" }, poll.error.message) : el("p.loading", "Loading…");
 
-// A block that may scroll takes focus, so that the keyboard can scroll it.
-export const block = (kind, ...children) => el(`pre.${kind}`, { tabIndex: 0 }, ...children);
+// What goes with a poll's value once it can't be refreshed. The header tells of a lost connection.
+export const outdated = ({ value, error }) =>
+  value && error?.status && el("p.notice", { role: "alert" }, `This may be out of date. ${error.message}`);
+
+// Many systems draw no scroll bar, so a block that shows only a part of its text has to say so.
+const clipping = new ResizeObserver((entries) => {
+  for (const { target } of entries)
+    target.toggleAttribute("data-clipped", target.scrollHeight > target.clientHeight + 1);
+});
+const watch = (box) => {
+  clipping.observe(box, { box: "border-box" });
+  return () => clipping.unobserve(box);
+};
+
+function showAll({ target }) {
+  target.previousSibling.style.maxHeight = "none";
+  target.previousSibling.focus({ preventScroll: true });
+}
+
+// It takes focus, so that the keyboard can scroll it.
+export const block = (kind, ...children) =>
+  el(
+    "div.block",
+    el(`pre.${kind}`, { tabIndex: 0, ref: watch }, ...children),
+    el("button", { type: "button", onClick: showAll }, "There is more below. Show all"),
+  );
 
 export const code = memo((text, first = 1, marked = 0) => {
   const lines = text.replace(/\r?\n$/, "").split(/\r\n?|\n/);
   return block(
     "code",
     lines.map((line, index) =>
-      el(first + index === marked ? "span.marked" : "span", { "data-line": first + index }, `${line}\n`),
+      el(
+        "span",
+        { class: first + index === marked && "marked", "data-line": first + index },
+        inOrder(`${line}\n`),
+      ),
     ),
   );
 });
@@ -89,12 +125,13 @@ export const diff = memo((text) => {
         return el(
           "span",
           { class: inHunk ? { "+": "added", "-": "removed", "@": "hunk" }[line[0]] : "head" },
-          `${line}\n`,
+          inOrder(`${line}\n`),
         );
       }),
   );
 });
 
 export function answer({ approved, by, reason }) {
-  return `${approved ? "Approved" : "Refused"}${by ? ` by ${by}` : ""}${reason ? `: ${reason}` : ""}`;
+  const verdict = approved ? "Approved" : by ? "Refused" : "Not approved";
+  return `${verdict}${by ? ` by ${by}` : ""}${reason ? `: ${reason}` : ""}`;
 }

@@ -2,7 +2,7 @@
 import { send } from "./approvals.js";
 import { callers } from "./client.js";
 import { el, focus } from "./dom.js";
-import { answer, block, code, diff, moment, resources } from "./parts.js";
+import { answer, block, code, diff, exactName, inOrder, moment, resources } from "./parts.js";
 import { asApprover, signature } from "./sign-in.js";
 
 const CONTEXT_LINES = 3;
@@ -18,7 +18,7 @@ function excerpt(request, source = "") {
 
 function evidence(request, source) {
   const given = Object.entries(request.args).map(([name, value]) => `${name} = ${JSON.stringify(value)}\n`);
-  const args = given.length > 0 && block("arguments", given.join(""));
+  const args = given.length > 0 && block("arguments", inOrder(given.join("")));
   return [
     el(
       "p.terms",
@@ -49,7 +49,7 @@ export const cardId = ({ request }) => `request-${request.id}`;
 function heading(asked, choosable) {
   const { request, waits } = asked;
   const on = resources(request);
-  const subject = [el("code", request.name), on && [" on ", el("code", on)]];
+  const subject = [el("code", request.name), on && [" on ", exactName(on)]];
   const onChange = (event) => (asked.chosen = event.target.checked);
   const box = el("input", { type: "checkbox", disabled: !waits, checked: waits && asked.chosen, onChange });
   const words = el("span", waits ? ["Approve ", subject, "?"] : subject);
@@ -65,6 +65,7 @@ function answerButton(asked, kind, label, approved) {
     kind,
     label,
     asApprover(() => asked.action.run(act)),
+    asked.request.id,
   );
 }
 

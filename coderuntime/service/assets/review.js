@@ -2,7 +2,7 @@
 import { Action } from "./action.js";
 import { get, post } from "./client.js";
 import { Component, el, focus } from "./dom.js";
-import { count, diff, loading, moment, pill, standing } from "./parts.js";
+import { count, diff, exactName, loading, moment, pill, standing } from "./parts.js";
 import { Poll } from "./poll.js";
 import { taskLink } from "./route.js";
 import { asApprover, signature } from "./sign-in.js";
@@ -16,7 +16,7 @@ function diffs(files, unfolded) {
       { key: file.path, open: unfolded && index < MOST_UNFOLDED },
       el(
         "summary",
-        el("code", file.path),
+        exactName(file.path),
         file.superseded && " · a later task changed it again before the review",
       ),
       diff(file.diff),
@@ -84,6 +84,7 @@ export class Review extends Component {
       this.#changes.value?.files.length > 0 && this.#changes.value.digest ? this.#changes.value : null;
     const shown = (this.#shown ??= latest);
     if (!shown) return { body: loading(this.#changes) };
+    const subject = `${this.#id} ${shown.digest}`;
     const others = shown.tasks.filter((id) => id !== this.props.task.task_id);
     return {
       heading: `Apply the staged changes to ${count(shown.files.length, "file")}?`,
@@ -98,8 +99,8 @@ export class Review extends Component {
       body: diffs(shown.files, true),
       stale: latest && latest.digest !== shown.digest,
       buttons: [
-        this.#action.button("button.primary", "Apply changes", asApprover(this.#decide("commit"))),
-        this.#action.button("button.danger", "Discard", this.#decide("discard")),
+        this.#action.button("button.primary", "Apply changes", asApprover(this.#decide("commit")), subject),
+        this.#action.button("button.danger", "Discard", this.#decide("discard"), subject),
         signature(),
       ],
     };

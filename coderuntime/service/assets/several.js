@@ -5,15 +5,24 @@ import { callers } from "./client.js";
 import { Component, el, focus } from "./dom.js";
 import { count } from "./parts.js";
 import { cardId, reasonField } from "./request.js";
+import { rests } from "./steady.js";
 
 export function selectAll({ waiting }) {
   const all = waiting.length > 0 && waiting.every((asked) => asked.chosen);
-  const onChange = () => waiting.forEach((asked) => (asked.chosen = !all));
+  const subject = `all up to ${waiting.at(-1)?.request.id}`;
+  const onChange = () => rests(subject) || waiting.forEach((asked) => (asked.chosen = !all));
   return (
     callers.approver &&
     el(
       "label.choice",
-      el("input", { type: "checkbox", checked: all, disabled: !waiting.length, onChange }),
+      el("input", {
+        type: "checkbox",
+        checked: all,
+        disabled: !waiting.length,
+        "aria-disabled": rests(subject),
+        "data-decides": subject,
+        onChange,
+      }),
       "Select all requests",
     )
   );

@@ -1,9 +1,9 @@
-// An approver's first screen: what waits for them. What comes later is added at the end, and what has been
-// answered stays until they leave, so that nothing moves while they read.
+// An approver's first screen: what waits for them. A task that comes later is added at the end, and what has
+// been answered stays until they leave, so that little moves while they read.
 import { Approvals } from "./approvals.js";
 import { get } from "./client.js";
 import { Component, el, h } from "./dom.js";
-import { count, empty, labels, loading, moment, title } from "./parts.js";
+import { count, empty, labels, loading, moment, outdated, title } from "./parts.js";
 import { Poll } from "./poll.js";
 import { requestCard } from "./request.js";
 import { hasReview, Review } from "./review.js";
@@ -30,10 +30,9 @@ export class Waiting extends Component {
     const read = (id) =>
       get(`/tasks/${id}`).catch((error) => {
         if (error.status !== 404) throw error;
-        this.#tasks.delete(id); // Its log was pruned.
-        return [];
+        return { task_id: id, gone: true }; // Its log was pruned, or this approver may not see it.
       });
-    return { total, tasks: (await Promise.all([...ids].map(read))).flat() };
+    return { total, tasks: await Promise.all([...ids].map(read)) };
   }
 
   #item(task, reviewed) {
@@ -50,7 +49,7 @@ export class Waiting extends Component {
         el(
           "a.summary",
           { href: taskLink(task.task_id), class: task.kind === "code" && "mono" },
-          task.text.trim().slice(0, 200),
+          task.text.trim().replace(/(?<=^.{200}).+/su, "…"),
         ),
         labels(task.labels),
         moment(task.created_at),
@@ -69,15 +68,18 @@ export class Waiting extends Component {
 
   render() {
     const { value } = this.#poll;
-    for (const task of value?.tasks ?? []) this.#tasks.set(task.task_id, task);
-    const tasks = [...this.#tasks.values()];
+    for (const task of value?.tasks ?? []) {
+      this.#tasks.set(task.task_id, task);
+      if (task.gone) this.#approvals.drop(task);
+    }
+    const tasks = [...this.#tasks.values()].filter((task) => !task.gone);
     const reviewed = new Set();
     const items = tasks.map((task) => this.#item(task, reviewed));
     const unshown = value?.total - tasks.filter((task) => task.waits_for).length;
     return el(
       "section.waiting",
       title("Waiting for you"),
-      !value && loading(this.#poll),
+      value ? outdated(this.#poll) : loading(this.#poll),
       value &&
         !items.length &&
         empty("Nothing waits for you.", "Requests and staged changes appear here as they come."),
