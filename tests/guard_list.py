@@ -242,6 +242,8 @@ SERVERS = {
     "28e the approvers' list": ("service/service.py", "total := held + ", "total := ", "test_what_waits_for_an_approver_counts_towards_a_clients_limit[sqlite]"),
     "28e spare workers": ("service/shares.py", "if has_room or not here[each]", "", "test_long_tasks_leave_workers_to_other_clients_and_a_freed_one_goes_to_who_has_fewest[sqlite]"),
     "28p a model's picture": ("service/assets/markdown.js", 'address(token, "src")', 'el("img", { src: token.attrGet("src") })', "test_a_models_markdown_loads_nothing_and_runs_nothing"),
+    "28p a button that has just come": ("service/assets/steady.js", "resting.has(subject)", "false", "test_a_click_does_not_answer_the_request_that_has_just_taken_anothers_place"),
+    "28p a button that has just moved": ("service/assets/steady.js", "< 4", "< Infinity", "test_a_click_misses_a_button_that_has_just_moved_and_selects_no_request_that_just_came"),
     "28p the digest that was shown": ("service/assets/review.js", "{ digest: this.#shown.digest }", "{ digest: this.#changes.value.digest }", "test_a_review_covers_only_the_changes_that_were_shown[Discard]"),
     "28 approver's role": ("service", '.role != "approver":', ".role is None:", "test_only_an_approver_can_approve_and_the_log_names_them"),
     "28 a preview's policy": ("service/views.py", "previews.POLICY", '""', "test_a_preview_shows_the_file_as_its_task_left_it[sqlite-served]"),

@@ -12,7 +12,7 @@ from coderuntime.core.gate.handlers import Unanswered, wait_for
 from coderuntime.core.gate.records import cut_args, open_record, shown_args, whole_args
 from coderuntime.core.gate.run import Invocation
 from coderuntime.core.gate.state import SessionState
-from coderuntime.core.journal.history import SOURCE_CHARS, as_request, source_line
+from coderuntime.core.journal.history import as_request, cut_source, source_line
 from coderuntime.core.journal.scrubber import scrub_value
 from coderuntime.core.journal.writer import LogWriter
 from coderuntime.core.results import Approval, ApprovalRequest
@@ -134,7 +134,7 @@ def _new_request(session: SessionState, call: Invocation, preview: str, futile: 
 
 
 def _source(session: SessionState, call: Invocation) -> str:
-    return session.log.scrubber.scrub(source_line(call.run.code, call.line))[:SOURCE_CHARS]
+    return cut_source(session.log.scrubber.scrub(source_line(call.run.code, call.line)))
 
 
 def _objection(session: SessionState, call: Invocation, why_no_pause: Obstacle, asked: int) -> str | None:

@@ -11,7 +11,7 @@ from coderuntime.core.journal.reader import Record
 from coderuntime.core.journal.store import StoredLog
 from coderuntime.core.results import ApprovalRequest
 
-SOURCE_CHARS = 2000
+_SOURCE_CHARS = 2000
 """How much of its line a request quotes. One line can make thousands of requests."""
 
 
@@ -185,9 +185,13 @@ def as_request(record: Record, labels: Mapping[str, str], code: str) -> Approval
             line=record.fields["line"],
             expires_at=datetime.fromisoformat(record.fields["expires_at"]),
             reason=record.json("reason"),
-            source=source_line(code, record.fields["line"])[:SOURCE_CHARS],
+            source=cut_source(source_line(code, record.fields["line"])),
             preview=str(record.value("preview", "")),
         )
+
+
+def cut_source(line: str) -> str:
+    return line if len(line) <= _SOURCE_CHARS else f"{line[: _SOURCE_CHARS - 1]}…"
 
 
 def source_line(code: str, line: int | None) -> str:

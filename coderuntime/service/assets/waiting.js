@@ -3,7 +3,7 @@
 import { Approvals } from "./approvals.js";
 import { get } from "./client.js";
 import { Component, el, h } from "./dom.js";
-import { count, empty, labels, loading, moment, outdated, title } from "./parts.js";
+import { count, empty, inOrder, labels, loading, moment, outdated, title } from "./parts.js";
 import { Poll } from "./poll.js";
 import { requestCard } from "./request.js";
 import { hasReview, Review } from "./review.js";
@@ -49,7 +49,7 @@ export class Waiting extends Component {
         el(
           "a.summary",
           { href: taskLink(task.task_id), class: task.kind === "code" && "mono" },
-          task.text.trim().replace(/(?<=^.{200}).+/su, "…"),
+          inOrder(task.text.trim().replace(/(?<=^.{200}).+/su, "…")),
         ),
         labels(task.labels),
         moment(task.created_at),

@@ -50,6 +50,11 @@ def finish(runtime, result, **options):
         return session.proceed()
 
 
+def test_a_long_line_is_cut_with_a_sign(runtime):
+    [request] = runtime.run(f"caps.kit.act('risky{'.' * 3000}')").pending
+    assert request in runtime.pending() and request.source.endswith("..…") and len(request.source) == 2000
+
+
 def test_a_loop_pauses_and_another_process_finishes_it(runtime):
     paused = runtime.run(LOOP, labels={"customer": "c42"})
     assert (paused.status, paused.ok, paused.stdout, EFFECTS) == ("paused", False, "a\nrisky\n", ["a"])

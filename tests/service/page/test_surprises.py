@@ -1,7 +1,7 @@
 """An approver decides on what they saw: nothing takes its place under the pointer, and no part is hidden."""
 
 import pytest
-from service.page.browsing import activity, button, expect, region, status
+from service.page.browsing import activity, after_a_refresh, button, expect, region, status
 from service.serving import ALICE, Served, until
 
 CLICK_AT_ONCE = """([target, text]) => new MutationObserver((_, observer) => {
@@ -30,7 +30,9 @@ def test_a_click_does_not_answer_the_request_that_has_just_taken_anothers_place(
     page = visit(server, ALICE, task=task)
     expect(button(page, "Approve")).to_be_enabled()
     click_as_it_comes(page, ".asks .primary", 'item = "unseen"', lambda: server.decide(task))
-    button(page, "Refuse").click(timeout=10_000)
+    after_a_refresh(page)
+    assert server.wait(task["task_id"])["status"] == "paused"
+    button(page, "Refuse").click()
     expect(status(page)).to_have_text("failed")
     assert server.effects == ["refund seen"]
 
@@ -55,7 +57,7 @@ def test_a_click_does_not_apply_the_list_that_has_just_replaced_another(visit, s
     expect(button(page, "Apply changes")).to_be_enabled()
     server.run("caps.fs.write('b.txt', 'unseen')", session_id=session_id)
     click_as_it_comes(page, ".asks .primary", "+unseen", button(page, "Show the new list").click)
-    button(page, "Discard").click(timeout=10_000)
+    button(page, "Discard").click()
     expect(region(page, "Staged changes")).to_contain_text("discarded by alice")
     assert not list(server.root.glob("*.txt"))
 
