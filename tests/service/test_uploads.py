@@ -141,6 +141,7 @@ def test_of_uploads_that_race_for_a_name_one_is_written_and_none_replaces_it(ser
     (won,) = [content for content, task in zip(contents, tasks, strict=True) if task["status"] == "done"]
     assert (served.root / "race/a").read_bytes() == won
     assert sum("replaces no file" in (task["error"] or "") for task in tasks) == 3
+    until_none_is_stored(served)
 
 
 def test_under_review_an_upload_is_staged_and_replaces_neither_a_staged_file_nor_a_later_one(staging):
