@@ -22,7 +22,8 @@ def attachment(files: TaskFiles, path: str) -> StreamingResponse:
 
 def disposition(path: str) -> str:
     """The name keeps its letters, but nothing that ends a header, names a folder or hides its ending."""
-    leaf = PurePosixPath(path).name
-    name = "".join(c if c not in '\\"' and visible(c, one_line=True) == c else "_" for c in leaf)
+    name = re.sub(r'[\\"]', "_", PurePosixPath(path).name)
+    if visible(name, one_line=True) != name:
+        name = "".join(c if visible(c, one_line=True) == c else "_" for c in name)
     plain = re.sub(r"[^A-Za-z0-9 ._()+,=@-]", "_", name)
     return f"attachment; filename=\"{plain}\"; filename*=UTF-8''{quote(name, safe='')}"

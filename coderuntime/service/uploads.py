@@ -60,7 +60,7 @@ def file_name(given: str) -> str:
     if name in ("", ".", "..") or "/" in name or "\\" in name:
         problem = "Give the file's own name, with no folder. The task's upload_folder says where it goes."
     elif visible(name, one_line=True) != name or "\ufffd" in name:
-        problem = "The name has a control character, or is not UTF-8. Rename the file."
+        problem = "The name has an invisible or control character, or is not UTF-8. Rename the file."
     elif len(name.encode()) > _NAME_BYTES:
         problem = f"The name has over {_NAME_BYTES} bytes. Shorten it."
     else:
