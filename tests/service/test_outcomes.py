@@ -55,6 +55,13 @@ def test_a_discard_drops_only_the_changes_that_were_seen(staging):
     assert outcomes(staging, ids) == ["discarded"] * 2
 
 
+@pytest.mark.parametrize("body", [b"", b"null", b"{}", b'{"reason": "not needed"}'])
+def test_a_discard_without_a_digest_drops_what_is_staged(staging, body):
+    session_id, ids = run_all(staging, "caps.fs.write('unread.txt', 'a')")
+    staging.client.post(f"/api/sessions/{session_id}/discard", content=body).raise_for_status()
+    assert outcomes(staging, ids) == ["discarded"]
+
+
 def test_each_task_keeps_its_own_outcome_and_diffs(staging):
     session_id, (dropped,) = run_all(staging, "caps.fs.write('own.txt', 'dropped\\n')")
     staging.client.post(f"/api/sessions/{session_id}/discard").raise_for_status()

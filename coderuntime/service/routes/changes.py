@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Literal
 
 from fastapi import Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from coderuntime.service import task_log
 from coderuntime.service.models import Name, RequestBody
@@ -30,6 +30,8 @@ class Commit(RequestBody):
 
 
 class Discard(RequestBody):
+    model_config = ConfigDict(extra="ignore")  # Released programs may send any object.
+
     digest: Name | None = Field(
         default=None, description="Without it, whatever is staged by then is dropped."
     )
