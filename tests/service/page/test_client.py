@@ -33,6 +33,7 @@ def test_by_mouse_submit_watch_refresh_and_approve_with_the_line_and_diff_in_vie
     assert "Orders: 0" in report.read_text()
     button(request, "Approve").click()
     expect(region(page, "Result")).to_contain_text("I saw: placed 2 orders")
+    expect(activity(page).locator(".stdout").last).to_contain_text("saved")  # Fetched apart from the result.
     assert "".join(activity(page).locator(".stdout").all_text_contents()) == "placed 2 orders\nsaved\n"
     assert "Orders: 2" in report.read_text() and served.effects.count("order tea") == 1
     expect(region(page, "Result")).to_be_in_viewport()
