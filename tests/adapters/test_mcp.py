@@ -21,6 +21,7 @@ from mcp.shared.exceptions import MCPError
 
 from coderuntime import Capability, ConfigError, Limits, Policy, Runtime
 from coderuntime.adapters.mcp import http_app
+from coderuntime.capabilities import Files
 
 TOKEN, MODERN = "test-token", "2026-07-28"
 POLICY = Policy(allow=["shop.note", "many.*"], ask=["shop.refund"])
@@ -170,6 +171,16 @@ async def test_http_needs_the_token_and_refuses_foreign_pages(server):
             assert (await http.post(server.url, json={}, headers=headers)).status_code == 401
         headers = {"Authorization": f"Bearer {TOKEN}", "Origin": "https://page.example"}
         assert (await http.post(server.url, json={}, headers=headers)).status_code == 403
+
+
+async def test_a_question_about_a_move_names_each_file_once(tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/a.txt").write_text("x")
+    policy = Policy(allow=["fs.*"], ask=["fs.write"])
+    with serving(tmp_path / "logs", more=[Files(tmp_path / "work")], policy=policy) as server:
+        async with connect(server, answer=says("accept", approve=True)) as user:
+            await user.run("caps.fs.move('a.txt', 'b.txt')")
+    assert user.asked[0].startswith("Allow fs.move?\nOn: a.txt\nOn: b.txt\nRule:")
 
 
 @both

@@ -182,3 +182,13 @@ def test_a_suggestion_leaves_to_a_sessions_own_policy_what_that_refused(cli, tmp
     assert "max_calls" not in done.out
     (tmp_path / "least.toml").write_text(done.out)
     assert cli("audit", "replay", "logs", "--policy", "least.toml", "--json").json["changes"] == []
+
+
+def test_a_replay_names_each_file_of_a_move_once(cli, tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/a.txt").write_text("x")
+    move = "caps.fs.move('a.txt', 'b.txt')"
+    cli("run", "-c", move, "--root", "work", "--allow", "fs.*", "--audit", "logs")
+    (tmp_path / "reads.toml").write_text('[[rule]]\ndecision = "allow"\ncalls = ["fs.read"]')
+    shown = cli("audit", "replay", "logs", "--policy", "reads.toml").out
+    assert "fs.move  a.txt, b.txt  " in shown

@@ -11,9 +11,10 @@ from ray_shop import make_runtime
 
 from coderuntime import ConfigError
 
-from service.serving import Process  # isort: skip (it skips this module without FastAPI)
+from service.serving import ALICE, Process  # isort: skip (it skips this module without FastAPI)
 from service.test_task_pictures import pictures
 from service.test_uploads import LARGE, READ, digests, ids
+from service.test_webhook import Receiver
 
 HOLD = "caps.shop.hold(book, 'held'); caps.shop.order(book, 'after')"
 RULES = ("--allow", "shop.*", "--allow", "llm.ask", "--ask", "shop.refund")
@@ -93,6 +94,21 @@ def test_a_task_on_the_node_has_its_history_and_its_own_outcome(cluster, tmp_pat
         assert (review["outcome"], review["by"]) == ("discarded", "alice")
         (entry,) = server.client.get(f"/api/tasks/{task['task_id']}/history").json()["entries"]
         assert (entry["call"]["status"], entry["call"]["approval"]["reason"]) == ("ok", "fine")
+    cluster.kill_node(raylet)
+
+
+def test_what_waits_on_the_node_is_announced(cluster, tmp_path):
+    (tmp_path / "workspace").mkdir()
+    _, raylet = cluster.add_node()
+    flags = ("--ray", cluster.address, "--ray-actors", "1", "--root", "workspace", "--review")
+    with Receiver() as receiver:
+        env = receiver.settings | {"CODERUNTIME_APPROVERS": f"alice={ALICE}"}
+        with Process(tmp_path, *flags, "--ask", "fs.write", env=env) as server:
+            receiver.awaited(task := server.run("caps.fs.write('a.txt', 'x')"))
+            server.decide(task).raise_for_status()
+            kinds = [each.verified()["type"] for each in receiver.awaited(task, 2)]
+        receiver.shutdown()
+    assert kinds == ["approval.waiting", "review.waiting"]
     cluster.kill_node(raylet)
 
 
