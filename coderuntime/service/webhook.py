@@ -13,12 +13,13 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
-
-import httpx
+from typing import TYPE_CHECKING, Any
 
 from coderuntime import ConfigError
 from coderuntime.service.guard import is_loopback
+
+if TYPE_CHECKING:
+    import httpx  # It takes 6 MB, which a server with no webhook is spared.
 
 URL_VARIABLE, SECRET_VARIABLE = "CODERUNTIME_WEBHOOK_URL", "CODERUNTIME_WEBHOOK_SECRET"
 _SHORTEST_KEY = 24
@@ -34,7 +35,7 @@ for _name in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy
 class Webhook:
     """`page` is the address at which people open the server. Each of the `keys` signs every delivery."""
 
-    url: httpx.URL = field(repr=False)
+    url: "httpx.URL" = field(repr=False)
     keys: tuple[bytes, ...] = field(repr=False)
     page: str
     certificates: ssl.SSLContext
@@ -53,6 +54,8 @@ class Webhook:
 
     async def deliver(self, id: str, body: bytes) -> str | None:
         """Why it failed, in words that quote neither the URL nor the receiver. Run it as its own task."""
+        import httpx
+
         _delivering.set(True)
         try:
             async with (
@@ -109,7 +112,7 @@ def _cause(error: BaseException) -> str:
     return _cause(earlier) if earlier else type(error).__name__
 
 
-def page_address(text: str) -> httpx.URL:
+def page_address(text: str) -> "httpx.URL":
     if (link := _web_url(text, "--public-url")).userinfo or link.query or link.fragment:
         raise ConfigError("--public-url takes the page's address alone, with no password, ? or #.")
     return link
@@ -131,13 +134,17 @@ def load_webhook(environ: Mapping[str, str], page: str | None) -> Webhook | None
 
 
 def _certificates() -> ssl.SSLContext:
+    import httpx
+
     try:
         return httpx.create_ssl_context()
     except OSError as error:
         raise ConfigError(f"The webhook can't use the certificates in SSL_CERT_FILE: {error}.") from None
 
 
-def _web_url(text: str, name: str) -> httpx.URL:
+def _web_url(text: str, name: str) -> "httpx.URL":
+    import httpx
+
     try:
         url = httpx.URL(text)
         if url.scheme in ("http", "https") and url.host and " " not in text and (url.port or 0) < 1 << 16:
