@@ -8,6 +8,7 @@ import pwd
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import tempfile
 import threading
@@ -140,6 +141,10 @@ class Proxy:
                 sink.sendall(data)
                 self.answered += 0 if from_client else len(data)
         _drop(source, sink)
+        if not from_client:
+            # A server that has filled our buffer does not notice a shutdown, so reset the connection.
+            with contextlib.suppress(OSError), source:
+                source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def _drop(*sockets):
