@@ -9,6 +9,7 @@ that counts processes or descriptors, is marked `own_servers` and reuses none.
 import os
 import resource
 import threading
+from contextlib import closing, suppress
 from io import FileIO
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pytest
 from coderuntime.core import forks
 from coderuntime.core.isolation import launch, pool
 from coderuntime.core.isolation.pool import Server
+from coderuntime.core.isolation.process import Gone
 
 _MOST_IDLE = 12
 _RLIMITS = [number for name, number in vars(resource).items() if name.startswith("RLIMIT_")]
@@ -51,7 +53,7 @@ class Loan(Server):
         if self._returned:
             return
         children = Path(f"/proc/{self._process.pid}/task/{self._process.pid}/children")
-        if self.sound() and children.exists():
+        if self.sound() and children.exists() and self._caught_up():
             for pid in children.read_text().split():  # As the server's end would, or spares stay as zombies.
                 self.release(int(pid))
             self._returned = True
@@ -59,6 +61,12 @@ class Loan(Server):
             shelf.returned.append(self)
         else:
             self.end(reap)
+
+    def _caught_up(self):
+        """Requests are served in order, so once this one is, every spare that was asked for is a child."""
+        with suppress(OSError, Gone), closing(self.fork()) as last:
+            return any(last.read() for _ in range(100))
+        return False
 
     def end(self, reap=True):
         super().close(reap)
