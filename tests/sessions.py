@@ -55,6 +55,10 @@ def eventually(condition, seconds=10):
     return held
 
 
+def until(condition):
+    assert eventually(condition, 30), "it never happened"
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

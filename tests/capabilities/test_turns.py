@@ -3,13 +3,13 @@
 import os
 import subprocess
 import threading
-import time
 import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from sessions import until
 from workspaces import Caller, fill
 
 from coderuntime import Limits, Policy
@@ -29,13 +29,6 @@ def root(tmp_path):
 def runtime(make_runtime, root):
     capabilities = [Files(root), Database(root / "shop.db", timeout=100)]
     return make_runtime(capabilities, policy=Policy(allow=["fs.*", "db.*", "git.*"]))
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def demoted():

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from drawn import dot, encoded
+from sessions import until
 
 pytest.importorskip("mcp")
 
@@ -39,13 +40,6 @@ def over_http(journal, listener):
 
 def address(listener):
     return f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")

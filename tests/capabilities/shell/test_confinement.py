@@ -7,11 +7,11 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from sessions import until
 
 from coderuntime import ConfinementError, Protected, kernel
 from coderuntime.capabilities.shell import run_confined
@@ -39,13 +39,6 @@ def sh(script, root, **options):
 
 def python(code, root, *arguments, **options):
     return run_confined([sys.executable, "-S", "-c", code, *arguments], root, **options)
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def daemon_is_gone(root):
